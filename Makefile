@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
+NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
+
+.PHONY: demo test lint wheel-check install FORCE
+
+demo: install
+	$(BIN)/python examples/overflow.py
+
+test: install
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(VENV) && bin/mypy --config-file $(CURDIR)/pyproject.toml -p probe
+	$(BIN)/lint-imports --no-cache
+
+wheel-check: install
+	$(BIN)/python tests/check_installs.py
+
+install: $(VENV)/installed
+
+$(VENV)/dependencies: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 'setuptools>=77'
+	$(BIN)/pip install --quiet -e '.[dev]' --config-settings editable_mode=strict
+	touch $@
+
+# The editable install links file by file, so it is redone when the list of files changes.
+$(VENV)/files: $(VENV)/dependencies FORCE
+	@echo $(PACKAGE_FILES) | cmp -s - $@ || echo $(PACKAGE_FILES) > $@
+
+$(VENV)/installed: $(VENV)/dependencies $(VENV)/files $(NATIVE_FILES)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . --config-settings editable_mode=strict
+	touch $@

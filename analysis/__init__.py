@@ -1,0 +1,1 @@
+"""Internal: records in, findings out."""

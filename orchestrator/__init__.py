@@ -1,0 +1,1 @@
+"""Internal: runs ranks as Ray actors and watches them."""

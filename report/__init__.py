@@ -1,0 +1,1 @@
+"""Internal: findings as text and JSON."""

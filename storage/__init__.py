@@ -1,0 +1,1 @@
+"""Internal: the stored form of a run. docs/format.md is its reference."""

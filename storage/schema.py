@@ -1,0 +1,117 @@
+"""The tables of a run: all that capture and analysis share."""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+SKETCH_SIZE = 16
+
+# The order is part of the journal's format.
+PHASES = ("user", "forward", "recompute", "backward", "clip", "optimizer")
+
+# Each table's rows from one rank, by table name. A table with no rows may be absent.
+Batch = dict[str, pa.Table]
+
+PARTITION = pa.schema([("attempt", pa.int32()), ("world", pa.string()), ("rank", pa.int32())])
+
+_INT, _TEXT, _FLOAT = pa.int64(), pa.string(), pa.float64()
+_INTS = pa.list_(pa.field("element", _INT))
+_TEXTS = pa.list_(pa.field("element", _TEXT))
+
+
+def _table(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema({"step": _INT, "seq": _INT, **columns})
+
+
+TABLES = {
+    "records": _table(
+        microbatch=pa.int32(),
+        call=_INT,
+        phase=_TEXT,
+        kind=_TEXT,
+        name=_TEXT,
+        module=_TEXT,
+        role=_TEXT,
+        slot=_TEXT,
+        dtype=_TEXT,
+        shape=_INTS,
+        device=_TEXT,
+        placement=_INT,
+        global_positions=pa.bool_(),
+        unread=_TEXT,
+        min=_FLOAT,
+        max=_FLOAT,
+        mean=_FLOAT,
+        norm=_FLOAT,
+        num_nan=_INT,
+        num_inf=_INT,
+        num_neg_inf=_INT,
+        num_zero=_INT,
+        hash=pa.uint64(),
+        sketch=pa.list_(pa.field("element", _FLOAT)),
+        crc32=_INT,
+        storage=pa.uint64(),
+        saved=pa.bool_(),
+    ),
+    "calls": _table(
+        microbatch=pa.int32(),
+        parent=_INT,
+        forward_call=_INT,
+        phase=_TEXT,
+        kind=_TEXT,
+        name=_TEXT,
+        module=_TEXT,
+        stack=_INT,
+        arguments=_TEXT,
+    ),
+    "collectives": _table(
+        time_ns=_INT,
+        phase=_TEXT,
+        module=_TEXT,
+        stack=_INT,
+        op=_TEXT,
+        group=_TEXT,
+        group_seq=_INT,
+        dtype=_TEXT,
+        input_numels=_INTS,
+        output_numels=_INTS,
+        reduce_op=_TEXT,
+        root=_INT,
+        input_splits=_INTS,
+        output_splits=_INTS,
+        peer=_INT,
+        tag=_INT,
+    ),
+    "completions": _table(time_ns=_INT, call=_INT, peer=_INT, error=_TEXT),
+    "groups": _table(group=_TEXT, members=_INTS, backend=_TEXT, description=_TEXT),
+    "placements": _table(
+        placement=_INT,
+        mesh_shape=_INTS,
+        mesh_axes=_TEXTS,
+        mesh_ranks=_INTS,
+        placements=_TEXTS,
+        global_shape=_INTS,
+        offset=_INTS,
+    ),
+    "modules": _table(name=_TEXT, parent=_TEXT, type=_TEXT, source=_TEXT, parameters=_TEXTS),
+    "stacks": _table(stack=_INT, source=_TEXT, frames=_TEXTS),
+    "events": _table(time_ns=_INT, kind=_TEXT, data=_TEXT),
+    # Last, because a segment counts as stored once its part of this table exists.
+    "steps": _table(time_ns=_INT, ended_by=_TEXT),
+}
+
+FINDINGS = pa.schema(
+    {
+        "kind": _TEXT,
+        "severity": _TEXT,
+        "step": _INT,
+        "ranks": _INTS,
+        "where": _TEXT,
+        "source": _TEXT,
+        "message": _TEXT,
+        "evidence": _TEXT,
+    }
+)
+
+
+def with_partition(table: str) -> pa.Schema:
+    return pa.schema([*TABLES[table], *PARTITION])

@@ -1,0 +1,1 @@
+"""Internal: watches one process."""

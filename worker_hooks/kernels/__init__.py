@@ -1,0 +1,36 @@
+"""One pass over a tensor's memory gives its statistics, counts, hash and sketch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import dtypes, reference
+
+measure: Callable[..., bytes]
+try:
+    from . import _native
+except ImportError:
+    IS_NATIVE = False
+    measure = reference.measure
+else:
+    IS_NATIVE = True
+    _native.set_float8_values(dtypes.float8_values())
+    measure = _native.measure
+
+
+def share_loaded_threads() -> None:
+    """Spread large tensors over the OpenMP threads of the framework, once that is imported."""
+    if IS_NATIVE:
+        _native.share_loaded_threads()
+
+
+def measure_array(array: NDArray[Any]) -> bytes | None:
+    """Packed statistics of a numpy array, or None if it does not hold native numbers."""
+    if array.dtype.name in dtypes.COMPLEX_PARTS and array.dtype.isnative:
+        array = array[..., np.newaxis].view(dtypes.COMPLEX_PARTS[array.dtype.name])
+    code = dtypes.CODES.get(array.dtype.name)
+    if code is None or not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        return None
+    return measure(code, array.ctypes.data, array.shape, tuple(stride // array.itemsize for stride in array.strides))

@@ -1,0 +1,90 @@
+"""The kernel in plain numpy: the native one's oracle, and its stand-in where no compiler exists."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probe.storage.schema import SKETCH_SIZE
+
+from . import blocks
+from .dtypes import NUMPY_DTYPES
+from .statistics import Statistics, combine, saturate
+
+HIGH_WORD_KEY = 0x9E3779B1
+GROUP_OFFSET = 0x7F4A7C15
+_CHUNK_NUMEL = 1 << 16
+
+
+def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> np.uint32(16))
+
+
+LANE_KEYS = _mix(np.arange(1, SKETCH_SIZE + 1, dtype=np.uint32)) | np.uint32(1)
+
+
+def measure(
+    dtype: int,
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    first_position: int = 0,
+    position_strides: tuple[int, ...] | None = None,
+    /,
+) -> bytes:
+    """Packed statistics of the elements at `address`. Strides count elements."""
+    if not math.prod(shape):
+        return Statistics().pack()
+    array = _view(NUMPY_DTYPES[dtype], address, shape or (1,), strides or (1,))
+    block = blocks.whole(array.shape)
+    block = block._replace(first_position=first_position, position_strides=position_strides or block.position_strides)
+    chunks = ((array[chunk.index], chunk) for chunk in blocks.split(block, _CHUNK_NUMEL))
+    # The caller's numpy settings must not turn a NaN that we only count into an exception.
+    with np.errstate(all="ignore"):
+        return combine((_measure_chunk(values, chunk).pack(), values.size) for values, chunk in chunks)
+
+
+def _view(dtype: np.dtype[Any], address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[Any]:
+    reaches = [(size - 1) * stride * dtype.itemsize for size, stride in zip(shape, strides, strict=True)]
+    before, after = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+    memory = (ctypes.c_char * (before + after + dtype.itemsize)).from_address(address - before)
+    return np.ndarray(shape, dtype, memory, before, [stride * dtype.itemsize for stride in strides])
+
+
+def _measure_chunk(chunk: NDArray[Any], block: blocks.Block) -> Statistics:
+    indices = np.indices(chunk.shape).reshape(chunk.ndim, -1)
+    positions = block.first_position + np.array(block.position_strides) @ indices
+    seeds = _mix((positions // SKETCH_SIZE).astype(np.uint32) + np.uint32(GROUP_OFFSET))
+    lanes = positions % SKETCH_SIZE
+    keys = (seeds | np.uint32(1)) * LANE_KEYS[lanes]
+
+    flat = chunk.flatten()
+    words = flat.view(f"u{flat.itemsize}").astype(np.uint64)
+    terms = (words & np.uint64(0xFFFFFFFF)) * keys + (words >> np.uint64(32)) * (keys * np.uint32(HIGH_WORD_KEY))
+    values = flat.astype(np.float64)
+    counts = Statistics(
+        num_nan=int(np.isnan(values).sum()),
+        num_pos_inf=int(np.isposinf(values).sum()),
+        num_neg_inf=int(np.isneginf(values).sum()),
+        num_zero=int((values == 0).sum()),
+        hash=int(terms.sum(dtype=np.uint64)),
+    )
+    finite = np.isfinite(values)
+    if not finite.any():
+        return counts
+    values, keys, buckets = values[finite], keys[finite], ((lanes + seeds) % SKETCH_SIZE)[finite]
+    # Dividing by a power of two is exact, and keeps sums and squares in range.
+    scale = 2.0 ** (math.frexp(np.abs(values).max())[1] - 1)
+    scaled = values / scale
+    sketch = np.bincount(buckets, np.where(keys >> np.uint32(31), -scaled, scaled), SKETCH_SIZE)
+    return counts._replace(
+        min=float(values.min()),
+        max=float(values.max()),
+        mean=saturate(float(scaled.mean()) * scale),
+        norm=saturate(math.sqrt(np.square(scaled).sum()) * scale),
+        sketch=tuple(saturate(float(value) * scale) for value in sketch),
+    )
