@@ -1,0 +1,151 @@
+"""Turns the frames of one journal segment into Arrow tables."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from . import frames
+from .errors import DamagedFileError
+from .schema import PHASES, SKETCH_SIZE, TABLES, Batch
+
+_PHASE_NAMES = pa.array(PHASES)
+_LAST_SEQ = np.iinfo(np.int64).max
+_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, pa.ArrowException)
+
+
+class SegmentDecoder:
+    """Follows a segment as it grows. `damage` says why, if it had to stop early."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damage: str | None = None
+        self.unread_bytes = 0
+        self._offset = 0
+        self._values: dict[str, dict[int, list[Any]]] = {
+            name: {0: [None] * len(columns)} for name, columns in frames.DICTIONARIES.items()
+        }
+        self._rows: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._calls: list[bytes] = []
+        self._records: list[bytes] = []
+        self._commits: list[tuple[int, int]] = []
+        self._open_step = 0
+
+    def read(self, *, to_the_end: bool) -> Batch:
+        """The rows committed since the last read. With `to_the_end`, also the rest, as part of the open step."""
+        try:
+            if self.damage is None:
+                self._read_frames()
+            if to_the_end:
+                self._commits.append((_LAST_SEQ, self._open_step))
+            return self._take_committed() if self._commits else {}
+        except _MALFORMED as error:
+            self.damage = f"its rows are malformed ({type(error).__name__})"
+            return {}
+
+    def _read_frames(self) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            try:
+                for frame in frames.read(file):
+                    self._add(frame)
+            except DamagedFileError as error:
+                self.damage = str(error)
+            self._offset = file.tell()
+            self.unread_bytes = file.seek(0, 2) - self._offset
+
+    def _add(self, frame: frames.Frame) -> None:
+        for kind, *fields in frame.entries:
+            if kind == "row":
+                self._rows[fields[0]].append(fields[1])
+            elif kind == "commit":
+                seq, step, self._open_step = fields
+                self._commits.append((max(seq, self._commits[-1][0]) if self._commits else seq, step))
+            elif kind == "begin":
+                self._open_step = fields[0]
+            else:
+                self._values[kind][fields[0]] = fields[1:]
+        self._calls.append(frame.calls)
+        self._records.append(frame.records)
+
+    def _take_committed(self) -> Batch:
+        bounds, steps = np.array(self._commits, dtype=np.int64).T
+        self._commits = []
+        batch = {}
+        for table, pending, dtype, convert in (
+            ("records", self._records, frames.RECORD_DTYPE, self._record_columns),
+            ("calls", self._calls, frames.CALL_DTYPE, self._call_columns),
+        ):
+            packed = np.frombuffer(b"".join(pending), dtype)
+            pending.clear()
+            if np.any(packed["seq"][1:] < packed["seq"][:-1]):
+                packed = packed[np.argsort(packed["seq"], kind="stable")]
+            count = np.searchsorted(packed["seq"], bounds[-1], side="right")
+            pending.append(packed[count:].tobytes())
+            if count:
+                packed = packed[:count]
+                columns = convert(packed) | {
+                    "seq": packed["seq"],
+                    "step": steps[np.searchsorted(bounds, packed["seq"])],
+                    "microbatch": packed["microbatch"].astype(np.int32),
+                    "phase": _PHASE_NAMES.take(packed["phase"]),
+                }
+                batch[table] = pa.table(columns, schema=TABLES[table])
+        for table, rows in self._rows.items():
+            ready = sorted((row for row in rows if row["seq"] <= bounds[-1]), key=lambda row: row["seq"])
+            rows[:] = [row for row in rows if row["seq"] > bounds[-1]]
+            if ready:
+                row_steps = steps[np.searchsorted(bounds, [row["seq"] for row in ready])]
+                batch[table] = pa.Table.from_pylist(ready, TABLES[table]).set_column(0, "step", [row_steps])
+        return batch
+
+    def _look_up(self, table: str, dictionary: str, packed: NDArray[Any]) -> dict[str, pa.Array]:
+        numbers, inverse = np.unique(packed[dictionary], return_inverse=True)
+        values = [self._values[dictionary][number] for number in numbers.tolist()]
+        indices = pa.array(inverse)
+        return {
+            column: pa.array([value[i] for value in values], TABLES[table].field(column).type).take(indices)
+            for i, column in enumerate(frames.DICTIONARIES[dictionary])
+        }
+
+    def _call_columns(self, packed: NDArray[Any]) -> dict[str, Any]:
+        return {
+            **self._look_up("calls", "site", packed),
+            **self._look_up("calls", "arguments", packed),
+            "parent": pa.array(packed["parent"], mask=packed["parent"] < 0),
+            "forward_call": pa.array(packed["forward_call"], mask=packed["forward_call"] < 0),
+            "stack": pa.array(packed["stack"].astype(np.int64), mask=packed["stack"] == 0),
+        }
+
+    def _record_columns(self, packed: NDArray[Any]) -> dict[str, Any]:
+        columns: dict[str, Any] = {}
+        for dictionary in ("site", "port", "layout"):
+            columns |= self._look_up("records", dictionary, packed)
+        unread = columns["unread"].is_valid().to_numpy(zero_copy_only=False)
+        none_finite = np.isnan(packed["min"])
+        for name in ("min", "max", "mean", "norm"):
+            columns[name] = pa.array(packed[name], mask=none_finite)
+        for name in ("num_nan", "num_neg_inf", "num_zero", "hash"):
+            columns[name] = pa.array(packed[name], mask=unread)
+        return columns | {
+            "call": pa.array(packed["call"], mask=packed["call"] < 0),
+            "num_inf": pa.array(packed["num_pos_inf"] + packed["num_neg_inf"], mask=unread),
+            "sketch": _sketches(packed["sketch"], unread),
+            "crc32": pa.array(packed["crc32"].astype(np.int64), mask=packed["flags"] & frames.FLAG_CRC32 == 0),
+            "storage": pa.array(packed["storage"], mask=packed["storage"] == 0),
+            "saved": packed["flags"] & frames.FLAG_SAVED != 0,
+        }
+
+
+def _sketches(values: NDArray[np.float64], absent: NDArray[np.bool_]) -> pa.Array:
+    # A double's range with 21 significant bits: the four low bytes are zero, and compress to nothing.
+    bits = values[~absent].view(np.uint64)
+    rounded = (bits + np.uint64(1 << 31)) & np.uint64(0xFFFFFFFF00000000)
+    overflowed = np.isinf(rounded.view(np.float64))
+    rounded[overflowed] -= np.uint64(1 << 32)
+    offsets = np.concatenate(([0], np.cumsum(~absent) * SKETCH_SIZE)).astype(np.int32)
+    sketch_type = TABLES["records"].field("sketch").type
+    return pa.ListArray.from_arrays(offsets, rounded.view(np.float64).ravel(), sketch_type, mask=pa.array(absent))
