@@ -1,1 +1,1 @@
-"""Internal: records in, findings out."""
+"""Internal. Records in, findings out: the same code serves a live run and a stored one."""

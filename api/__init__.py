@@ -1,1 +1,32 @@
-""""""
+"""probe tells which rank, at which step and in which operation a distributed training went wrong, and why."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._marks import pause, save, step
+from .storage.errors import ProbeError
+
+if TYPE_CHECKING:
+    from . import ray
+    from ._attach import attach
+    from ._run import LaunchError, Run, open
+    from .analysis.finding import Finding
+
+__all__ = ["Finding", "LaunchError", "ProbeError", "Run", "attach", "open", "pause", "ray", "save", "step"]
+
+# Loaded on first use, so that importing probe in training code costs nothing.
+_HOMES = {"attach": "_attach", "LaunchError": "_run", "Run": "_run", "open": "_run", "Finding": "analysis.finding"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ray":
+        return importlib.import_module(".ray", __name__)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("rankprobe")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module 'probe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,1 +1,1 @@
-"""Internal: runs ranks as Ray actors and watches them."""
+"""Internal. Runs the ranks and the coordinator as Ray actors."""

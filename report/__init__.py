@@ -1,1 +1,1 @@
-"""Internal: findings as text and JSON."""
+"""Internal. Findings as text and JSON."""

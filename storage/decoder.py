@@ -98,8 +98,9 @@ class SegmentDecoder:
             ready = sorted((row for row in rows if row["seq"] <= bounds[-1]), key=lambda row: row["seq"])
             rows[:] = [row for row in rows if row["seq"] > bounds[-1]]
             if ready:
-                row_steps = steps[np.searchsorted(bounds, [row["seq"] for row in ready])]
-                batch[table] = pa.Table.from_pylist(ready, TABLES[table]).set_column(0, "step", [row_steps])
+                for row, step in zip(ready, steps[np.searchsorted(bounds, [row["seq"] for row in ready])], strict=True):
+                    row.setdefault("step", int(step))
+                batch[table] = pa.Table.from_pylist(ready, TABLES[table])
         return batch
 
     def _look_up(self, table: str, dictionary: str, packed: NDArray[Any]) -> dict[str, pa.Array]:
@@ -136,7 +137,6 @@ class SegmentDecoder:
             "sketch": _sketches(packed["sketch"], unread),
             "crc32": pa.array(packed["crc32"].astype(np.int64), mask=packed["flags"] & frames.FLAG_CRC32 == 0),
             "storage": pa.array(packed["storage"], mask=packed["storage"] == 0),
-            "saved": packed["flags"] & frames.FLAG_SAVED != 0,
         }
 
 

@@ -41,7 +41,7 @@ RECORD_DTYPE = np.dtype(
         ("sketch", "<f8", SKETCH_SIZE),
     ]
 )
-FLAG_SAVED, FLAG_CRC32 = 1, 2
+FLAG_CRC32 = 1
 
 # The columns that a packed row refers to by number. Number 0 stands for nulls.
 DICTIONARIES = {

@@ -66,6 +66,8 @@ class Journal:
         self.segment = 0
         self.write_error: str | None = None
         self.uncommitted_bytes = 0
+        self.has_ended_step = False
+        self._num_rows_taken = 0
         self._segment_step = self._open_step = step
         self._carried: list[Any] = []
         self._descriptor: int | None = None
@@ -75,6 +77,11 @@ class Journal:
         # Reentrant, since a signal handler or a finaliser may record while its thread is writing.
         self._lock = threading.RLock()
         self._writing = False
+
+    @property
+    def num_rows(self) -> int:
+        """Calls and records so far."""
+        return self._num_rows_taken + len(self.calls) + len(self.records)
 
     def open(self, files: RankFiles) -> None:
         self.files = files
@@ -93,8 +100,14 @@ class Journal:
         self._open_step = next_step
         self.uncommitted_bytes = 0
 
+    def end_step(self, seq: int, step: int, **columns: Any) -> None:
+        # This row names its step, since its `seq` may lie before a commit that has been made meanwhile.
+        self.row("steps", seq, step=step, **columns)
+        self.commit(seq, step, step + 1)
+        self.has_ended_step = True
+
     def flush(self, *, may_roll: bool = False) -> None:
-        """Hand all rows to the operating system. Pass `may_roll` only when every row is committed."""
+        """Hand all rows to the operating system. Pass `may_roll` right after a commit."""
         with self._lock:
             if self.files is None or self._closed or self._writing:
                 return
@@ -119,6 +132,7 @@ class Journal:
         # Rows are taken before entries, so whatever a row refers to is in its frame or an earlier one.
         records, calls = _take(self.records, MAX_ROWS_PER_FRAME), _take(self.calls, MAX_ROWS_PER_FRAME)
         entries = _take(self._entries, len(self._entries))
+        self._num_rows_taken += len(records) + len(calls)
         if not (records or calls or entries):
             return False
         preamble = [] if self._size else [("begin", self._segment_step), *self._carried]

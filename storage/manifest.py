@@ -48,11 +48,11 @@ class RankManifest(pydantic.BaseModel):
     unwritten: str | None = None
     ending: Ending = Ending()
 
-    def process_is_gone(self) -> bool:
-        """True only where this host can tell."""
+    def process_is_alive(self) -> bool | None:
+        """None where this host can't tell."""
         if self.host != socket.gethostname() or self.pid is None or self.process_start is None:
-            return False
-        return process_start(self.pid) != self.process_start
+            return None
+        return process_start(self.pid) == self.process_start
 
 
 def process_start(pid: int) -> str | None:

@@ -87,7 +87,7 @@ class StoredRun:
     def _open_rank(self, files: RankFiles) -> StoredRank:
         try:
             found = manifest.read_rank(files)
-            if found.ending.state == "running" and found.process_is_gone():
+            if found.ending.state == "running" and found.process_is_alive() is False:
                 found = manifest.read_rank(files)  # it may have ended properly since the first read
                 if found.ending.state == "running":
                     found.ending = Ending(state="died")

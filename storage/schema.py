@@ -7,6 +7,10 @@ SKETCH_SIZE = 16
 
 # The order is part of the journal's format.
 PHASES = ("user", "forward", "recompute", "backward", "clip", "optimizer")
+P2P_OPS = ("send", "recv")
+
+# A completion's error starts with this if the operation never began.
+REFUSED = "refused: "
 
 # Each table's rows from one rank, by table name. A table with no rows may be absent.
 Batch = dict[str, pa.Table]
@@ -50,7 +54,6 @@ TABLES = {
         sketch=pa.list_(pa.field("element", _FLOAT)),
         crc32=_INT,
         storage=pa.uint64(),
-        saved=pa.bool_(),
     ),
     "calls": _table(
         microbatch=pa.int32(),
@@ -94,6 +97,7 @@ TABLES = {
     ),
     "modules": _table(name=_TEXT, parent=_TEXT, type=_TEXT, source=_TEXT, parameters=_TEXTS),
     "stacks": _table(stack=_INT, source=_TEXT, frames=_TEXTS),
+    "tensors": _table(record=_INT, dtype=_TEXT, num_bytes=_INT),
     "events": _table(time_ns=_INT, kind=_TEXT, data=_TEXT),
     # Last, because a segment counts as stored once its part of this table exists.
     "steps": _table(time_ns=_INT, ended_by=_TEXT),

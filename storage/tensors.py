@@ -12,12 +12,17 @@ from . import layout
 from .errors import DamagedFileError
 
 _KEY = "tensor"
-_COMPLEX_PARTS = {"complex32": np.float16, "complex64": np.float32, "complex128": np.float64}
+_COMPLEX_PARTS = {"complex64": np.float32, "complex128": np.float64}
 
 
-def save(path: Path, dtype: str, shape: tuple[int, ...], address: int, num_bytes: int) -> None:
-    """Write contiguous memory. A complex tensor is given as a real one with a last dim of 2."""
-    spec = safetensors.TensorSpec(dtype=dtype, shape=list(shape), data_ptr=address, data_len=num_bytes)
+def save(path: Path, array: NDArray[Any]) -> None:
+    """A complex array is stored as a real one with a last dim of 2."""
+    array = np.require(array, requirements="C")
+    if array.dtype.name in _COMPLEX_PARTS:
+        array = array[..., np.newaxis].view(_COMPLEX_PARTS[array.dtype.name])
+    spec = safetensors.TensorSpec(
+        dtype=array.dtype.name, shape=list(array.shape), data_ptr=array.ctypes.data, data_len=array.nbytes
+    )
     with layout.appearing(path) as hidden:
         try:
             safetensors.serialize_file({_KEY: spec}, hidden)
@@ -26,7 +31,7 @@ def save(path: Path, dtype: str, shape: tuple[int, ...], address: int, num_bytes
 
 
 def load(path: Path, dtype: str) -> NDArray[Any]:
-    """Read a tensor whose record gives its dtype as `dtype`."""
+    """Read a tensor that was saved from an array of `dtype`."""
     try:
         stored = dict(safetensors.deserialize(path.read_bytes()))[_KEY]
         element = np.dtype(_COMPLEX_PARTS.get(dtype) or getattr(ml_dtypes, dtype, dtype))
@@ -34,6 +39,5 @@ def load(path: Path, dtype: str) -> NDArray[Any]:
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise DamagedFileError(f"{path} can't be read: {error}") from None
     if dtype in _COMPLEX_PARTS:
-        wide = dtype == "complex128"
-        return array.astype(np.float64 if wide else np.float32).view(np.complex128 if wide else np.complex64)[..., 0]
+        return array.view(dtype)[..., 0]
     return array

@@ -78,7 +78,9 @@ class TestDefinition:
         assert all(map(math.isnan, got[:4]))
         assert got.num_nan == 40
 
-    @pytest.mark.parametrize(("dtype", "value"), [("f2", 6e4), ("f4", 3e38), ("f4", 1e-40), ("f8", 1e300), ("f8", 1e-300)])
+    @pytest.mark.parametrize(
+        ("dtype", "value"), [("f2", 6e4), ("f4", 3e38), ("f4", 1e-40), ("f8", 1e300), ("f8", 1e-300)]
+    )
     def test_statistics_do_not_overflow_or_underflow(self, measure, dtype, value):
         array = np.full(10_000, value, dtype)
         got = run(measure, array)
@@ -93,8 +95,30 @@ class TestDefinition:
     def test_vectors_pin_the_format(self, measure):
         values = np.arange(-20, 20)
         hashes = {name: run(measure, values.astype(name)).hash for name in ("float16", "float32", "float64", "int64")}
-        assert hashes == {"float16": 0x000A011715E56700, "float32": 0x8B7BB48724E00000, "float64": 0x99936374C3DC0000, "int64": 0x075CA7FB1CE9C9F0}
-        assert run(measure, values.astype("float32")).sketch == (-18, -24, 1, -2, -27, -28, 5, -6, 31, -12, 12, -28, -28, -8, -28, -12)
+        assert hashes == {
+            "float16": 0x000A011715E56700,
+            "float32": 0x8B7BB48724E00000,
+            "float64": 0x99936374C3DC0000,
+            "int64": 0x075CA7FB1CE9C9F0,
+        }
+        assert run(measure, values.astype("float32")).sketch == (
+            -18,
+            -24,
+            1,
+            -2,
+            -27,
+            -28,
+            5,
+            -6,
+            31,
+            -12,
+            12,
+            -28,
+            -28,
+            -8,
+            -28,
+            -12,
+        )
 
 
 def test_any_flipped_bit_and_any_swap_change_the_hash():

@@ -1,1 +1,1 @@
-"""x"""
+"""The PyTorch adapter."""

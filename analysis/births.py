@@ -1,0 +1,219 @@
+"""Puts a birth into words: where it was, what went in and came out, and how it spread."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from . import words
+from .rank import Rank, Record, Row
+from .tracing import Birth
+
+FLOAT16_MAX = 65504.0
+MAX_PATH = 30
+_ZOOM = 'run again with zoom=True or level="op" to name the operator'
+
+
+@dataclass
+class Account:
+    where: str
+    source: str | None
+    lines: list[str]
+    advice: str
+
+
+def contents(record: Record) -> str:
+    counts = {"NaN": record.num_nan, "+Inf": record.num_inf - record.num_neg_inf, "-Inf": record.num_neg_inf}
+    return f"{' and '.join(f'{count:,} {kind}' for kind, count in counts.items() if count)} of {record.numel:,}"
+
+
+def summary(record: Record) -> dict[str, Any]:
+    columns = ("step", "seq", "call", "phase", "name", "module", "role", "slot", "dtype", "shape", "min", "max")
+    return {"rank": record.rank} | {column: record.row[column] for column in (*columns, "num_nan", "num_inf")}
+
+
+def path_summary(birth: Birth) -> list[dict[str, Any]]:
+    path = birth.path
+    return [summary(each) for each in (path if len(path) <= MAX_PATH else path[: MAX_PATH - 5] + path[-5:])]
+
+
+def inputs_of(record: Record, rank: Rank) -> list[Record]:
+    step = rank.step(record.step)
+    if step is None or record.call is None:
+        return []
+    roles = {"grad_input": ("grad_output",), "updated": ("parameter", "grad"), "state": ("parameter", "grad")}
+    found = [each for each in step.having("call", record.call) if each.role in roles.get(record.role, ("input",))]
+    return [each for each in found if each.unread is None and (record.kind != "parameter" or each.name == record.name)]
+
+
+def account(birth: Birth, rank: Rank, ranks: dict[int, Rank]) -> Account:
+    record, call = birth.record, rank.call(birth.record.call)
+    source = rank.sources.get(call["stack"]) if call else None
+    if record.kind == "collective":
+        return _in_collective(birth, rank, ranks, source)
+    if birth.nature == "stored":
+        line = f"it holds {contents(record)}, and no recorded update put them there"
+        advice = (
+            "check what writes to it: a checkpoint, an initialiser, running statistics, or code outside the optimizer"
+        )
+        if record.step - 1 >= rank.manifest.config.get("first_step", 0) and not _was_recorded(rank, record.step - 1):
+            line += "; the step before was not recorded, so they may be older"
+        return Account(record.name, None, [line], advice)
+    if record.kind == "op" and call:
+        return _in_operator(birth, call, rank, source)
+    if record.role in ("updated", "state") and call:
+        what = f"its state {record.slot}" if record.role == "state" else "the updated parameter"
+        advice = "check the optimizer's eps and learning rate"
+        advice += ", and keep weights and state in float32: eps=1e-8 is 0 in float16" * (record.dtype == "float16")
+        line = _in_and_out(record, inputs_of(record, rank), "the parameter and its gradient", what)
+        return Account(words.place(call["name"], record.name, words.line(source)), source, [line], advice)
+    if (record.phase == "backward" and record.role != "loss") or record.kind == "parameter":
+        return _in_backward(record, rank)
+    if birth.nature == "call":
+        source = _own_source(rank, record.name) or source
+        line = _in_and_out(record, inputs_of(record, rank), "its input", "its output")
+        return Account(words.place(record.name, words.line(source)), source, [line], _advice(record, _ZOOM))
+    return _before(record, call, rank, source)
+
+
+def _was_recorded(rank: Rank, number: int) -> bool:
+    step = rank.step(number)
+    return step is not None and step.has_records
+
+
+def _own_source(rank: Rank, module: str) -> str | None:
+    """Where a module's forward is defined, unless it is one of the framework's own layers."""
+    row = rank.modules.get(module)
+    return row["source"] if row and not row["type"].startswith(("torch.", "mindspore.")) else None
+
+
+def _in_and_out(record: Record, inputs: list[Record], what_in: str, what_out: str) -> str:
+    out = f"{what_out} has {contents(record)}"
+    floats = [each for each in inputs if "float" in each.dtype or "complex" in each.dtype] or inputs
+    if not floats:
+        return out
+    if held := [each for each in floats if each.num_bad]:
+        return f"{what_in} held {contents(held[0])}, which looks intended (a mask or a mark); {out}"
+    ranges = [f"min {each.min:.3g}, max {each.max:.3g}" for each in floats if each.min is not None]
+    if len(floats) > 1:
+        return f"{what_in}{'s' * what_in.endswith('input')} were finite ({'; '.join(ranges[:3])}); {out}"
+    return f"{what_in} was finite{f' ({ranges[0]})' if ranges else ''}; {out}"
+
+
+def _advice(record: Record, otherwise: str) -> str:
+    if record.dtype == "float16" and record.num_inf:
+        return f"float16 ends at {FLOAT16_MAX:,.0f}: compute this part in bfloat16 or float32"
+    return otherwise
+
+
+def _in_operator(birth: Birth, call: Row, rank: Rank, source: str | None) -> Account:
+    record = birth.record
+    node = json.loads(call["arguments"] or "{}").get("node")
+    inside = record.module
+    if record.phase == "optimizer" and (update := rank.call(call["parent"])):
+        updated = next((each.name for each in birth.path if each.kind == "parameter"), None)
+        inside = ", ".join(filter(None, (update["name"], updated)))
+    phase = f"backward{f' of {node}' if node else ''}" if record.phase == "backward" else None
+    where = words.place(record.name, phase, inside, words.line(source))
+    if birth.nature == "code":
+        line = f"it already held {contents(record)}, and no recorded operator made them"
+        return Account(
+            f"the input of {where}", source, [line], "check the data, and code outside torch that writes to it"
+        )
+    line = _in_and_out(record, inputs_of(record, rank), "its input", "its output")
+    advice = "keep this operator's input inside its domain, with a clamp or an epsilon"
+    if record.phase == "backward":
+        advice = "the forward value was fine but its derivative is not: keep the input off that point with an epsilon"
+    return Account(where, source, [line], _advice(record, advice))
+
+
+def _in_collective(birth: Birth, rank: Rank, ranks: dict[int, Rank], source: str | None) -> Account:
+    record, operation = birth.record, rank.operation(birth.record.call)
+    place = operation.place if operation else record.name
+    if birth.nature == "unseen":
+        lines = [
+            f"every recorded input was finite, and rank {record.rank} received {contents(record)}",
+            f"{words.verb(birth.ranks, 'has', 'have')} no records here: it was born there, or in the call itself",
+        ]
+        return Account(f"or before {place}", source, lines, "record those ranks too")
+    if birth.nature == "code":
+        line = f"it held {contents(record)}, and every earlier record of the step was finite"
+        return Account(f"the input of {place}", source, [line], _advice(record, _ZOOM))
+    if birth.nature == "reduction":
+        largest = max(
+            (abs(value) for each in inputs_of(record, rank) for value in (each.min, each.max) if value), default=0
+        )
+        line = f"every rank's input was finite (up to {largest:.3g} on rank {record.rank}); the result has {contents(record)}"
+        return Account(
+            place, source, [line], f"divide before the reduction, or reduce in a wider dtype than {record.dtype}"
+        )
+    line = f"rank {record.rank} received {contents(record)}, which no sender newly put in"
+    return Account(
+        place, source, [line], "check that senders fill the whole buffer, and then the network and the device"
+    )
+
+
+def _in_backward(record: Record, rank: Rank) -> Account:
+    module = record.module or record.name
+    if record.role == "grad_output":
+        parent = rank.modules.get(module, {}).get("parent")
+        where = f"the backward of {f'{parent} after ' if parent else 'the code after '}{module}"
+        line, source = f"the gradient of {module}'s output has {contents(record)}", parent and _own_source(rank, parent)
+    elif record.role == "grad_input":
+        module = _common_user(record, rank) or module
+        where, source = f"the backward of {module}", _own_source(rank, module)
+        line = _in_and_out(record, inputs_of(record, rank), "its output's gradient", "its input's gradient")
+    elif record.kind == "parameter":
+        where, source = f"the gradient of {record.name}", _own_source(rank, module)
+        line = f"it has {contents(record)}, and every earlier record of the step was finite"
+    else:
+        where, source, line = f"the gradient given to {record.name}", None, f"it has {contents(record)}"
+    return Account(words.place(where, words.line(source)), source, [line], _advice(record, _ZOOM))
+
+
+def _common_user(record: Record, rank: Rank) -> str | None:
+    """A tensor's gradient is the sum over all that use it, so with several users only their parent can be named."""
+    step = rank.step(record.step)
+    same = (
+        [
+            each
+            for each in step.bad
+            if (each.role, each.hash, each.storage) == (record.role, record.hash, record.storage)
+        ]
+        if step
+        else []
+    )
+    users = {each.name for each in same if each.seq - record.seq < 2 * len(same)}
+    innermost = [name.split(".") for name in users if not any(other.startswith(f"{name}.") for other in users)]
+    return ".".join(os.path.commonprefix(innermost)) or None
+
+
+def _before(record: Record, call: Row | None, rank: Rank, source: str | None) -> Account:
+    if record.role == "loss":
+        line = f"the loss is {'NaN' if record.num_nan else 'infinite'}, and the model's outputs before it were finite"
+        advice = f"check the labels and any division or log in the loss; {_ZOOM}"
+        return Account(words.place("the loss", words.line(source)), source, [line], _advice(record, advice))
+    parent = call and rank.call(call["parent"])
+    if parent and parent["kind"] == "module":
+        source = _own_source(rank, parent["name"]) or source
+        where = words.place(f"{parent['name']}'s own code, before {record.name}", words.line(source))
+        line = f"what it passed to {record.name} has {contents(record)}, and every earlier record inside it was finite"
+        return Account(where, source, [line], _advice(record, _ZOOM))
+    where = words.place(f"the {record.role} of {record.name}", words.line(source))
+    line = f"it already held {contents(record)}{f' (argument {record.slot})' if record.slot else ''}"
+    return Account(where, source, [line], "check this batch and its preprocessing; keep_batches=1 saves it")
+
+
+def spread(birth: Birth, ranks: dict[int, Rank], damage: list[Record], num_parameters: tuple[int, int]) -> str:
+    parts = []
+    others = {each.rank for each in damage} - set(birth.ranks)
+    received = next((each for each in birth.path if each.kind == "collective" and each.role == "output"), None)
+    if others:
+        operation = received and ranks[received.rank].operation(received.call)
+        parts.append(words.ranks(others) + (f" through {operation.title}" if operation else ""))
+    num_bad, num_all = num_parameters
+    if num_bad:
+        parts.append(f"{num_bad:,} of {words.count(num_all, 'parameter')}")
+    elif (last := birth.path[-1]) is not birth.record or not parts:
+        parts.append("the loss" if last.role == "loss" else f"the {last.role} of {last.name}")
+    return f"reached {', then '.join(parts)}"

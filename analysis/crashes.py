@@ -1,0 +1,76 @@
+"""Ranks that raised or died, apart from those that only lost a peer."""
+
+from . import words
+from .finding import Finding, Suspect
+from .mismatches import disagreement
+from .rank import Rank
+from .voting import camps
+from .waits import WaitGraph, failed_in
+
+MAX_FINDINGS = 5
+# Rows of a rank that died are ordered before nothing.
+_LAST_SEQ = 1 << 62
+
+
+def crashes(graph: WaitGraph, *, waiting_is_explained: bool) -> list[Suspect]:
+    """`waiting_is_explained`: a hang or a mismatch was found, so ranks that ended while waiting are its victims."""
+    failed = {
+        number: rank for number, rank in sorted(graph.ranks.items()) if rank.manifest.ending.state in ("raised", "died")
+    }
+    own = {number: rank for number, rank in failed.items() if number not in graph.waits and not _in_mismatch(rank)}
+    # A death with no time was found afterwards, and a launcher kills the rest when one rank fails.
+    timed = {number: rank for number, rank in own.items() if rank.manifest.ending.time_ns}
+    if waiting_is_explained:
+        culprits = timed
+    else:
+        culprits = timed or own or {n: rank for n, rank in failed.items() if not failed_in(rank)} or failed
+    kinds = {number: _kind(rank) for number, rank in culprits.items()}
+    groups = sorted(camps(kinds), key=lambda camp: min(culprits[number].manifest.ending.time_ns for number in camp))
+    victims = sorted((failed.keys() | graph.waits.keys()) - culprits.keys())
+    return [_describe([culprits[number] for number in camp], victims, graph) for camp in groups[:MAX_FINDINGS]]
+
+
+def _in_mismatch(rank: Rank) -> bool:
+    """gloo aborts on a size mismatch, and sometimes in the innocent rank."""
+    is_dead = rank.manifest.ending.state == "died"
+    return is_dead and any(len(each.match) > 1 and disagreement(each.match) for each in rank.unfinished.values())
+
+
+def _kind(rank: Rank) -> tuple[str, str | None, str]:
+    ending = rank.manifest.ending
+    return ending.state, ending.source, (ending.error or "").partition(":")[0]
+
+
+def _describe(ranks: list[Rank], victims: list[int], graph: WaitGraph) -> Suspect:
+    first, numbers = min(ranks, key=lambda rank: (rank.last_step, rank.number)), [rank.number for rank in ranks]
+    ending, source, name = first.manifest.ending, first.manifest.ending.source, first.manifest.ending.where
+    last = None
+    if ending.state == "raised":
+        what, advice = f"raised {ending.error}", "start from that rank's traceback, which is in this finding's evidence"
+    else:
+        what = f"died{f' ({ending.error})' if ending.error else ''}"
+        advice = (
+            "a process dies this way from the out-of-memory killer, a signal or a fault in native code: see its log"
+        )
+        last = next(
+            (
+                step.calls.slice(step.calls.num_rows - 1).to_pylist()[0]
+                for step in reversed(first.steps())
+                if step.calls.num_rows
+            ),
+            None,
+        )
+    where = words.place(name, words.line(source)) if name else words.line(source) or "unknown"
+    if last:
+        source = first.sources.get(last["stack"])
+        where = f"after {words.place(last['name'], last['module'], words.line(source))}"
+    waits = [graph.waits[number][0].operation for number in victims if number in graph.waits]
+    message = words.lines(
+        f"crash at step {first.last_step}: {words.ranks(numbers)} {what}",
+        f"the last journalled call was {where.removeprefix('after ')}" if last else f"in {where}" if source else None,
+        f"{words.ranks(each.rank for each in waits)} then waited in {waits[0].title}" if waits else None,
+        f"try: {advice}",
+    )
+    evidence = {"error": ending.error, "traceback": ending.traceback, "victims": victims}
+    finding = Finding("crash", "error", first.last_step, numbers, where, source, message, evidence)
+    return Suspect(finding, dict.fromkeys(numbers, _LAST_SEQ))

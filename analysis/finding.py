@@ -1,0 +1,44 @@
+"""What probe has to say about a run."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from probe.storage.schema import FINDINGS
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause. Its consequences are in `evidence`.
+
+    `ranks` are the culprits, or all involved where none stands out. `where` is one line with the operator or
+    collective and the module or parameter. `source` is `file:line`. The first line of `message` stands alone.
+    """
+
+    kind: str
+    severity: Severity
+    step: int | None
+    ranks: list[int]
+    where: str
+    source: str | None
+    message: str
+    evidence: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        return self.message.replace("\n", "\n  ")
+
+
+@dataclass
+class Suspect:
+    """A finding that may yet turn out to follow from another. `seqs` place it in the order of each rank's rows."""
+
+    finding: Finding
+    seqs: dict[int, int] = field(default_factory=dict)
+
+
+def findings_table(findings: list[Finding]) -> pa.Table:
+    return pa.Table.from_pylist([vars(each) | {"evidence": json.dumps(each.evidence)} for each in findings], FINDINGS)

@@ -1,0 +1,50 @@
+"""Warns while a float16 activation is still finite, but climbing toward the end of its range."""
+
+import pyarrow.compute as pc
+
+from . import words
+from .births import FLOAT16_MAX
+from .finding import Finding, Suspect
+from .rounds import Round
+
+WATCHED_FROM = FLOAT16_MAX / 64
+WARN_FROM = FLOAT16_MAX / 2
+# Masks are filled with values near the lowest float16, on purpose.
+MASK_FROM = -0.9 * FLOAT16_MAX
+
+
+class Headroom:
+    def __init__(self) -> None:
+        self.suspects: list[Suspect] = []
+        self._first: dict[tuple[str, str | None], tuple[int, float]] = {}
+        self._first_step: int | None = None
+
+    def check(self, steps: Round) -> None:
+        for number, step in steps.items():
+            records = step.records
+            if self.suspects or pc.index(records["dtype"], "float16").as_py() < 0:
+                continue
+            self._first_step = step.number if self._first_step is None else self._first_step
+            is_large = pc.or_(pc.greater(records["max"], WATCHED_FROM), pc.less(records["min"], -WATCHED_FROM))
+            for record in step.where(pc.and_(pc.equal(records["dtype"], "float16"), is_large)):
+                if record.role != "output" or record.phase != "forward" or record.kind == "collective":
+                    continue
+                size = max(record.max, -record.min if record.min > MASK_FROM else 0)
+                is_new = step.number > self._first_step
+                start = self._first.setdefault(
+                    (record.name, record.module), (step.number, WATCHED_FROM if is_new else size)
+                )
+                if size >= max(WARN_FROM, 2 * start[1]) and not record.num_bad and not self.suspects:
+                    call = step.call(record.call)
+                    source = step.rank.sources.get(call["stack"]) if call else None
+                    where = words.place(record.name, record.module, words.line(source))
+                    message = words.lines(
+                        f"float16 is running out at step {step.number}, on rank {number} in {where}",
+                        f"its output reaches {size:,.0f} of at most {FLOAT16_MAX:,.0f}; "
+                        f"it was at most {start[1]:,.0f} {'before' if is_new and start[1] == WATCHED_FROM else 'at'} step {start[0]}",
+                        "try: compute this part in bfloat16 or float32, or find what makes it grow",
+                    )
+                    finding = Finding(
+                        "headroom", "warning", step.number, [number], where, source, message, {"largest": size}
+                    )
+                    self.suspects.append(Suspect(finding))

@@ -1,0 +1,213 @@
+"""Decides which non-finite values are real damage, and reports where they were born."""
+
+from dataclasses import dataclass
+
+from . import births, words
+from .finding import Finding, Severity, Suspect
+from .rank import Rank, Record, Step
+from .rounds import Round
+from .tracing import Birth, Routine, Tracer
+
+MAX_FINDINGS = 5
+# A scaler halves its scale at each skip: from 2**32, this many take it below 1.
+MAX_SKIPS = 33
+MIN_SKIPS_AT_END = 4
+# Below this scale, float16 gradients of a sane model fit.
+MIN_SCALE_STILL_SEARCHING = 1024.0
+
+
+@dataclass
+class Streak:
+    """Steps in a row whose non-finite gradients were not applied."""
+
+    first_step: int
+    first_scale: float | None
+    length: int = 0
+    scale: float | None = None
+    latest: Suspect | None = None
+    is_unrelated_to_scale: bool = False
+
+
+class Overflows:
+    def __init__(self, ranks: dict[int, Rank]) -> None:
+        self._ranks = ranks
+        self._routine = Routine(ranks)
+        self._found: list[Suspect] = []
+        self._is_damaged = False
+        self._streak: Streak | None = None
+        self._stuck_streak: Streak | None = None
+        self._has_updated = False
+        # By rank, the number of non-finite elements last seen in each parameter, state and buffer that has any.
+        self._stored: dict[int, dict[tuple[str, str], int]] = {}
+        self._names: dict[int, set[str]] = {}
+
+    def check(self, steps: Round) -> None:
+        damage = [found for step in steps.values() if (found := self._first_damage(step))]
+        unapplied = [] if damage else [found for step in steps.values() if (found := _unapplied_gradient(step))]
+        if damage and not self._is_damaged and len(self._found) < MAX_FINDINGS:
+            stored = [each for each in damage if each.role == "parameter"]
+            suspect = self._describe(self._trace(stored or damage, steps), damage, steps)
+            if all(suspect.finding.where != earlier.finding.where for earlier in self._found):
+                self._found.append(suspect)
+        elif unapplied:
+            self._extend_streak(unapplied, steps)
+        if any(step.has_records for step in steps.values()):
+            self._is_damaged = bool(damage)
+            if not damage and not unapplied:
+                self._routine.learn(record for step in steps.values() for record in step.bad)
+        if not unapplied and any(step.ended_by == "update" for step in steps.values()):
+            self._streak, self._stuck_streak, self._has_updated = None, None, True
+
+    def suspects(self, *, has_ended: bool) -> list[Suspect]:
+        streak = self._stuck_streak or (self._streak if has_ended else None)
+        if streak is None or streak.length < MIN_SKIPS_AT_END or streak.latest is None:
+            return self._found
+        return [*self._found, self._never_recovers(streak, streak.latest)]
+
+    def _first_damage(self, step: Step) -> Record | None:
+        grown = self._grown(step)
+        if not step.bad:
+            return None
+        if stored := next((each for each in grown if each.role == "parameter"), None):
+            return stored
+        losses = [each for each in step.bad if each.role == "loss" and not _is_scaled_too_far(each, step)]
+        gradients = [
+            each for each in step.bad if each.role == "grad" and (step.call(each.call) or {}).get("kind") == "update"
+        ]
+        is_healthy = not losses and not gradients and step.backward_seq is not None
+        outputs = [each for each in step.bad if _is_model_output(each, step)]
+        outputs = [each for each in outputs if not (is_healthy and _was_trained_on(each, step))]
+        return min((*grown, *losses, *gradients, *outputs), key=lambda record: record.seq, default=None)
+
+    def _grown(self, step: Step) -> list[Record]:
+        """What is stored and has more non-finite elements than when last seen. Some hold infinities from the start."""
+        number, roles = step.rank.number, ("initial", "parameter", "updated", "state", "buffer")
+        before, names = self._stored.get(number, {}), self._names.setdefault(number, set())
+        now: dict[tuple[str, str], int] = {}
+        grown = []
+        bad = [record for record in step.bad if record.role in roles]
+        first_seen = {}
+        if bad or not names or step.number < 2:
+            for record in step.having("role", *roles):
+                if record.name not in names:
+                    first_seen.setdefault((record.name, record.slot), record)
+            names.update(name for name, _ in first_seen)
+        for record in bad:
+            key = (record.name, record.slot)
+            first = first_seen.get(key)
+            is_first = first is not None and first.seq == record.seq and record.role not in ("updated", "state")
+            if record.num_bad > now.get(key, before.get(key, 0)) and not is_first:
+                grown.append(record)
+            now[key] = record.num_bad
+        if step.ended_by in ("update", "skip") and step.has_records:
+            before = {}
+        self._stored[number] = before | now
+        return grown
+
+    def _trace(self, damage: list[Record], steps: Round) -> list[Birth]:
+        vouched = []
+        for step in steps.values():
+            losses = step.having("role", "loss") if step.bad else []
+            if losses and not any(loss.num_bad for loss in losses):
+                vouched += [each for each in step.bad if each.seq < losses[0].seq and each.kind != "collective"]
+        self._routine.vouch(vouched)
+        return Tracer(self._ranks, self._routine).births(damage)
+
+    def _describe(self, found: list[Birth], damage: list[Record], steps: Round) -> Suspect:
+        culprits = sorted({number for birth in found for number in birth.ranks})
+        lead = Birth(found[0].nature, culprits, found[0].path)
+        record, rank = lead.record, self._ranks[lead.record.rank]
+        told = births.account(lead, rank, self._ranks)
+        step = steps.get(record.rank) or next(iter(steps.values()))
+        updated = step.having("role", "updated")
+        counts = (sum(1 for each in updated if each.num_bad), len(updated))
+        message = words.lines(
+            f"overflow at step {record.step}, born on {words.ranks(culprits)} in {told.where}",
+            *told.lines,
+            births.spread(lead, self._ranks, damage, counts),
+            _limits_line(rank),
+            f"try: {told.advice}",
+        )
+        evidence = {
+            "born_in": lead.nature,
+            "birth": births.summary(record),
+            "inputs": [births.summary(each) for each in births.inputs_of(record, rank)[:8]],
+            "path": births.path_summary(lead),
+            "damaged_ranks": sorted(each.rank for each in damage),
+            "damage_step": min(each.step for each in damage),
+        }
+        where = told.where.removeprefix("or before ")
+        finding = Finding("overflow", "error", record.step, culprits, where, told.source, message, evidence)
+        return Suspect(finding, {birth.record.rank: birth.record.seq for birth in reversed(found)})
+
+    def _extend_streak(self, gradients: list[Record], steps: Round) -> None:
+        step = steps[gradients[0].rank]
+        scale = next((record.max for record in step.having("role", "loss_scale")), None)
+        streak = self._streak = self._streak or Streak(step.number, scale)
+        streak.length, streak.scale = streak.length + 1, scale
+        if self._stuck_streak is None and streak.length >= MIN_SKIPS_AT_END:
+            # The latest birth is the telling one: the lower the scale, the less it has to do with it.
+            found = self._trace(gradients, steps)
+            streak.latest = self._describe(found, gradients, steps)
+            streak.is_unrelated_to_scale = found[0].record.kind == "op" and found[0].record.dtype != "float16"
+            if streak.length >= MAX_SKIPS or (scale is not None and scale < 1):
+                self._stuck_streak = Streak(**vars(streak))
+
+    def _never_recovers(self, streak: Streak, latest: Suspect) -> Suspect:
+        is_searching = (streak.scale or 0) >= MIN_SCALE_STILL_SEARCHING and not self._has_updated
+        severity: Severity = "warning" if is_searching and not streak.is_unrelated_to_scale else "error"
+        found, scales = latest.finding, f" while the loss scale fell from {streak.first_scale} to {streak.scale}"
+        message = words.lines(
+            f"overflow from step {streak.first_step} that never clears, born on {words.ranks(found.ranks)} in {found.where}",
+            f"{streak.length} updates in a row were skipped{scales if streak.scale else ''}",
+            found.message.split("\n")[1],
+            "try: run for longer, or start from a lower scale"
+            if severity == "warning"
+            else found.message.split("\n")[-1],
+        )
+        evidence = found.evidence | {"num_skipped": streak.length, "loss_scale": streak.scale}
+        return Suspect(
+            Finding("overflow", severity, streak.first_step, found.ranks, found.where, found.source, message, evidence)
+        )
+
+
+def _unapplied_gradient(step: Step) -> Record | None:
+    if step.ended_by not in ("skip", "discard", "update"):
+        return None
+    roles = ("grad", "local_grad", "grad_input", "grad_output") if step.ended_by != "update" else ()
+    gradients = [record for record in step.bad if record.role in roles]
+    return next((each for each in gradients if each.role == "grad"), gradients[-1] if gradients else None)
+
+
+def _is_scaled_too_far(loss: Record, step: Step) -> bool:
+    """A float16 loss times its scale can overflow by itself, and the scaler then backs off."""
+    is_alone = not any(
+        each.seq < loss.seq and each.kind == "module" and not each.is_only_negative_infinity for each in step.bad
+    )
+    return loss.dtype == "float16" and not loss.num_nan and step.ended_by in ("skip", "discard") and is_alone
+
+
+def _is_model_output(record: Record, step: Step) -> bool:
+    is_broken = record.num_nan or (record.dtype == "float16" and not record.is_only_negative_infinity)
+    if record.kind != "module" or record.role != "output" or record.phase != "forward" or not is_broken:
+        return False
+    call, prefix = step.call(record.call), f"{record.name}."
+    parent = call and step.call(call["parent"]) if call and call["parent"] is not None else None
+    has_parameters = any(row["parameters"] and f"{name}.".startswith(prefix) for name, row in step.rank.modules.items())
+    return has_parameters and (parent is None or parent["kind"] != "module")
+
+
+def _was_trained_on(output: Record, step: Step) -> bool:
+    """Then a finite loss and finite gradients show that the non-finite part was left out."""
+    if step.rank.manifest.config.get("direction") == "forward":
+        return True
+    return any(record.role == "grad_output" for record in step.having("call", output.call))
+
+
+def _limits_line(rank: Rank) -> str | None:
+    config = rank.manifest.config
+    filters = [key for key in ("include", "exclude", "scope") if config.get(key)]
+    filters += [key for key in ("direction", "side") if config.get(key, "both") != "both"]
+    return (
+        f"only part of each step was recorded ({', '.join(filters)}), so it may have begun earlier" if filters else None
+    )

@@ -1,0 +1,116 @@
+"""The wait-for graph: who is blocked on whom, and who can never move again."""
+
+from dataclasses import dataclass
+
+from probe.storage.schema import REFUSED
+
+from .matching import absent_from
+from .mismatches import disagreement
+from .rank import Operation, Rank
+
+_ROOTED = ("broadcast", "scatter", "reduce", "gather")
+
+
+@dataclass
+class Wait:
+    operation: Operation
+    needs: set[int]
+    # Whether any one of `needs` might be enough, or the back end's route decides.
+    is_flexible: bool
+
+
+class WaitGraph:
+    def __init__(self, ranks: dict[int, Rank]) -> None:
+        self.ranks = ranks
+        self.waits = {number: waits for number, rank in sorted(ranks.items()) if (waits := _waits_of(rank))}
+        self.ended = {
+            number
+            for number, rank in ranks.items()
+            if rank.manifest.ending.state in ("returned", "raised", "died")
+            and number not in self.waits
+            and not rank.has_lost_operations
+        }
+        self.stuck = self._find_stuck()
+
+    def _find_stuck(self) -> dict[int, Wait]:
+        """The largest set of ranks that each wait on one of the set, or on a rank that has ended."""
+        candidates = {
+            number
+            for number in self.waits
+            if not self.ranks[number].has_lost_operations and not (self.ranks[number].stall or {}).get("other_threads")
+        }
+        while True:
+            frozen = candidates | self.ended
+            stuck = {}
+            for number in sorted(candidates):
+                for wait in self.waits[number]:
+                    if wait.needs and (wait.needs <= frozen if wait.is_flexible else wait.needs & frozen):
+                        stuck.setdefault(number, wait)
+            if len(stuck) == len(candidates):
+                return stuck
+            candidates = set(stuck)
+
+    def first_waits(self) -> dict[int, Wait]:
+        return {number: next((each for each in waits if each.needs), waits[0]) for number, waits in self.waits.items()}
+
+
+def ends_of(waits: dict[int, Wait], starts: set[int]) -> tuple[set[int], set[int]]:
+    """Follow the waits. Returns the ranks where they lead that wait for nobody, and those on a cycle that none leaves."""
+    reached = _reachable(waits, starts)
+    free = {number for number in reached if number not in waits or not waits[number].needs}
+    if free:
+        return free, set()
+    # Each pass moves to a rank that reaches fewer, until all that are reached lead back.
+    start = min(reached)
+    while True:
+        ahead = _reachable(waits, {start})
+        behind = {start}
+        while grown := {number for number in ahead - behind if waits[number].needs & behind}:
+            behind |= grown
+        if behind == ahead:
+            return set(), ahead
+        start = min(ahead - behind)
+
+
+def _reachable(waits: dict[int, Wait], starts: set[int]) -> set[int]:
+    reached, frontier = set(starts), set(starts)
+    while frontier:
+        frontier = set().union(*(waits[number].needs for number in frontier if number in waits)) - reached
+        reached |= frontier
+    return reached
+
+
+def failed_in(rank: Rank) -> Operation | None:
+    """The operation that the back end gave up on, if that is what the rank raised."""
+    failed = rank.failed
+    if failed is None or failed.completion is None or rank.manifest.ending.state not in ("raised", "died"):
+        return None
+    return None if failed.completion["error"].startswith(REFUSED) or failed.step + 1 < rank.last_step else failed
+
+
+def _waits_of(rank: Rank) -> list[Wait]:
+    if rank.manifest.ending.state == "returned":
+        return []
+    if failed := failed_in(rank):
+        operations = [failed]
+    elif rank.manifest.ending.state == "raised":
+        return []
+    else:
+        operations = [
+            rank.unfinished[seq] for seq in (rank.stall or {}).get("blocked_in", ()) if seq in rank.unfinished
+        ]
+    return [_wait_in(operation) for operation in operations]
+
+
+def _wait_in(operation: Operation) -> Wait:
+    needs = absent_from(operation)
+    if operation.op == "recv" and operation.peer is None:
+        return Wait(operation, needs, True)
+    found = disagreement(operation.match) if len(operation.match) > 1 else None
+    if found and found.aspect != "reduce op":
+        own = found.values.get(operation.rank)
+        needs |= {rank for rank, value in found.values.items() if value != own}
+    root = operation.row["root"]
+    if operation.op in ("broadcast", "scatter") and root in needs:
+        return Wait(operation, {root}, False) if not found else Wait(operation, needs, False)
+    return Wait(operation, needs, operation.op in _ROOTED and root != operation.rank)

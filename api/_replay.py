@@ -1,0 +1,74 @@
+"""`probe replay`: are the inputs, the precision or the device to blame for an overflow?"""
+
+import json
+from dataclasses import dataclass
+
+import pyarrow.dataset as ds
+
+from ._run import Run
+from .analysis.zoom import first_overflow
+from .storage.errors import ProbeError
+from .storage.saved import saved_tensors
+from .worker_hooks import framework
+from .worker_hooks.kernels.statistics import Statistics
+
+_HOW = 'Run with zoom=True, or with level="op" and task="overflow".'
+_VERDICTS = {
+    "inputs": "the inputs are to blame: the result is not finite in float64 either",
+    "precision": "the precision is to blame: in float64 the result is finite",
+    "device": "the device is to blame: the same inputs give a finite result on this CPU",
+    "not reproduced": "it did not reproduce on the same kind of device: suspect that hardware, or a race in the operator",
+}
+
+
+@dataclass
+class Replay:
+    where: str
+    blame: str
+    # What each attempt gave, by its description.
+    outcomes: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = (f"  {attempt}: {outcome}" for attempt, outcome in self.outcomes.items())
+        return "\n".join([f"replay of {self.where}", *lines, _VERDICTS[self.blame]])
+
+
+def replay(run: Run) -> Replay:
+    overflow = first_overflow(run.findings)
+    if overflow is None:
+        raise ProbeError(f"{run.path} has no overflow to replay.")
+    birth = overflow.evidence["birth"]
+    source = run._zoomed if overflow.evidence.get("zoom") == "reproduced" and run._zoomed else run
+    rank, at = source._rank(birth["rank"]), ds.field("rank") == birth["rank"]
+    calls = source._stored.dataset("calls").to_table(filter=at & (ds.field("seq") == birth["call"])).to_pylist()
+    if not calls or calls[0]["kind"] != "op" or overflow.evidence["born_in"] != "call":
+        raise ProbeError(f"the overflow in {overflow.where} is not placed in one operator. {_HOW}")
+    saved = saved_tensors(source._stored, rank, (ds.field("call") == birth["call"]) & (ds.field("role") != "output"))
+    if not saved:
+        raise ProbeError(f"the inputs of {overflow.where} were not saved. {_HOW}")
+    adapter = framework.load("torch", "replay")
+    arrays, device = {each.record["slot"]: each.load() for each in saved}, saved[0].record["device"]
+    outcomes = {f"recorded on {device}": _outcome(birth["num_nan"], birth["num_inf"])}
+
+    def is_finite(on: str, *, in_float64: bool = False) -> bool:
+        results: list[Statistics] = adapter.run_operator(
+            calls[0]["name"], json.loads(calls[0]["arguments"]), arrays, on, in_float64=in_float64
+        )
+        num_nan = sum(each.num_nan for each in results)
+        num_inf = sum(each.num_pos_inf + each.num_neg_inf for each in results)
+        largest = max((abs(value) for each in results for value in (each.min, each.max)), default=0.0)
+        label = f"{'float64' if in_float64 else birth['dtype']} on {on}"
+        outcomes[label] = _outcome(num_nan, num_inf) or f"finite, up to {largest:.6g}"
+        return not (num_nan or num_inf)
+
+    is_finite_on_device = is_finite(device) if device != "cpu" and adapter.has_device(device) else device == "cpu"
+    is_finite_on_cpu, is_finite_wide = is_finite("cpu"), is_finite("cpu", in_float64=True)
+    if is_finite_on_cpu:
+        blame = "not reproduced" if is_finite_on_device else "device"
+    else:
+        blame = "precision" if is_finite_wide else "inputs"
+    return Replay(overflow.where, blame, outcomes)
+
+
+def _outcome(num_nan: int, num_inf: int) -> str:
+    return " and ".join(f"{count:,} {kind}" for count, kind in ((num_nan, "NaN"), (num_inf, "Inf")) if count)

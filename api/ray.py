@@ -1,0 +1,102 @@
+"""`probe.ray.launch`. Importing this module does not import Ray."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ._run import LaunchError, Run
+from .analysis import zoom as zoom_analysis
+from .analysis.finding import Finding, findings_table
+from .report import text
+from .storage import layout, manifest, parts
+from .storage.errors import OptionError
+from .storage.reader import StoredRun
+from .worker_hooks.config import Capture
+
+if TYPE_CHECKING:
+    from .orchestrator.launcher import Launched
+
+__all__ = ["launch"]
+
+
+def launch(
+    train_fn: Callable[..., Any],
+    num_ranks: int = 8,
+    *,
+    args: Sequence[Any] = (),
+    output: str | os.PathLike[str] | None = None,
+    framework: str = "torch",
+    device: str = "auto",
+    address: str | None = None,
+    hang_timeout: float | None = 1800,
+    on_error: str = "continue",
+    on_finding: Callable[[Finding], object] | None = None,
+    zoom: bool | Mapping[str, Any] = False,
+    **capture: Any,
+) -> Run:
+    """Run `train_fn(*args)` on every rank, with the default process group ready, and diagnose it.
+
+    Args:
+        output: a new or empty folder for the run. By default one below `probe-runs/`.
+        device: "cpu", "cuda" or "npu". "auto" takes the accelerator that the cluster has.
+        address: a Ray cluster's. Without one: the Ray in use or in RAY_ADDRESS, or else a private one.
+        hang_timeout: seconds after which a wait that is no proven deadlock ends the job.
+        on_error: "continue", or "stop" to end all ranks at the first error.
+        on_finding: called in this process with each finding, as it is made.
+        zoom: after an overflow, run `train_fn` a second time to name the operator and save its tensors.
+            `{"args": ..., "first_step": ...}` lets that run resume from a checkpoint.
+        capture: what to record: `level`, `task`, `steps`, `ranks`, `include`, `config` and more.
+
+    Raises:
+        LaunchError: a rank raised, died or hung. Numerical findings alone never raise.
+    """
+    options = Capture.from_options(capture, inspect.signature(launch).parameters)
+
+    from .orchestrator import cluster, job
+    from .orchestrator.announcer import Announcer
+    from .orchestrator.launcher import Launcher
+    from .orchestrator.zoom import closer_look
+
+    if not (on_finding is None or callable(on_finding)):
+        raise OptionError(f"on_finding must be a function that takes a Finding, not {on_finding!r}.")
+    if not (address is None or isinstance(address, str)):
+        raise OptionError(f"address must be text such as 'head:6379', not {address!r}.")
+    first = job.Job(
+        num_ranks=job.check_num_ranks(num_ranks),
+        pickled_call=job.pickle_call(train_fn, args),
+        root=manifest.check_output(job.default_output() if output is None else output, may_hold_run=False),
+        framework=job.check_framework(framework),
+        device=job.check_choice("device", device, job.DEVICES),
+        hang_timeout_s=job.check_hang_timeout(hang_timeout),
+        stops_on_error=job.check_choice("on_error", on_error, ("continue", "stop")) == "stop",
+        capture=options,
+    )
+    job.check_ranks(options, first.num_ranks)
+    zoom_options = job.check_zoom(zoom)
+    zoom_call = job.pickle_call(train_fn, zoom_options["args"]) if zoom_options and "args" in zoom_options else None
+
+    announcer = Announcer(on_finding)
+    with cluster.connected(address):
+        launched = Launcher(first, announcer).run()
+        run = _run_of(first.root, launched)
+        announcer.catch_up(run.findings)
+        overflow = zoom_analysis.first_overflow(run.findings)
+        if zoom_options is not None and overflow is not None:
+            second = closer_look(first, overflow, zoom_call, zoom_options)
+            closer = _run_of(second.root, Launcher(second, None).run())
+            run.findings = zoom_analysis.merge(run.findings, closer.findings)
+    with contextlib.suppress(OSError):  # the findings can always be made again from the tables
+        parts.write_table(findings_table(run.findings), layout.findings_path(run.path, 0))
+    if launched.has_failed:
+        raise LaunchError(text.failure(run.findings, str(run)), run)
+    return run
+
+
+def _run_of(root: Path, launched: "Launched") -> Run:
+    run = Run(StoredRun(root), launched.results)
+    if launched.findings is not None:
+        run.findings = launched.findings
+    return run

@@ -1,0 +1,129 @@
+"""What a launch was asked to do, checked before anything starts."""
+
+import datetime
+import inspect
+import itertools
+import math
+import numbers
+import os
+import sys
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ray import cloudpickle
+
+from probe.storage import manifest
+from probe.storage.errors import OptionError
+from probe.worker_hooks import framework
+from probe.worker_hooks.config import Capture, suggest
+
+DEVICES = ("auto", "cpu", "cuda", "npu")
+MAX_HANG_TIMEOUT_S = 1e8
+
+
+@dataclass(frozen=True)
+class Job:
+    pickled_call: bytes
+    num_ranks: int
+    root: Path
+    framework: str
+    device: str
+    hang_timeout_s: float
+    stops_on_error: bool
+    capture: Capture
+    last_step: int | None = None
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    folder: str = field(default_factory=os.getcwd)
+    import_path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} can't be {value!r}. {suggest(value, choices)}")
+    return value
+
+
+def check_num_ranks(value: Any) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not 1 <= int(value) <= manifest.MAX_WORLD_SIZE
+    ):
+        raise OptionError(f"num_ranks must be a whole number from 1 to {manifest.MAX_WORLD_SIZE:,}, not {value!r}.")
+    return int(value)
+
+
+def check_hang_timeout(value: Any) -> float:
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    value = math.inf if value is None else value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise OptionError(f"hang_timeout must be a positive number of seconds, or None for no limit, not {value!r}.")
+    return min(float(value), MAX_HANG_TIMEOUT_S)
+
+
+def check_framework(name: Any) -> str:
+    framework.check_installed(check_choice("framework", name, framework.FRAMEWORKS))
+    return str(name)
+
+
+def check_ranks(capture: Capture, num_ranks: int) -> None:
+    if not capture.ranks.overlaps(range(num_ranks)):
+        raise OptionError(
+            f"ranks={str(capture.ranks)!r} selects none of the job's ranks, which are 0 to {num_ranks - 1}."
+        )
+
+
+def pickle_call(train_fn: Callable[..., Any], args: Any) -> bytes:
+    if not callable(train_fn):
+        raise OptionError(f"train_fn must be a function, not a {type(train_fn).__name__}. Pass it without calling it.")
+    if inspect.iscoroutinefunction(train_fn) or inspect.isgeneratorfunction(train_fn):
+        raise OptionError("train_fn must be a plain function: calling this one would not run its body.")
+    if not isinstance(args, tuple | list):
+        raise OptionError(f"args must be a tuple, not a {type(args).__name__}. For one argument write args=(value,).")
+    try:
+        inspect.signature(train_fn, follow_wrapped=False).bind(*args)
+    except TypeError as error:
+        raise OptionError(f"train_fn can't be called with the {len(args)} values in args: {error}.") from None
+    except ValueError:
+        pass  # it has no signature to check
+    try:
+        return cloudpickle.dumps((train_fn, tuple(args)))
+    except Exception as error:
+        raise OptionError(
+            f"train_fn and args can't be sent to the ranks: {error}{_unpicklable_name(train_fn, args)}. "
+            "Create locks, open files and connections inside train_fn."
+        ) from None
+
+
+def _unpicklable_name(train_fn: Any, args: Any) -> str:
+    used: dict[str, Any] = {f"args[{index}]": value for index, value in enumerate(args)}
+    if inspect.isfunction(train_fn):
+        variables = inspect.getclosurevars(train_fn)
+        used |= {**variables.nonlocals, **variables.globals}
+    for name, value in used.items():
+        try:
+            cloudpickle.dumps(value)
+        except Exception:
+            return f" (in {name})"
+    return ""
+
+
+def check_zoom(zoom: Any) -> Mapping[str, Any] | None:
+    if isinstance(zoom, bool) or zoom is None:
+        return {} if zoom else None
+    if not isinstance(zoom, Mapping) or not set(zoom) <= {"args", "first_step"}:
+        raise OptionError(
+            "zoom must be True, False, or a dict with the keys 'args' and 'first_step' for the second run."
+        )
+    Capture.from_options({"first_step": zoom.get("first_step", 0)})
+    return zoom
+
+
+def default_output() -> Path:
+    stem = Path("probe-runs", datetime.datetime.now().strftime("%m%d-%H%M%S"))
+    names = itertools.chain([stem], (Path(f"{stem}-{number}") for number in itertools.count(2)))
+    return next(path for path in names if not path.exists())

@@ -1,0 +1,39 @@
+"""Plans the second run, which looks closely at only the step and ranks of an overflow."""
+
+import dataclasses
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from probe.analysis.finding import Finding
+from probe.storage import layout
+from probe.storage.numbers import Numbers
+
+from .job import Job
+
+MAX_OVERFLOWS_SAVED = 64
+
+
+def closer_look(job: Job, overflow: Finding, pickled_call: bytes | None, options: Mapping[str, Any]) -> Job:
+    assert overflow.step is not None
+    last_step = max(overflow.step, overflow.evidence["damage_step"])
+    capture = job.capture.model_copy(
+        update={
+            "level": "op",
+            "task": "overflow",
+            "max_overflows": MAX_OVERFLOWS_SAVED,
+            "steps": Numbers.parse(range(overflow.step, last_step + 1)),
+            "ranks": Numbers.parse(overflow.ranks),
+            "first_step": int(options.get("first_step", job.capture.first_step)),
+            "include": (), "exclude": (), "scope": None, "direction": "both", "side": "both", "keep_batches": 0,
+        }
+    )
+    return dataclasses.replace(
+        job,
+        pickled_call=pickled_call or job.pickled_call,
+        root=layout.zoom_root(job.root),
+        capture=capture,
+        stops_on_error=False,
+        last_step=last_step,
+        identity=uuid.uuid4().hex,
+    )

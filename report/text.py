@@ -1,0 +1,46 @@
+"""The verdict, for a person and for a program."""
+
+import dataclasses
+import json
+import re
+
+from probe.analysis import words
+from probe.analysis.finding import Finding
+from probe.storage.reader import StoredRun
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Names and error messages come from the job, and must not steer the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def verdict(findings: list[Finding], run: StoredRun) -> str:
+    blocks = [str(each) if each.severity == "error" else f"{each.severity}: {each}" for each in findings]
+    if not any(each.severity == "error" for each in findings):
+        has_gaps = any(each.kind == "missing_records" for each in findings)
+        scope = "what was recorded of " * has_gaps + f"{words.count(len(run.ranks), 'rank')}"
+        blocks.insert(0, f"no error found in {scope}{_progress(run)}")
+    return printable("\n".join([*blocks, f"run: {run.root}"]))
+
+
+def _progress(run: StoredRun) -> str:
+    states = {rank.manifest.ending.state for rank in run.ranks}
+    if "running" in states:
+        return " so far: the job is still running"
+    return next((f", until the job was {state}" for state in ("interrupted", "stopped") if state in states), "")
+
+
+def as_json(findings: list[Finding]) -> str:
+    is_ok = not any(each.severity == "error" for each in findings)
+    return json.dumps({"ok": is_ok, "findings": [dataclasses.asdict(each) for each in findings]}, indent=2)
+
+
+def failure(findings: list[Finding], verdict_text: str) -> str:
+    """The verdict, and the traceback of the rank at fault, once."""
+    entries = [entry for each in findings for entry in (vars(each), *each.evidence.get("consequences", ()))]
+    crash = next((entry for entry in entries if entry["evidence"].get("traceback")), None)
+    if crash is None:
+        return verdict_text
+    return f"{verdict_text}\n\nOn {words.ranks(crash['ranks'])}:\n{printable(crash['evidence']['traceback']).rstrip()}"

@@ -1,0 +1,44 @@
+"""Finds the tensors that a rank saved whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow.dataset as ds
+from numpy.typing import NDArray
+
+from . import tensors
+from .reader import StoredRank, StoredRun
+
+
+@dataclass(frozen=True)
+class Saved:
+    record: dict[str, Any]
+    rank: StoredRank
+    dtype: str
+
+    def load(self) -> NDArray[Any]:
+        return tensors.load(self.rank.files.tensor(self.record["seq"]), self.dtype)
+
+
+def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | None = None) -> list[Saved]:
+    """In the order in which they were recorded. `condition` is on the columns of `records`."""
+    own = (ds.field("rank") == rank.files.rank) & (ds.field("world") == rank.files.world)
+    listed = run.dataset("tensors").to_table(["record", "dtype"], own)
+    dtypes = dict(zip(listed["record"].to_pylist(), listed["dtype"].to_pylist(), strict=True))
+    wanted = own & ds.field("seq").isin(listed["record"].combine_chunks())
+    columns = [
+        "step",
+        "seq",
+        "call",
+        "microbatch",
+        "phase",
+        "kind",
+        "name",
+        "module",
+        "role",
+        "slot",
+        "dtype",
+        "device",
+    ]
+    records = run.dataset("records").to_table(columns, wanted if condition is None else wanted & condition)
+    return [Saved(record, rank, dtypes[record["seq"]]) for record in records.sort_by("seq").to_pylist()]

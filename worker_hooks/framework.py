@@ -1,0 +1,84 @@
+"""What the recorder needs from a framework's adapter."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from probe.storage.errors import ProbeError
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+FRAMEWORKS = ("torch",)
+
+
+class Layout(NamedTuple):
+    """The columns of a record that say what a tensor is, rather than what it holds."""
+
+    dtype: str
+    shape: tuple[int, ...] | None
+    device: str
+    placement: int | None = None
+    global_positions: bool = False
+    unread: str | None = None
+
+
+Reading = tuple[Layout, bytes]
+
+
+class Reader(Protocol):
+    """Looks at a framework's tensors, and leaves no trace in the framework."""
+
+    tensor_type: type
+
+    def read(self, tensor: Any) -> Reading: ...
+
+    def describe(self, tensor: Any, unread: str) -> Layout: ...
+
+    def storage_id(self, tensor: Any) -> int: ...
+
+    def to_array(self, tensor: Any) -> NDArray[Any]:
+        """A copy of a readable tensor on the host."""
+
+    def describe_value(self, value: Any) -> tuple[str, Any] | None:
+        """The kind and JSON value of a framework's own type of argument, such as a dtype."""
+
+    def random_state(self) -> dict[str, Any]: ...
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+
+
+class Adapter(Protocol):
+    reader: Reader
+    versions: dict[str, str]
+    # Frames in these folders are never the user's source line.
+    folders: tuple[str, ...]
+
+    def install(self, recorder: "Recorder") -> None: ...
+
+    def finish(self) -> None:
+        """Record what the end of the job shows. Called only when the training code has returned."""
+
+    def uninstall(self) -> None: ...
+
+    def place(self) -> Place | None: ...
+
+    def user_step(self) -> None: ...
+
+    def user_save(self, name: str, value: Any) -> None: ...
+
+
+def check_installed(framework: str) -> None:
+    if importlib.util.find_spec(framework) is None:
+        raise ProbeError(f"{framework} is not installed. Run: pip install 'rankprobe[{framework}]'")
+
+
+def load(framework: str, part: str) -> Any:
+    """One module of a framework's adapter. This is where the framework gets imported."""
+    check_installed(framework)
+    return importlib.import_module(f"{__package__}.{framework}.{part}")

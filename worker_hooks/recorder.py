@@ -1,0 +1,195 @@
+"""Turns what an adapter sees into journal rows. It knows no framework."""
+
+import contextlib
+import sys
+import threading
+import traceback
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probe.storage import frames
+from probe.storage.globs import Patterns
+from probe.storage.journal import Journal
+from probe.storage.schema import PHASES
+
+from . import kernels
+from .communication import Communication
+from .config import Capture
+from .framework import Layout, Reader, Reading
+from .keeper import Keeper
+from .kernels.statistics import UNREAD, is_finite
+from .stacks import Stacks
+from .steps import StepClock
+from .values import Found, Walker
+
+USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
+MAX_FAILURES = 50
+_FILTERS = ("include", "exclude", "save")
+
+_pack_call, _pack_head = frames.CALL.pack, frames.RECORD_HEAD.pack
+
+
+class Site(NamedTuple):
+    """A named place, and what the configuration wants of it."""
+
+    number: int
+    name: str
+    module: str | None
+    is_selected: bool
+    is_saved: bool
+
+
+class Call(NamedTuple):
+    """`seq` is -1 for a call that is under way but not journalled."""
+
+    seq: int
+    site: Site
+    phase: int
+    microbatch: int
+    stack: int
+
+
+class Thread(threading.local):
+    """What the calling thread is inside of."""
+
+    call: Call | None = None
+    module: Call | None = None
+    phase = USER
+
+
+class Written(NamedTuple):
+    seq: int
+    tensor: Any
+    reading: Reading
+
+
+class Recorder:
+    def __init__(self, capture: Capture, reader: Reader, framework_folders: tuple[str, ...]) -> None:
+        self.capture = capture
+        self.reader = reader
+        self.journal = Journal(capture.first_step)
+        self.stacks = Stacks(self.journal, framework_folders)
+        self.walker = Walker(reader)
+        self.clock = StepClock(self.journal, capture.first_step, self._begin_step)
+        self.communication = Communication(self)
+        self.keeper = Keeper(self)
+        self.thread = Thread()
+        self.microbatch = 0
+        self.step_listeners: list[Callable[[], None]] = []
+        # `is_on`: hooks follow the training. `is_active`: they also read tensors.
+        self.is_on = True
+        self.is_active = False
+        self.in_scope = capture.scope is None
+        self.wants_inputs, self.wants_outputs = capture.side != "outputs", capture.side != "inputs"
+        self.wants_forward, self.wants_backward = capture.direction != "backward", capture.direction != "forward"
+        self.patterns = {name: Patterns(getattr(capture, name) or ()) for name in (*_FILTERS, "scope")}
+        self.raised_in: tuple[int, Call] | None = None
+        self._rank: int | None = None
+        self._num_pauses = 0
+        self._reads_nothing = capture.task == "structure"
+        self._sites: dict[tuple[str, str, str | None], Site] = {}
+        self._said: set[str] = set()
+        self.refresh()
+
+    def set_rank(self, rank: int) -> None:
+        self._rank = rank
+        self.refresh()
+
+    def refresh(self) -> None:
+        selected = self.clock.step in self.capture.steps and (self._rank is None or self._rank in self.capture.ranks)
+        self.is_active = self.is_on and selected and not self._num_pauses
+
+    def pause(self, change: int) -> None:
+        self._num_pauses += change
+        self.refresh()
+
+    def site(self, kind: str, name: str, module: str | None = None) -> Site:
+        site = self._sites.get(key := (kind, name, module))
+        if site is None:
+            include, exclude, save = (self.patterns[option].match(name, module) for option in _FILTERS)
+            # What ties the ranks and the steps together is recorded unless it is excluded by name.
+            is_optional = kind in ("module", "op", "parameter")
+            is_selected = not exclude and (include or save or not self.capture.include or not is_optional)
+            is_saved = save or self.capture.task == "tensor"
+            site = self._sites[key] = Site(self.journal.sites[key], name, module, is_selected, is_saved)
+        return site
+
+    def begin(
+        self, site: Site, phase: int, microbatch: int, stack: int, arguments: str | None = None, forward_call: int = -1
+    ) -> Call:
+        """Journal a call, inside whichever call this thread is in."""
+        journal, parent = self.journal, self.thread.call
+        seq = journal.next_seq()
+        text = journal.arguments[arguments,] if arguments else 0
+        parent_seq = parent.seq if parent else -1
+        journal.calls.append(_pack_call(seq, parent_seq, forward_call, site.number, stack, text, microbatch, phase))
+        return Call(seq, site, phase, microbatch, stack)
+
+    def read(self, tensor: Any) -> Reading:
+        if isinstance(tensor, np.ndarray):
+            packed = None if self._reads_nothing else kernels.measure_array(tensor)
+            unread = None if packed else "task structure" if self._reads_nothing else "not an array of numbers"
+            return Layout(tensor.dtype.name, tensor.shape, "numpy", unread=unread), packed or UNREAD
+        if self._reads_nothing:
+            return self.unread(tensor, "task structure")
+        return self.reader.read(tensor)
+
+    def unread(self, tensor: Any, reason: str) -> Reading:
+        return self.reader.describe(tensor, reason), UNREAD
+
+    def record(
+        self, call: Call, role: str, slot: str, tensor: Any, reading: Reading | None = None, site: Site | None = None
+    ) -> Written:
+        """Journal one tensor of a call. A parameter has a `site` of its own."""
+        layout, packed = reading = reading or self.read(tensor)
+        journal, site = self.journal, site or call.site
+        seq = journal.next_seq()
+        flags = checksum = 0
+        storage = 0 if is_finite(packed) or layout.device == "numpy" else self.reader.storage_id(tensor)
+        if self.capture.crc32 and not layout.unread:
+            flags, checksum = frames.FLAG_CRC32, zlib.crc32(self.keeper.to_array(tensor).tobytes())
+        port, layout_number = journal.ports[role, slot], journal.layouts[layout]
+        head = _pack_head(
+            seq, call.seq, site.number, port, layout_number, call.microbatch, call.phase, flags, checksum, storage
+        )
+        journal.records.append(head + packed)
+        if site.is_saved and not layout.unread:
+            self.keeper.save(seq, tensor)
+        return Written(seq, tensor, reading)
+
+    def record_all(self, call: Call, role: str, found: Found) -> list[Written]:
+        return [self.record(call, role, slot, tensor) for slot, tensor in found]
+
+    def note_raised(self, error: BaseException, call: Call) -> None:
+        """Remember the innermost call that an exception came out of."""
+        if self.raised_in is None or self.raised_in[0] != id(error):
+            self.raised_in = (id(error), call)
+
+    def warn(self, topic: str, message: str, **details: Any) -> None:
+        """Say once, on stderr and in the run, that something is not being recorded."""
+        if topic not in self._said and len(self._said) < MAX_FAILURES:
+            self._said.add(topic)
+            self.journal.event("unseen", topic=topic, message=message, **details)
+            say(message)
+
+    def fail(self, what: str, error: Exception) -> None:
+        """A hook failed. The training must go on, so this is all that comes of it."""
+        if what not in self._said:
+            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            message = f"records of {what} are missing, because probe failed to take them ({reason})"
+            self.warn(what, message, traceback="".join(traceback.format_exception(error))[-4000:])
+
+    def _begin_step(self) -> None:
+        self.microbatch = 0
+        self.refresh()
+        for listener in self.step_listeners:
+            listener()
+
+
+def say(message: str) -> None:
+    """Write to stderr, which may be closed or replaced."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"probe: {message}", file=sys.stderr, flush=True)

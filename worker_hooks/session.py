@@ -1,0 +1,217 @@
+"""One process's recording, from installing the hooks to the rank's last word in the manifest."""
+
+import os
+import platform
+import socket
+import threading
+import time
+import traceback
+import uuid
+from importlib import metadata
+from pathlib import Path
+
+from probe.storage import manifest
+from probe.storage.errors import ProbeError
+from probe.storage.layout import DEFAULT_WORLD, RankFiles
+from probe.storage.manifest import Ending, RankManifest, State
+
+from . import framework, stacks
+from .communication import describe_error
+from .config import Capture
+from .framework import Adapter, Place
+from .pump import Orders, Pump, Sink
+from .recorder import Recorder, say
+from .stalls import StallWatch
+
+# The session that is recording this process.
+current: "Session | None" = None
+
+# A process that may yet join a process group holds this many rows in memory before it is taken for a lone one.
+MAX_ROWS_WITHOUT_RANK = 100_000
+
+
+class Session:
+    def __init__(
+        self,
+        root: Path,
+        capture: Capture,
+        framework_name: str,
+        *,
+        job: str | None = None,
+        device: str | None = None,
+        hang_timeout_s: float | None = None,
+        sink: Sink | None = None,
+    ) -> None:
+        self.adapter: Adapter = framework.load(framework_name, "adapter").Adapter()
+        self.recorder = Recorder(capture, self.adapter.reader, self.adapter.folders)
+        self._root, self._job, self._device, self._hang_timeout_s = root, job, device, hang_timeout_s
+        self._sink = sink
+        self._files: RankFiles | None = None
+        self._manifest: RankManifest | None = None
+        self._stalls = StallWatch(self.recorder, hang_timeout_s)
+        self._pump = Pump(self.recorder, sink, self._check)
+        self._lock = threading.RLock()
+        self._closing = threading.Lock()
+        self._ending: Ending | None = None
+
+    def start(self) -> None:
+        global current
+        recorder = self.recorder
+        if place := self._place():
+            self._join(place)
+        recorder.communication.before_issue = self._flush
+        recorder.step_listeners.append(self._after_step)
+        try:
+            self.adapter.install(recorder)
+        except BaseException:
+            self.adapter.uninstall()
+            raise
+        current = self
+        self._pump.start()
+
+    def close(self, error: BaseException | None = None) -> Ending:
+        """Called by the training thread when its code has returned or raised."""
+        global current
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        try:
+            if error is None:
+                self.adapter.finish()
+        except Exception as failure:
+            self.recorder.fail("the last step", failure)
+        finally:
+            self.adapter.uninstall()
+            current = None
+        if error is None or isinstance(error, KeyboardInterrupt):
+            return self.end("interrupted" if error else "returned")
+        frames = list(traceback.walk_tb(error.__traceback__))
+        raised_in = self.recorder.raised_in
+        call = raised_in[1] if raised_in and raised_in[0] == id(error) else None
+        return self.end(
+            "raised",
+            error=describe_error(error),
+            source=self.recorder.stacks.describe(frames)[1],
+            traceback=_format_without_probe(error),
+            call=call.seq if call and call.seq >= 0 else None,
+            where=_where(call.site.name, call.site.module) if call else None,
+        )
+
+    def end(self, state: State, **details: object) -> Ending:
+        """Finish the files. Any thread may call this, and the first one decides how the rank ended."""
+        self._pump.stop()
+        with self._closing:
+            if self._ending is None:
+                self._ending = Ending.model_validate({"state": state, "time_ns": time.time_ns(), **details})
+                try:
+                    self._finish_files(self._ending)
+                except (OSError, ProbeError) as error:
+                    say(f"the run in {self._root} is incomplete: {error}")
+            return self._ending
+
+    def _finish_files(self, ending: Ending) -> None:
+        recorder, journal = self.recorder, self.recorder.journal
+        self._join(self._place() or Place(0, 1))
+        if ending.state in ("raised", "stopped"):
+            recorder.keeper.save_batches()
+        if ending.state in ("stopped", "interrupted"):
+            self._stalls.report("last_position")
+        recorder.is_on = recorder.is_active = False
+        recorder.step_listeners.clear()
+        unmatched = {option: sorted(patterns.unmatched) for option, patterns in recorder.patterns.items()}
+        if any(unmatched.values()):
+            journal.event("unmatched", patterns=unmatched)
+        recorder.clock.close()
+        journal.close()
+        if self._files is not None and self._manifest is not None:
+            self._manifest.ending, self._manifest.num_segments = ending, journal.segment
+            self._manifest.unwritten = journal.write_error
+            try:
+                manifest.write_rank(self._files, self._manifest)
+            finally:
+                self._pump.drain(self._manifest)
+
+    def _place(self) -> Place | None:
+        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        in_environment = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)
+        return self.adapter.place() or (Place(int(rank), int(world_size)) if in_environment else None)
+
+    def _join(self, place: Place) -> None:
+        with self._lock:
+            if self._manifest is not None:
+                return
+            self._manifest = RankManifest(
+                world_size=place.world_size,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                process_start=manifest.process_start(os.getpid()),
+                device=self._device,
+                versions={"probe": metadata.version("rankprobe"), "python": platform.python_version()}
+                | self.adapter.versions,
+                config=self.recorder.capture.model_dump(mode="json"),
+                hang_timeout_s=self._hang_timeout_s,
+            )
+            self.recorder.set_rank(place.rank)
+            job = self._job or _job_of(place)
+            self._files = manifest.join_attempt(self._root, job, DEFAULT_WORLD, place.rank, self._manifest)
+            self._manifest.journal = str(self._files.folder("journal"))
+            manifest.write_rank(self._files, self._manifest)
+            self.recorder.journal.open(self._files)
+            self.recorder.keeper.save_waiting()
+            self._pump.introduce(self._manifest)
+
+    def _join_if_known(self, *, must: bool) -> None:
+        if self._manifest is None and (place := self._place() or (Place(0, 1) if must else None)):
+            try:
+                self._join(place)
+            except OSError as error:
+                say(f"nothing more is recorded, for {self._root} can't be written: {error}")
+                self.recorder.is_on = self.recorder.is_active = False
+
+    def _flush(self) -> None:
+        self._join_if_known(must=False)
+        self.recorder.journal.flush()
+
+    def _after_step(self) -> None:
+        journal = self.recorder.journal
+        self._join_if_known(must=journal.has_ended_step)
+        journal.flush(may_roll=True)
+        if journal.write_error:
+            self.recorder.warn("journal", f"records are being lost, for {journal.write_error}")
+
+    def _check(self) -> None:
+        self._join_if_known(must=self.recorder.journal.num_rows > MAX_ROWS_WITHOUT_RANK)
+        self._stalls.check()
+        orders = self._sink.orders if self._sink else Orders()
+        if orders.has_error:
+            self.recorder.keeper.save_batches()
+        if orders.stop_as:
+            self.end(orders.stop_as)
+
+
+def _job_of(place: Place) -> str:
+    """What the ranks of one start of a job have in common."""
+    if place.world_size == 1:
+        return uuid.uuid4().hex
+    names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT")
+    return " ".join([str(place.world_size), *(os.environ.get(name, "-") for name in names)])
+
+
+def _where(name: str, module: str | None) -> str:
+    return name if module in (None, name) else f"{name} ({module})"
+
+
+def _format_without_probe(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = [frame for frame in summary.stack if not stacks.is_launcher(frame.filename)]
+    return "".join(summary.format())[-20_000:]
+
+
+def _leave_child_alone() -> None:
+    """A forked loader worker inherits the hooks, the journal and perhaps a held lock."""
+    global current
+    if current is not None:
+        current.recorder.is_on = current.recorder.is_active = False
+        current = None
+
+
+os.register_at_fork(after_in_child=_leave_child_alone)

@@ -1,0 +1,71 @@
+"""Puts the PyTorch hooks in place, and takes them all away again."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..framework import Place
+from ..patches import Patches
+from ..recorder import Recorder
+from . import private
+from .collectives import Collectives, current_phase
+from .gradients import Gradients
+from .modules import Modules
+from .names import Names
+from .operators import Operators
+from .optimizers import Optimizers
+from .parameters import Parameters
+from .reader import TorchReader
+from .training import Training
+
+
+class Adapter:
+    def __init__(self) -> None:
+        self.reader = TorchReader()
+        self.versions = {"torch": str(torch.__version__)}
+        self.folders = (os.path.dirname(torch.__file__) + os.sep,)
+        self._patches = Patches()
+
+    def install(self, recorder: Recorder) -> None:
+        patches, self._recorder = self._patches, recorder
+        names, collectives = Names(recorder), Collectives(recorder)
+        self._gradients, parameters = Gradients(recorder), Parameters(recorder, names)
+        optimizers = Optimizers(recorder, names, parameters)
+        self._training = Training(recorder, names, parameters, optimizers, collectives)
+        modules = Modules(recorder, names, self._gradients, self._training, collectives)
+        self.reader.journal_placements(recorder.journal.row)
+        self.reader.is_in_flight = collectives.is_in_flight
+        patches.on_undo(self._gradients.remove_hooks)
+        patches.on_undo(parameters.remove_hooks)
+        for part in (collectives, optimizers, self._training, modules):
+            part.install(patches)
+        if recorder.capture.level == "op":
+            mode = Operators(recorder, modules, collectives)
+            private.push_mode_at_bottom(mode)
+            patches.on_undo(lambda: private.remove_mode(mode))
+
+    def finish(self) -> None:
+        self._training.finish()
+
+    def uninstall(self) -> None:
+        self._patches.undo()
+
+    def place(self) -> Place | None:
+        return Place(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+
+    def user_step(self) -> None:
+        self._training.user_step()
+
+    def user_save(self, name: str, value: Any) -> None:
+        recorder = self._recorder
+        inside = recorder.thread.module
+        site = recorder.site("saved", name, inside.site.name if inside else None)._replace(is_saved=True)
+        found, text = recorder.walker.value(value)
+        stack = recorder.stacks.number(sys._getframe())
+        call = recorder.begin(site, current_phase(recorder), recorder.microbatch, stack, text)
+        recorder.record_all(call, "value", found)
+        if torch.is_grad_enabled():
+            self._gradients.watch(call, "gradient", found, with_parameters=True)

@@ -1,0 +1,59 @@
+"""Sets up a launched rank: its device, and a process group that `train_fn` may use or make anew."""
+
+import datetime
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..patches import Patches
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+# The back end must not give up before probe has diagnosed the hang.
+TIMEOUT_MARGIN_S = 120
+
+
+def join_group(
+    *, rank: int, world_size: int, device: str, index: int, host: str, port: int, listener: int | None, timeout_s: float
+) -> Patches:
+    """Rank 0 serves the store on `listener`: left to itself, torch would listen on every interface."""
+    if device == "npu":
+        import torch_npu  # noqa: F401
+    if device != "cpu":
+        getattr(torch, device).set_device(index)
+    timeout = datetime.timedelta(seconds=timeout_s + TIMEOUT_MARGIN_S)
+    store = dist.TCPStore(host, port, world_size, rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener)
+    original, generations = dist.init_process_group, itertools.count()
+    signature = inspect.signature(original)
+    ours: list[Any] = []
+
+    def start(**options: Any) -> None:
+        options["store"] = dist.PrefixStore(f"probe/{next(generations)}", store)
+        original(
+            **{"backend": BACKENDS[device], "timeout": timeout} | options | {"rank": rank, "world_size": world_size}
+        )
+
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        options = {
+            name: value for name, value in signature.bind(*args, **kwargs).arguments.items() if value is not None
+        }
+        if dist.is_initialized():
+            if not ours or dist.group.WORLD is not ours.pop():
+                raise ValueError("trying to initialize the default process group twice!")
+            dist.destroy_process_group()
+        if "store" in options or options.get("world_size", -1) not in (-1, world_size):
+            original(*args, **kwargs)
+        else:
+            options.pop("init_method", None)
+            start(**options)
+
+    start()
+    ours.append(dist.group.WORLD)
+    patches = Patches()
+    for owner in (dist, dist.distributed_c10d, dist.device_mesh):
+        patches.replace(owner, "init_process_group", init_process_group)
+    return patches

@@ -1,0 +1,222 @@
+"""Reads any kind of torch tensor, or says why it can't be read."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import kernels
+from ..framework import Layout, Reading
+from ..kernels import blocks, dtypes, measure
+from ..kernels.statistics import UNREAD, Statistics, combine
+from . import private
+from .dtensor import Placements
+
+MAX_CACHED = 20_000
+# A tensor that must be copied to be read is copied this many elements at a time.
+CHUNK_NUMEL = 1 << 22
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", torch.layout: "layout"}
+_data_address = private.data_address
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def local_part(tensor: Any) -> Any:
+    return tensor._local_tensor if type(tensor) not in _PLAIN and is_dtensor(tensor) else tensor
+
+
+def awaited_part(tensor: Any) -> torch.Tensor | None:
+    """The buffer behind the result of a functional collective, while nobody has waited for it."""
+    local = local_part(tensor)
+    return local.elem if _is_async(local) and not local.completed else None
+
+
+def _is_async(tensor: Any) -> bool:
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+class TorchReader:
+    tensor_type: type = torch.Tensor
+
+    def __init__(self) -> None:
+        self._plans: dict[Any, tuple[Layout, int, int, int]] = {}
+        self._placements = Placements(lambda *_, **__: 0)
+        self.is_in_flight: Callable[[torch.Tensor], bool] = lambda _: False
+        kernels.share_loaded_threads()
+
+    def journal_placements(self, journal_row: Callable[..., int]) -> None:
+        self._placements = Placements(journal_row)
+
+    def read(self, tensor: Any) -> Reading:
+        if type(tensor) in _PLAIN and not private.has_function_modes():
+            try:
+                key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride())
+                layout, code, itemsize, extent = self._plans.get(key) or self._plan(key)
+                if (
+                    tensor.is_cpu
+                    and not tensor.is_neg()
+                    and (address := _data_address(tensor)) > (offset := tensor.storage_offset() * itemsize)
+                    and offset + extent <= tensor.untyped_storage().nbytes()
+                ):
+                    return layout, measure(code, address, shape, strides)
+            except (RuntimeError, KeyError):
+                pass  # no strides, no storage or an unusual dtype: the careful path tells which
+        with private.unobserved():
+            try:
+                return self._read_carefully(tensor)
+            except _Unreadable as reason:
+                return self.describe(tensor, str(reason)), UNREAD
+
+    def _plan(self, key: tuple[torch.dtype, torch.Size, tuple[int, ...]]) -> tuple[Layout, int, int, int]:
+        dtype, shape, strides = key
+        if len(self._plans) >= MAX_CACHED:
+            self._plans.clear()
+        name = dtype_name(dtype)
+        layout, extent = Layout(name, tuple(shape), "cpu"), _extent(shape, strides) * dtype.itemsize
+        plan = self._plans[key] = (layout, dtypes.CODES[name], dtype.itemsize, extent)
+        return plan
+
+    def describe(self, tensor: Any, unread: str) -> Layout:
+        with private.unobserved():
+            placement = self._placements.of(tensor).number if is_dtensor(tensor) else None
+            local = local_part(tensor)
+            has_shape = not local.is_nested and all(type(size) is int for size in local.shape)
+            shape = tuple(local.shape) if has_shape else None
+            return Layout(dtype_name(local.dtype), shape, str(local.device), placement, False, unread)
+
+    def _read_carefully(self, tensor: Any) -> Reading:
+        local = local_part(tensor)
+        values = self._values(local)
+        placement = self._placements.of(tensor) if local is not tensor else None
+        is_strided = local.layout == torch.strided and not local.is_nested
+        positions = placement.blocks if placement and is_strided else None
+        packed = _measure_blocks(values, [blocks.whole(values.shape)] if positions is None else positions)
+        if local.layout in _SPARSE:
+            num_zero = (local.numel() - values.numel()) * (2 if local.is_complex() else 1)
+            zeros = Statistics(0.0, 0.0, 0.0, 0.0, num_zero=num_zero).pack()
+            packed = combine([(packed, values.numel() * (2 if local.is_complex() else 1)), (zeros, num_zero)])
+        shape = tuple(values.shape if local.is_nested else local.shape)
+        number = placement and placement.number
+        return Layout(dtype_name(local.dtype), shape, str(local.device), number, positions is not None), packed
+
+    def _values(self, tensor: Any) -> torch.Tensor:
+        """A plain strided tensor with the values that `tensor` stores."""
+        if _is_async(tensor):
+            if not tensor.completed and self.is_in_flight(tensor.elem):
+                raise _Unreadable("its collective has not completed")
+            return self._values(tensor.elem)
+        if isinstance(tensor, private.FakeTensor):
+            raise _Unreadable("fake tensor")
+        if torch.nn.parameter.is_lazy(tensor):
+            raise _Unreadable("lazy parameter")
+        if private.is_functorch_wrapper(tensor) or private.is_functional_wrapper(tensor):
+            raise _Unreadable("inside a torch.func transform")
+        if tensor.is_meta:
+            raise _Unreadable("meta tensor")
+        if tensor.is_nested:
+            if tensor.layout == torch.jagged:
+                return self._values(tensor._values)
+            return torch.cat([part.flatten() for part in tensor.unbind()] or [torch.empty(0)])
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return self._values(_only_inner(tensor))
+        if tensor.layout in _SPARSE:
+            return self._values((tensor.coalesce() if tensor.is_sparse else tensor).values())
+        if tensor.is_quantized:
+            return tensor.dequantize()
+        if tensor.is_mkldnn:
+            return tensor.to_dense()
+        name = dtype_name(tensor.dtype)
+        if name not in dtypes.CODES and name not in dtypes.COMPLEX_PARTS:
+            raise _Unreadable(f"dtype {name}")
+        if tensor._is_zerotensor():
+            return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        needed = tensor.storage_offset() + _extent(tensor.shape, tensor.stride())
+        if tensor.numel() and needed * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise _Unreadable("freed storage")
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise _Unreadable("inside a CUDA graph capture")
+        return tensor
+
+    def storage_id(self, tensor: Any) -> int:
+        with private.unobserved():
+            local = local_part(tensor)
+            try:
+                return (local.elem if _is_async(local) else local).untyped_storage()._cdata
+            except RuntimeError:
+                return 0
+
+    def to_array(self, tensor: Any) -> NDArray[Any]:
+        with private.unobserved():
+            local = local_part(tensor)
+            values = self._values(local.to_dense() if local.layout in _SPARSE else local)
+            values = values.to(torch.complex64) if values.dtype == torch.complex32 else values
+            flat = values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+            name = dtype_name(flat.dtype)
+            dtype = np.dtype(name) if flat.is_complex() else dtypes.NUMPY_DTYPES[dtypes.CODES[name]]
+            # Not `numpy()`, which would forbid resizing the tensor's storage ever after.
+            array = np.empty(values.shape, dtype)
+            if array.size:
+                torch.from_numpy(array.reshape(-1).view(np.uint8)).view(flat.dtype).copy_(flat)
+            return array
+
+    def describe_value(self, value: Any) -> tuple[str, Any] | None:
+        kind = type(value)
+        if kind in _NAMED_VALUES:
+            return _NAMED_VALUES[kind], str(value).removeprefix("torch.")
+        if kind is torch.Size:
+            return "size", [size if type(size) is int else None for size in value]
+        return ("device", str(value)) if kind is torch.device else None
+
+    def random_state(self) -> dict[str, Any]:
+        with private.unobserved():
+            states = {"torch": torch.get_rng_state()}
+            if torch.cuda.is_initialized():
+                states["cuda"] = torch.cuda.get_rng_state()
+            return states
+
+
+def _only_inner(tensor: Any) -> Any:
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = getattr(tensor, names[0]) if len(names) == 1 else None
+    if not isinstance(inner, torch.Tensor) or inner.shape != tensor.shape or inner.dtype != tensor.dtype:
+        raise _Unreadable(f"tensor subclass {type(tensor).__name__}")
+    return inner
+
+
+def _extent(shape: torch.Size, strides: tuple[int, ...]) -> int:
+    """How many elements of storage a tensor spans."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+
+
+def _measure_blocks(tensor: torch.Tensor, positions: list[blocks.Block]) -> bytes:
+    needs_copy = not tensor.is_cpu or tensor.is_neg() or tensor.is_conj()
+    if needs_copy:
+        positions = [piece for block in positions for piece in blocks.split(block, CHUNK_NUMEL)]
+    parts = []
+    for block in positions:
+        piece = tensor if len(positions) == 1 else tensor[block.index]
+        piece = piece.resolve_conj().resolve_neg().cpu() if needs_copy else piece
+        first, strides = block.first_position, block.position_strides
+        if piece.is_complex():
+            piece, first, strides = torch.view_as_real(piece), 2 * first, (*(2 * stride for stride in strides), 1)
+        code = dtypes.CODES[dtype_name(piece.dtype)]
+        parts.append((measure(code, _data_address(piece), piece.shape, piece.stride(), first, strides), piece.numel()))
+    return parts[0][0] if len(parts) == 1 else combine(parts)

@@ -1,0 +1,172 @@
+"""Follows the training loop: backward passes, gradients that are discarded, and updates made by hand."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..kernels.statistics import Statistics
+from ..patches import Patches
+from ..recorder import BACKWARD, Call, Recorder
+from . import private
+from .collectives import Collectives
+from .names import Named, Names
+from .optimizers import Optimizers
+from .parameters import Parameters, gradient_of
+
+# Gradient accumulation is rarely longer. Past this, the updates are probably made where we don't see them.
+MAX_BACKWARDS_WITHOUT_UPDATE = 512
+
+
+class Training:
+    def __init__(
+        self, recorder: Recorder, names: Names, parameters: Parameters, optimizers: Optimizers, collectives: Collectives
+    ) -> None:
+        self._recorder, self._names, self._parameters = recorder, names, parameters
+        self._optimizers, self._collectives = optimizers, collectives
+        self._clock = recorder.clock
+        # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
+        self._sentinel: Any = None
+        self._gradient_version = 0
+        self._weight_hash: int | None = None
+        self._num_backwards = 0
+        self._checked_for_optimizers = False
+        recorder.step_listeners.append(self._reset)
+
+    def install(self, patches: Patches) -> None:
+        original, recorder = getattr(*private.RUN_BACKWARD), self._recorder
+
+        @functools.wraps(original)
+        @private.transparent
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if not recorder.is_on or torch.compiler.is_compiling():
+                return original(roots, *args, **kwargs)
+            is_training = bool(kwargs.get("accumulate_grad"))
+            call = self._before_backward(roots, args[0] if args else (), is_training)
+            if call is None:
+                return original(roots, *args, **kwargs)
+            thread = recorder.thread
+            outer, thread.call = thread.call, call
+            try:
+                return original(roots, *args, **kwargs)
+            except BaseException as error:
+                recorder.note_raised(error, call)
+                raise
+            finally:
+                thread.call = outer
+                self._after_backward(is_training)
+
+        patches.replace(*private.RUN_BACKWARD, run_backward)
+        patches.on_undo(self._reset)
+
+    def before_forward(self, named: Named, module: nn.Module) -> None:
+        """A model is called, outside any other module."""
+        self._optimizers.forget_failed_update()
+        self._settle_gradients()
+        if self._clock.repeats_inference(named) and not self._checked_for_optimizers:
+            self._checked_for_optimizers = True
+            self._names.look_for_optimizers()
+        self._recorder.microbatch = self._clock.forward(named, with_gradients=torch.is_grad_enabled())
+        self._parameters.before_forward(named)
+        self._check_for_compiled_regions()
+
+    def finish(self) -> None:
+        self._settle_gradients()
+        if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
+            self._warn_of_unseen_updates()
+
+    def user_step(self) -> None:
+        if self._clock.has_gradients and not self._clock.has_optimizer:
+            self._parameters.record_update_by_hand()
+            self._clock.after_update(None, skipped=False, may_end=False)
+        self._clock.user_step()
+
+    def _check_for_compiled_regions(self) -> None:
+        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        if self._recorder.capture.level != "step" and counters.get("stats", {}).get("unique_graphs"):
+            message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
+            self._recorder.warn("compiled", message)
+
+    @private.never_compiled
+    def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> Call | None:
+        recorder = self._recorder
+        try:
+            if private.graph_task_id() != -1 or private.is_being_traced() or private.functorch_level() is not None:
+                return None
+            if is_training:
+                self._settle_gradients()
+                self._clock.backward()
+                self._parameters.before_backward()
+            site = recorder.site("backward", "backward" if is_training else "autograd.grad")
+            if not recorder.is_active:
+                return Call(-1, site, BACKWARD, recorder.microbatch, 0)
+            call = recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe(2)))
+            for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)):
+                if site.is_selected and isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
+                    written = recorder.record(call, "loss" if is_training else "input", str(index), root)
+                    recorder.keeper.check_damage([written])
+                elif site.is_selected and gradient is not None:
+                    recorder.record(call, "input", str(index), gradient)
+            return call
+        except Exception as error:
+            recorder.fail("losses", error)
+            return None
+
+    @private.never_compiled
+    def _after_backward(self, is_training: bool) -> None:
+        try:
+            self._collectives.after_backward()
+            if is_training and self._clock.has_gradients:
+                self._pick_sentinel()
+                self._num_backwards += 1
+                if self._num_backwards == MAX_BACKWARDS_WITHOUT_UPDATE and not self._clock.is_manual:
+                    self._warn_of_unseen_updates()
+        except Exception as error:
+            self._recorder.fail("the ends of steps", error)
+
+    def _warn_of_unseen_updates(self) -> None:
+        message = f"{self._num_backwards} backward passes ran and no update was seen, so they count as one step"
+        self._recorder.warn("updates", f"{message}. If the job does update, call probe.step() after each update")
+
+    def _pick_sentinel(self) -> None:
+        with private.without_torch_function():
+            parameters = (parameter for _, parameter in self._names.parameters())
+            self._sentinel = next((each for each in parameters if each.is_leaf and each.grad is not None), None)
+            if self._sentinel is not None:
+                self._gradient_version = self._sentinel.grad._version
+                self._weight_hash = None if self._clock.has_optimizer else self._weights_hash()
+
+    def _settle_gradients(self) -> None:
+        """End the step if its gradients have been applied by hand, or thrown away."""
+        sentinel = self._sentinel
+        if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_busy:
+            return
+        with private.without_torch_function():
+            gradient = sentinel.grad
+            is_untouched = gradient is not None and gradient._version == self._gradient_version
+        if (
+            self._weight_hash is not None
+            and not self._clock.has_optimizer
+            and self._weights_hash() != self._weight_hash
+        ):
+            self._parameters.record_update_by_hand()
+            self._clock.update_by_hand()
+        elif not is_untouched and all(self._is_cleared(gradient_of(each)) for _, each in self._names.parameters()):
+            self._clock.discard()
+
+    def _weights_hash(self) -> int:
+        """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
+        parameters = [each for _, each in self._names.parameters() if each.requires_grad] or [self._sentinel]
+        ends = (parameters[0], parameters[-1])
+        return sum(Statistics.unpack(self._recorder.reader.read(each)[1]).hash for each in ends)
+
+    def _is_cleared(self, gradient: Any) -> bool:
+        if gradient is None:
+            return True
+        statistics = Statistics.unpack(self._recorder.reader.read(gradient)[1])
+        return not (statistics.norm > 0 or statistics.num_nan or statistics.num_pos_inf or statistics.num_neg_inf)
+
+    def _reset(self) -> None:
+        self._sentinel, self._num_backwards = None, 0
