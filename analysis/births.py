@@ -1,7 +1,7 @@
 """Puts a birth into words: where it was, what went in and came out, and how it spread."""
 
+import itertools
 import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,7 +114,9 @@ def _in_operator(birth: Birth, call: Row, rank: Rank, source: str | None) -> Acc
         updated = next((each.name for each in birth.path if each.kind == "parameter"), None)
         inside = ", ".join(filter(None, (update["name"], updated)))
     phase = f"backward{f' of {node}' if node else ''}" if record.phase == "backward" else None
-    where = words.place(record.name, phase, inside, words.line(source))
+    where = words.place(record.name, phase, inside or rank.functions.get(call["stack"]), words.line(source))
+    if record.phase == "user":
+        where += _heading_for(birth)
     if birth.nature == "code":
         line = f"it already held {contents(record)}, and no recorded operator made them"
         return Account(
@@ -125,6 +127,17 @@ def _in_operator(birth: Birth, call: Row, rank: Rank, source: str | None) -> Acc
     if record.phase == "backward":
         advice = "the forward value was fine but its derivative is not: keep the input off that point with an epsilon"
     return Account(where, source, [line], _advice(record, advice))
+
+
+def _heading_for(birth: Birth) -> str:
+    """What a value that was made outside every module turned out to be."""
+    first = next((each for each in birth.path if each.kind != "op"), None)
+    if first is not None and first.role == "loss":
+        return ", on the way to the loss"
+    if first is None or (first.kind, first.role) != ("module", "input"):
+        return ""
+    takers = itertools.takewhile(lambda each: each.role == "input", birth.path[birth.path.index(first) :])
+    return f", on the way to the input of {[each.name for each in takers if each.kind == 'module'][-1]}"
 
 
 def _in_collective(birth: Birth, rank: Rank, ranks: dict[int, Rank], source: str | None) -> Account:
@@ -143,7 +156,8 @@ def _in_collective(birth: Birth, rank: Rank, ranks: dict[int, Rank], source: str
         largest = max(
             (abs(value) for each in inputs_of(record, rank) for value in (each.min, each.max) if value), default=0
         )
-        line = f"every rank's input was finite (up to {largest:.3g} on rank {record.rank}); the result has {contents(record)}"
+        line = f"every rank's input was finite (up to {largest:.3g} on rank {record.rank}); "
+        line += f"the result has {contents(record)}"
         return Account(
             place, source, [line], f"divide before the reduction, or reduce in a wider dtype than {record.dtype}"
         )
@@ -184,8 +198,8 @@ def _common_user(record: Record, rank: Rank) -> str | None:
         else []
     )
     users = {each.name for each in same if each.seq - record.seq < 2 * len(same)}
-    innermost = [name.split(".") for name in users if not any(other.startswith(f"{name}.") for other in users)]
-    return ".".join(os.path.commonprefix(innermost)) or None
+    innermost = [name for name in users if not any(other.startswith(f"{name}.") for other in users)]
+    return words.common_module(*innermost) or None
 
 
 def _before(record: Record, call: Row | None, rank: Rank, source: str | None) -> Account:
@@ -207,9 +221,11 @@ def _before(record: Record, call: Row | None, rank: Rank, source: str | None) ->
 def spread(birth: Birth, ranks: dict[int, Rank], damage: list[Record], num_parameters: tuple[int, int]) -> str:
     parts = []
     others = {each.rank for each in damage} - set(birth.ranks)
-    received = next((each for each in birth.path if each.kind == "collective" and each.role == "output"), None)
     if others:
-        operation = received and ranks[received.rank].operation(received.call)
+        rank, born = ranks[birth.record.rank], birth.record
+        later = (each for step in rank.steps() for each in step.bad if each.seq >= born.seq)
+        sent = next((each for each in later if each.kind == "collective" and not each.is_only_negative_infinity), None)
+        operation = rank.operation(sent.call) if sent else None
         parts.append(words.ranks(others) + (f" through {operation.title}" if operation else ""))
     num_bad, num_all = num_parameters
     if num_bad:

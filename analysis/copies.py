@@ -58,8 +58,12 @@ class Sighting:
         return self.before if self.updated is None else self.updated
 
     def row(self, *roles: str) -> Row | None:
-        index = next((self.rows[role] for role in roles if role in self.rows), None)
-        return None if index is None else self.table.slice(index, 1).to_pylist()[0]
+        return _row(self.table, self.rows, *roles)
+
+
+def _row(table: pa.Table, rows: dict[str, int], *roles: str) -> Row | None:
+    index = next((rows[role] for role in roles if role in rows), None)
+    return None if index is None else table.slice(index, 1).to_pylist()[0]
 
 
 class Copies:
@@ -83,22 +87,20 @@ class Copies:
             if after is None:
                 continue
             copy = known.get(name)
-            is_new = copy is None or (copy.first["role"] == "initial" and not copy.is_trained and "parameter" in rows)
-            previous = copy.hash if copy and copy.seen_at == step.number - 1 and not is_new else None
-            sighting = Sighting(
-                copy, step, table, is_new, previous, before, hashes.get("grad"), hashes.get("updated"), rows
-            )  # type: ignore[arg-type]
-            if is_new:
-                first = sighting.row("parameter", "initial", "updated")
+            # What a model held at its first forward may since have been replaced, as by DDP's broadcast.
+            is_new = copy is None or (copy.first["role"] == "initial" and "parameter" in rows)
+            if copy is None or is_new:
+                first = _row(table, rows, "parameter", "initial", "updated")
                 assert first is not None
-                copy = sighting.copy = known.setdefault(name, Copy(step.rank.number, name, first, after, step.number))
+                copy = known.setdefault(name, Copy(step.rank.number, name, first, after, step.number))
                 copy.first = first
-            assert copy is not None
-            if sighting.before is None:
-                sighting.before = previous
+            previous = copy.hash if copy.seen_at == step.number - 1 and not is_new else None
+            before = previous if before is None else before
+            sightings.append(
+                Sighting(copy, step, table, is_new, previous, before, hashes.get("grad"), hashes.get("updated"), rows)
+            )
             copy.hash, copy.seen_at = after, step.number
             copy.is_trained |= "updated" in rows
-            sightings.append(sighting)
         if step.ended_by == "discard" and step.has_records:
             for copy in known.values():
                 if copy.seen_at == step.number - 1:

@@ -96,11 +96,12 @@ class Divergences:
             # Among all these ranks they may be shards or stages, and yet replicas within a data-parallel group.
             for ranks in [None, *sorted(rank_sets, key=sorted)] if num_judged <= MAX_CANDIDATES_JUDGED else ():
                 part = [each for each in seen if ranks is None or each.copy.rank in ranks]
-                if len({each.after for each in part}) > 1 and (ranks is None or len(part) < len(seen)):
-                    if verdict := judge([each.copy for each in part], steps, self._copies):
-                        partings.append((verdict[0], explain(part, verdict[1], True, steps)))
-                        if ranks is None and verdict[0] == "error":
-                            break
+                if len({each.after for each in part}) < 2 or (ranks and len(part) == len(seen)):
+                    continue
+                if verdict := judge([each.copy for each in part], steps, self._copies):
+                    partings.append((verdict[0], explain(part, verdict[1], True, steps)))
+                    if ranks is None and verdict[0] == "error":
+                        break
         self._replicas.candidates = undecided
         return partings
 
@@ -182,7 +183,8 @@ def _follow(divergence: Divergence, sightings: dict[Copy, Sighting]) -> None:
 def _distance_line(distances: list[dict[str, Any]]) -> str | None:
     def text(entry: dict[str, Any]) -> str:
         value = entry["relative_distance"]
-        return f"{f'{value:.1e}' if value >= SMALLEST_DISTANCE else f'under {SMALLEST_DISTANCE:g}'} at step {entry['step']}"
+        size = f"{value:.1e}" if value >= SMALLEST_DISTANCE else f"under {SMALLEST_DISTANCE:g}"
+        return f"{size} at step {entry['step']}"
 
     known = [entry for entry in distances if entry["relative_distance"] is not None]
     return (

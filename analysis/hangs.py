@@ -44,7 +44,7 @@ def deadlock(graph: WaitGraph, mismatches: Mismatches) -> Suspect | None:
         involved = [lead]
     else:
         involved = [waits[number].operation for number in sorted(cycle)]
-        culprits = _blame_in_cycle({each.rank: each for each in involved}, graph.ranks)
+        culprits = _blame_in_cycle({number: wait.operation for number, wait in waits.items()}, cycle, graph.ranks)
         lead = _earliest(each for each in involved if each.rank in culprits) if cycle & set(culprits) else involved[0]
         expected = next((each for each in involved if each.rank not in culprits), None)
         headline = f"deadlock: {words.verb(culprits, 'waits', 'wait')} in {lead.place}"
@@ -80,25 +80,26 @@ def _blame_for_return(waiting: Operation, gone: set[int]) -> list[int]:
     return sorted(absent | present if len(present) == len(absent) and waiting.is_novel else absent)
 
 
-def _blame_in_cycle(calls: Match, ranks: dict[int, Rank]) -> list[int]:
-    """The rank that left its habits. Failing that, the one whose call is unlike the others'."""
+def _blame_in_cycle(calls: Match, cycle: set[int], ranks: dict[int, Rank]) -> list[int]:
+    """The rank that left its habits. Failing that, the one whose call is unlike those of the other stuck ranks."""
     step = first_step(calls)
-    novel = [number for number in calls if ranks[number].last_novel_step >= step]
-    if 0 < len(novel) < len(calls):
-        return novel if 2 * len(novel) <= len(calls) else [number for number in calls if number not in novel]
+    novel = {number for number in calls if ranks[number].last_novel_step >= step}
+    unusual = (novel if 2 * len(novel) <= len(calls) else calls.keys() - novel) & cycle
+    if unusual and unusual != cycle:
+        return sorted(unusual)
 
     def kind(operation: Operation) -> Any:
         distance = None if operation.peer is None else (operation.peer - operation.rank) % len(operation.group.members)
         return operation.op, operation.source, distance if operation.op in P2P_OPS else operation.group
 
-    odd = minority({number: kind(operation) for number, operation in calls.items()})
+    odd = [each for each in minority({number: kind(call) for number, call in calls.items()}) if each in cycle]
     if len(odd) == 1:
         # Others have been through this very call, so it is the peer that left it out.
         call, absent = calls[odd[0]], absent_from(calls[odd[0]])
         made = [number for number in calls if (call.op, call.source) in ranks[number].calls_made]
         if len(absent) == 1 and len(made) > 1 and not any(call.source == calls[each].source for each in absent):
             return sorted(absent)
-    return odd or sorted(calls)
+    return odd or sorted(cycle)
 
 
 def long_wait(graph: WaitGraph) -> Suspect | None:

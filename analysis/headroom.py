@@ -38,10 +38,11 @@ class Headroom:
                     call = step.call(record.call)
                     source = step.rank.sources.get(call["stack"]) if call else None
                     where = words.place(record.name, record.module, words.line(source))
+                    when = "before" if start[1] == WATCHED_FROM else "at"
                     message = words.lines(
                         f"float16 is running out at step {step.number}, on rank {number} in {where}",
                         f"its output reaches {size:,.0f} of at most {FLOAT16_MAX:,.0f}; "
-                        f"it was at most {start[1]:,.0f} {'before' if is_new and start[1] == WATCHED_FROM else 'at'} step {start[0]}",
+                        f"it was at most {start[1]:,.0f} {when} step {start[0]}",
                         "try: compute this part in bfloat16 or float32, or find what makes it grow",
                     )
                     finding = Finding(

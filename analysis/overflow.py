@@ -86,7 +86,7 @@ class Overflows:
         now: dict[tuple[str, str], int] = {}
         grown = []
         bad = [record for record in step.bad if record.role in roles]
-        first_seen = {}
+        first_seen: dict[tuple[str, str], Record] = {}
         if bad or not names or step.number < 2:
             for record in step.having("role", *roles):
                 if record.name not in names:
@@ -158,7 +158,8 @@ class Overflows:
         severity: Severity = "warning" if is_searching and not streak.is_unrelated_to_scale else "error"
         found, scales = latest.finding, f" while the loss scale fell from {streak.first_scale} to {streak.scale}"
         message = words.lines(
-            f"overflow from step {streak.first_step} that never clears, born on {words.ranks(found.ranks)} in {found.where}",
+            f"overflow from step {streak.first_step} that never clears, "
+            f"born on {words.ranks(found.ranks)} in {found.where}",
             f"{streak.length} updates in a row were skipped{scales if streak.scale else ''}",
             found.message.split("\n")[1],
             "try: run for longer, or start from a lower scale"

@@ -71,7 +71,8 @@ def explain(sightings: list[Sighting], basis: str, was_equal: bool, steps: Round
     skipped = [rank for rank, each in by_rank.items() if each.updated is None]
     if skipped:
         by_scaler = by_rank[skipped[0]].step.ended_by == "skip"
-        why = f"{words.ranks(skipped)} skipped the update{', as the loss scaler decided' * by_scaler}, and the others applied it"
+        why = f"{words.ranks(skipped)} skipped the update{', as its loss scaler decided' * by_scaler}"
+        why += ", and the others applied it"
         return parting("skip", why, "decide on skipping together: all-reduce the flag that it depends on", skipped)
     scales = {rank: _loss_scale(each.step) for rank, each in by_rank.items()}
     if len(set(scales.values())) > 1:

@@ -181,6 +181,7 @@ class Rank:
     def __init__(self, number: int, manifest: RankManifest) -> None:
         self.number, self.manifest = number, manifest
         self.sources: dict[int | None, str | None] = {}
+        self.functions: dict[int | None, str] = {}
         self.groups: dict[str, Group] = {}
         self.placements: dict[int, Row] = {}
         self.modules: dict[str, Row] = {}
@@ -204,7 +205,9 @@ class Rank:
     def add(self, batch: Batch) -> tuple[list[Operation], list[Operation]]:
         """Take in rows. Returns the operations that they issue, and those that they complete."""
         rows = {table: batch[table].to_pylist() for table in batch if table not in ("records", "calls", "tensors")}
-        self.sources |= {row["stack"]: row["source"] for row in rows.get("stacks", ())}
+        for row in rows.get("stacks", ()):
+            self.sources[row["stack"]], prefix = row["source"], f"{row['source']} in "
+            self.functions |= {row["stack"]: each[len(prefix) :] for each in row["frames"] if each.startswith(prefix)}
         self.groups |= {row["group"]: Group(row["group"], tuple(row["members"])) for row in rows.get("groups", ())}
         self.placements |= {row["placement"]: row for row in rows.get("placements", ())}
         self.modules |= {row["name"]: row for row in rows.get("modules", ())}

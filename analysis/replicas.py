@@ -103,16 +103,11 @@ class Replicas:
             for record in step.having("kind", "collective"):
                 operation, copies = step.operations.get(record.call), by_hash.get(record.hash, [])
                 # Several parameters with these bits are clones, and the collective's target can't be told.
-                if (
-                    operation
-                    and operation.op in _EQUALISING
-                    and len(copies) == 1
-                    and copies[0].first["placement"] is None
-                ):
-                    if operation.op != "all_gather" or record.role == "output":
-                        groups.setdefault((id(operation.match), record.hash), (operation.title, []))[1].append(
-                            copies[0]
-                        )
+                if not operation or len(copies) != 1 or copies[0].first["placement"] is not None:
+                    continue
+                if operation.op in _EQUALISING and (operation.op != "all_gather" or record.role == "output"):
+                    key = (id(operation.match), record.hash)
+                    groups.setdefault(key, (operation.title, []))[1].append(copies[0])
         for title, copies in groups.values():
             copies = list(dict.fromkeys(copies))
             if len(copies) > 1 and not _share_a_set(copies) and not Usage(copies, steps).is_routed:

@@ -53,6 +53,7 @@ def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> p
         try:
             if "aligned" in named:
                 database.execute(f"CREATE VIEW aligned AS {_ALIGNED}")
-            return pa.table(database.execute(text).arrow())
+            result = database.sql(text)
+            return pa.table({}) if result is None else result.to_arrow_table()
         except duckdb.Error as error:
             raise ProbeError(f"{str(error).strip()}\nThe views are {', '.join(VIEWS)}.") from None

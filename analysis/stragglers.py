@@ -1,4 +1,4 @@
-"""A rank that is steadily the last to reach collectives. It is told by how long each waits, so clocks need not agree."""
+"""A rank that is steadily the last to reach collectives. Waits are compared, so clocks need not agree."""
 
 import statistics
 from collections import Counter, deque
@@ -52,7 +52,8 @@ class Stragglers:
             typical_s = statistics.median(lead for number, _, lead in history if number == last)
             message = words.lines(
                 f"slow rank from step {history[0][1]}: rank {last} is steadily the last to reach {awaited.place}",
-                f"in {times} of {NUM_STEPS} steps its peers waited for it, about {typical_s:.2g} s of a {step_s:.2g} s step",
+                f"in {times} of {NUM_STEPS} steps its peers waited for it, "
+                f"about {typical_s:.2g} s of a {step_s:.2g} s step",
                 "try: compare its data loading, its share of the work, and its device and host with the others'",
             )
             evidence = {"lead_s": round(typical_s, 3), "step_s": round(step_s, 3), "group": group.name}

@@ -60,7 +60,14 @@ class Routine:
         rank = self._ranks[record.rank]
         call = rank.call(record.call) if record.kind in ("op", "collective") else None
         kinds = (record.num_nan > 0, record.num_inf > record.num_neg_inf, record.num_bad == record.numel)
-        return record.name, record.module, record.role, record.slot, kinds, call and rank.sources.get(call["stack"])
+        return (
+            record.name,
+            record.module,
+            record.role,
+            record.slot,
+            kinds,
+            rank.sources.get(call["stack"]) if call else None,
+        )
 
 
 class Trail:
@@ -153,7 +160,7 @@ class Tracer:
         cause = self._same_tensor(record, trail, is_other, since_seq)
         if cause is None and record.role in ("updated", "state"):
             own = [each for each in trail.of_call(record.call, "grad", "parameter") if each.name == record.name]
-            cause = (own or trail.of_call(record.call, "grad") or [None])[0]
+            cause = next(iter(own or trail.of_call(record.call, "grad")), None)
         elif cause is None:
             if record.kind == "module" and record.role == "input":
                 since_seq = self._enclosing_module_seq(record)

@@ -73,7 +73,7 @@ class Usage:
         inside = [
             f"{self.module}.".startswith(f"{each.row['module']}.") or not each.row["module"] for each in (first, last)
         ]
-        shared = [_depth_in_common(self.module, each.row["module"]) for each in (first, last)]
+        shared = [words.common_module(self.module, each.row["module"]) for each in (first, last)]
         return all(inside) or (shared[0] == shared[1] and self.exchanges.index(first) % 2 == 0)
 
     def has_shared_input(self, name: str) -> bool:
@@ -111,11 +111,6 @@ class Usage:
         return any(each.op in P2P_OPS for rank in self.ranks for each in self.steps[rank].operations.values())
 
 
-def _depth_in_common(first: str | None, second: str | None) -> int:
-    pairs = list(zip((first or "").split("."), (second or "").split("."), strict=False))
-    return next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
-
-
 def judge(copies: list[Copy], steps: Round, known: Copies) -> tuple[Severity, str] | None:
     """How sure it is that these are replicas, and why. None if they are meant to differ."""
     usage, first = Usage(copies, steps), copies[0]
@@ -143,7 +138,7 @@ def judge(copies: list[Copy], steps: Round, known: Copies) -> tuple[Severity, st
             return "error", "they started equal, beside layers that are sharded from the start"
         if any(call["seq"] < seq for call in shards):
             return "warning", "they started equal, though as constants inside a sharded region they may be shards"
-    if in_step and (usage.call or not (sharded and first.started_constant)):
+    if in_step and (usage.call or not usage.exchanges):
         return (
             "error",
             f"they started equal, and {words.count(len(in_step), 'other parameter')} of the model stay in step",

@@ -41,7 +41,7 @@ class WaitGraph:
         }
         while True:
             frozen = candidates | self.ended
-            stuck = {}
+            stuck: dict[int, Wait] = {}
             for number in sorted(candidates):
                 for wait in self.waits[number]:
                     if wait.needs and (wait.needs <= frozen if wait.is_flexible else wait.needs & frozen):
@@ -55,7 +55,7 @@ class WaitGraph:
 
 
 def ends_of(waits: dict[int, Wait], starts: set[int]) -> tuple[set[int], set[int]]:
-    """Follow the waits. Returns the ranks where they lead that wait for nobody, and those on a cycle that none leaves."""
+    """Where the waits lead: the ranks that wait for nobody, or else those on a cycle that none leaves."""
     reached = _reachable(waits, starts)
     free = {number for number in reached if number not in waits or not waits[number].needs}
     if free:

@@ -53,3 +53,9 @@ def lines(*texts: str | None) -> str:
 def without_model(name: str) -> str:
     """Ranks may give one model different names, if they have met other models before it."""
     return name.partition(".")[2] or name
+
+
+def common_module(*names: str | None) -> str:
+    """The innermost module that holds all of these."""
+    levels = zip(*((name or "").split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))

@@ -17,7 +17,7 @@ _VERDICTS = {
     "inputs": "the inputs are to blame: the result is not finite in float64 either",
     "precision": "the precision is to blame: in float64 the result is finite",
     "device": "the device is to blame: the same inputs give a finite result on this CPU",
-    "not reproduced": "it did not reproduce on the same kind of device: suspect that hardware, or a race in the operator",
+    "not reproduced": "it did not reproduce on the same kind of device: suspect that hardware, or a race",
 }
 
 

@@ -65,7 +65,7 @@ def run(
     if not script.is_file():
         raise OptionError(f"{script} is not a file. Give the training script, after probe's own options.")
     given: dict[str, Any] = {"level": level, "task": task, "steps": steps, "ranks": ranks, "config": config}
-    capture = {
+    capture: dict[str, Any] = {
         name: value for name, value in (given | {"include": include, "exclude": exclude}).items() if value is not None
     }
     try:

@@ -25,7 +25,12 @@ def closer_look(job: Job, overflow: Finding, pickled_call: bytes | None, options
             "steps": Numbers.parse(range(overflow.step, last_step + 1)),
             "ranks": Numbers.parse(overflow.ranks),
             "first_step": int(options.get("first_step", job.capture.first_step)),
-            "include": (), "exclude": (), "scope": None, "direction": "both", "side": "both", "keep_batches": 0,
+            "include": (),
+            "exclude": (),
+            "scope": None,
+            "direction": "both",
+            "side": "both",
+            "keep_batches": 0,
         }
     )
     return dataclasses.replace(

@@ -86,7 +86,7 @@ class Journal:
     def open(self, files: RankFiles) -> None:
         self.files = files
 
-    def row(self, table: str, seq: int | None = None, **columns: Any) -> int:
+    def row(self, table: str, seq: int | None = None, /, **columns: Any) -> int:
         columns["seq"] = seq = self.next_seq() if seq is None else seq
         self._entries.append(("row", table, columns))
         return seq

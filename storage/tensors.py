@@ -34,7 +34,7 @@ def load(path: Path, dtype: str) -> NDArray[Any]:
     """Read a tensor that was saved from an array of `dtype`."""
     try:
         stored = dict(safetensors.deserialize(path.read_bytes()))[_KEY]
-        element = np.dtype(_COMPLEX_PARTS.get(dtype) or getattr(ml_dtypes, dtype, dtype))
+        element: Any = _COMPLEX_PARTS.get(dtype) or vars(ml_dtypes).get(dtype, dtype)
         array = np.frombuffer(bytearray(stored["data"]), element).reshape(stored["shape"])
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise DamagedFileError(f"{path} can't be read: {error}") from None

@@ -149,7 +149,7 @@ def test_shards_add_up_to_the_whole():
             indices = [np.concatenate([np.arange(a, a + n) for a, n in spans]) for spans in (rows, columns)]
             shard = whole[np.ix_(*indices)]
             for block in blocks.shard_blocks(whole.shape, [rows, columns]):
-                piece = shard[block.index]
+                piece = shard[block.box]
                 parts.append((native(piece, block.first_position, block.position_strides).pack(), piece.size))
     assert_agree(Statistics.unpack(combine(parts)), native(whole))
 

@@ -32,7 +32,7 @@ class Pending:
     issued_at: tuple[int, int, int] | None
     is_done: bool = False
     is_awaited: bool = False
-    followers: list[Callable[[], None]] = field(default_factory=list)
+    followers: list[Callable[[], object]] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -80,7 +80,7 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
         try:
             return cls.model_validate(from_file | given)
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
+            problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
             if problem["loc"][0] in given:
                 raise OptionError(_explain(problem, [*cls.model_fields, "config", *other_names])) from None
             raise OptionError(f"{path}: {_explain(problem, list(cls.model_fields))}") from None
@@ -112,9 +112,7 @@ def _read_file(given: Any) -> dict[str, Any]:
     if not isinstance(given, str | os.PathLike):
         raise OptionError(f"config must be the path of a TOML, YAML or JSON file, not a {type(given).__name__}.")
     path = Path(given).expanduser()
-    parse = {".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json}.get(
-        path.suffix.lower()
-    )
+    parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise OptionError(f"{path}: a configuration file's name must end in .toml, .yaml, .yml or .json.")
     try:
@@ -166,6 +164,16 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _with_nulls(content: Any) -> Any:
+    """An option that is left empty keeps its default."""
     if not isinstance(content, dict):
         return content
-    return {key: value for key, value in content.items() if value not in ("", "~", "null")}
+    is_empty = ("", "~", "null")
+    return {key: value for key, value in content.items() if value not in is_empty or key not in Capture.model_fields}
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".json": _parse_json,
+}

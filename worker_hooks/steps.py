@@ -56,7 +56,9 @@ class StepClock:
             self._inference_is_certain |= len(self._inference_ends) >= MIN_INFERENCE_STEPS
             if self._inference_is_certain:
                 self._commit_inference()
+            passes = {} if self._inference_is_certain else dict(self._passes)
             self._begin(self.step + 1)
+            self._passes.update(passes)
         if self.has_gradients and self._end_if_discarded is None:
             self._end_if_discarded = self._mark()
         self._has_work = True

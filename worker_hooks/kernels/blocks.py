@@ -9,7 +9,7 @@ from typing import NamedTuple
 class Block(NamedTuple):
     """A box of a local tensor whose positions in the whole tensor step evenly along each dim."""
 
-    index: tuple[slice, ...]
+    box: tuple[slice, ...]
     first_position: int
     position_strides: tuple[int, ...]
 
@@ -39,14 +39,14 @@ def shard_blocks(global_shape: Sequence[int], spans: Sequence[Sequence[tuple[int
 
 def split(block: Block, max_numel: int) -> Iterator[Block]:
     """Cut a block into ones of at most `max_numel` elements."""
-    sizes = [index.stop - index.start for index in block.index]
+    sizes = [index.stop - index.start for index in block.box]
     if math.prod(sizes) <= max_numel:
         yield block
         return
     dim = next(dim for dim, size in enumerate(sizes) if size > 1)
     length = max(1, max_numel // math.prod(sizes[dim + 1 :]))
-    start, stop = block.index[dim].start, block.index[dim].stop
+    start, stop = block.box[dim].start, block.box[dim].stop
     for first in range(start, stop, length):
-        index = (*block.index[:dim], slice(first, min(first + length, stop)), *block.index[dim + 1 :])
+        index = (*block.box[:dim], slice(first, min(first + length, stop)), *block.box[dim + 1 :])
         position = block.first_position + (first - start) * block.position_strides[dim]
         yield from split(Block(index, position, block.position_strides), max_numel)

@@ -42,7 +42,7 @@ def measure(
     array = _view(NUMPY_DTYPES[dtype], address, shape or (1,), strides or (1,))
     block = blocks.whole(array.shape)
     block = block._replace(first_position=first_position, position_strides=position_strides or block.position_strides)
-    chunks = ((array[chunk.index], chunk) for chunk in blocks.split(block, _CHUNK_NUMEL))
+    chunks = ((array[chunk.box], chunk) for chunk in blocks.split(block, _CHUNK_NUMEL))
     # The caller's numpy settings must not turn a NaN that we only count into an exception.
     with np.errstate(all="ignore"):
         return combine((_measure_chunk(values, chunk).pack(), values.size) for values, chunk in chunks)
@@ -52,7 +52,7 @@ def _view(dtype: np.dtype[Any], address: int, shape: tuple[int, ...], strides: t
     reaches = [(size - 1) * stride * dtype.itemsize for size, stride in zip(shape, strides, strict=True)]
     before, after = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
     memory = (ctypes.c_char * (before + after + dtype.itemsize)).from_address(address - before)
-    return np.ndarray(shape, dtype, memory, before, [stride * dtype.itemsize for stride in strides])
+    return np.ndarray(shape, dtype, memoryview(memory), before, [stride * dtype.itemsize for stride in strides])
 
 
 def _measure_chunk(chunk: NDArray[Any], block: blocks.Block) -> Statistics:

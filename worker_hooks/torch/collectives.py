@@ -315,8 +315,15 @@ class Collectives:
 
 
 def _caller() -> FrameType | None:
+    """The frame that issued the operator, above our kernel and our dispatch mode."""
+
+    def is_ours(frame: FrameType | None) -> bool:
+        return frame is not None and stacks.is_launcher(frame.f_code.co_filename)
+
     frame: FrameType | None = sys._getframe()
-    while frame is not None and stacks.is_launcher(frame.f_code.co_filename):
+    while frame is not None and (
+        is_ours(frame) or (frame.f_code.co_filename == torch._ops.__file__ and is_ours(frame.f_back))
+    ):
         frame = frame.f_back
     return frame
 

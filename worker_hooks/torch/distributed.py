@@ -31,10 +31,10 @@ def join_group(
     ours: list[Any] = []
 
     def start(**options: Any) -> None:
-        options["store"] = dist.PrefixStore(f"probe/{next(generations)}", store)
-        original(
-            **{"backend": BACKENDS[device], "timeout": timeout} | options | {"rank": rank, "world_size": world_size}
-        )
+        options.setdefault("backend", BACKENDS[device])
+        options.setdefault("timeout", timeout)
+        options.update(store=dist.PrefixStore(f"probe/{next(generations)}", store), rank=rank, world_size=world_size)
+        original(**options)
 
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> None:

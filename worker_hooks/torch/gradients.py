@@ -83,14 +83,13 @@ class Gradients:
     def _watch_leaf(self, tensor: torch.Tensor, watcher: Watcher) -> None:
         """A leaf outlives its graph, so its hook runs once."""
 
-        @torch.utils.hooks.unserializable_hook
         @private.never_compiled
         def hook(gradient: Any) -> None:
             if self._leaf_handles.pop(handle.id, None) is not None:
                 handle.remove()
                 _record(self._recorder, [watcher], gradient)
 
-        handle = tensor.register_hook(hook)
+        handle = tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
         self._leaf_handles[handle.id] = handle
 
     def _drop_old_leaf_hooks(self) -> None:

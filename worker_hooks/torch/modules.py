@@ -62,7 +62,7 @@ class Modules:
             leave(entered, output, None)
             return output
 
-        self.wrapper_code = __call__.__code__
+        self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
         patches.replace(nn.Module, "__call__", __call__)
 
     def stack(self, frame: FrameType | None) -> int:

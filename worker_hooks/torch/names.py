@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..patches import live_instances
 from ..recorder import Recorder, Site
+from . import private
 
 # A search of all objects is slow, and some jobs make a new module at every step.
 MAX_SEARCHES_FOR_MODELS = 32
@@ -68,10 +69,13 @@ class Names:
         self.known: dict[int, Named] = {}
         self.models: list[Named] = []
         self.data_parallel_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self.has_hidden_calls = False
         self._recorder = recorder
         self._journalled: set[str] = set()
         self._searches: Counter[bool] = Counter()
+        self._found_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def meet(self, module: nn.Module, caller: Site | None) -> Named:
         """Name a module that is called for the first time."""
@@ -94,10 +98,12 @@ class Names:
         for module in everything:
             owns = any(id(parameter) in parameter_ids for parameter in vars(module).get("_parameters", {}).values())
             if owns and id(module) not in self.known:
+                self.has_hidden_calls = True
                 self._add_model(_outermost(module, everything))
 
     def look_for_optimizers(self) -> None:
         self._search(for_model=True)
+        self._expect_optimizers()
 
     def parameters(self, model: Named | None = None) -> Iterator[tuple[Site, Any]]:
         """Of one model, or of all. They are looked up anew each time, since FSDP2 and others swap the objects."""
@@ -133,13 +139,28 @@ class Names:
         # A mere stand-in, such as Accelerate's, has no groups. One that a real optimizer holds (ZeRO) is part of that.
         real = [each for each in found if isinstance(each, torch.optim.Optimizer) and "param_groups" in vars(each)]
         held = {id(value) for optimizer in real for value in vars(optimizer).values() if value is not optimizer}
-        for optimizer in real:
-            if id(optimizer) not in held:
-                self.note_optimizer(optimizer)
-                self._recorder.clock.expect(id(optimizer))
+        self._found_optimizers.update(optimizer for optimizer in real if id(optimizer) not in held)
         return [each for each in found if isinstance(each, nn.Module)]
 
-    def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+    def _expect_optimizers(self) -> None:
+        """Only those of the models that run: a notebook still holds the optimizers of earlier attempts."""
+        ids = {id(each) for _, own in self.parameters() for each in (own, getattr(own, "main_param", own))}
+        for optimizer in list(self._found_optimizers):
+            if optimizer not in self._optimizers and ids & _parameter_ids(optimizer):
+                self._watch(optimizer)
+                self._recorder.clock.expect(id(optimizer))
+
+    def note_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Another optimizer of the same parameters that has not stepped yet has probably been replaced by this one."""
+        if optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+            self._watch(optimizer)
+            ids = _parameter_ids(optimizer)
+            for other in list(self._optimizers):
+                if other not in self._stepped and _parameter_ids(other) <= ids:
+                    self._recorder.clock.forget(id(other))
+
+    def _watch(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             weakref.finalize(optimizer, _forget, weakref.ref(self._recorder), id(optimizer)).atexit = False
@@ -159,6 +180,8 @@ class Names:
             name = f"{base}#{number}"
         self._name_tree(root, name, None, None)
         self.models.append(self.known[id(_unwrap(root))])
+        if self.models[-1].has_parameters:
+            self._expect_optimizers()
 
     def _name_tree(self, root: nn.Module, name: str, parent: str | None, model: Named | None) -> None:
         if model is None:
@@ -182,6 +205,7 @@ class Names:
         reference = weakref.ref(module, lambda _: known.pop(key, None))
         named = known[key] = Named(reference, site, model, next(module.parameters(), None) is not None)
         (model or named).members.append(named)
+        self.has_hidden_calls |= private.is_compiled(module)
         if isinstance(module, DistributedDataParallel):
             self.data_parallel_wrappers.add(module)
         if name not in self._journalled and wrapped(module) is None:
@@ -197,6 +221,10 @@ class Names:
                 parameters=[key for key, parameter in module._parameters.items() if parameter is not None],
             )
         return named
+
+
+def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _forget(recorder: "weakref.ref[Recorder]", optimizer_id: int) -> None:

@@ -15,8 +15,10 @@ MAX_REMEMBERED = 1_000_000
 
 _UNRECORDED_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "profiler", "prim")
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_")
-_OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "set_", "_foreach_copy_")
-_OVERWRITING += ("_foreach_zero_", "exponential_", "resize_", "resize_as_")
+_OVERWRITING = (
+    *("copy_", "fill_", "zero_", "set_", "resize_", "resize_as_", "_foreach_copy_", "_foreach_zero_"),
+    *("normal_", "uniform_", "bernoulli_", "random_", "exponential_"),
+)
 # Outputs, and the arguments that take them back, which hold more memory than the operator writes.
 _WORKSPACES = {
     "mkldnn_rnn_layer": ("output", "3"),
@@ -89,7 +91,7 @@ class Operators(private.TorchDispatchMode):
         return False  # `never_compiled` does the same at no cost per call
 
     @private.never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         if types:
             if any(issubclass(each, private.FakeTensor) for each in types):
@@ -169,14 +171,14 @@ class Operators(private.TorchDispatchMode):
             return None
         microbatch = inside.microbatch if inside else recorder.microbatch
         stack = self._modules.stack(sys._getframe(3))
-        call, found = Call(-1, site, phase, microbatch, stack), None
+        call, found = Call(-1, site, phase, microbatch, stack), []
         if site.is_selected and (recorder.wants_forward or phase > BACKWARD):
             found, arguments = recorder.walker.arguments(args, kwargs)
             call = recorder.begin(site, phase, microbatch, stack, arguments)
         if len(self._origins) < MAX_REMEMBERED:
             # Autograd has made this operator's node already. Later operators that make none see the same number.
             self._origins.setdefault(private.sequence_number() - 1, Origin(inside, call))
-        return None if found is None else (call, found)
+        return None if call.seq < 0 else (call, found)
 
     def _after(self, operator: Operator, call: Call, inputs: list[Written], mutated: Found, output: Any) -> None:
         recorder = self._recorder

@@ -94,26 +94,35 @@ class Optimizers:
     def _enter(self, optimizer: Optimizer, is_skipped: bool, *, has_gradients: bool) -> Update:
         recorder, thread = self._recorder, self._recorder.thread
         self._num_updates += 1
-        self._names.note_optimizer(optimizer)
+        self._names.note_update(optimizer)
         recorder.clock.before_update(id(optimizer))
         site = recorder.site("skip" if is_skipped else "update", f"{type(optimizer).__name__}.step")
-        call, parameters = Call(-1, site, OPTIMIZER, recorder.microbatch, 0), []
-        if recorder.is_active:
-            parameters = list(self._name_parameters(optimizer))
-            tensors, arguments = recorder.walker.value([_settings(group) for group in optimizer.param_groups])
-            call = recorder.begin(
-                site, OPTIMIZER, recorder.microbatch, recorder.stacks.number(sys._getframe()), arguments
-            )
-            recorder.record_all(call, "hyperparameter", tensors)
-            if getattr(self._scaler, "_scale", None) is not None:
-                recorder.record(call, "loss_scale", "", self._scaler._scale)
-            self._parameters.record(call, "parameter", parameters)
-            if has_gradients:
-                self._parameters.record_gradients(call, "grad", parameters)
+        call = Call(-1, site, OPTIMIZER, recorder.microbatch, 0)
+        parameters: list[Parameter] = []
+        try:
+            if recorder.is_active:
+                parameters = list(self._name_parameters(optimizer))
+                call = self._record_inputs(optimizer, site, parameters, has_gradients)
+        except Exception as error:
+            recorder.fail("the inputs of updates", error)
         frame = next((each for each in stacks.walk(sys._getframe())[::-1] if each.f_code.co_name == "wrapper"), None)
         self._update = Update(optimizer, id(frame), call, thread.call, parameters, is_skipped)
         thread.call, thread.phase = call, OPTIMIZER
         return self._update
+
+    def _record_inputs(
+        self, optimizer: Optimizer, site: Site, parameters: list[Parameter], has_gradients: bool
+    ) -> Call:
+        recorder = self._recorder
+        tensors, arguments = recorder.walker.value([_settings(group) for group in optimizer.param_groups])
+        call = recorder.begin(site, OPTIMIZER, recorder.microbatch, recorder.stacks.number(sys._getframe()), arguments)
+        recorder.record_all(call, "hyperparameter", tensors)
+        if getattr(self._scaler, "_scale", None) is not None:
+            recorder.record(call, "loss_scale", "", self._scaler._scale)
+        self._parameters.record(call, "parameter", parameters)
+        if has_gradients:
+            self._parameters.record_gradients(call, "grad", parameters)
+        return call
 
     def _leave(self, update: Update) -> None:
         self._update = None

@@ -1,5 +1,6 @@
 """Every private torch API that the adapter calls. Private attributes of modules and tensors are read where needed."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ try:
     functorch_level = torch._C._functorch.maybe_current_level
     is_functional_wrapper = torch._is_functional_tensor
     queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
-    data_address = torch.Tensor.const_data_ptr
+    data_address = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
     without_torch_function = torch._C.DisableTorchFunction
     has_function_modes = torch._C._is_torch_function_mode_enabled
     RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
@@ -72,6 +73,15 @@ def unobserved() -> Iterator[None]:
     """Our own operators must not reach autograd, a subclass or a mode: selective checkpointing would cache them."""
     with torch._C._DisableTorchDispatch(), without_torch_function(), torch._C._DisableFuncTorch(), torch.no_grad():
         yield
+
+
+def num_compiled_graphs() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return counters.get("stats", {}).get("unique_graphs", 0)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def is_being_traced() -> bool:

@@ -98,8 +98,8 @@ class TorchReader:
         with private.unobserved():
             placement = self._placements.of(tensor).number if is_dtensor(tensor) else None
             local = local_part(tensor)
-            has_shape = not local.is_nested and all(type(size) is int for size in local.shape)
-            shape = tuple(local.shape) if has_shape else None
+            has_shape = not local.is_nested and not torch.nn.parameter.is_lazy(local)
+            shape = tuple(local.shape) if has_shape and all(type(size) is int for size in local.shape) else None
             return Layout(dtype_name(local.dtype), shape, str(local.device), placement, False, unread)
 
     def _read_carefully(self, tensor: Any) -> Reading:
@@ -194,7 +194,7 @@ class TorchReader:
 
 
 def _only_inner(tensor: Any) -> Any:
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
     inner = getattr(tensor, names[0]) if len(names) == 1 else None
     if not isinstance(inner, torch.Tensor) or inner.shape != tensor.shape or inner.dtype != tensor.dtype:
         raise _Unreadable(f"tensor subclass {type(tensor).__name__}")
@@ -212,7 +212,7 @@ def _measure_blocks(tensor: torch.Tensor, positions: list[blocks.Block]) -> byte
         positions = [piece for block in positions for piece in blocks.split(block, CHUNK_NUMEL)]
     parts = []
     for block in positions:
-        piece = tensor if len(positions) == 1 else tensor[block.index]
+        piece = tensor if len(positions) == 1 else tensor[block.box]
         piece = piece.resolve_conj().resolve_neg().cpu() if needs_copy else piece
         first, strides = block.first_position, block.position_strides
         if piece.is_complex():

@@ -38,7 +38,7 @@ def run_operator(
             return [build(item, f"{slot}.{index}".lstrip(".")) for index, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
-        kind, content = value.get("$"), value.get("value")
+        kind, content = value.get("$"), value.get("value", "")
         if kind == "tensor" and slot in tensors:
             return tensors[slot]
         if kind in _NAMED_TYPES and isinstance(found := vars(torch).get(content), _NAMED_TYPES[kind]):

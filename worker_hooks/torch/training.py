@@ -33,6 +33,7 @@ class Training:
         self._weight_hash: int | None = None
         self._num_backwards = 0
         self._checked_for_optimizers = False
+        self._num_earlier_graphs = private.num_compiled_graphs()
         recorder.step_listeners.append(self._reset)
 
     def install(self, patches: Patches) -> None:
@@ -70,10 +71,10 @@ class Training:
             self._names.look_for_optimizers()
         self._recorder.microbatch = self._clock.forward(named, with_gradients=torch.is_grad_enabled())
         self._parameters.before_forward(named)
-        self._check_for_compiled_regions()
 
     def finish(self) -> None:
         self._settle_gradients()
+        self._check_for_compiled_regions()
         if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
             self._warn_of_unseen_updates()
 
@@ -84,8 +85,10 @@ class Training:
         self._clock.user_step()
 
     def _check_for_compiled_regions(self) -> None:
-        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-        if self._recorder.capture.level != "step" and counters.get("stats", {}).get("unique_graphs"):
+        num_graphs = private.num_compiled_graphs()
+        # Graphs from before `attach` may be another job's, unless a model is compiled or is never seen to run.
+        is_in_use = num_graphs > self._num_earlier_graphs or (num_graphs and self._names.has_hidden_calls)
+        if is_in_use and self._recorder.capture.level != "step":
             message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
             self._recorder.warn("compiled", message)
 
@@ -118,6 +121,7 @@ class Training:
     def _after_backward(self, is_training: bool) -> None:
         try:
             self._collectives.after_backward()
+            self._check_for_compiled_regions()
             if is_training and self._clock.has_gradients:
                 self._pick_sentinel()
                 self._num_backwards += 1

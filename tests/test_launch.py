@@ -1,0 +1,266 @@
+"""`probe.ray.launch`, on one Ray that all these tests share."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+import pandas as pd
+import pyarrow.dataset as ds
+import pytest
+import ray
+import torch
+import torch.distributed as dist
+from jobs import batch, column, fingerprint, loop, rank, seeded, verdict
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import probe
+from probe._replay import replay
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def alive(run):
+    return [each.files.rank for each in run._stored.ranks if each.manifest.process_is_alive()]
+
+
+def assert_same_offline(run):
+    assert probe.open(run.path).findings == run.findings
+    assert not list(run.path.glob("journal/**/*.journal"))
+
+
+def test_a_healthy_job(tmp_path, capsys):
+    from forked import run_ranks
+
+    def weights():
+        return fingerprint(loop(DDP(seeded()), 5), [])
+
+    def train(greeting):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        print(greeting, rank())
+        os.write(2, b"native \xff")
+        dist.init_process_group("gloo")
+        trained = weights()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", rank=int(os.environ["RANK"]), world_size=2)
+        dist.barrier()
+        dist.destroy_process_group()
+        return trained, [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")]
+
+    run = probe.ray.launch(train, 2, args=("hello",), output=tmp_path / "run")
+    expected = run_ranks(weights, 2)
+    assert run.results == [(expected[each], [str(each), str(each), "2", "127.0.0.1"]) for each in range(2)]
+    assert run.findings == [] and str(run).startswith("no error found in 2 ranks")
+    shown = capsys.readouterr()
+    assert "[rank 1] hello 1\n" in shown.out and "[rank 0] native \ufffd\n" in shown.err
+    assert_same_offline(run)
+
+    table = ds.dataset(f"{run.path}/records", partitioning="hive").to_table()
+    columns = "rank step seq phase name dtype shape min max mean norm num_nan num_inf hash"
+    assert set(columns.split()) <= set(table.column_names)
+    import duckdb
+
+    with duckdb.connect() as database:
+        counted = database.sql(f"SELECT count(*), max(rank) FROM '{run.path}/records/**/*.parquet'").fetchone()
+    assert counted == (table.num_rows, 1) == (len(pd.read_parquet(run.path / "records")), 1)
+    assert run.records().count_rows() == table.num_rows
+
+
+class Log(nn.Module):
+    def forward(self, x):
+        return (x + 10).log()
+
+
+def overflowing(num_steps, first_step=0, marker=None):
+    model = DDP(seeded(lambda: nn.Sequential(Log(), nn.Linear(8, 4))))
+
+    def data(step):
+        step += first_step
+        if marker:
+            (marker / f"reached-{step}").touch()
+        time.sleep(0.01)
+        return batch(step) - 20 * ((rank(), step) == (1, 3))
+
+    loop(model, num_steps, data=data)
+    return "finished"
+
+
+def test_stopping_at_the_first_error_tells_it_live_and_saves_the_batch(tmp_path):
+    told = []
+    options = {"on_error": "stop", "on_finding": told.append, "keep_batches": 1}
+    run = probe.ray.launch(overflowing, 2, args=(10**6,), output=tmp_path / "run", **options)
+    assert verdict(run) == ("overflow", 3, [1])
+    assert [(each.kind, each.ranks) for each in told] == [("overflow", [1])]
+    assert run.results == [None, None] and alive(run) == []
+    assert run.batch()["input.0"].max() < -10
+    assert_same_offline(run)
+
+
+def test_zoom_names_the_operator_and_replay_blames_its_inputs(tmp_path):
+    zoom = {"args": (50, 2, tmp_path), "first_step": 2}
+    run = probe.ray.launch(overflowing, 2, args=(6,), output=tmp_path / "run", zoom=zoom)
+    assert run.results == ["finished"] * 2
+    assert verdict(run) == ("overflow", 3, [1])
+    assert run.findings[0].where.startswith("aten.log (Sequential.0, test_launch.py:")
+    assert "reached rank 0 through all_reduce" in run.findings[0].message
+    assert sorted(path.name for path in tmp_path.glob("reached-*")) == ["reached-2", "reached-3"]
+    assert column(probe.open(run.path / "zoom"), "SELECT DISTINCT [rank, step] FROM records") == [[1, 3]]
+    assert_same_offline(run)
+    assert replay(probe.open(run.path)).blame == "inputs"
+
+
+def test_zoom_says_when_the_fault_does_not_come_again(tmp_path):
+    def train():
+        is_first = not (tmp_path / "ran").exists()
+        (tmp_path / "ran").touch()
+        loop(data=lambda step: batch(step) / (not is_first or step != 1))
+
+    run = probe.ray.launch(train, 1, output=tmp_path / "run", zoom=True)
+    assert verdict(run) == ("overflow", 1, [0])
+    assert "did not reproduce" in run.findings[0].message
+
+
+def launch_failing(train, folder, num_ranks=2, **options):
+    with pytest.raises(probe.LaunchError) as error:
+        probe.ray.launch(train, num_ranks, output=folder / "run", **options)
+    assert alive(error.value.run) == []
+    assert_same_offline(error.value.run)
+    return error.value
+
+
+def test_a_rank_that_raises_is_named_though_its_victim_fails_too(tmp_path):
+    def train():
+        try:
+            loop(DDP(seeded()), before=lambda step: 1 / ((rank(), step) != (1, 2)))
+        finally:
+            dist.destroy_process_group()
+
+    error = launch_failing(train, tmp_path)
+    assert verdict(error.run) == ("crash", 2, [1])
+    assert str(error).startswith("crash at step 2: rank 1 raised ZeroDivisionError")
+    assert str(error).count("Traceback") == 1 and "rank_actor" not in str(error)
+
+
+def test_a_rank_that_dies(tmp_path):
+    def train():
+        loop(DDP(seeded()), before=lambda step: os.abort() if (rank(), step) == (1, 2) else None)
+
+    error = launch_failing(train, tmp_path)
+    assert verdict(error.run) == ("crash", 2, [1])
+    assert "Aborted" in str(error)
+    assert column(error.run, "SELECT max(step) FROM records WHERE rank = 1 AND role = 'updated'") == [1]
+
+
+def test_a_proven_deadlock_ends_the_job_without_a_timeout(tmp_path):
+    error = launch_failing(lambda: dist.send(torch.ones(1), 1 - rank()), tmp_path, hang_timeout=None)
+    assert verdict(error.run) == ("hang", 0, [0, 1])
+
+
+def test_a_slow_rank_earns_a_warning_and_a_stuck_one_is_named_with_its_stack(tmp_path):
+    def nap():
+        time.sleep(3.2)
+
+    def load_batch():
+        threading.Event().wait()
+
+    def train():
+        for pause in (nap, load_batch):
+            if rank() == 1:
+                pause()
+            dist.barrier()
+            probe.step()
+
+    error = launch_failing(train, tmp_path, hang_timeout=4)
+    stuck, slow = error.run.findings
+    assert (stuck.kind, stuck.severity, stuck.step, stuck.ranks) == ("hang", "error", 1, [1])
+    assert any("in load_batch" in frame for frame in stuck.evidence["stack"])
+    assert (slow.severity, slow.step, slow.ranks) == ("warning", 0, [1]) and "in nap" in slow.message
+
+
+def test_a_result_that_cannot_be_sent_costs_only_itself(tmp_path, capsys):
+    run = probe.ray.launch(threading.Lock, 1, output=tmp_path / "run")
+    assert run.ok and run.results == [None]
+    assert "can't be sent back" in capsys.readouterr().err
+
+
+LOCK = threading.Lock()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_ranks": 0}, "num_ranks must be a whole number from 1"),
+        ({"num_ranks": 100_000}, "the cluster has memory for"),
+        ({"num_ranks": 999, "device": "cuda"}, r"the cluster has \d+ GPUs"),
+        ({"device": "gpu"}, "device can't be 'gpu'"),
+        ({"train_fn": lambda: LOCK}, r"can't be sent to the ranks.*\(in LOCK\)"),
+        ({"train_fn": None}, "Pass it without calling it"),
+        ({"train_fn": lambda config: None}, "missing a required argument: 'config'"),
+        ({"args": "text"}, r"args=\(value,\)"),
+        ({"hang_timout": 5}, "Did you mean 'hang_timeout'"),
+        ({"hang_timeout": -1}, "positive number of seconds"),
+        ({"on_error": "stpo"}, "Did you mean 'stop'"),
+        ({"framework": "jax"}, "Choose from: torch"),
+        ({"ranks": "8-"}, "selects none of the job's ranks"),
+        ({"zoom": "yes"}, "zoom must be"),
+        ({"address": "127.0.0.1:1"}, "already connected"),
+    ],
+)
+def test_bad_input_starts_nothing(tmp_path, options, message):
+    with pytest.raises(probe.ProbeError, match=message):
+        probe.ray.launch(**{"train_fn": lambda: None, "output": tmp_path / "run"} | options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_that_is_taken_or_unwritable_is_left_alone(tmp_path, record):
+    (tmp_path / "notes.txt").write_text("mine")
+    run = record(loop)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for output, message in (
+        (run.path, "already holds a run"),
+        (tmp_path, "is not empty"),
+        (tmp_path / "notes.txt/run", "can't write"),
+    ):
+        with pytest.raises(probe.ProbeError, match=message):
+            probe.ray.launch(lambda: None, output=output)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_an_address_where_no_ray_listens_is_refused():
+    from probe.orchestrator.cluster import _check_reachable
+
+    _check_reachable(ray.get_runtime_context().gcs_address)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(probe.ProbeError, match="can't reach Ray"):
+            _check_reachable(f"127.0.0.1:{unused.getsockname()[1]}")
+    with pytest.raises(probe.ProbeError, match="is not a Ray address"):
+        _check_reachable("head-node")
+
+
+def test_probe_run_joins_the_ray_in_ray_address(tmp_path):
+    import subprocess
+
+    (tmp_path / "helper.py").write_text("WORD = 'beside'")
+    (tmp_path / "train.py").write_text("import sys, helper\nprint(helper.WORD, __name__, sys.argv[1:])\nsys.exit(0)")
+    command = [
+        sys.executable,
+        "-m",
+        "probe",
+        "run",
+        "-n",
+        "1",
+        "-o",
+        tmp_path / "run",
+        tmp_path / "train.py",
+        "-n",
+        "5",
+    ]
+    environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("[rank 0] beside __main__ ['-n', '5']\nno error found in 1 rank\n")
+    assert ray.is_initialized()
