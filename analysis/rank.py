@@ -181,7 +181,7 @@ class Rank:
     def __init__(self, number: int, manifest: RankManifest) -> None:
         self.number, self.manifest = number, manifest
         self.sources: dict[int | None, str | None] = {}
-        self.functions: dict[int | None, str] = {}
+        self.functions: dict[int | None, str | None] = {}
         self.groups: dict[str, Group] = {}
         self.placements: dict[int, Row] = {}
         self.modules: dict[str, Row] = {}
@@ -207,7 +207,7 @@ class Rank:
         rows = {table: batch[table].to_pylist() for table in batch if table not in ("records", "calls", "tensors")}
         for row in rows.get("stacks", ()):
             self.sources[row["stack"]], prefix = row["source"], f"{row['source']} in "
-            self.functions |= {row["stack"]: each[len(prefix) :] for each in row["frames"] if each.startswith(prefix)}
+            self.functions[row["stack"]] = next((f[len(prefix) :] for f in row["frames"] if f.startswith(prefix)), None)
         self.groups |= {row["group"]: Group(row["group"], tuple(row["members"])) for row in rows.get("groups", ())}
         self.placements |= {row["placement"]: row for row in rows.get("placements", ())}
         self.modules |= {row["name"]: row for row in rows.get("modules", ())}

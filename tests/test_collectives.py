@@ -83,7 +83,8 @@ def test_a_received_buffer_has_the_senders_hash(record_ranks):
         dist.all_gather_object([None, None], {"rank": rank()})
 
     run = record_ranks(train, 2)
-    query = """SELECT match, count(*), count(DISTINCT hash) FROM aligned a JOIN records r ON (r.rank, r.call) = (a.rank, a.seq)
+    query = """SELECT match, count(*), count(DISTINCT hash)
+               FROM aligned a JOIN records r ON (r.rank, r.call) = (a.rank, a.seq)
                WHERE op IN ('send', 'recv') GROUP BY 1 ORDER BY 1"""
     pairs = ["0>1 tag 0", "0>1 tag 3", "0>1 tag 7", "1>0 tag 3"]
     assert rows(run, query) == [(f"group 0 {pair} #1", 2, 1) for pair in pairs]

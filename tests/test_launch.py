@@ -64,7 +64,7 @@ def test_a_healthy_job(tmp_path, capsys):
     import duckdb
 
     with duckdb.connect() as database:
-        counted = database.sql(f"SELECT count(*), max(rank) FROM '{run.path}/records/**/*.parquet'").fetchone()
+        counted = database.sql(f"SELECT count(*), max(rank) FROM '{run.path}/records/**/*.parquet'").fetchall()[0]
     assert counted == (table.num_rows, 1) == (len(pd.read_parquet(run.path / "records")), 1)
     assert run.records().count_rows() == table.num_rows
 

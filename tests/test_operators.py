@@ -38,7 +38,8 @@ def test_each_operator_has_its_module_phase_and_line(record):
     line = f"{__file__}:{inspect.getsourcelines(Scale.forward)[1] + 1}"
     assert found[:2] == [("probe_tests.triple", "forward", line), ("aten.sqrt", "forward", line)]
     assert {("aten.div", "backward", line), ("aten.mul", "backward", line)} <= set(found)
-    query = "SELECT b.arguments, f.name FROM calls b JOIN calls f ON b.forward_call = f.seq WHERE b.name = 'aten.div' AND b.module IS NOT NULL"
+    query = """SELECT b.arguments, f.name FROM calls b JOIN calls f ON b.forward_call = f.seq
+               WHERE b.name = 'aten.div' AND b.module IS NOT NULL"""
     ((arguments, forward),) = rows(run, query)
     assert (json.loads(arguments)["node"], forward) == ("SqrtBackward0", "aten.sqrt")
     assert set(column(run, "SELECT phase FROM calls WHERE kind = 'op'")) == {
