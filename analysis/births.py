@@ -7,7 +7,7 @@ from typing import Any
 
 from . import words
 from .rank import Rank, Record, Row
-from .tracing import Birth
+from .tracing import STORED_ROLES, Birth
 
 FLOAT16_MAX = 65504.0
 MAX_PATH = 30
@@ -116,7 +116,10 @@ def _in_operator(birth: Birth, call: Row, rank: Rank, source: str | None) -> Acc
     phase = f"backward{f' of {node}' if node else ''}" if record.phase == "backward" else None
     where = words.place(record.name, phase, inside or rank.functions.get(call["stack"]), words.line(source))
     if record.phase == "user":
-        where += _heading_for(birth)
+        where += _heading_for(birth, rank)
+    if record.name == "aten.lift_fresh":
+        line = f"a tensor was made from numbers or an array that held {contents(record)}"
+        return Account(where, source, [line], "check the data that this line turns into a tensor")
     if birth.nature == "code":
         line = f"it already held {contents(record)}, and no recorded operator made them"
         return Account(
@@ -129,8 +132,13 @@ def _in_operator(birth: Birth, call: Row, rank: Rank, source: str | None) -> Acc
     return Account(where, source, [line], _advice(record, advice))
 
 
-def _heading_for(birth: Birth) -> str:
+def _heading_for(birth: Birth, rank: Rank) -> str:
     """What a value that was made outside every module turned out to be."""
+    step, early = rank.step(birth.record.step), list(itertools.takewhile(lambda each: each.phase == "user", birth.path))
+    storages = {each.storage for each in early if each.storage}
+    for each in step.bad if step else ():
+        if each.role in STORED_ROLES and each.storage in storages:
+            return f", written into {each.name}"
     first = next((each for each in birth.path if each.kind != "op"), None)
     if first is not None and first.role == "loss":
         return ", on the way to the loss"

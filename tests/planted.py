@@ -60,6 +60,9 @@ def make_plan(seed):
     rank = choose.randrange(num_ranks)
     # Under tensor parallelism only the norms are replicas.
     layers = ("norm",) if layout == "tensor parallel" and fault == "flipped bit" else ("norm", "up", "down")
+    block = rank if layout == "pipeline" else choose.randrange(NUM_BLOCKS)
+    # No parameter lies before the first norm, so a NaN in its input's gradient would harm nothing.
+    layers = ("up", "down") if (fault, block) == ("nan gradient", 0) else layers
     return Plan(
         seed,
         layout,
@@ -72,7 +75,7 @@ def make_plan(seed):
         fault=fault,
         rank=rank,
         step=choose.randrange(1 if fault in ("flipped bit", "early return") else 0, NUM_STEPS - 1),
-        block=rank if layout == "pipeline" else choose.randrange(NUM_BLOCKS),
+        block=block,
         layer=choose.choice(layers),
     )
 

@@ -146,3 +146,14 @@ def test_a_steadily_slow_rank_earns_a_warning():
     assert (finding.kind, finding.severity, finding.ranks) == ("straggler", "warning", [2])
     assert diagnose(timed_all_reduces(lambda number, step: 0.3 if number == step % 4 else 0.0)) == []
     assert diagnose(timed_all_reduces(lambda number, step: 0.01 if number == 2 else 0.0)) == []
+
+
+def test_a_wrapped_error_is_placed_where_it_began(record):
+    def train():
+        try:
+            seeded()(torch.ones(3))
+        except RuntimeError as error:
+            raise ValueError("the stage failed") from error
+
+    error = only_error(record(train, raises=ValueError))
+    assert error.where.startswith("Net.fc1") and "raised RuntimeError" in error.message

@@ -254,3 +254,14 @@ def test_the_bad_batch_is_saved_with_its_random_state(record):
     with pytest.raises(Exception, match=r"It has steps \[2, 3\]"):
         run.batch(step=1)
     assert not (record(loop, keep_batches=2).path / "tensors").exists()
+
+
+def test_a_constant_written_into_a_weight_names_both_the_line_and_the_weight(record):
+    model = seeded()
+
+    def spoil(step):
+        if step == 1:
+            model.fc2.weight.data[0, 0] = torch.nan
+
+    error = only_error(record(lambda: loop(model, before=spoil), level="op"))
+    assert error.step == 1 and "spoil, test_overflow.py" in error.where and "written into Net.fc2.weight" in error.where

@@ -38,7 +38,7 @@ def train_llama(prepare=lambda model: model, autocast=None, scaled=False, same_d
 
 def checkpointed(**options):
     def prepare(model):
-        model.gradient_checkpointing_enable(options)
+        model.activation_checkpointing_enable(options)
         return model
 
     return prepare

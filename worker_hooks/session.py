@@ -28,6 +28,7 @@ current: "Session | None" = None
 
 # A process that may yet join a process group holds this many rows in memory before it is taken for a lone one.
 MAX_ROWS_WITHOUT_RANK = 100_000
+MAX_CAUSES = 20
 
 
 class Session:
@@ -84,13 +85,15 @@ class Session:
             current = None
         if error is None or isinstance(error, KeyboardInterrupt):
             return self.end("interrupted" if error else "returned")
-        frames = list(traceback.walk_tb(error.__traceback__))
+        # Libraries wrap errors in their own, and the first one tells where it happened.
+        chain = _causes(error)
         raised_in = self.recorder.raised_in
-        call = raised_in[1] if raised_in and raised_in[0] == id(error) else None
+        call = raised_in[1] if raised_in and raised_in[0] in map(id, chain) else None
+        sources = (self.recorder.stacks.describe(traceback.walk_tb(each.__traceback__))[1] for each in chain[::-1])
         return self.end(
             "raised",
-            error=describe_error(error),
-            source=self.recorder.stacks.describe(frames)[1],
+            error=", then ".join(dict.fromkeys(map(describe_error, (chain[-1], error)))),
+            source=next(filter(None, sources), None),
             traceback=_format_without_probe(error),
             call=call.seq if call and call.seq >= 0 else None,
             where=_where(call.site.name, call.site.module) if call else None,
@@ -194,6 +197,13 @@ def _job_of(place: Place) -> str:
         return uuid.uuid4().hex
     names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT")
     return " ".join([str(place.world_size), *(os.environ.get(name, "-") for name in names)])
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while chain[-1].__cause__ is not None and len(chain) < MAX_CAUSES:
+        chain.append(chain[-1].__cause__)
+    return chain
 
 
 def _where(name: str, module: str | None) -> str:

@@ -1,0 +1,53 @@
+"""Installs probe outside the checkout, from a wheel and from a git URL, and runs the example with each."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+EXPECTED = "overflow at step 2, born on rank 5 in Model.gate"
+INSPECT = """
+import sys, probe
+from probe.worker_hooks import kernels
+assert probe.__file__.startswith(sys.prefix), probe.__file__
+assert kernels.IS_NATIVE
+"""
+
+
+def run(*command, folder):
+    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def check(requirement, folder):
+    venv.create(folder / "env", with_pip=True)
+    python = folder / "env/bin/python"
+    run(python, "-m", "pip", "install", "--no-deps", requirement, folder=folder)
+    # The dependencies are borrowed from this environment. Its own .pth files, and so its probe, stay out of sight.
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(python, "-c", INSPECT, folder=folder)
+    shutil.copy(CHECKOUT / "examples/overflow.py", folder)
+    assert EXPECTED in run(python, "overflow.py", folder=folder)
+    checked = subprocess.run([folder / "env/bin/probe", "check", *folder.glob("probe-runs/*")], capture_output=True, text=True)
+    assert checked.returncode == 1 and EXPECTED in checked.stdout, checked
+    print(f"ok: {requirement}")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        run(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT, folder=folder)
+        for label, requirement in (("wheel", next(folder.glob("*.whl"))), ("git", f"git+{CHECKOUT.as_uri()}")):
+            (folder / label).mkdir()
+            check(requirement, folder / label)
+
+
+if __name__ == "__main__":
+    main()
