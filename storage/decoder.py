@@ -20,7 +20,10 @@ _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, pa.ArrowExcepti
 class SegmentDecoder:
     """Follows a segment as it grows. `damage` says why, if it had to stop early."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, encodes_text: bool = False) -> None:
+        """With `encodes_text`, the bulk's text columns are dictionary arrays, which Parquet writes much faster."""
+        self._encodes_text = encodes_text
+        self._columns: dict[str, tuple[int, NDArray[Any], dict[str, pa.Array]]] = {}
         self.path = path
         self.damage: str | None = None
         self.unread_bytes = 0
@@ -91,9 +94,9 @@ class SegmentDecoder:
                     "seq": packed["seq"],
                     "step": steps[np.searchsorted(bounds, packed["seq"])],
                     "microbatch": packed["microbatch"].astype(np.int32),
-                    "phase": _PHASE_NAMES.take(packed["phase"]),
+                    "phase": self._take(_PHASE_NAMES, pa.array(packed["phase"])),
                 }
-                batch[table] = pa.table(columns, schema=TABLES[table])
+                batch[table] = pa.table({name: columns[name] for name in TABLES[table].names})
         for table, rows in self._rows.items():
             ready = sorted((row for row in rows if row["seq"] <= bounds[-1]), key=lambda row: row["seq"])
             rows[:] = [row for row in rows if row["seq"] > bounds[-1]]
@@ -104,13 +107,24 @@ class SegmentDecoder:
         return batch
 
     def _look_up(self, table: str, dictionary: str, packed: NDArray[Any]) -> dict[str, pa.Array]:
-        numbers, inverse = np.unique(packed[dictionary], return_inverse=True)
-        values = [self._values[dictionary][number] for number in numbers.tolist()]
-        indices = pa.array(inverse)
-        return {
-            column: pa.array([value[i] for value in values], TABLES[table].field(column).type).take(indices)
-            for i, column in enumerate(frames.DICTIONARIES[dictionary])
-        }
+        known = self._values[dictionary]
+        if self._columns.get(dictionary, (0,))[0] != len(known):
+            numbers = np.array(sorted(known))
+            fields = [TABLES[table].field(column) for column in frames.DICTIONARIES[dictionary]]
+            values = zip(*(known[number] for number in numbers.tolist()), strict=True)
+            arrays = {field.name: pa.array(column, field.type) for field, column in zip(fields, values, strict=True)}
+            self._columns[dictionary] = (len(known), numbers, arrays)
+        _, numbers, arrays = self._columns[dictionary]
+        wanted = np.ascontiguousarray(packed[dictionary])
+        is_dense = numbers[-1] == len(numbers) - 1
+        indices = wanted if is_dense else np.searchsorted(numbers, wanted)
+        if not is_dense and np.any(numbers[indices] != wanted):
+            raise KeyError(dictionary)
+        return {name: self._take(array, pa.array(indices)) for name, array in arrays.items()}
+
+    def _take(self, values: pa.Array, indices: pa.Array) -> pa.Array:
+        is_text = pa.types.is_string(values.type)
+        return (values.dictionary_encode() if is_text and self._encodes_text else values).take(indices)
 
     def _call_columns(self, packed: NDArray[Any]) -> dict[str, Any]:
         return {
@@ -142,7 +156,7 @@ class SegmentDecoder:
 
 def _sketches(values: NDArray[np.float64], absent: NDArray[np.bool_]) -> pa.Array:
     # A double's range with 21 significant bits: the four low bytes are zero, and compress to nothing.
-    bits = values[~absent].view(np.uint64)
+    bits = (values[~absent] if absent.any() else values).view(np.uint64)
     rounded = (bits + np.uint64(1 << 31)) & np.uint64(0xFFFFFFFF00000000)
     overflowed = np.isinf(rounded.view(np.float64))
     rounded[overflowed] -= np.uint64(1 << 32)

@@ -32,6 +32,8 @@ class Dictionary(dict[Any, int]):
         self._name, self._entries, self._volatile = name, entries, volatile
         self._numbers = itertools.count(1)
         self._definitions: list[Any] = []
+        # Other keys for the same numbers, which expire with them.
+        self.aliases: dict[bytes, int] = {}
 
     def __missing__(self, values: tuple[Hashable, ...]) -> int:
         number = next(self._numbers)
@@ -46,6 +48,7 @@ class Dictionary(dict[Any, int]):
         carried = list(self._definitions)
         if self._volatile and len(carried) > MAX_VOLATILE_VALUES:
             self.clear()
+            self.aliases.clear()
             del self._definitions[: len(carried)]
         return carried
 

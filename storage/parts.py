@@ -20,7 +20,7 @@ _MEASURES = ("min", "max", "mean", "norm", "sketch.list.element")
 
 def seal(files: RankFiles, segment: int) -> None:
     """Store a segment that will not grow. It is removed only once all of it is in Parquet."""
-    decoder = SegmentDecoder(files.segment(segment))
+    decoder = SegmentDecoder(files.segment(segment), encodes_text=True)
     batch = decoder.read(to_the_end=True)
     if decoder.damage:
         raise DamagedFileError(f"{decoder.path}: {decoder.damage}")
@@ -44,6 +44,8 @@ def write_table(table: pa.Table, path: Path) -> None:
             column_encoding=encodings,
             write_statistics=[name for name in ("step", "seq", "num_nan", "num_inf") if name in leaves],
             write_page_checksum=True,
+            # So that every reader sees plain text, whichever way it was handed in.
+            store_schema=table.schema.metadata is not None,
         )
         file.flush()
         os.fsync(file.fileno())

@@ -35,7 +35,9 @@ def check(requirement, folder):
     run(python, "-c", INSPECT, folder=folder)
     shutil.copy(CHECKOUT / "examples/overflow.py", folder)
     assert EXPECTED in run(python, "overflow.py", folder=folder)
-    checked = subprocess.run([folder / "env/bin/probe", "check", *folder.glob("probe-runs/*")], capture_output=True, text=True)
+    checked = subprocess.run(
+        [folder / "env/bin/probe", "check", *folder.glob("probe-runs/*")], capture_output=True, text=True
+    )
     assert checked.returncode == 1 and EXPECTED in checked.stdout, checked
     print(f"ok: {requirement}")
 

@@ -160,3 +160,20 @@ def test_saving_leaves_the_storage_resizable(record):
     tensor = torch.ones(4)
     record(lambda: Sink()(tensor), task="tensor", crc32=True)
     assert tensor.untyped_storage().resizable()
+
+
+def test_the_native_path_writes_what_the_python_path_does(record, monkeypatch):
+    from jobs import llama
+
+    def train():
+        model = llama(num_hidden_layers=1)
+        tokens = torch.randint(0, 64, (2, 8))
+        with torch.autocast("cpu", torch.bfloat16):
+            model(input_ids=tokens, labels=tokens).loss.backward()
+        torch.optim.AdamW(model.parameters()).step()
+
+    tables = []
+    for _ in range(2):
+        tables.append(record(train, level="op").sql("SELECT * EXCLUDE (seq, call, storage) FROM records ORDER BY seq"))
+        monkeypatch.setattr("probe.worker_hooks.kernels.bind_writers", lambda *state: None)
+    assert tables[0].num_rows > 1000 and tables[0].equals(tables[1])

@@ -188,3 +188,10 @@ def test_complex_arrays_count_both_parts():
     got = Statistics.unpack(kernels.measure_array(np.array([3 + 4j, complex("nan")], np.complex64)))
     assert (got.min, got.max, got.norm, got.num_nan) == (0, 4, 5, 1)
     assert kernels.measure_array(np.array(["text"])) is None
+
+
+@pytest.mark.parametrize("shape", [(37, 1376), (1376, 37), (64, 512), (3, 50_000)])
+@pytest.mark.parametrize("scale", [1, 1e-16])
+def test_large_transposed_matrices(shape, scale):
+    array = (np.random.default_rng(0).standard_normal(shape) * scale).astype(np.float32).T
+    assert_agree(native(array), run(reference.measure, array))

@@ -266,13 +266,16 @@ def test_memory_is_flat_over_2000_steps(record):
     assert column(run, "SELECT count(DISTINCT step) FROM records") == [2000]
 
 
-@pytest.mark.parametrize("broken", ["reader.TorchReader.read", "names.Names.meet", "operators._describe"])
+@pytest.mark.parametrize(
+    "broken", ["adapter.dtype_name reader.TorchReader.read", "names.Names.meet", "operators._describe"]
+)
 def test_a_failure_inside_probe_is_said_once_and_never_reaches_the_training(tmp_path, monkeypatch, capsys, broken):
     def fail(*args):
         raise ZeroDivisionError("planted")
 
     expected = loop().fc1.weight
-    monkeypatch.setattr(f"probe.worker_hooks.torch.{broken}", fail)
+    for name in broken.split():
+        monkeypatch.setattr(f"probe.worker_hooks.torch.{name}", fail)
     with probe.attach(tmp_path / "run", level="op"):
         assert torch.equal(loop().fc1.weight, expected)
     said = capsys.readouterr().err.splitlines()

@@ -110,6 +110,7 @@ def test_updates_by_hand_end_steps(record):
             for parameter in model.parameters():
                 parameter.data -= 0.1 * parameter.grad
             model.zero_grad()
+        return model
 
     run = record(train)
     assert column(run, ENDS) == ["update"] * 3

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -113,15 +113,12 @@ class Keeper:
                         recorder.warn("batch", f"only {MAX_BATCH_BYTES_PER_STEP >> 20} MiB of a step's inputs are kept")
 
     def save_batches(self) -> None:
+        """At the first error, or the first sign of one on this rank."""
         with self._lock:
             for _, kept in self._batches:
                 while kept:
                     self.save(*kept.pop())
             self._keeps_batches = False
-
-    def check_damage(self, written: "Iterable[Written]") -> None:
-        if self._keeps_batches and not all(is_finite(each.reading[1]) for each in written):
-            self.save_batches()
 
 
 def _severity(written: "list[Written]") -> int:

@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
 MAX_FAILURES = 50
 _FILTERS = ("include", "exclude", "save")
 
+_new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
 _pack_call, _pack_head = frames.CALL.pack, frames.RECORD_HEAD.pack
 
 
@@ -50,6 +51,10 @@ class Call(NamedTuple):
     phase: int
     microbatch: int
     stack: int
+
+
+# A call, a role and a slot.
+Use = tuple[Call, str, str]
 
 
 class Thread(threading.local):
@@ -92,6 +97,10 @@ class Recorder:
         self._reads_nothing = capture.task == "structure"
         self._sites: dict[tuple[str, str, str | None], Site] = {}
         self._said: set[str] = set()
+        # `put` journals one tensor and tells whether it is finite. `put_shared` reads one once for several records.
+        # An adapter may swap in native versions.
+        self.put: Callable[..., bool] = self.put_slowly
+        self.put_shared: Callable[[list[Use], Any], None] = self.put_shared_slowly
         self.refresh()
 
     def set_rank(self, rank: int) -> None:
@@ -126,7 +135,7 @@ class Recorder:
         text = journal.arguments[arguments,] if arguments else 0
         parent_seq = parent.seq if parent else -1
         journal.calls.append(_pack_call(seq, parent_seq, forward_call, site.number, stack, text, microbatch, phase))
-        return Call(seq, site, phase, microbatch, stack)
+        return _new_tuple(Call, (seq, site, phase, microbatch, stack))
 
     def read(self, tensor: Any) -> Reading:
         if isinstance(tensor, np.ndarray):
@@ -160,8 +169,20 @@ class Recorder:
             self.keeper.save(seq, tensor)
         return Written(seq, tensor, reading)
 
-    def record_all(self, call: Call, role: str, found: Found) -> list[Written]:
-        return [self.record(call, role, slot, tensor) for slot, tensor in found]
+    def put_slowly(self, call: Call, role: str, slot: str, tensor: Any, site: Site | None = None, /) -> bool:
+        return is_finite(self.record(call, role, slot, tensor, None, site).reading[1])
+
+    def put_shared_slowly(self, uses: Iterable[Use], tensor: Any, /) -> None:
+        reading = self.read(tensor)
+        for call, role, slot in uses:
+            self.record(call, role, slot, tensor, reading)
+
+    def record_all(self, call: Call, role: str, found: Found) -> bool:
+        """Returns whether all was finite."""
+        put, is_all_finite = self.put, True
+        for slot, tensor in found:
+            is_all_finite &= put(call, role, slot, tensor)
+        return is_all_finite
 
     def note_raised(self, error: BaseException, call: Call) -> None:
         """Remember the innermost call that an exception came out of."""

@@ -26,6 +26,11 @@ def share_loaded_threads() -> None:
         _native.share_loaded_threads()
 
 
+def bind_writers(*state: Any) -> tuple[Any, Any] | None:
+    """Native versions of the recorder's `put` and `put_shared`. writer.h says what `state` holds."""
+    return _native.bind_writers(*state) if IS_NATIVE else None
+
+
 def measure_array(array: NDArray[Any]) -> bytes | None:
     """Packed statistics of a numpy array, or None if it does not hold native numbers."""
     if array.dtype.name in dtypes.COMPLEX_PARTS and array.dtype.isnative:

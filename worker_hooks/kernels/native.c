@@ -6,6 +6,9 @@
 #include "totals.h"
 
 #define BLOCK 8192
+#define MAX_WIDE_COUNT 1024
+#define SMALL_MAGNITUDE 0x1p-45f
+static uint32_t rotations[2 * LANES];
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -28,6 +31,8 @@ BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
 #define MAXD _mm512_max_pd
 #define WIDEN_LOW(x) _mm512_cvtps_pd(_mm512_castps512_ps256(x))
 #define WIDEN_HIGH(x) _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1))
+#define ROTATE(x, by) _mm512_permutexvar_ps(_mm512_loadu_si512(rotations + LANES - (by)), x)
+#define COUNT_ZEROS(count, x) ((vu)_mm512_mask_sub_epi32((__m512i)(count), _mm512_cmpeq_ps_mask(x, (vf){0}), (__m512i)(count), _mm512_set1_epi32(-1)))
 #define LOAD_U16(p) ((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(p))))
 #define LOAD_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
 #include "scan.h"
@@ -106,6 +111,20 @@ static void add_large(Totals *t, const Tensor *tensor) {
     for (int i = 0; i < shares.num_shares; i++) totals_merge(t, &shares.totals[i]);
 }
 
+static void measure_tensor(const Tensor *tensor, Statistics *statistics) {
+    Totals totals;
+    totals_init(&totals);
+    if (tensor->numel < MIN_ELEMENTS_TO_RELEASE_GIL) {
+        add_range(&totals, tensor, 0, tensor->numel);
+    } else {
+        Py_BEGIN_ALLOW_THREADS add_large(&totals, tensor);
+        Py_END_ALLOW_THREADS
+    }
+    totals_finish(&totals, tensor->numel, statistics);
+}
+
+#include "writer.h"
+
 static int read_integers(PyObject *tuple, Py_ssize_t count, int64_t *out) {
     if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != count || count > MAX_DIMS) {
         PyErr_SetString(PyExc_ValueError, "shape and strides must be tuples of one length, at most 64");
@@ -137,16 +156,8 @@ static PyObject *measure(PyObject *module, PyObject *const *args, Py_ssize_t num
         dims_merge(&tensor.positions, 1, &tensor.numel, &(int64_t){1});
     }
 
-    Totals totals;
-    totals_init(&totals);
-    if (tensor.numel < MIN_ELEMENTS_TO_RELEASE_GIL) {
-        add_range(&totals, &tensor, 0, tensor.numel);
-    } else {
-        Py_BEGIN_ALLOW_THREADS add_large(&totals, &tensor);
-        Py_END_ALLOW_THREADS
-    }
     Statistics statistics;
-    totals_finish(&totals, tensor.numel, &statistics);
+    measure_tensor(&tensor, &statistics);
     return PyBytes_FromStringAndSize((const char *)&statistics, sizeof statistics);
 }
 
@@ -187,6 +198,7 @@ static PyObject *share_loaded_threads(PyObject *module, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, NULL},
+    {"bind_writers", bind_writers, METH_VARARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_O, NULL},
     {"set_float8_values", set_float8_values, METH_O, NULL},
     {"share_loaded_threads", share_loaded_threads, METH_NOARGS, NULL},
@@ -197,6 +209,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 
 
 PyMODINIT_FUNC PyInit__native(void) {
     for (uint32_t lane = 0; lane < LANES; lane++) wide_lane_keys[lane] = lane_keys[lane] = mix(lane + 1) | 1;
+    for (uint32_t i = 0; i < 2 * LANES; i++) rotations[i] = i % LANES;
     const char *best_first[] = {"avx512", "avx2", "portable"};
     for (int i = 0; !add_groups; i++) add_groups = find_instruction_set(best_first[i]);
     return PyModule_Create(&definition);

@@ -3,6 +3,7 @@
  *   MUL32(a, b)   64-bit products of the low 32 bits of each 64-bit lane
  *   MINF, MAXF, MIND, MAXD                  WIDEN_LOW, WIDEN_HIGH   half of the floats, as doubles
  *   LOAD_U16(p)   zero-extended             LOAD_F16(p)   converted; optional
+ *   ROTATE(x, by), COUNT_ZEROS(count, x)    optional, where one vector holds a group
  */
 #define vf NAME(vf)
 #define vu NAME(vu)
@@ -21,22 +22,26 @@ typedef uint64_t vq __attribute__((vector_size(WIDTH * 4), aligned(1)));
                 (sketch)[(lane + rotation) % LANES] += (by_rotation)[rotation][lane];    \
     } while (0)
 
-/* The common case, in single precision. Returns 0 and adds nothing if the values don't suit it. */
-INLINE int NAME(scan_floats)(Totals *t, int dtype, const char *data, size_t num_groups, const uint32_t *seeds) {
+/* The common case, in single precision. Returns 0 and adds nothing if the values don't suit it.
+ * Unless `is_wide`, sums are widened only after a short run: that costs about one rounding of a float. */
+INLINE int NAME(scan_floats)(Totals *t, int dtype, int is_wide, const char *data, size_t num_groups,
+                             const uint32_t *seeds) {
+#ifdef ROTATE
+    vf sketch = {0};
+#else
     float sketch[LANES][LANES] __attribute__((aligned(64))) = {{0}};
+#endif
     vf low = (vf){0} + INFINITY, high = (vf){0} - INFINITY;
     vd sum_low = {0}, sum_high = {0}, squares_low = {0}, squares_high = {0};
-    vq hash = {0};
+    vq hash = {0}, odd_hash = {0};
     vu num_zero = {0};
-    /* 16-bit values lose next to nothing in a float over this many additions. */
-    const size_t run = dtype == F32 ? num_groups : 32;
+    const size_t run = is_wide ? num_groups : (dtype == F32 ? 16 : 32) * WIDTH / LANES;
     for (size_t first = 0; first < num_groups; first += run) {
         size_t last = first + run < num_groups ? first + run : num_groups;
         vf short_sum = {0}, short_squares = {0};
         for (size_t group = first; group < last; group++) {
-            vu seed = ((vu){0} + seeds[group]) | 1;
-            float *buckets = sketch[seeds[group] % LANES];
-            __builtin_prefetch(data + group * LANES * ITEM_BYTES[dtype] + 2048);
+            vu seed = (vu){0} + (seeds[group] | 1);
+            __builtin_prefetch(data + group * LANES * ITEM_BYTES[dtype] + 4096);
             for (int lane = 0; lane < LANES; lane += WIDTH) {
                 const char *at = data + (group * LANES + lane) * ITEM_BYTES[dtype];
                 vu bits = dtype == F32 ? *(const vu *)at : LOAD_U16(at);
@@ -45,12 +50,19 @@ INLINE int NAME(scan_floats)(Totals *t, int dtype, const char *data, size_t num_
                 if (dtype == F16) x = LOAD_F16(at);
 #endif
                 vu key = seed * *(const vu *)(lane_keys + lane);
-                hash += MUL32((vq)bits, (vq)key) + MUL32((vq)bits >> 32, (vq)key >> 32);
-                *(vf *)(buckets + lane) += (vf)((vu)x ^ (key & 0x80000000u));
+                hash += MUL32((vq)bits, (vq)key);
+                odd_hash += MUL32((vq)bits >> 32, (vq)key >> 32);
+                vf with_sign = (vf)((vu)x ^ (key & 0x80000000u));
+#ifdef ROTATE
+                sketch += ROTATE(with_sign, seeds[group] % LANES);
+                num_zero = COUNT_ZEROS(num_zero, x);
+#else
+                *(vf *)(sketch[seeds[group] % LANES] + lane) += with_sign;
+                num_zero -= (vu)(x == 0);
+#endif
                 low = MINF(low, x);
                 high = MAXF(high, x);
-                num_zero -= (vu)(x == 0);
-                if (dtype == F32) {
+                if (is_wide) {
                     vd a = WIDEN_LOW(x), b = WIDEN_HIGH(x);
                     sum_low += a, sum_high += b, squares_low += a * a, squares_high += b * b;
                 } else {
@@ -58,25 +70,27 @@ INLINE int NAME(scan_floats)(Totals *t, int dtype, const char *data, size_t num_
                 }
             }
         }
-        if (dtype != F32) {
-            sum_low += WIDEN_LOW(short_sum), sum_high += WIDEN_HIGH(short_sum);
-            squares_low += WIDEN_LOW(short_squares), squares_high += WIDEN_HIGH(short_squares);
-        }
+        sum_low += WIDEN_LOW(short_sum), sum_high += WIDEN_HIGH(short_sum);
+        squares_low += WIDEN_LOW(short_squares), squares_high += WIDEN_HIGH(short_squares);
     }
-    sum_low += sum_high, squares_low += squares_high;
+    sum_low += sum_high, squares_low += squares_high, hash += odd_hash;
     double sum = 0, squares = 0;
     float min = INFINITY, max = -INFINITY;
     for (int i = 0; i < WIDTH / 2; i++) sum += sum_low[i], squares += squares_low[i];
     for (int i = 0; i < WIDTH; i++) min = low[i] < min ? low[i] : min, max = high[i] > max ? high[i] : max;
     float magnitude = -min > max ? -min : max;
-    if (!(squares < 0x1p120) || (dtype == BF16 && magnitude != 0 && magnitude < 0x1p-45f)) return 0;
+    if (!(squares < 0x1p120) || (!is_wide && magnitude != 0 && magnitude < SMALL_MAGNITUDE)) return 0;
 
     t->sum += sum, t->squares += squares;
     if (min < t->min) t->min = min;
     if (max > t->max) t->max = max;
     for (int i = 0; i < WIDTH; i++) t->num_zero += num_zero[i];
     for (int i = 0; i < WIDTH / 2; i++) t->hash += hash[i];
+#ifdef ROTATE
+    for (int i = 0; i < LANES; i++) t->sketch[i] += sketch[i];
+#else
     UNROTATE(t->sketch, sketch);
+#endif
     return 1;
 }
 
@@ -126,10 +140,13 @@ static void NAME(add_groups)(Totals *t, int dtype, const char *data, size_t coun
     uint32_t first_group = (uint32_t)(position / LANES), num_groups = (uint32_t)(count / LANES);
     for (uint32_t group = 0; group < num_groups; group++) seeds[group] = group_seed(first_group + group);
 
-    if (dtype == F32 && NAME(scan_floats)(t, F32, data, num_groups, seeds)) return;
-    if (dtype == BF16 && NAME(scan_floats)(t, BF16, data, num_groups, seeds)) return;
+    /* Squares of small values, such as Adam's second moments, would vanish in a float. */
+    int is_narrow = count > MAX_WIDE_COUNT && !(t->max < SMALL_MAGNITUDE && t->min > -SMALL_MAGNITUDE && t->squares);
+    if (dtype == F32 && is_narrow && NAME(scan_floats)(t, F32, 0, data, num_groups, seeds)) return;
+    if (dtype == F32 && NAME(scan_floats)(t, F32, 1, data, num_groups, seeds)) return;
+    if (dtype == BF16 && NAME(scan_floats)(t, BF16, 0, data, num_groups, seeds)) return;
 #ifdef LOAD_F16
-    if (dtype == F16 && NAME(scan_floats)(t, F16, data, num_groups, seeds)) return;
+    if (dtype == F16 && NAME(scan_floats)(t, F16, 0, data, num_groups, seeds)) return;
 #endif
     enum { STAGE = 1024 }; /* so that the widened copy stays in the first-level cache */
     uint64_t words[STAGE];
@@ -158,3 +175,5 @@ static void NAME(add_groups)(Totals *t, int dtype, const char *data, size_t coun
 #undef WIDEN_HIGH
 #undef LOAD_U16
 #undef LOAD_F16
+#undef ROTATE
+#undef COUNT_ZEROS

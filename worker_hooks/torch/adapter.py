@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..framework import Place
+from .. import kernels
+from ..framework import Layout, Place
 from ..patches import Patches
 from ..recorder import Recorder
 from . import private
@@ -18,7 +19,7 @@ from .names import Names
 from .operators import Operators
 from .optimizers import Optimizers
 from .parameters import Parameters
-from .reader import TorchReader
+from .reader import PLAIN_TYPES, TorchReader, dtype_name
 from .training import Training
 
 
@@ -37,6 +38,7 @@ class Adapter:
         self._training = Training(recorder, names, parameters, optimizers, collectives)
         modules = Modules(recorder, names, self._gradients, self._training, collectives)
         self.reader.journal_placements(recorder.journal.row)
+        self._write_natively(recorder)
         self.reader.is_in_flight = collectives.is_in_flight
         patches.on_undo(self._gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)
@@ -46,6 +48,17 @@ class Adapter:
             mode = Operators(recorder, modules, collectives)
             private.push_mode_at_bottom(mode)
             patches.on_undo(lambda: private.remove_mode(mode))
+
+    def _write_natively(self, recorder: Recorder) -> None:
+        journal, exchange = recorder.journal, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if exchange is not None and not recorder.capture.crc32 and recorder.capture.task != "structure":
+            writers = kernels.bind_writers(
+                *(exchange, PLAIN_TYPES, private.has_function_modes),
+                *(journal.records, journal.next_seq, journal.ports, journal.layouts.aliases),
+                lambda tensor: journal.layouts[Layout(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
+                *(recorder.put_slowly, recorder.put_shared_slowly),
+            )
+            recorder.put, recorder.put_shared = writers or (recorder.put, recorder.put_shared)
 
     def finish(self) -> None:
         self._training.finish()

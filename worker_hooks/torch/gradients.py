@@ -5,39 +5,38 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..recorder import BACKWARD, Call, Recorder
+from ..recorder import BACKWARD, Call, Recorder, Use
 from ..values import Found
 from . import private
-
-# The call that a gradient belongs to, its role and slot, and the shape to give it if that is not its own.
-Watcher = tuple[Call, str, str, torch.Size | None]
 
 
 class NodeHook:
     """One per autograd node, however many modules share its outputs, so that each gradient is read once."""
 
-    __slots__ = ("recorder", "step", "watchers")
+    __slots__ = ("recorder", "shapes", "step", "uses")
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.step = recorder.clock.step
-        self.watchers: dict[int, list[Watcher]] = {}
+        # By output, in backward's own order: consumers, and then producers from the outside in.
+        self.uses: dict[int, list[Use]] = {}
+        # The shapes of views that an output stands for.
+        self.shapes: dict[int, torch.Size] | None = None
 
     @private.never_compiled
     def __call__(self, gradients: tuple[Any, ...]) -> None:
-        for index, watchers in self.watchers.items():
-            _record(self.recorder, watchers, gradients[index])
+        for index, uses in self.uses.items():
+            _record(self.recorder, uses, gradients[index], self.shapes and self.shapes.get(index))
 
 
-def _record(recorder: Recorder, watchers: list[Watcher], gradient: Any) -> None:
+def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None) -> None:
     if gradient is None or not recorder.is_active:
         return
     try:
-        reading = recorder.read(gradient)
-        # Reversed, the order is backward's own: consumers, and then producers from the outside in.
-        for call, role, slot, shape in reversed(watchers):
-            shaped = reading if shape is None else (reading[0]._replace(shape=tuple(shape)), reading[1])
-            recorder.record(call, role, slot, gradient, shaped)
+        if shape:
+            with private.unobserved():
+                gradient = gradient.reshape(shape)
+        recorder.put_shared(uses, gradient)
     except Exception as error:
         recorder.fail("gradients", error)
 
@@ -53,7 +52,7 @@ class Gradients:
         self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None:
         """`first_node` is the autograd sequence number from which nodes were made by this call itself."""
-        call = Call(call.seq, call.site, BACKWARD, call.microbatch, call.stack)
+        call = tuple.__new__(Call, (call.seq, call.site, BACKWARD, call.microbatch, call.stack))
         for slot, tensor in found:
             if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
                 continue
@@ -66,28 +65,30 @@ class Gradients:
             except RuntimeError:  # a view that autograd refuses to rebase, and that the job may never use
                 continue
             if node is not None:
-                self._watch_node(node, tensor.output_nr, (call, role, slot, shape))
+                self._watch_node(node, tensor.output_nr, (call, role, slot), shape)
             elif (with_parameters or not isinstance(tensor, nn.Parameter)) and not private.is_functorch_wrapper(tensor):
-                self._watch_leaf(tensor, (call, role, slot, None))
+                self._watch_leaf(tensor, (call, role, slot))
 
-    def _watch_node(self, node: Any, index: int, watcher: Watcher) -> None:
+    def _watch_node(self, node: Any, index: int, use: Use, shape: torch.Size | None) -> None:
         recorder, metadata = self._recorder, node.metadata
         hook = metadata.get("probe")
         if hook is None or hook.recorder is not recorder:
             hook = metadata["probe"] = NodeHook(recorder)
             node.register_prehook(hook)
         elif hook.step != recorder.clock.step:
-            hook.step, hook.watchers = recorder.clock.step, {}
-        hook.watchers.setdefault(index, []).append(watcher)
+            hook.step, hook.uses = recorder.clock.step, {}
+        hook.uses[index] = [use, *hook.uses.get(index, ())]
+        if shape is not None:
+            hook.shapes = {index: shape} | (hook.shapes or {})
 
-    def _watch_leaf(self, tensor: torch.Tensor, watcher: Watcher) -> None:
+    def _watch_leaf(self, tensor: torch.Tensor, use: Use) -> None:
         """A leaf outlives its graph, so its hook runs once."""
 
         @private.never_compiled
         def hook(gradient: Any) -> None:
             if self._leaf_handles.pop(handle.id, None) is not None:
                 handle.remove()
-                _record(self._recorder, [watcher], gradient)
+                _record(self._recorder, [use], gradient)
 
         handle = tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
         self._leaf_handles[handle.id] = handle

@@ -20,6 +20,10 @@ from .gradients import Gradients
 from .names import Named, Names
 from .training import Training
 
+# Whether a side of a call was finite, and its tensors if an overflow may have to be saved.
+Recorded = tuple[bool, list[Written]]
+_FINITE: Recorded = (True, [])
+
 
 class Entered(NamedTuple):
     named: Named
@@ -27,7 +31,7 @@ class Entered(NamedTuple):
     outer_call: Call | None
     outer_module: Call | None
     # None if the call is followed but not recorded.
-    inputs: list[Written] | None
+    inputs: Recorded | None
     first_node: int
 
 
@@ -105,7 +109,7 @@ class Modules:
                     call = Call(outer.seq if outer else -1, site, phase, microbatch, 0)
             else:
                 call = Call(-1, site, phase, microbatch, 0)
-            entered = Entered(named, call, thread.call, outer, inputs, private.sequence_number())
+            entered = tuple.__new__(Entered, (named, call, thread.call, outer, inputs, private.sequence_number()))
         except Exception as error:
             recorder.fail("module inputs", error)
             return None
@@ -126,30 +130,33 @@ class Modules:
             if error is not None:
                 recorder.note_raised(error, call)
             elif entered.inputs is not None and recorder.is_active:
-                outputs = self._record(call, "output", recorder.walker.value(output)[0], entered.first_node)
-                for written in outputs:
-                    if not is_finite(written.reading[1]):
-                        self._after_non_finite(entered, outputs)
-                        break
+                is_all_finite, outputs = self._record(
+                    call, "output", recorder.walker.value(output)[0], entered.first_node
+                )
+                if not is_all_finite:
+                    self._after_non_finite(entered, entered.inputs, outputs)
         except Exception as failure:
             recorder.fail("module outputs", failure)
 
-    def _record(self, call: Call, role: str, found: Found, first_node: int | None) -> list[Written]:
+    def _record(self, call: Call, role: str, found: Found, first_node: int | None) -> Recorded:
         recorder, is_input = self._recorder, first_node is None
         if not (recorder.wants_inputs if is_input else recorder.wants_outputs):
-            return []
+            return _FINITE
         if recorder.wants_backward and torch.is_grad_enabled():
             self._gradients.watch(call, "grad_input" if is_input else "grad_output", found, first_node)
         if not recorder.wants_forward:
-            return []
+            return _FINITE
         if recorder.communication.pending:
             found = self._collectives.postpone_unfinished(call, role, found)
-        return [recorder.record(call, role, slot, tensor) for slot, tensor in found]
+        if not recorder.keeper.wants_births:
+            return _FINITE if recorder.record_all(call, role, found) else (False, [])
+        written = [recorder.record(call, role, slot, tensor) for slot, tensor in found]
+        return all(is_finite(each.reading[1]) for each in written), written
 
-    def _after_non_finite(self, entered: Entered, outputs: list[Written]) -> None:
-        recorder, inputs = self._recorder, entered.inputs or []
+    def _after_non_finite(self, entered: Entered, recorded: Recorded, outputs: list[Written]) -> None:
+        recorder, (were_finite, inputs) = self._recorder, recorded
         module = entered.named.module()
-        if module is not None and all(is_finite(written.reading[1]) for written in inputs):
+        if module is not None and were_finite:
             # The job may not live to its next update, so look now whether the weights are to blame.
             for attribute, role in (("_parameters", "weight"), ("_buffers", "buffer")):
                 for site, tensor in self._names.own_tensors(entered.named, attribute):

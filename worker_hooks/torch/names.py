@@ -1,5 +1,6 @@
 """Finds the models of a process, and names their modules and parameters. It keeps none of them alive."""
 
+import gc
 import inspect
 import weakref
 from collections import Counter
@@ -70,6 +71,7 @@ class Names:
         self.models: list[Named] = []
         self.data_parallel_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.has_hidden_calls = False
+        self._has_looked_for_optimizers = False
         self._recorder = recorder
         self._journalled: set[str] = set()
         self._searches: Counter[bool] = Counter()
@@ -94,7 +96,7 @@ class Names:
 
     def meet_owners(self, parameter_ids: set[int]) -> None:
         """Name the models that hold these parameters, though none of their modules was called."""
-        everything = self._search(for_model=True)
+        everything = self._search() if self._may_search(True) else []
         for module in everything:
             owns = any(id(parameter) in parameter_ids for parameter in vars(module).get("_parameters", {}).values())
             if owns and id(module) not in self.known:
@@ -102,7 +104,8 @@ class Names:
                 self._add_model(_outermost(module, everything))
 
     def look_for_optimizers(self) -> None:
-        self._search(for_model=True)
+        if not self._has_looked_for_optimizers:
+            self._search()
         self._expect_optimizers()
 
     def parameters(self, model: Named | None = None) -> Iterator[tuple[Site, Any]]:
@@ -121,8 +124,8 @@ class Names:
     def _tensors(self, attribute: str, members: list[Named]) -> Iterator[tuple[Site, Any]]:
         seen = set()
         for member in members:
-            module = member.module()
-            for key, tensor in list(getattr(module, attribute).items()) if module is not None else ():
+            held = getattr(member.module(), attribute, None)
+            for key, tensor in list(held.items()) if held else ():
                 if tensor is not None and id(tensor) not in seen:
                     seen.add(id(tensor))
                     site = member.parameter_sites.get(key)
@@ -131,10 +134,12 @@ class Names:
                         site = member.parameter_sites[key] = self._recorder.site("parameter", f"{name}.{key}", name)
                     yield site, tensor
 
-    def _search(self, *, for_model: bool) -> list[nn.Module]:
+    def _may_search(self, for_model: bool) -> bool:
         self._searches[for_model] += 1
-        if self._searches[for_model] > (MAX_SEARCHES_FOR_MODELS if for_model else MAX_SEARCHES_FOR_OTHERS):
-            return []
+        return self._searches[for_model] <= (MAX_SEARCHES_FOR_MODELS if for_model else MAX_SEARCHES_FOR_OTHERS)
+
+    def _search(self) -> list[nn.Module]:
+        self._has_looked_for_optimizers = True
         found = live_instances(nn.Module, torch.optim.Optimizer)
         # A mere stand-in, such as Accelerate's, has no groups. One that a real optimizer holds (ZeRO) is part of that.
         real = [each for each in found if isinstance(each, torch.optim.Optimizer) and "param_groups" in vars(each)]
@@ -156,6 +161,8 @@ class Names:
             self._stepped.add(optimizer)
             self._watch(optimizer)
             ids = _parameter_ids(optimizer)
+            if any(each.requires_grad and id(each) not in ids for _, each in self.parameters()):
+                self.look_for_optimizers()
             for other in list(self._optimizers):
                 if other not in self._stepped and _parameter_ids(other) <= ids:
                     self._recorder.clock.forget(id(other))
@@ -166,7 +173,9 @@ class Names:
             weakref.finalize(optimizer, _forget, weakref.ref(self._recorder), id(optimizer)).atexit = False
 
     def _outermost_holder(self, module: nn.Module, has_parameters: bool) -> nn.Module:
-        return _outermost(module, self._search(for_model=has_parameters))
+        if not self._may_search(has_parameters) or not _may_have_holder(module):
+            return module
+        return _outermost(module, self._search())
 
     def _add_model(self, root: nn.Module) -> None:
         if (known := self.known.get(id(_unwrap(root)))) is not None:
@@ -230,6 +239,15 @@ def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
 def _forget(recorder: "weakref.ref[Recorder]", optimizer_id: int) -> None:
     if (alive := recorder()) is not None:
         alive.clock.forget(optimizer_id)
+
+
+def _may_have_holder(module: nn.Module) -> bool:
+    """Whether some dict looks like another module's `_modules`. It costs a quarter of a search."""
+    return any(
+        all(child is None or issubclass(type(child), nn.Module) for child in list(dict.values(referrer)))
+        for referrer in gc.get_referrers(module)
+        if issubclass(type(referrer), dict)
+    )
 
 
 def _outermost(module: nn.Module, everything: list[nn.Module]) -> nn.Module:

@@ -1,5 +1,6 @@
 """Level `op`: a dispatch mode that records every operator, and passes it on unchanged."""
 
+import json
 import sys
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from .collectives import Collectives, current_phase
 from .modules import Modules
 
 MAX_REMEMBERED = 1_000_000
+MAX_TEXTS = 20_000
+_SLOTS = [str(index) for index in range(64)]
+_Tensor = torch.Tensor
 
 _UNRECORDED_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "profiler", "prim")
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_")
@@ -30,27 +34,31 @@ _WORKSPACES = {
 
 
 class Operator(NamedTuple):
+    function: Any
     name: str
-    is_recorded: bool
-    is_view: bool
-    allocates: bool
+    is_recorded: bool = True
+    is_view: bool = False
+    allocates: bool = False
     # By position and by name.
-    mutated: frozenset[str]
-    overwritten: frozenset[str]
-    workspace: tuple[str, str] | None
+    mutated: frozenset[str] = frozenset()
+    overwritten: frozenset[str] = frozenset()
+    workspace: tuple[str, str] | None = None
+    # It only reads its inputs and fills its outputs.
+    is_ordinary: bool = False
+    # Its tensors are all positional arguments of their own.
+    is_flat: bool = False
 
 
-class Origin(NamedTuple):
-    """The forward operator that made an autograd node."""
-
-    module: Call | None
-    call: Call
+# The forward operator that made an autograd node: its module, microbatch, stack and call.
+Origin = tuple[str | None, int, int, int]
+# A call, its inputs if an overflow may have to be saved, and the arguments that it writes to.
+Begun = tuple[Operator, Call, list[Written], Found]
 
 
 def _describe(function: Any) -> Operator:
     schema = getattr(function, "_schema", None)
     if schema is None or not isinstance(function, torch._ops.OpOverload):  # a higher-order operator
-        return Operator(f"higher_order.{function.name()}", True, False, False, frozenset(), frozenset(), None)
+        return Operator(function, f"higher_order.{function.name()}")
     namespace, _, name = schema.name.partition("::")
     mutated, overwritten = set(), set()
     for index, argument in enumerate(schema.arguments):
@@ -59,7 +67,9 @@ def _describe(function: Any) -> Operator:
             if argument.is_out or (index == 0 and name in _OVERWRITING):
                 overwritten |= {str(index), argument.name}
     is_view = function.is_view or name in ("_unsafe_view", "_reshape_alias")
+    kinds = [(str(argument.type), argument.kwarg_only) for argument in schema.arguments]
     return Operator(
+        function,
         f"{namespace}.{name}",
         namespace not in _UNRECORDED_NAMESPACES,
         is_view,
@@ -67,6 +77,9 @@ def _describe(function: Any) -> Operator:
         frozenset(mutated),
         frozenset(overwritten),
         _WORKSPACES.get(name),
+        not (mutated or name in _ALLOCATING or name in _WORKSPACES),
+        namespace == "aten"
+        and not any("Storage" in kind or ("Tensor" in kind and (named or "List" in kind)) for kind, named in kinds),
     )
 
 
@@ -76,7 +89,8 @@ class Operators(private.TorchDispatchMode):
     def __init__(self, recorder: Recorder, modules: Modules, collectives: Collectives) -> None:
         super().__init__()
         self._recorder, self._modules, self._collectives = recorder, modules, collectives
-        self._operators: dict[Any, Operator] = {}
+        self._operators: dict[int, Operator] = {}
+        self._texts: dict[tuple[str, str | None, str | None], str] = {}
         self._origins: dict[int, Origin] = {}
         self._earlier_origins: dict[int, Origin] = {}
         self._uninitialised: set[int] = set()
@@ -121,78 +135,121 @@ class Operators(private.TorchDispatchMode):
                 recorder.fail("operator outputs", error)
         return output
 
-    def _before(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Operator, Call, list[Written], Found] | None:
+    def _before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
         recorder = self._recorder
-        operator = self._operators.get(func) or self._operators.setdefault(func, _describe(func))
+        # By id, since an operator's hash is a call into Python. `Operator` keeps it alive.
+        operator = self._operators.get(id(func)) or self._operators.setdefault(id(func), _describe(func))
         if not operator.is_recorded or private.is_being_traced():
             return None
         begun = self._begin(operator, args, kwargs)
         if begun is None:
             return None
         call, found = begun
+        if not operator.is_ordinary or self._needs_care():
+            return self._record_inputs(operator, call, found)
+        if recorder.wants_inputs:
+            recorder.record_all(call, "input", found)
+        return operator, call, [], []
+
+    def _needs_care(self) -> bool:
+        return bool(self._uninitialised or self._recorder.communication.pending or self._recorder.keeper.wants_births)
+
+    def _record_inputs(self, operator: Operator, call: Call, found: Found) -> Begun:
         inputs, mutated = [], []
         for slot, tensor in found:
-            argument = slot.partition(".")[0] if operator.mutated else ""
+            argument = slot.partition(".")[0]
             if argument in operator.mutated:
                 mutated.append((slot, tensor))
-            if recorder.wants_inputs:
+            if self._recorder.wants_inputs:
                 role = "overwritten" if argument in operator.overwritten else "input"
                 written = self._record(operator, call, role, slot, tensor)
-                if role == "input":
-                    inputs.append(written)
-        if recorder.keeper.wants_births and mutated:
-            inputs = [self._snapshot(each) if any(each.tensor is t for _, t in mutated) else each for each in inputs]
+                if written and role == "input":
+                    inputs.append(self._snapshot(written) if argument in operator.mutated else written)
         return operator, call, inputs, mutated
 
     def _begin(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Found] | None:
         recorder = self._recorder
         phase, inside = current_phase(recorder), recorder.thread.module
-        node = private.current_node() if phase == BACKWARD else None
-        origin = None
+        if phase == BACKWARD:
+            return self._begin_in_backward(operator, args, kwargs)
+        if not recorder.in_scope:
+            return None
+        site = recorder.site("op", operator.name, inside.site.name if inside else None)
+        microbatch = inside.microbatch if inside else recorder.microbatch
+        stack = self._modules.stack(sys._getframe(3))
+        if site.is_selected and (recorder.wants_forward or phase > BACKWARD):
+            found, arguments = self._arguments(operator, args, kwargs, None)
+            call = recorder.begin(site, phase, microbatch, stack, arguments)
+        else:
+            call, found = Call(-1, site, phase, microbatch, stack), []
+        # Autograd has made this operator's node already. Later operators that make none see the same number.
+        number = private.sequence_number() - 1
+        if number not in self._origins and len(self._origins) < MAX_REMEMBERED:
+            self._origins[number] = (inside.site.name if inside else None, call.microbatch, stack, call.seq)
+        return None if call.seq < 0 else (call, found)
+
+    def _begin_in_backward(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, Found] | None:
+        recorder, node, origin = self._recorder, private.current_node(), None
         if node is not None:
             number = node._sequence_nr()
             origin = self._origins.get(number) or self._earlier_origins.get(number)
-            inside = origin.module if origin else None
-        site = recorder.site("op", operator.name, inside.site.name if inside else None)
-        if phase == BACKWARD:
-            is_in_scope = recorder.capture.scope is None or origin is not None
-            if not (site.is_selected and recorder.wants_backward and is_in_scope):
-                return None
-            found, arguments = recorder.walker.arguments(args, kwargs)
-            arguments = f'{arguments[:-1]},"node":"{_node_name(node)}"}}'
-            if origin is None:
-                stack = recorder.stacks.number(sys._getframe(3))
-                return recorder.begin(site, phase, recorder.microbatch, stack, arguments), found
-            forward = origin.call
-            return recorder.begin(site, phase, forward.microbatch, forward.stack, arguments, forward.seq), found
-        if not recorder.in_scope:
+        if not recorder.wants_backward or (origin is None and recorder.capture.scope):
             return None
-        microbatch = inside.microbatch if inside else recorder.microbatch
-        stack = self._modules.stack(sys._getframe(3))
-        call, found = Call(-1, site, phase, microbatch, stack), []
-        if site.is_selected and (recorder.wants_forward or phase > BACKWARD):
-            found, arguments = recorder.walker.arguments(args, kwargs)
-            call = recorder.begin(site, phase, microbatch, stack, arguments)
-        if len(self._origins) < MAX_REMEMBERED:
-            # Autograd has made this operator's node already. Later operators that make none see the same number.
-            self._origins.setdefault(private.sequence_number() - 1, Origin(inside, call))
-        return None if call.seq < 0 else (call, found)
+        module, microbatch, stack, forward_call = origin or (None, recorder.microbatch, self._backward_stack(), -1)
+        site = recorder.site("op", operator.name, module)
+        if not site.is_selected:
+            return None
+        found, arguments = self._arguments(operator, args, kwargs, type(node).__name__ if node is not None else "")
+        return recorder.begin(site, BACKWARD, microbatch, stack, arguments, forward_call), found
+
+    def _backward_stack(self) -> int:
+        call = self._recorder.thread.call
+        return call.stack if call else 0
+
+    def _arguments(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], node: str | None
+    ) -> tuple[Found, str]:
+        """Most calls repeat, and their `repr` finds the text much sooner than a walk makes it."""
+        key = None
+        if operator.is_flat and len(args) <= len(_SLOTS):
+            found, others = [], []
+            for slot, value in zip(_SLOTS, args, strict=False):
+                if isinstance(value, _Tensor):
+                    found.append((slot, value))
+                    value = ...
+                others.append(value)
+            key = (repr(others), repr(kwargs) if kwargs else None, node)
+            if text := self._texts.get(key):
+                return found, text
+        found, text = self._recorder.walker.arguments(args, kwargs)
+        text = text if node is None else f'{text[:-1]},"node":{json.dumps(node)}}}'
+        if key:
+            if len(self._texts) >= MAX_TEXTS:
+                self._texts.clear()
+            self._texts[key] = text
+        return found, text
 
     def _after(self, operator: Operator, call: Call, inputs: list[Written], mutated: Found, output: Any) -> None:
         recorder = self._recorder
+        if type(output) is _Tensor and operator.is_ordinary and not self._needs_care():
+            if recorder.wants_outputs:
+                recorder.put(call, "output", "", output)
+            return
         found = recorder.walker.value(output)[0]
-        returned = {id(tensor) for _, tensor in found}
-        found += [(slot, tensor) for slot, tensor in mutated if id(tensor) not in returned]
+        if mutated:
+            returned = {id(tensor) for _, tensor in found}
+            found += [(slot, tensor) for slot, tensor in mutated if id(tensor) not in returned]
         if operator.allocates:
             self._uninitialised.update(recorder.reader.storage_id(tensor) for _, tensor in found)
         if recorder.wants_outputs:
             outputs = [self._record(operator, call, "output", slot, tensor) for slot, tensor in found]
             if recorder.keeper.wants_births and not _only_fills(operator):
-                recorder.keeper.save_if_born(call, inputs, outputs)
+                recorder.keeper.save_if_born(call, inputs, list(filter(None, outputs)))
 
-    def _record(self, operator: Operator, call: Call, role: str, slot: str, tensor: Any) -> Written:
+    def _record(self, operator: Operator, call: Call, role: str, slot: str, tensor: Any) -> Written | None:
+        """Returns what was written only if an overflow may have to be saved."""
         recorder, reason = self._recorder, None
         if operator.workspace == (role, slot):
             reason = "workspace"
@@ -203,7 +260,13 @@ class Operators(private.TorchDispatchMode):
                 self._uninitialised.discard(storage)
         if reason is None and recorder.communication.pending and self._collectives.is_in_flight(tensor):
             reason = "its collective has not completed"
-        return recorder.record(call, role, slot, tensor, recorder.unread(tensor, reason) if reason else None)
+        if reason:
+            recorder.record(call, role, slot, tensor, recorder.unread(tensor, reason))
+        elif recorder.keeper.wants_births:
+            return recorder.record(call, role, slot, tensor)
+        else:
+            recorder.put(call, role, slot, tensor)
+        return None
 
     def _snapshot(self, written: Written) -> Written:
         unread = written.reading[0].unread
@@ -216,7 +279,3 @@ class Operators(private.TorchDispatchMode):
 
 def _only_fills(operator: Operator) -> bool:
     return any(word in operator.name for word in ("fill", "full", "scalar_tensor", "lift_fresh"))
-
-
-def _node_name(node: Any) -> str:
-    return "" if node is None else "".join(filter(str.isalnum, node.name().rpartition("::")[2]))

@@ -38,6 +38,8 @@ class Optimizers:
         self._searched_for: set[int] = set()
         self._numbers: dict[int, int] = {}
         self._recorded: set[int] = set()
+        # The models' parameters, during an update.
+        self._known: list[Parameter] = []
         recorder.step_listeners.append(self._recorded.clear)
 
     @property
@@ -135,31 +137,32 @@ class Optimizers:
             self._parameters.declare_replicas()
             if recorder.is_active and call.seq >= 0:
                 if not update.is_skipped:
-                    recorder.keeper.check_damage(self._parameters.record(call, "updated", update.parameters))
+                    self._parameters.record_results(call, update.parameters)
                     self._record_state(update)
                 self._recorded.update(id(parameter) for _, parameter in update.parameters)
                 if recorder.clock.is_last_update(id(update.optimizer)):
                     self._record_the_rest(call)
         except Exception as error:
             recorder.fail("the results of updates", error)
+        self._known = []
         try:
             recorder.clock.after_update(id(update.optimizer), skipped=update.is_skipped)
         except Exception as error:
             recorder.fail("the ends of steps", error)
 
     def _record_state(self, update: Update) -> None:
-        state, record = update.optimizer.state, self._recorder.record
+        call, put = update.call, self._recorder.put
+        # By id, since a tensor's hash is a call into Python.
+        state = {id(parameter): entries for parameter, entries in update.optimizer.state.items()}
         for site, parameter in update.parameters:
-            entries = state.get(parameter) if site.is_selected else None
+            entries = state.get(id(parameter)) if site.is_selected else None
             for key, value in entries.items() if isinstance(entries, dict) else ():
                 if key != "step" and isinstance(value, torch.Tensor):
-                    record(update.call, "state", str(key), value, None, site)
+                    put(call, "state", str(key), value, site)
 
     def _record_the_rest(self, call: Call) -> None:
         """Frozen parameters, the low-precision ones behind master weights, and buffers."""
-        rest = [
-            (site, parameter) for site, parameter in self._names.parameters() if id(parameter) not in self._recorded
-        ]
+        rest = [(site, parameter) for site, parameter in self._known if id(parameter) not in self._recorded]
         self._parameters.record(call, "parameter", rest)
         self._parameters.record_gradients(call, "model_grad", rest)
         self._parameters.record(call, "buffer", self._names.buffers())
@@ -182,9 +185,10 @@ class Optimizers:
 
     def _sites_by_id(self) -> dict[int, Site]:
         sites = {}
-        for site, parameter in self._names.parameters():
+        self._known = list(self._names.parameters())
+        for site, parameter in self._known:
             sites[id(parameter)] = site
-            if (master := getattr(parameter, "main_param", None)) is not None:
+            if (master := parameter.__dict__.get("main_param")) is not None:
                 sites.setdefault(id(master), self._recorder.site("parameter", f"{site.name}.main_param", site.module))
         return sites
 

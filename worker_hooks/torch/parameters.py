@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Call, Recorder, Site, Written
+from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Call, Recorder, Site
 from . import private
 from .names import Named, Names, wrapped
 
@@ -17,7 +17,7 @@ Parameter = tuple[Site, Any]
 
 def gradient_of(parameter: Any) -> Any:
     """Megatron accumulates into `main_grad`, and leaves `grad` empty or stale."""
-    main = getattr(parameter, "main_grad", None)
+    main = parameter.__dict__.get("main_grad")
     return main if main is not None else parameter.grad if parameter.is_leaf else None
 
 
@@ -57,13 +57,20 @@ class Parameters:
         while self._hooked:
             self._hooked.popitem()[1][1].remove()
 
-    def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> list[Written]:
-        record = self._recorder.record
-        return [record(call, role, "", tensor, None, site) for site, tensor in parameters if site.is_selected]
+    def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
+        """Returns whether all were finite."""
+        put = self._recorder.put
+        return False not in [put(call, role, "", tensor, site) for site, tensor in parameters if site.is_selected]
 
-    def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> list[Written]:
-        gradients = ((site, gradient_of(parameter)) for site, parameter in parameters)
-        return self.record(call, role, [(site, gradient) for site, gradient in gradients if gradient is not None])
+    def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
+        put = self._recorder.put
+        for site, parameter in parameters:
+            if site.is_selected and (gradient := gradient_of(parameter)) is not None:
+                put(call, role, "", gradient, site)
+
+    def record_results(self, call: Call, parameters: Iterable[Parameter]) -> None:
+        if not self.record(call, "updated", parameters):
+            self._recorder.keeper.save_batches()
 
     def record_update_by_hand(self) -> None:
         self.declare_replicas()
@@ -71,7 +78,7 @@ class Parameters:
             call = self._begin("update by hand", OPTIMIZER, kind="update")
             parameters = list(self._names.parameters())
             self.record_gradients(call, "grad", parameters)
-            self._recorder.keeper.check_damage(self.record(call, "updated", parameters))
+            self.record_results(call, parameters)
             self.record(call, "buffer", self._names.buffers())
 
     def declare_replicas(self) -> None:
@@ -104,6 +111,6 @@ def _after_accumulation(recorder: Recorder, site: Site, parameter: Any) -> None:
         return
     try:
         if (gradient := parameter.grad) is not None:
-            recorder.record(Call(-1, site, BACKWARD, recorder.microbatch, 0), "local_grad", "", gradient)
+            recorder.put(Call(-1, site, BACKWARD, recorder.microbatch, 0), "local_grad", "", gradient)
     except Exception as error:
         recorder.fail("gradients before their reduction", error)

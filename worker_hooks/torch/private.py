@@ -85,6 +85,8 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def is_being_traced() -> bool:
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     return any(torch._C._get_dispatch_mode(key) is not None for key in _FAKE_MODES)
 
 

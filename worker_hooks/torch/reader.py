@@ -20,7 +20,7 @@ MAX_CACHED = 20_000
 # A tensor that must be copied to be read is copied this many elements at a time.
 CHUNK_NUMEL = 1 << 22
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", torch.layout: "layout"}
 _data_address = private.data_address
@@ -40,7 +40,7 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    return tensor._local_tensor if type(tensor) not in _PLAIN and is_dtensor(tensor) else tensor
+    return tensor._local_tensor if type(tensor) not in PLAIN_TYPES and is_dtensor(tensor) else tensor
 
 
 def awaited_part(tensor: Any) -> torch.Tensor | None:
@@ -66,7 +66,7 @@ class TorchReader:
         self._placements = Placements(journal_row)
 
     def read(self, tensor: Any) -> Reading:
-        if type(tensor) in _PLAIN and not private.has_function_modes():
+        if type(tensor) in PLAIN_TYPES and not private.has_function_modes():
             try:
                 key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride())
                 layout, code, itemsize, extent = self._plans.get(key) or self._plan(key)

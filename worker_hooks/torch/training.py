@@ -32,7 +32,6 @@ class Training:
         self._gradient_version = 0
         self._weight_hash: int | None = None
         self._num_backwards = 0
-        self._checked_for_optimizers = False
         self._num_earlier_graphs = private.num_compiled_graphs()
         recorder.step_listeners.append(self._reset)
 
@@ -66,8 +65,7 @@ class Training:
         """A model is called, outside any other module."""
         self._optimizers.forget_failed_update()
         self._settle_gradients()
-        if self._clock.repeats_inference(named) and not self._checked_for_optimizers:
-            self._checked_for_optimizers = True
+        if self._clock.repeats_inference(named):
             self._names.look_for_optimizers()
         self._recorder.microbatch = self._clock.forward(named, with_gradients=torch.is_grad_enabled())
         self._parameters.before_forward(named)
@@ -79,6 +77,8 @@ class Training:
             self._warn_of_unseen_updates()
 
     def user_step(self) -> None:
+        if self._clock.has_gradients and not self._clock.has_optimizer:
+            self._names.look_for_optimizers()
         if self._clock.has_gradients and not self._clock.has_optimizer:
             self._parameters.record_update_by_hand()
             self._clock.after_update(None, skipped=False, may_end=False)
@@ -108,8 +108,8 @@ class Training:
             call = recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe(2)))
             for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)):
                 if site.is_selected and isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
-                    written = recorder.record(call, "loss" if is_training else "input", str(index), root)
-                    recorder.keeper.check_damage([written])
+                    if not recorder.put(call, "loss" if is_training else "input", str(index), root):
+                        recorder.keeper.save_batches()
                 elif site.is_selected and gradient is not None:
                     recorder.record(call, "input", str(index), gradient)
             return call
@@ -146,6 +146,8 @@ class Training:
         """End the step if its gradients have been applied by hand, or thrown away."""
         sentinel = self._sentinel
         if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_busy:
+            return
+        if next(self._names.parameters(), None) is None:  # the model is gone, and with it the answer
             return
         with private.without_torch_function():
             gradient = sentinel.grad
