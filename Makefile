@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEER_VENV ?= .venv-msprobe
 BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test lint wheel-check install FORCE
+.PHONY: demo test lint wheel-check bench accuracy install FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
@@ -20,6 +21,20 @@ lint: install
 
 wheel-check: install
 	$(BIN)/python tests/check_installs.py
+
+bench: install $(PEER_VENV)/installed
+	$(BIN)/python benchmarks/kernel.py
+	$(BIN)/python benchmarks/overhead.py --peer-python $(PEER_VENV)/bin/python $(BENCH_OPTIONS)
+	$(BIN)/python benchmarks/launching.py
+
+accuracy: install
+	$(BIN)/python benchmarks/accuracy.py
+
+$(PEER_VENV)/installed:
+	$(PYTHON) -m venv $(PEER_VENV)
+	$(PEER_VENV)/bin/pip install --quiet torch==2.13.0
+	$(PEER_VENV)/bin/pip install --quiet mindstudio-probe==26.2.0 'transformers>=5.27,<6'
+	touch $@
 
 install: $(VENV)/installed
 

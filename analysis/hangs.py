@@ -125,7 +125,11 @@ def long_wait(graph: WaitGraph) -> Suspect | None:
         threads = sorted(
             {name for number in cycle for name in (graph.ranks[number].stall or {}).get("other_threads", ())}
         )
-        why = f"the threads {words.some(threads)} could still make the calls" if threads else "the calls fit each other"
+        why = (
+            f"the threads {words.some(threads)} could still make the calls"
+            if threads
+            else "a device is waiting, or the calls fit each other"
+        )
         advice = "check those threads and the order of the calls" if threads else "check the network and the devices"
         headline = f"hang at step {lead.step}: {words.verb(culprits, 'has', 'have')} long been waiting in {lead.place}"
         message = words.lines(headline, *_wait_lines(waits), f"no deadlock is proven: {why}", f"try: {advice}")

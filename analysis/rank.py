@@ -198,6 +198,7 @@ class Rank:
         self.notes: list[Row] = []
         self.damage: list[str] = []
         self.is_exhausted = False
+        self._last_closed = -1
         self._counts: Counter[Group] = Counter()
         self._habits: set[tuple[Any, Any]] = set()
         self._last_call: Any = None
@@ -215,7 +216,9 @@ class Rank:
             if table in batch:
                 numbers, starts, counts = np.unique(batch[table]["step"].to_numpy(), True, False, True)
                 for number, start, count in zip(numbers.tolist(), starts.tolist(), counts.tolist(), strict=True):
-                    self._open(number).add(table, batch[table].slice(start, count))
+                    step = self._open(number) if number > self._last_closed else self.step(number)
+                    if step is not None:
+                        step.add(table, batch[table].slice(start, count))
         issued, completed = [], []
         ordered = [
             (row["seq"], table, row)
@@ -260,6 +263,7 @@ class Rank:
         return bool(self.damage) or any(_loses_operations(note) for note in self.notes)
 
     def _open(self, number: int) -> Step:
+        number = max(number, self._last_closed + 1)
         self.last_step = max(self.last_step, number)
         return self.open.get(number) or self.open.setdefault(number, Step(self, number))
 
@@ -271,6 +275,7 @@ class Rank:
             self._counts.update(each.group for each in step.operations.values() if each.row["group_seq"])
             step.counts_at_end = self._counts.copy()
             self.queue.append(step)
+        self._last_closed = max(self._last_closed, number)
         if ended_by not in ("exit", "cut"):
             self.last_step = max(self.last_step, number + 1)
 

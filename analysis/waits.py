@@ -35,9 +35,7 @@ class WaitGraph:
     def _find_stuck(self) -> dict[int, Wait]:
         """The largest set of ranks that each wait on one of the set, or on a rank that has ended."""
         candidates = {
-            number
-            for number in self.waits
-            if not self.ranks[number].has_lost_operations and not (self.ranks[number].stall or {}).get("other_threads")
+            number for number in self.waits if _can_do_nothing_else(self.ranks[number], self.waits[number], self.ended)
         }
         while True:
             frozen = candidates | self.ended
@@ -52,6 +50,14 @@ class WaitGraph:
 
     def first_waits(self) -> dict[int, Wait]:
         return {number: next((each for each in waits if each.needs), waits[0]) for number, waits in self.waits.items()}
+
+
+def _can_do_nothing_else(rank: Rank, waits: list[Wait], ended: set[int]) -> bool:
+    """Another thread, or a host whose device alone is waiting, may yet make a call. That can't bring a peer back."""
+    stall = rank.stall or {}
+    is_free = stall.get("other_threads") or stall.get("is_on_device")
+    is_in_vain = any(wait.needs and wait.needs <= ended for wait in waits)
+    return not rank.has_lost_operations and (not is_free or is_in_vain)
 
 
 def ends_of(waits: dict[int, Wait], starts: set[int]) -> tuple[set[int], set[int]]:

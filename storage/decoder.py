@@ -12,6 +12,7 @@ from . import frames
 from .errors import DamagedFileError
 from .schema import PHASES, SKETCH_SIZE, TABLES, Batch
 
+MAX_COMMITS_KEPT = 64
 _PHASE_NAMES = pa.array(PHASES)
 _LAST_SEQ = np.iinfo(np.int64).max
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, pa.ArrowException)
@@ -36,6 +37,7 @@ class SegmentDecoder:
         self._records: list[bytes] = []
         self._commits: list[tuple[int, int]] = []
         self._open_step = 0
+        self._has_news = False
 
     def read(self, *, to_the_end: bool) -> Batch:
         """The rows committed since the last read. With `to_the_end`, also the rest, as part of the open step."""
@@ -44,7 +46,7 @@ class SegmentDecoder:
                 self._read_frames()
             if to_the_end:
                 self._commits.append((_LAST_SEQ, self._open_step))
-            return self._take_committed() if self._commits else {}
+            return self._take_committed() if self._commits and (self._has_news or to_the_end) else {}
         except _MALFORMED as error:
             self.damage = f"its rows are malformed ({type(error).__name__})"
             return {}
@@ -66,6 +68,7 @@ class SegmentDecoder:
                 self._rows[fields[0]].append(fields[1])
             elif kind == "commit":
                 seq, step, self._open_step = fields
+                self._has_news = True
                 self._commits.append((max(seq, self._commits[-1][0]) if self._commits else seq, step))
             elif kind == "begin":
                 self._open_step = fields[0]
@@ -76,7 +79,9 @@ class SegmentDecoder:
 
     def _take_committed(self) -> Batch:
         bounds, steps = np.array(self._commits, dtype=np.int64).T
-        self._commits = []
+        # A device's records may come after their commit, so the latest commits are kept.
+        del self._commits[:-MAX_COMMITS_KEPT]
+        self._has_news = False
         batch = {}
         for table, pending, dtype, convert in (
             ("records", self._records, frames.RECORD_DTYPE, self._record_columns),

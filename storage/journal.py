@@ -9,8 +9,9 @@ import json
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 from . import frames
 from .layout import RankFiles
@@ -53,6 +54,16 @@ class Dictionary(dict[Any, int]):
         return carried
 
 
+class LateRecords(Protocol):
+    """Records that a device is still computing."""
+
+    def send_off(self) -> list[Any]: ...
+
+    def collect(self, *, wait: bool = False) -> None: ...
+
+    def has_collected(self, sent: list[Any], /) -> bool: ...
+
+
 class Journal:
     """Any thread may append to `calls` and `records`. Rows wait in memory until `open` says where they go."""
 
@@ -66,6 +77,7 @@ class Journal:
         self.layouts = Dictionary("layout", self._entries, volatile=True)
         self.arguments = Dictionary("arguments", self._entries, volatile=True)
         self.files: RankFiles | None = None
+        self.late: LateRecords | None = None
         self.segment = 0
         self.write_error: str | None = None
         self.uncommitted_bytes = 0
@@ -76,7 +88,9 @@ class Journal:
         self._descriptor: int | None = None
         self._size = 0
         self._gap: dict[str, Any] | None = None
-        self._closed = False
+        self._closed = self._wants_roll = False
+        # Commits that wait for late records, each with what it waits for.
+        self._held: deque[tuple[Any, list[Any]]] = deque()
         # Reentrant, since a signal handler or a finaliser may record while its thread is writing.
         self._lock = threading.RLock()
         self._writing = False
@@ -97,11 +111,22 @@ class Journal:
     def event(self, kind: str, **data: Any) -> int:
         return self.row("events", time_ns=time.time_ns(), kind=kind, data=json.dumps(data))
 
-    def commit(self, seq: int, step: int, next_step: int) -> None:
-        """Give `step` to the rows up to `seq`. Later ones count as `next_step` unless another commit follows."""
-        self._entries.append(("commit", seq, step, next_step))
+    def commit(self, seq: int, step: int, next_step: int, *, is_urgent: bool = False) -> None:
+        """Give `step` to the rows up to `seq`. Later ones count as `next_step` unless another commit follows.
+
+        An urgent commit does not wait for a device, which may be stuck.
+        """
+        with self._lock:
+            self._held.append((("commit", seq, step, next_step), self.late.send_off() if self.late else []))
+            self._release(is_urgent)
         self._open_step = next_step
         self.uncommitted_bytes = 0
+
+    def _release(self, is_urgent: bool) -> None:
+        if self.late:
+            self.late.collect()
+        while self._held and (is_urgent or not self.late or self.late.has_collected(self._held[0][1])):
+            self._entries.append(self._held.popleft()[0])
 
     def end_step(self, seq: int, step: int, **columns: Any) -> None:
         # This row names its step, since its `seq` may lie before a commit that has been made meanwhile.
@@ -115,17 +140,26 @@ class Journal:
             if self.files is None or self._closed or self._writing:
                 return
             self._writing = True
+            self._wants_roll |= (
+                may_roll and self._size + len(self.records) * frames.RECORD_DTYPE.itemsize >= SEGMENT_BYTES
+            )
             try:
+                self._release(False)
                 while self._write_frame() and max(len(self.records), len(self.calls)) >= MAX_ROWS_PER_FRAME:
                     pass
-                if may_roll and self._size >= SEGMENT_BYTES and not self._entries:
+                if self._wants_roll and self._size and not self._entries and not self._held:
                     self._roll()
             finally:
                 self._writing = False
 
-    def close(self) -> None:
+    def close(self, *, waits_for_device: bool = False) -> None:
         with self._lock:
-            self.commit(self.next_seq(), self._open_step, self._open_step)
+            if self.late:
+                sent = self.late.send_off()
+                self.late.collect(wait=waits_for_device)
+                if not self.late.has_collected(sent):
+                    self.event("gap", reason="the device had not finished its last records")
+            self.commit(self.next_seq(), self._open_step, self._open_step, is_urgent=True)
             self.flush()
             self._closed = True
             if self._descriptor is not None:
@@ -186,6 +220,7 @@ class Journal:
         self._carried = [definition for dictionary in dictionaries for definition in dictionary.carry_over()]
         self._descriptor, self._size, self._segment_step = None, 0, self._open_step
         self.segment += 1
+        self._wants_roll = False
 
 
 def _take(rows: list[Any], limit: int) -> list[Any]:

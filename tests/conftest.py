@@ -3,11 +3,14 @@ import itertools
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 import probe
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

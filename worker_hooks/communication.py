@@ -32,6 +32,8 @@ class Pending:
     issued_at: tuple[int, int, int] | None
     is_done: bool = False
     is_awaited: bool = False
+    # On a device, a wait only orders the stream. This tells whether the stream has got past it.
+    has_passed: Callable[[], bool] | None = None
     followers: list[Callable[[], object]] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -39,6 +41,7 @@ class Pending:
 class Communication:
     def __init__(self, recorder: "Recorder") -> None:
         self.pending: dict[int, Pending] = {}
+        self.enqueued: dict[int, Callable[[], bool]] = {}
         self.num_events = 0
         self.before_issue: Callable[[], None] = recorder.journal.flush
         self._recorder = recorder
@@ -96,13 +99,22 @@ class Communication:
                     if pending.is_recorded and error is None:
                         recorder.record_all(pending.call, "output", pending.outputs)
                     row = {"call": pending.call.seq, "peer": peer, "error": error}
-                    recorder.journal.row("completions", time_ns=time.time_ns(), **row)
+                    if pending.has_passed and error is None and peer is None:
+                        self.enqueued[pending.call.seq] = pending.has_passed
+                    else:
+                        recorder.journal.row("completions", time_ns=time.time_ns(), **row)
                     for follower in pending.followers if error is None else ():
                         follower()
             except Exception as failure:
                 recorder.fail("the results of collectives", failure)
             finally:
                 self.abandon(pending)
+                self.num_events += 1
+
+    def poll_devices(self) -> None:
+        for seq, has_passed in list(self.enqueued.items()):
+            if has_passed() and self.enqueued.pop(seq, None) is not None:
+                self._recorder.journal.row("completions", time_ns=time.time_ns(), call=seq)
                 self.num_events += 1
 
     def abandon(self, pending: Pending) -> None:

@@ -33,7 +33,11 @@ class Reader(Protocol):
 
     tensor_type: type
 
-    def read(self, tensor: Any) -> Reading: ...
+    def read(self, tensor: Any) -> Reading:
+        """The statistics of a tensor on a device may be a `Promise`."""
+
+    def read_now(self, tensor: Any) -> Reading:
+        """Waits for the device if it must."""
 
     def describe(self, tensor: Any, unread: str) -> Layout: ...
 

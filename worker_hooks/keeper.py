@@ -34,6 +34,11 @@ class Keeper:
         self._lock = threading.RLock()
         self.wants_births = capture.task == "overflow" and capture.max_overflows > 0
 
+    @property
+    def needs_values(self) -> bool:
+        """Whether something must be saved the moment that a value turns out non-finite."""
+        return self.wants_births or self._keeps_batches
+
     def to_array(self, tensor: Any) -> NDArray[Any]:
         return tensor.copy() if isinstance(tensor, np.ndarray) else self._recorder.reader.to_array(tensor)
 

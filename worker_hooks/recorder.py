@@ -1,6 +1,7 @@
 """Turns what an adapter sees into journal rows. It knows no framework."""
 
 import contextlib
+import functools
 import sys
 import threading
 import traceback
@@ -20,7 +21,7 @@ from .communication import Communication
 from .config import Capture
 from .framework import Layout, Reader, Reading
 from .keeper import Keeper
-from .kernels.statistics import UNREAD, is_finite
+from .kernels.statistics import UNREAD, Promise, is_finite
 from .stacks import Stacks
 from .steps import StepClock
 from .values import Found, Walker
@@ -144,7 +145,7 @@ class Recorder:
             return Layout(tensor.dtype.name, tensor.shape, "numpy", unread=unread), packed or UNREAD
         if self._reads_nothing:
             return self.unread(tensor, "task structure")
-        return self.reader.read(tensor)
+        return self.reader.read_now(tensor) if self.keeper.needs_values else self.reader.read(tensor)
 
     def unread(self, tensor: Any, reason: str) -> Reading:
         return self.reader.describe(tensor, reason), UNREAD
@@ -157,17 +158,24 @@ class Recorder:
         journal, site = self.journal, site or call.site
         seq = journal.next_seq()
         flags = checksum = 0
-        storage = 0 if is_finite(packed) or layout.device == "numpy" else self.reader.storage_id(tensor)
+        may_be_bad = isinstance(packed, Promise) or not is_finite(packed)
+        storage = self.reader.storage_id(tensor) if may_be_bad and layout.device != "numpy" else 0
         if self.capture.crc32 and not layout.unread:
             flags, checksum = frames.FLAG_CRC32, zlib.crc32(self.keeper.to_array(tensor).tobytes())
         port, layout_number = journal.ports[role, slot], journal.layouts[layout]
         head = _pack_head(
             seq, call.seq, site.number, port, layout_number, call.microbatch, call.phase, flags, checksum, storage
         )
-        journal.records.append(head + packed)
+        if isinstance(packed, Promise):
+            packed.then(functools.partial(self._append_late, head))
+        else:
+            journal.records.append(head + packed)
         if site.is_saved and not layout.unread:
             self.keeper.save(seq, tensor)
         return Written(seq, tensor, reading)
+
+    def _append_late(self, head: bytes, packed: bytes) -> None:
+        self.journal.records.append((head[:-8] + bytes(8) if is_finite(packed) else head) + packed)  # no storage id
 
     def put_slowly(self, call: Call, role: str, slot: str, tensor: Any, site: Site | None = None, /) -> bool:
         return is_finite(self.record(call, role, slot, tensor, None, site).reading[1])

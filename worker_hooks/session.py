@@ -11,7 +11,6 @@ from importlib import metadata
 from pathlib import Path
 
 from probe.storage import manifest
-from probe.storage.errors import ProbeError
 from probe.storage.layout import DEFAULT_WORLD, RankFiles
 from probe.storage.manifest import Ending, RankManifest, State
 
@@ -107,7 +106,7 @@ class Session:
                 self._ending = Ending.model_validate({"state": state, "time_ns": time.time_ns(), **details})
                 try:
                     self._finish_files(self._ending)
-                except (OSError, ProbeError) as error:
+                except Exception as error:
                     say(f"the run in {self._root} is incomplete: {error}")
             return self._ending
 
@@ -118,13 +117,14 @@ class Session:
             recorder.keeper.save_batches()
         if ending.state in ("stopped", "interrupted"):
             self._stalls.report("last_position")
+        recorder.communication.poll_devices()
         recorder.is_on = recorder.is_active = False
         recorder.step_listeners.clear()
         unmatched = {option: sorted(patterns.unmatched) for option, patterns in recorder.patterns.items()}
         if any(unmatched.values()):
             journal.event("unmatched", patterns=unmatched)
         recorder.clock.close()
-        journal.close()
+        journal.close(waits_for_device=ending.state == "returned")
         if self._files is not None and self._manifest is not None:
             self._manifest.ending, self._manifest.num_segments = ending, journal.segment
             self._manifest.unwritten = journal.write_error

@@ -29,6 +29,7 @@ class StallWatch:
 
     def check(self) -> None:
         recorder, now = self._recorder, time.monotonic()
+        recorder.communication.poll_devices()
         progress = (recorder.clock.step, recorder.communication.num_events)
         if progress != self._progress:
             self._progress, self._progress_at, self._moved_at = progress, now, now
@@ -42,6 +43,7 @@ class StallWatch:
         if position != self._position:
             self._position, self._moved_at = position, now
         quiet_s, calls = now - self._progress_at, [pending.call.seq for pending in recorder.communication.blocked()]
+        calls += list(recorder.communication.enqueued)[:1]
         if self._is_due(quiet_s, now - self._moved_at, calls):
             self._reported = (quiet_s, calls)
             self.report()
@@ -52,13 +54,15 @@ class StallWatch:
     def report(self, kind: str = "stall") -> None:
         recorder, now = self._recorder, time.monotonic()
         blocked = recorder.communication.blocked()
+        on_device = list(recorder.communication.enqueued)[:1]
         walked = stacks.walk(sys._current_frames().get(self._training_thread))
         frames, source = recorder.stacks.describe((each, each.f_lineno) for each in walked)
         recorder.journal.event(
             kind,
             quiet_s=round(now - self._progress_at, 2),
             still_s=round(now - self._moved_at, 2),
-            blocked_in=[pending.call.seq for pending in blocked],
+            blocked_in=[pending.call.seq for pending in blocked] or on_device,
+            is_on_device=bool(on_device and not blocked),
             other_threads=self._other_threads({pending.thread for pending in blocked}),
             source=source,
             frames=frames,

@@ -111,7 +111,7 @@ class StepClock:
     def commit_so_far(self) -> None:
         """Let readers see the open step. Its end can then no longer be placed before this moment."""
         if not self._inference_ends:
-            self._journal.commit(self._journal.next_seq(), self.step, self.step)
+            self._journal.commit(self._journal.next_seq(), self.step, self.step, is_urgent=True)
 
     def settle(self) -> None:
         """Take the passes that may be inference steps as such, for lack of time to find out."""

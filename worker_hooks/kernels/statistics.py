@@ -3,7 +3,8 @@
 import math
 import struct
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 from probe.storage.schema import SKETCH_SIZE
@@ -37,6 +38,33 @@ class Statistics(NamedTuple):
 
 
 UNREAD = Statistics().pack()
+
+
+class Promise(bytes):
+    """Stands in for statistics that a device is still computing. Until then it reads as finite."""
+
+    _result: bytes | None
+    _takers: list[Callable[[bytes], object]]
+    _lock = threading.RLock()
+
+    def __new__(cls) -> Self:
+        promise = super().__new__(cls, UNREAD)
+        promise._result, promise._takers = None, []
+        return promise
+
+    @property
+    def result(self) -> bytes | None:
+        return self._result
+
+    def then(self, take: Callable[[bytes], object]) -> None:
+        with self._lock:
+            take(self._result) if self._result is not None else self._takers.append(take)
+
+    def keep(self, result: bytes) -> None:
+        with self._lock:
+            self._result = result
+            for take in self._takers:
+                take(result)
 
 
 def is_finite(packed: bytes) -> bool:

@@ -33,12 +33,14 @@ class Adapter:
     def install(self, recorder: Recorder) -> None:
         patches, self._recorder = self._patches, recorder
         names, collectives = Names(recorder), Collectives(recorder)
-        self._gradients, parameters = Gradients(recorder), Parameters(recorder, names)
+        self._gradients, parameters = Gradients(recorder), Parameters(recorder, names, self.reader.devices)
         optimizers = Optimizers(recorder, names, parameters)
         self._training = Training(recorder, names, parameters, optimizers, collectives)
         modules = Modules(recorder, names, self._gradients, self._training, collectives)
         self.reader.journal_placements(recorder.journal.row)
-        self._write_natively(recorder)
+        recorder.journal.late = self.reader.devices
+        if self.reader.reads_cpu_in_place:
+            self._write_natively(recorder)
         self.reader.is_in_flight = collectives.is_in_flight
         patches.on_undo(self._gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)

@@ -19,7 +19,7 @@ from ..communication import Pending, describe_error
 from ..patches import Patches
 from ..recorder import BACKWARD, RECOMPUTE, Call, Recorder
 from ..values import Found
-from . import private
+from . import device, private
 from .reader import awaited_part, dtype_name
 
 _OPS = {
@@ -50,6 +50,7 @@ class Issued:
         self.work: Any = None
         self.future: Any = None
         self.has_callback = False
+        self.device = torch.device("cpu")
 
 
 def current_phase(recorder: Recorder) -> int:
@@ -168,6 +169,7 @@ class Collectives:
         issued = self._issued[pending.call.seq] = Issued(
             pending, members, storages, op == "recv" and "src" not in given
         )
+        issued.device = next((tensor.device for tensor in inputs + outputs), issued.device)
         return issued
 
     def _expect_wait_after_backward(self, pending: Pending) -> None:
@@ -195,7 +197,7 @@ class Collectives:
         except RuntimeError:  # gloo's send, recv and reduce_scatter have none
             return
         # A device's future is done once the work is enqueued, and reading then would make the host wait.
-        if all(tensor.is_cpu for _, tensor in issued.pending.outputs):
+        if issued.device.type not in device.STREAMED:
             issued.has_callback = True
             issued.future.add_done_callback(functools.partial(self._on_done, issued.pending.call.seq))
 
@@ -220,6 +222,11 @@ class Collectives:
                 peer = issued.members[work._source_rank()]
             except (RuntimeError, IndexError) as failure:
                 self._recorder.fail("the senders of receives from any source", failure)
+        try:
+            if issued.device.type in device.STREAMED and error is None and not issued.pending.is_done:
+                issued.pending.has_passed = device.enqueued_so_far(issued.device).query
+        except RuntimeError as failure:
+            self._recorder.fail("the completion of collectives on the device", failure)
         self._communication.complete(issued.pending, error=error, peer=peer)
         self._forget(issued)
 

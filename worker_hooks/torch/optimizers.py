@@ -138,7 +138,8 @@ class Optimizers:
             if recorder.is_active and call.seq >= 0:
                 if not update.is_skipped:
                     self._parameters.record_results(call, update.parameters)
-                    self._record_state(update)
+                    with self._parameters.sharing_launches():
+                        self._record_state(update)
                 self._recorded.update(id(parameter) for _, parameter in update.parameters)
                 if recorder.clock.is_last_update(id(update.optimizer)):
                     self._record_the_rest(call)

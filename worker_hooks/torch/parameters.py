@@ -1,5 +1,6 @@
 """Records parameters, their gradients and the buffers, and which of them DDP keeps equal."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Call, Recorder, Site
 from . import private
+from .device import DeviceReader
 from .names import Named, Names, wrapped
 
 Parameter = tuple[Site, Any]
@@ -22,8 +24,10 @@ def gradient_of(parameter: Any) -> Any:
 
 
 class Parameters:
-    def __init__(self, recorder: Recorder, names: Names) -> None:
+    def __init__(self, recorder: Recorder, names: Names, devices: DeviceReader) -> None:
         self._recorder, self._names = recorder, names
+        # A value that is needed at once can't wait for a shared launch.
+        self.sharing_launches = contextlib.nullcontext if recorder.keeper.needs_values else devices.sharing_launches
         self._hooked: dict[Site, tuple[int, Any]] = {}
         self._introduced: weakref.WeakSet[Named] = weakref.WeakSet()
         self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -60,13 +64,15 @@ class Parameters:
     def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
         """Returns whether all were finite."""
         put = self._recorder.put
-        return False not in [put(call, role, "", tensor, site) for site, tensor in parameters if site.is_selected]
+        with self.sharing_launches():
+            return False not in [put(call, role, "", tensor, site) for site, tensor in parameters if site.is_selected]
 
     def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
         put = self._recorder.put
-        for site, parameter in parameters:
-            if site.is_selected and (gradient := gradient_of(parameter)) is not None:
-                put(call, role, "", gradient, site)
+        with self.sharing_launches():
+            for site, parameter in parameters:
+                if site.is_selected and (gradient := gradient_of(parameter)) is not None:
+                    put(call, role, "", gradient, site)
 
     def record_results(self, call: Call, parameters: Iterable[Parameter]) -> None:
         if not self.record(call, "updated", parameters):

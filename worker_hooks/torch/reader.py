@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from .. import kernels
 from ..framework import Layout, Reading
 from ..kernels import blocks, dtypes, measure
-from ..kernels.statistics import UNREAD, Statistics, combine
-from . import private
+from ..kernels.statistics import UNREAD, Promise, Statistics, combine
+from . import device, private
+from .device_kernels import Piece
 from .dtensor import Placements
 
 MAX_CACHED = 20_000
@@ -58,6 +59,8 @@ class TorchReader:
 
     def __init__(self) -> None:
         self._plans: dict[Any, tuple[Layout, int, int, int]] = {}
+        self.devices = device.DeviceReader()
+        self.reads_cpu_in_place = "cpu" not in device.STREAMED
         self._placements = Placements(lambda *_, **__: 0)
         self.is_in_flight: Callable[[torch.Tensor], bool] = lambda _: False
         kernels.share_loaded_threads()
@@ -72,6 +75,7 @@ class TorchReader:
                 layout, code, itemsize, extent = self._plans.get(key) or self._plan(key)
                 if (
                     tensor.is_cpu
+                    and self.reads_cpu_in_place
                     and not tensor.is_neg()
                     and (address := _data_address(tensor)) > (offset := tensor.storage_offset() * itemsize)
                     and offset + extent <= tensor.untyped_storage().nbytes()
@@ -84,6 +88,14 @@ class TorchReader:
                 return self._read_carefully(tensor)
             except _Unreadable as reason:
                 return self.describe(tensor, str(reason)), UNREAD
+
+    def read_now(self, tensor: Any) -> Reading:
+        layout, packed = self.read(tensor)
+        if isinstance(packed, Promise):
+            self.devices.send_off()
+            self.devices.collect(wait=True)
+            packed = packed.result or UNREAD
+        return layout, packed
 
     def _plan(self, key: tuple[torch.dtype, torch.Size, tuple[int, ...]]) -> tuple[Layout, int, int, int]:
         dtype, shape, strides = key
@@ -108,7 +120,11 @@ class TorchReader:
         placement = self._placements.of(tensor) if local is not tensor else None
         is_strided = local.layout == torch.strided and not local.is_nested
         positions = placement.blocks if placement and is_strided else None
-        packed = _measure_blocks(values, [blocks.whole(values.shape)] if positions is None else positions)
+        boxes = [blocks.whole(values.shape)] if positions is None else positions
+        if values.device.type in device.STREAMED and values.numel() and is_strided:
+            packed: bytes = self.devices.measure(list(_pieces(values, boxes)))
+        else:
+            packed = _measure_on_host(values, boxes)
         if local.layout in _SPARSE:
             num_zero = (local.numel() - values.numel()) * (2 if local.is_complex() else 1)
             zeros = Statistics(0.0, 0.0, 0.0, 0.0, num_zero=num_zero).pack()
@@ -206,17 +222,22 @@ def _extent(shape: torch.Size, strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
 
 
-def _measure_blocks(tensor: torch.Tensor, positions: list[blocks.Block]) -> bytes:
-    needs_copy = not tensor.is_cpu or tensor.is_neg() or tensor.is_conj()
-    if needs_copy:
-        positions = [piece for block in positions for piece in blocks.split(block, CHUNK_NUMEL)]
+def _pieces(tensor: torch.Tensor, boxes: list[blocks.Block]) -> Iterator[Piece]:
+    """A complex tensor is read as a real one with a last dim of 2."""
+    for box, first, strides in boxes:
+        part = tensor if len(boxes) == 1 else tensor[box]
+        if part.is_complex():
+            yield Piece(torch.view_as_real(part.resolve_conj()), 2 * first, (*(2 * stride for stride in strides), 1))
+        else:
+            yield Piece(part, first, strides)
+
+
+def _measure_on_host(tensor: torch.Tensor, boxes: list[blocks.Block]) -> bytes:
+    if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
+        boxes = [chunk for box in boxes for chunk in blocks.split(box, CHUNK_NUMEL)]
     parts = []
-    for block in positions:
-        piece = tensor if len(positions) == 1 else tensor[block.box]
-        piece = piece.resolve_conj().resolve_neg().cpu() if needs_copy else piece
-        first, strides = block.first_position, block.position_strides
-        if piece.is_complex():
-            piece, first, strides = torch.view_as_real(piece), 2 * first, (*(2 * stride for stride in strides), 1)
-        code = dtypes.CODES[dtype_name(piece.dtype)]
-        parts.append((measure(code, _data_address(piece), piece.shape, piece.stride(), first, strides), piece.numel()))
+    for part, first, strides in _pieces(tensor, boxes):
+        part = part.resolve_neg().cpu()
+        code = dtypes.CODES[dtype_name(part.dtype)]
+        parts.append((measure(code, _data_address(part), part.shape, part.stride(), first, strides), part.numel()))
     return parts[0][0] if len(parts) == 1 else combine(parts)

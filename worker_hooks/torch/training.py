@@ -166,12 +166,14 @@ class Training:
         """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
         parameters = [each for _, each in self._names.parameters() if each.requires_grad] or [self._sentinel]
         ends = (parameters[0], parameters[-1])
-        return sum(Statistics.unpack(self._recorder.reader.read(each)[1]).hash for each in ends)
+        if self._recorder.capture.task == "structure":
+            return sum(each._version for each in ends)
+        return sum(Statistics.unpack(self._recorder.reader.read_now(each)[1]).hash for each in ends)
 
     def _is_cleared(self, gradient: Any) -> bool:
-        if gradient is None:
-            return True
-        statistics = Statistics.unpack(self._recorder.reader.read(gradient)[1])
+        if gradient is None or self._recorder.capture.task == "structure":
+            return gradient is None
+        statistics = Statistics.unpack(self._recorder.reader.read_now(gradient)[1])
         return not (statistics.norm > 0 or statistics.num_nan or statistics.num_pos_inf or statistics.num_neg_inf)
 
     def _reset(self) -> None:
