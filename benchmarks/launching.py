@@ -73,9 +73,7 @@ def main():
     for name in ("attach", "probe run"):
         slower = statistics.median(run[name][1] / run["python"][1] for run in runs)
         extra_mb = statistics.median(run[name][2] - run["python"][2] for run in runs)
-        print(
-            f"{name}, level module, 400 steps of the deep model: {slower:.2f} times the wall time, {extra_mb:.0f} MB more"
-        )
+        print(f"{name}, 400 steps of the deep model: {slower:.2f} times the wall time, {extra_mb:.0f} MB more")
 
 
 if __name__ == "__main__":

@@ -61,8 +61,8 @@ def embedded(**options: Any) -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         try:
-            # Even without a dashboard, the API server queries cloud metadata addresses.
-            with mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None):
+            # Even without a dashboard, the API server queries cloud metadata addresses. Nothing needs the autoscaler.
+            with mock.patch.multiple(node.Node, start_api_server=_do_nothing, start_monitor=_do_nothing):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -75,6 +75,10 @@ def embedded(**options: Any) -> Iterator[None]:
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from probe.worker_hooks.communication import describe_error
 from probe.worker_hooks.recorder import say
 from probe.worker_hooks.session import Session
 
-from .coordinator import Line
 from .job import Job
+from .line import Line
 from .placement import RESOURCES, VISIBLE_DEVICES
 
 

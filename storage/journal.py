@@ -17,7 +17,7 @@ from . import frames
 from .layout import RankFiles
 
 # One segment becomes one Parquet file per table, and is held in memory whole while it does.
-SEGMENT_BYTES = 16 << 20
+SEGMENT_BYTES = 4 << 20
 MAX_VOLATILE_VALUES = 20_000
 MAX_ROWS_PER_FRAME = 200_000
 

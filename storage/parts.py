@@ -44,6 +44,7 @@ def write_table(table: pa.Table, path: Path) -> None:
             column_encoding=encodings,
             write_statistics=[name for name in ("step", "seq", "num_nan", "num_inf") if name in leaves],
             write_page_checksum=True,
+            memory_pool=pa.system_memory_pool(),  # the default pool keeps tens of megabytes of a rank's memory
             # So that every reader sees plain text, whichever way it was handed in.
             store_schema=table.schema.metadata is not None,
         )

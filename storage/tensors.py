@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
@@ -13,6 +12,14 @@ from .errors import DamagedFileError
 
 _KEY = "tensor"
 _COMPLEX_PARTS = {"complex64": np.float32, "complex128": np.float64}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # it takes half a second, which each rank would pay at its start
+
+        return np.dtype(getattr(ml_dtypes, name, name))
+    return np.dtype(name)
 
 
 def save(path: Path, array: NDArray[Any]) -> None:
@@ -34,7 +41,7 @@ def load(path: Path, dtype: str) -> NDArray[Any]:
     """Read a tensor that was saved from an array of `dtype`."""
     try:
         stored = dict(safetensors.deserialize(path.read_bytes()))[_KEY]
-        element: Any = _COMPLEX_PARTS.get(dtype) or vars(ml_dtypes).get(dtype, dtype)
+        element = _COMPLEX_PARTS.get(dtype) or numpy_dtype(dtype)
         array = np.frombuffer(bytearray(stored["data"]), element).reshape(stored["shape"])
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise DamagedFileError(f"{path} can't be read: {error}") from None

@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from probe.storage.tensors import numpy_dtype
 from probe.worker_hooks import kernels
 from probe.worker_hooks.kernels import _native, blocks, dtypes, reference
 from probe.worker_hooks.kernels.statistics import Statistics, combine
 
+NUMPY_DTYPES = [numpy_dtype(name) for name in dtypes.NAMES]
 INSTRUCTION_SETS = [name for name in ("portable", "avx2", "avx512") if _native.use_instruction_set(name)]
 
 
@@ -37,7 +39,7 @@ def assert_agree(got, expected):
 
 @st.composite
 def arrays(draw):
-    dtype = draw(st.sampled_from(dtypes.NUMPY_DTYPES))
+    dtype = draw(st.sampled_from(NUMPY_DTYPES))
     shape = draw(st.lists(st.sampled_from([0, 1, 2, 3, 7, 16, 33]), max_size=3) | st.sampled_from([[9001], [70, 260]]))
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     if dtype == np.bool_:
@@ -195,3 +197,10 @@ def test_complex_arrays_count_both_parts():
 def test_large_transposed_matrices(shape, scale):
     array = (np.random.default_rng(0).standard_normal(shape) * scale).astype(np.float32).T
     assert_agree(native(array), run(reference.measure, array))
+
+
+def test_every_float8_value():
+    patterns = np.arange(256, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        expected = [patterns.view(numpy_dtype(name)).astype(np.float64) for name in dtypes.FLOAT8_NAMES]
+    np.testing.assert_array_equal(np.frombuffer(dtypes.float8_values()), np.concatenate(expected))

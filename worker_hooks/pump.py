@@ -4,16 +4,19 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import pyarrow as pa
+
 from probe.storage import parts
 from probe.storage.decoder import SegmentDecoder
 from probe.storage.errors import DamagedFileError
-from probe.storage.journal import SEGMENT_BYTES
 from probe.storage.manifest import RankManifest, State
 from probe.storage.schema import Batch
 
 from .recorder import Recorder
 
 INTERVAL_S = 0.25
+# A step with more rows than this is committed in parts, so that it never has to be held whole.
+MAX_UNCOMMITTED_BYTES = 8 << 20
 
 
 class Orders(NamedTuple):
@@ -68,8 +71,8 @@ class Pump:
                 self._check()
                 if self._stopping.is_set():
                     return
-                if recorder.journal.uncommitted_bytes >= SEGMENT_BYTES:
-                    recorder.clock.settle()
+                if recorder.journal.uncommitted_bytes >= MAX_UNCOMMITTED_BYTES:
+                    recorder.clock.settle(is_urgent=False)
                     recorder.journal.flush(may_roll=True)
                 recorder.journal.flush()
                 self._forward(must_finish=False)
@@ -94,3 +97,4 @@ class Pump:
             except (OSError, DamagedFileError) as error:
                 self._recorder.warn("seal", f"a part of the journal stays as it is, for Parquet failed: {error}")
             self._segment, self._decoder = self._segment + 1, None
+            pa.default_memory_pool().release_unused()

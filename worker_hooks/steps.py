@@ -108,15 +108,15 @@ class StepClock:
         if not already_ended:
             self._end(self._update_kind if self._updated else "discard" if self.has_gradients else "user")
 
-    def commit_so_far(self) -> None:
+    def commit_so_far(self, *, is_urgent: bool = True) -> None:
         """Let readers see the open step. Its end can then no longer be placed before this moment."""
         if not self._inference_ends:
-            self._journal.commit(self._journal.next_seq(), self.step, self.step, is_urgent=True)
+            self._journal.commit(self._journal.next_seq(), self.step, self.step, is_urgent=is_urgent)
 
-    def settle(self) -> None:
+    def settle(self, *, is_urgent: bool = True) -> None:
         """Take the passes that may be inference steps as such, for lack of time to find out."""
         self._commit_inference()
-        self.commit_so_far()
+        self.commit_so_far(is_urgent=is_urgent)
 
     def close(self) -> None:
         self._commit_inference()

@@ -1,7 +1,7 @@
 """The element types that the kernels read. A type's code is its index, shared with totals.h."""
 
-import ml_dtypes
-import numpy as np
+import math
+import struct
 
 FLOAT8_NAMES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
 NAMES = (
@@ -10,7 +10,6 @@ NAMES = (
     *FLOAT8_NAMES,
 )
 CODES = {name: code for code, name in enumerate(NAMES)}
-NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in NAMES)
 
 # A complex tensor is read as a real one with a last dim of 2.
 COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
@@ -18,6 +17,17 @@ COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "
 
 def float8_values() -> bytes:
     """The value of every bit pattern of every float8 type, as doubles."""
-    patterns = np.arange(256, dtype=np.uint8)
-    with np.errstate(invalid="ignore"):
-        return b"".join(patterns.view(NUMPY_DTYPES[CODES[name]]).astype(np.float64).tobytes() for name in FLOAT8_NAMES)
+    return b"".join(struct.pack("<d", _float8(name, bits)) for name in FLOAT8_NAMES for bits in range(256))
+
+
+def _float8(name: str, bits: int) -> float:
+    if name == "float8_e8m0fnu":
+        return math.nan if bits == 255 else 2.0 ** (bits - 127)
+    num_mantissa_bits, has_one_zero = int(name[10]), name.endswith("uz")
+    exponent, mantissa = divmod(bits & 127, 1 << num_mantissa_bits)
+    sign, bias = -1 if bits & 128 else 1, (64 >> num_mantissa_bits) - (not has_one_zero)
+    if bits == 128 if has_one_zero else name.endswith("fn") and bits & 127 == 127:
+        return math.nan
+    if name == "float8_e5m2" and exponent == 31:
+        return math.nan if mantissa else sign * math.inf
+    return sign * (bool(exponent) + mantissa / (1 << num_mantissa_bits)) * 2.0 ** (max(exponent, 1) - bias)

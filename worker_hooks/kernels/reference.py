@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from probe.storage.schema import SKETCH_SIZE
 
 from . import blocks
-from .dtypes import NUMPY_DTYPES
+from .dtypes import NAMES
 from .statistics import Statistics, combine, saturate
 
 HIGH_WORD_KEY = 0x9E3779B1
@@ -39,7 +39,7 @@ def measure(
     """Packed statistics of the elements at `address`. Strides count elements."""
     if not math.prod(shape):
         return Statistics().pack()
-    array = _view(NUMPY_DTYPES[dtype], address, shape or (1,), strides or (1,))
+    array = _view(numpy_dtype(NAMES[dtype]), address, shape or (1,), strides or (1,))
     block = blocks.whole(array.shape)
     block = block._replace(first_position=first_position, position_strides=position_strides or block.position_strides)
     chunks = ((array[chunk.box], chunk) for chunk in blocks.split(block, _CHUNK_NUMEL))

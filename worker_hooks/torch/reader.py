@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from probe.storage.tensors import numpy_dtype
+
 from .. import kernels
 from ..framework import Layout, Reading
 from ..kernels import blocks, dtypes, measure
@@ -185,10 +187,8 @@ class TorchReader:
             values = self._values(local.to_dense() if local.layout in _SPARSE else local)
             values = values.to(torch.complex64) if values.dtype == torch.complex32 else values
             flat = values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
-            name = dtype_name(flat.dtype)
-            dtype = np.dtype(name) if flat.is_complex() else dtypes.NUMPY_DTYPES[dtypes.CODES[name]]
             # Not `numpy()`, which would forbid resizing the tensor's storage ever after.
-            array = np.empty(values.shape, dtype)
+            array = np.empty(values.shape, numpy_dtype(dtype_name(flat.dtype)))
             if array.size:
                 torch.from_numpy(array.reshape(-1).view(np.uint8)).view(flat.dtype).copy_(flat)
             return array
