@@ -55,7 +55,7 @@ def _follows(later: Finding, cause: Finding) -> bool:
         return is_related and (later.kind in ("collective_mismatch", "hang") or (later.kind in _KINDS and is_soon))
     if cause.kind == "overflow":
         return later.kind in ("divergence", "hang", "collective_mismatch", "crash") and is_soon
-    return False
+    return cause.kind == "hang" and later.kind == "crash" and is_soon and set(later.ranks) <= set(cause.ranks)
 
 
 def _with_consequence(cause: Finding, later: Finding) -> Finding:

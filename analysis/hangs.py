@@ -29,18 +29,22 @@ def deadlock(graph: WaitGraph, mismatches: Mismatches) -> Suspect | None:
     frozen = stuck.keys() | graph.ended
     waits = {number: Wait(wait.operation, wait.needs & frozen, False) for number, wait in stuck.items()}
     gone, cycle = ends_of(waits, set(waits))
-    if any(graph.ranks[number].manifest.ending.state != "returned" for number in gone):
-        return None
     if gone:
         lead = _earliest(wait.operation for wait in waits.values() if wait.needs & gone)
-        culprits = _blame_for_return(lead, gone)
-        is_extra = not set(culprits) & gone
+        failed = {number for number in gone if graph.ranks[number].manifest.ending.state != "returned"}
+        # A rank that fails only in a later step has gone past the call, and that is the earlier fault.
+        if any(graph.ranks[number].last_step <= lead.step or lead.row["phase"] != "backward" for number in failed):
+            return None
+        culprits = sorted(failed) or _blame_for_return(lead, gone)
+        went = "went on" if failed else "returned"
         headline = (
-            f"{words.verb(culprits, 'waits', 'wait')} in {lead.place}, a call that {words.ranks(gone)} never made"
-            if is_extra
-            else f"{words.ranks(gone)} returned while {words.verb(lead.match, 'waits', 'wait')} in {lead.place}"
+            f"{words.ranks(failed or gone)} {went} while {words.verb(lead.match, 'waits', 'wait')} in {lead.place}"
+            if set(culprits) & gone
+            else f"{words.verb(culprits, 'waits', 'wait')} in {lead.place}, a call that {words.ranks(gone)} never made"
         )
         advice = "give every rank the same number of batches, or use join(); make no collective on some ranks only"
+        if failed:
+            advice = "use every parameter on every rank in each step, or set find_unused_parameters=True"
         involved = [lead]
     else:
         involved = [waits[number].operation for number in sorted(cycle)]
@@ -61,7 +65,7 @@ def deadlock(graph: WaitGraph, mismatches: Mismatches) -> Suspect | None:
     message = words.lines(
         f"hang at step {step}: {headline}",
         *_wait_lines(waits),
-        *(f"rank {number} returned at step {graph.ranks[number].last_step}" for number in sorted(gone)[:3]),
+        *(f"rank {number} ended at step {graph.ranks[number].last_step}" for number in sorted(gone)[:3]),
         slip_line(slip),
         f"try: {advice}",
     )
@@ -163,7 +167,9 @@ def _late(
         *_stack_lines(culprits[0], stall),
         "try: look at that line: a data loader, a lock, a file system. If it is only slow, raise hang_timeout",
     )
-    where = f"{words.line(source)}, awaited in {waiting.place}" if source else waiting.place
+    frames = stall["frames"] if stall else []
+    function = next((frame.rpartition(" in ")[2] for frame in frames if frame.startswith(f"{source} in ")), "")
+    where = f"{words.place(function, words.line(source))}, awaited in {waiting.place}" if source else waiting.place
     evidence = {"stack": stall["frames"]} if stall else {}
     return Finding("hang", severity, waiting.step, culprits, where, source or waiting.source, message, evidence)
 

@@ -38,7 +38,7 @@ class Operation:
     row: Row
     group: Group
     source: str | None
-    # Whether the rank has never made this call after the one before it.
+    # Whether the rank has never made this call with these sizes, or after the one before it.
     is_novel: bool
     after_stall: Row | None
     completion: Row | None = None
@@ -201,6 +201,7 @@ class Rank:
         self._last_closed = -1
         self._counts: Counter[Group] = Counter()
         self._habits: set[tuple[Any, Any]] = set()
+        self._forms: set[int] = set()
         self._last_call: Any = None
 
     def add(self, batch: Batch) -> tuple[list[Operation], list[Operation]]:
@@ -281,17 +282,23 @@ class Rank:
 
     def _issue(self, row: Row) -> Operation:
         source = self.sources.get(row["stack"])
-        call = (row["op"], row["group"], row["peer"], source)
+        call = (row["op"], row["group"], row["peer"], row["tag"], source)
+        form = hash(
+            (call, row["dtype"], row["reduce_op"], row["root"], str(row["input_numels"] or row["output_numels"]))
+        )
+        has_new_form = form not in self._forms
         is_novel = (self._last_call, call) not in self._habits
         if len(self._habits) < MAX_HABITS:
             self._habits.add((self._last_call, call))
+        if len(self._forms) < MAX_HABITS:
+            self._forms.add(form)
         if is_novel:
             self.last_novel_step = row["step"]
         self._last_call = call
         self.calls_made.add((row["op"], source))
         stall = self.stall if self.stall and not self.stall["blocked_in"] else None
         group = self.groups.get(row["group"]) or Group(row["group"], ())
-        operation = Operation(self.number, row, group, source, is_novel, stall)
+        operation = Operation(self.number, row, group, source, is_novel or has_new_form, stall)
         self.unfinished[row["seq"]] = self._open(row["step"]).operations[row["seq"]] = operation
         self.stall = None
         return operation

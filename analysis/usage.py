@@ -68,6 +68,8 @@ class Usage:
         first, last = self.bounds
         if self.call is None:
             return any(each.op == "all_to_all" for each in self.exchanges)
+        if last and last.op == "all_to_all" and last.row["module"] == self.module:
+            return True  # a layer that holds its expert's weights itself
         if not (first and last and first.op == last.op == "all_to_all"):
             return False
         inside = [
@@ -130,20 +132,22 @@ def judge(copies: list[Copy], steps: Round, known: Copies) -> tuple[Severity, st
         return None
     seq = usage.call["seq"] if usage.call else 0
     shards = [call for call in usage.segment if call["name"] in sharded]
-    if usage.bounds[1] and any(usage.has_shared_input(call["name"]) for call in usage.segment if call["seq"] <= seq):
-        # The ranks work on the same data here and combine their results: each may have a part of its own.
-        if not shards or (first.started_constant and len(first.first["shape"]) > 1):
-            return None
-        if not first.started_constant or usage.has_shared_input(usage.module or ""):
-            return "error", "they started equal, beside layers that are sharded from the start"
-        if any(call["seq"] < seq for call in shards):
-            return "warning", "they started equal, though as constants inside a sharded region they may be shards"
+    follows_shard = any(call["seq"] < seq for call in shards)
+    shares_data = any(usage.has_shared_input(call["name"]) for call in usage.segment if call["seq"] <= seq)
+    # Zeros and ones say nothing of a matrix, nor of a vector that works on a shard's output.
+    may_be_shard = first.started_constant and (follows_shard or len(first.first["shape"]) > 1)
+    if shares_data and usage.bounds[1] and (not shards or (may_be_shard and not follows_shard)):
+        return None  # the ranks work on the same data here and combine their results: each has a part of its own
+    if shares_data and sharded and may_be_shard:
+        return ("warning", "they started equal, though as constants they may be shards") if in_step else None
+    if shares_data and sharded:
+        return "error", "they started equal, beside layers that are sharded from the start"
     if in_step and (usage.call or not usage.exchanges):
         return (
             "error",
             f"they started equal, and {words.count(len(in_step), 'other parameter')} of the model stay in step",
         )
-    if usage.output_is_gathered and sharded and not any(call["seq"] < seq for call in shards):
+    if usage.output_is_gathered and sharded and not follows_shard:
         return "error", "they started equal, and each works on one slice of the same sequence"
     if sharded and first.started_constant and not in_step:
         return None

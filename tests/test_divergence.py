@@ -233,3 +233,45 @@ def test_two_biases_with_one_gradient_are_no_replicas(record_ranks):
             return self.cell(super().forward(x))
 
     assert record_ranks(lambda: loop(DDP(seeded(Recurrent))) and None, 2).findings == []
+
+
+class SumOfShards(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, in_backward):
+        context.in_backward = in_backward
+        return x.clone() if in_backward else SumOfShards.summed(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return SumOfShards.summed(gradient) if context.in_backward else gradient, None
+
+    @staticmethod
+    def summed(tensor):
+        dist.all_reduce(tensor := tensor.contiguous().clone())
+        return tensor
+
+
+class TensorParallel(SequenceParallel):
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.inner = nn.Dropout(0.5), nn.LayerNorm(4)
+
+    def forward(self, x):
+        x = SumOfShards.apply(self.norm(self.dropout(x)), True)
+        return SumOfShards.apply(self.down(self.inner(self.up(x))), False)
+
+
+@pytest.mark.parametrize("is_seeded_alike", [True, False])
+def test_dropout_outside_the_sharded_region_needs_one_seed(record_ranks, is_seeded_alike):
+    def train():
+        torch.manual_seed(rank())
+        model = TensorParallel()
+        torch.manual_seed(0 if is_seeded_alike else rank())
+        loop(model, data=lambda step: batch(step, seed=0))
+
+    run = record_ranks(train, 2)
+    if is_seeded_alike:
+        assert run.ok
+    else:
+        assert verdict(run) == ("divergence", 0, [0, 1])
+        assert run.findings[0].where == "TensorParallel.norm.weight"

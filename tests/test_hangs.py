@@ -157,3 +157,25 @@ def test_a_wrapped_error_is_placed_where_it_began(record):
 
     error = only_error(record(train, raises=ValueError))
     assert error.where.startswith("Net.fc1") and "raised RuntimeError" in error.message
+
+
+def test_a_rank_that_leaves_a_parameter_unused_is_named_at_that_step(record_ranks):
+    def train():
+        model = seeded()
+        whole = model.forward
+
+        def branch(step):
+            model.forward = model.fc1.forward if (rank(), step) == (1, 2) else whole
+
+        loop(DDP(model), 5, before=branch)
+
+    run = record_ranks(train, 3, may_fail=True)
+    assert verdict(run) == ("hang", 2, [1])
+    assert "find_unused_parameters" in run.findings[0].message
+
+
+def test_of_a_sender_and_a_receiver_the_one_that_changed_its_size(stuck):
+    def transfer(step):
+        dist.send(torch.ones(2 if step == 2 else 4), 1) if rank() == 0 else dist.recv(torch.empty(4), 0)
+
+    assert verdict(stuck(transfer, 2)) == ("collective_mismatch", 2, [0])

@@ -16,6 +16,9 @@ class StepClock:
         self.step = first_step
         self.is_manual = False
         self.has_gradients = False
+        self.is_held = False
+        # An engine moves gradients away between microbatches, which is no discard.
+        self.has_engine = False
         self._journal = journal
         self._on_step = on_step
         self._committed_step = first_step
@@ -74,12 +77,12 @@ class StepClock:
 
     def discard(self) -> None:
         """The gradients of the last backward pass are gone, and no update used them."""
-        if not self.is_manual and not self._updated:
+        if not self.is_manual and not self._updated and not self.has_engine:
             self._end("discard", self._end_if_discarded)
 
     def before_update(self, optimizer: Hashable) -> None:
         self._start_training()
-        if optimizer in self._updated and not self.is_manual:
+        if optimizer in self._updated and not self.is_manual and not (self.is_held and not self.has_gradients):
             self._expected &= self._updated
             self._end(self._update_kind, self._end_of_update)
         self._known.add(optimizer)
@@ -93,8 +96,19 @@ class StepClock:
         self._updated.add(optimizer)
         self._has_work, self.has_gradients = True, False
         self._end_of_update = self._mark()
-        if may_end and self._expected <= self._updated and not self.is_manual:
+        if may_end and not self.is_held and self._expected <= self._updated and not self.is_manual:
             self._end(self._update_kind, self._end_of_update)
+
+    def hold(self) -> None:
+        """Until `release`, all updates are parts of one."""
+        self.is_held = True
+
+    def release(self, *, has_advanced: bool) -> None:
+        self.is_held = False
+        if self._updated and self._expected <= self._updated and not self.is_manual:
+            self._end(self._update_kind)
+        elif has_advanced and not self._updated and not self.is_manual:
+            self._end("skip")
 
     def update_by_hand(self) -> None:
         if not self.is_manual:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.storage.schema import SKETCH_SIZE
+from probe.storage.tensors import numpy_dtype
 
 from . import blocks
 from .dtypes import NAMES

@@ -4,7 +4,7 @@ import gc
 import inspect
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +70,7 @@ class Names:
         self.known: dict[int, Named] = {}
         self.models: list[Named] = []
         self.data_parallel_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self.on_engine: Callable[[type], None] = lambda engine: None
         self.has_hidden_calls = False
         self._has_looked_for_optimizers = False
         self._recorder = recorder
@@ -215,6 +216,9 @@ class Names:
         named = known[key] = Named(reference, site, model, next(module.parameters(), None) is not None)
         (model or named).members.append(named)
         self.has_hidden_calls |= private.is_compiled(module)
+        for cls in type(module).__mro__:
+            if cls.__name__ == "DeepSpeedEngine":
+                self.on_engine(cls)
         if isinstance(module, DistributedDataParallel):
             self.data_parallel_wrappers.add(module)
         if name not in self._journalled and wrapped(module) is None:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,8 @@ class Optimizers:
         self._recorded: set[int] = set()
         # The models' parameters, during an update.
         self._known: list[Parameter] = []
-        recorder.step_listeners.append(self._recorded.clear)
+        self._num_groups_seen: Counter[int] = Counter()
+        recorder.step_listeners += (self._recorded.clear, self._num_groups_seen.clear)
 
     @property
     def is_busy(self) -> bool:
@@ -56,6 +58,30 @@ class Optimizers:
             ((torch.nn.utils, "clip_grad_value_"), "clip_grad_value_"),
         ):
             patches.replace(owner, name, self._clipping(getattr(owner, name), label))
+
+        self._names.on_engine = lambda engine: self._hold_during_step(engine, patches)
+
+    def _hold_during_step(self, engine: type, patches: Patches) -> None:
+        """DeepSpeed steps its optimizer once per parameter group, and then gathers the weights."""
+        recorder, original = self._recorder, vars(engine)["step"]
+
+        @functools.wraps(original)
+        @private.transparent
+        def step(running: Any, *args: Any, **kwargs: Any) -> Any:
+            num_steps = getattr(running, "global_steps", None)
+            recorder.clock.hold()
+            try:
+                return original(running, *args, **kwargs)
+            finally:
+                try:
+                    if recorder.is_on:
+                        recorder.clock.release(has_advanced=getattr(running, "global_steps", None) != num_steps)
+                except Exception as error:
+                    recorder.fail("the ends of steps", error)
+
+        self._names.on_engine = lambda engine: None
+        recorder.clock.has_engine = True
+        patches.replace(engine, "step", step)
 
     def forget_failed_update(self) -> None:
         """An update that raised never reached its post-hook."""
@@ -164,6 +190,7 @@ class Optimizers:
     def _record_the_rest(self, call: Call) -> None:
         """Frozen parameters, the low-precision ones behind master weights, and buffers."""
         rest = [(site, parameter) for site, parameter in self._known if id(parameter) not in self._recorded]
+        self._recorded.update(id(parameter) for _, parameter in rest)
         self._parameters.record(call, "parameter", rest)
         self._parameters.record_gradients(call, "model_grad", rest)
         self._parameters.record(call, "buffer", self._names.buffers())
@@ -175,13 +202,17 @@ class Optimizers:
             self._searched_for.add(id(optimizer))
             self._names.meet_owners(unknown)
             sites = self._sites_by_id()
+        # An optimizer that is shown one group at a time still numbers them all.
+        first_group = self._num_groups_seen[id(optimizer)]
+        self._num_groups_seen[id(optimizer)] += len(optimizer.param_groups) * self._recorder.clock.is_held
         for group_index, group in enumerate(optimizer.param_groups):
             for index, parameter in enumerate(group["params"]):
                 site = sites.get(id(parameter))
                 if site is None:
                     number = self._numbers.setdefault(id(optimizer), len(self._numbers) + 1)
                     owner = type(optimizer).__name__ + (f"#{number}" if number > 1 else "")
-                    site = self._recorder.site("parameter", f"{owner}.param_groups.{group_index}.params.{index}")
+                    group_number = first_group + group_index
+                    site = self._recorder.site("parameter", f"{owner}.param_groups.{group_number}.params.{index}")
                 yield site, parameter
 
     def _sites_by_id(self) -> dict[int, Site]:
