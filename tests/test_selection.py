@@ -68,7 +68,7 @@ FILES = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_files_read_alike_however_they_were_saved(tmp_path, suffix, encoding):
     path = tmp_path / f"probe.{suffix}"
-    path.write_bytes(FILES[suffix].replace("\n", "\r\n").encode(encoding))
+    path.write_bytes(FILES[suffix].replace("\n", "\r\n").replace(" ", "\xa0", 1).encode(encoding))
     expected = Capture.from_options({"level": "step", "steps": "1,4-6", "first_step": 10, "include": ["é*"]})
     assert Capture.from_options({"config": path, "level": "step"}) == expected
 

@@ -139,7 +139,7 @@ def _decode(raw: bytes) -> str:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         text = raw.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a\0")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").lstrip("\ufeff").rstrip("\x1a\0")
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -152,7 +152,10 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error}. JSON allows no comments and no comma after the last item; YAML does.") from None
 
 
 def _parse_yaml(text: str) -> Any:
