@@ -265,3 +265,13 @@ def test_a_constant_written_into_a_weight_names_both_the_line_and_the_weight(rec
 
     error = only_error(record(lambda: loop(model, before=spoil), level="op"))
     assert error.step == 1 and "spoil, test_overflow.py" in error.where and "written into Net.fc2.weight" in error.where
+
+
+def test_a_late_callback_does_not_make_a_victim_look_like_the_birth(record_ranks):
+    def train():
+        from probe.worker_hooks.torch.collectives import Collectives
+
+        Collectives._on_done = lambda *args: None
+        loop(DDP(seeded()), data=with_nan(2, 1))
+
+    assert verdict(record_ranks(train, 3, level="op")) == ("overflow", 1, [2])

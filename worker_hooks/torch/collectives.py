@@ -87,6 +87,10 @@ class Collectives:
         patches.replace(*private.NEW_GROUP, self._making_group(getattr(*private.NEW_GROUP)))
 
     def is_in_flight(self, tensor: torch.Tensor) -> bool:
+        # DDP waits in C++, and may use the result before our callback has had its turn.
+        for issued in self._writing_to(tensor):
+            if issued.has_callback and issued.future.done():
+                self._complete_from_future(issued)
         return bool(self._writing_to(tensor))
 
     def postpone_unfinished(self, call: Call, role: str, found: Found) -> Found:
