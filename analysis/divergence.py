@@ -42,7 +42,6 @@ class Divergences:
     def __init__(self) -> None:
         self._copies, self._replicas = Copies(), Replicas()
         self._found: list[Divergence] = []
-        self.num_compared = 0
 
     def check(self, steps: Round) -> None:
         if len(steps) < 2:
@@ -72,7 +71,6 @@ class Divergences:
             seen = [each for each in seen if "parameter" in each.rows]
         if len(seen) < 2 or replicas.has_parted:
             return None
-        self.num_compared += 1
         if len({each.after for each in seen}) == 1:
             replicas.was_equal = True
             return None

@@ -142,7 +142,7 @@ class Overflows:
 
     def _extend_streak(self, gradients: list[Record], steps: Round) -> None:
         step = steps[gradients[0].rank]
-        scale = next((record.max for record in step.having("role", "loss_scale")), None)
+        scale = step.loss_scale
         streak = self._streak = self._streak or Streak(step.number, scale)
         streak.length, streak.scale = streak.length + 1, scale
         if self._stuck_streak is None and streak.length >= MIN_SKIPS_AT_END:

@@ -74,10 +74,10 @@ def explain(sightings: list[Sighting], basis: str, was_equal: bool, steps: Round
         why = f"{words.ranks(skipped)} skipped the update{', as its loss scaler decided' * by_scaler}"
         why += ", and the others applied it"
         return parting("skip", why, "decide on skipping together: all-reduce the flag that it depends on", skipped)
-    scales = {rank: _loss_scale(each.step) for rank, each in by_rank.items()}
+    scales = {rank: each.step.loss_scale for rank, each in by_rank.items()}
     if len(set(scales.values())) > 1:
         why = f"the loss scale differs: {_listed(scales)}"
-        everyone: dict[int, Hashable] = {rank: _loss_scale(step) for rank, step in steps.items()}
+        everyone: dict[int, Hashable] = {rank: step.loss_scale for rank, step in steps.items()}
         advice = "keep one scale on all ranks: all-reduce the overflow flag, and restore the scaler everywhere"
         return parting(
             "loss scale", why, advice, [rank for rank in minority(everyone) if rank in by_rank], "loss scale"
@@ -126,10 +126,6 @@ def _first_step(step: Step) -> int:
 def _first_update(step: Step) -> Row | None:
     kinds = step.calls["kind"].to_pylist()
     return step.calls.slice(kinds.index("update"), 1).to_pylist()[0] if "update" in kinds else None
-
-
-def _loss_scale(step: Step) -> float | None:
-    return next((record.max for record in step.having("role", "loss_scale")), None)
 
 
 def _hyperparameters(step: Step, call: Row | None) -> dict[tuple[int, str], Any]:

@@ -160,6 +160,10 @@ class Step:
     def having(self, column: str, *values: Any) -> list[Record]:
         return self.where(pc.is_in(self.records[column], pa.array(values, self.records[column].type)))
 
+    @property
+    def loss_scale(self) -> float | None:
+        return next((record.max for record in self.having("role", "loss_scale")), None)
+
     @cached_property
     def _call_seqs(self) -> Any:
         return self.calls["seq"].to_numpy()

@@ -92,7 +92,7 @@ class Modules:
             phase = FORWARD if private.graph_task_id() == -1 else RECOMPUTE
             is_model = outer is None and phase == FORWARD and named.has_parameters
             if is_model:
-                self._training.before_forward(named, module)
+                self._training.before_forward(named)
             microbatch = outer.microbatch if outer else recorder.microbatch
             if self._scope and self._is_scope_end(0, site.name):
                 recorder.in_scope = True

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..kernels.statistics import Statistics
 from ..patches import Patches
@@ -61,7 +60,7 @@ class Training:
         patches.replace(*private.RUN_BACKWARD, run_backward)
         patches.on_undo(self._reset)
 
-    def before_forward(self, named: Named, module: nn.Module) -> None:
+    def before_forward(self, named: Named) -> None:
         """A model is called, outside any other module."""
         self._optimizers.forget_failed_update()
         self._settle_gradients()
