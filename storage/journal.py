@@ -59,7 +59,7 @@ class LateRecords(Protocol):
 
     def send_off(self) -> list[Any]: ...
 
-    def collect(self, *, wait: bool = False) -> None: ...
+    def collect(self) -> None: ...
 
     def has_collected(self, sent: list[Any], /) -> bool: ...
 
@@ -152,13 +152,8 @@ class Journal:
             finally:
                 self._writing = False
 
-    def close(self, *, waits_for_device: bool = False) -> None:
+    def close(self) -> None:
         with self._lock:
-            if self.late:
-                sent = self.late.send_off()
-                self.late.collect(wait=waits_for_device)
-                if not self.late.has_collected(sent):
-                    self.event("gap", reason="the device had not finished its last records")
             self.commit(self.next_seq(), self._open_step, self._open_step, is_urgent=True)
             self.flush()
             self._closed = True

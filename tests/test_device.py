@@ -10,7 +10,7 @@ from test_kernel import assert_agree
 
 from probe.worker_hooks.kernels import blocks
 from probe.worker_hooks.kernels.statistics import Promise, Statistics
-from probe.worker_hooks.torch import device, device_kernels, reader
+from probe.worker_hooks.torch import device, device_rows, reader, triton_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -31,7 +31,23 @@ def samples():
     yield from (x.transpose(0, 2), x[:, 1:3, ::3], x[0, 0].expand(3, 40), torch.complex(x, -x)[0])
     yield from (spoilt.to(dtype) for dtype in (torch.bfloat16, torch.float16))
     yield from ((x * 30).to(dtype) for dtype in (torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64))
+    wide = torch.randn(3, 4, 48)
+    for y in (wide, wide.bfloat16(), wide.half()):
+        yield from (y, y.transpose(0, 1), y[0].t().contiguous().t(), y[..., :32], y[..., 1:33], y.flatten()[3:])
+    yield from (
+        wide * 1e-30,
+        wide * 1e30,
+        wide * 0,
+        (wide * 1e-30).bfloat16(),
+        torch.randn(2, 3, 4, 2, 3).mT[:, :2, 1:],
+    )
     yield from (x.double(), x.to(torch.float8_e4m3fn))
+
+
+def moved(tensor):
+    """With its strides and offset."""
+    storage = tensor.untyped_storage().to(device=DEVICE)
+    return tensor.new_empty(0, device=DEVICE).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def on_host(tensor, boxes=None):
@@ -51,11 +67,11 @@ def settled(devices, promises):
 def test_the_same_counts_and_hash_as_the_c_kernel(monkeypatch, kernels, shares_launches):
     pretend(monkeypatch, kernels)
     monkeypatch.setattr(device, "ROWS_PER_PAGE", 7)
-    monkeypatch.setattr(device_kernels, "CHUNK_NUMEL", 10_000)
+    monkeypatch.setattr(device_rows, "CHUNK_NUMEL", 10_000)
     tensors = [each for each in samples() if "float32" not in kernels or each.dtype != torch.float64]
     torch_reader = reader.TorchReader()
     with torch_reader.devices.sharing_launches() if shares_launches else torch.no_grad():
-        promises = [torch_reader.read(each.to(DEVICE))[1] for each in tensors]
+        promises = [torch_reader.read(moved(each))[1] for each in tensors]
     for tensor, got in zip(tensors, settled(torch_reader.devices, promises), strict=True):
         assert_agree(got, on_host(tensor))
 
@@ -67,6 +83,7 @@ def test_shards_keep_their_global_positions(monkeypatch, kernels):
     layouts = [
         blocks.shard_blocks((9, 21), [[(3, 4)], [(0, 21)]]),
         blocks.shard_blocks((4, 50), [[(0, 4)], [(13, 21)]]),
+        blocks.shard_blocks((4, 64), [[(0, 4)], [(16, 21)]]),
         blocks.shard_blocks((9, 50), [[(0, 1), (5, 3)], [(1, 1), (9, 20)]]),
     ]
     with devices.sharing_launches():
@@ -81,15 +98,15 @@ def test_the_kernel_compiles_for_real_gpus(tmp_path):
     import sys
 
     program = """
-import triton
+import torch, triton
 from triton.backends.compiler import GPUTarget
 from probe.worker_hooks.torch import triton_kernel as kernels
-for kernel, dtype in ((kernels.add_one, "bfloat16"), (kernels.add_one, "int64"), (kernels.add_many, "float32")):
-    constants = dict(zip(("BITS", "VALUE"), kernels.TYPES[dtype]), GROUPS=kernels.GROUPS, COUNT=32, IS_STRIDED=True)
-    pointers = {"floats": "*fp64", "integers": "*i64", "table": "*i64"}
-    signature = {name: "constexpr" if name in constants else pointers.get(name, "i64") for name in kernel.arg_names}
+for kernel, dtype, is_dense in ((kernels.add_one, torch.bfloat16, False), (kernels.add_many, torch.float32, True)):
+    constants = dict(zip(("BITS", "VALUE"), kernels.TYPES[dtype]), THREADS=128, IS_DENSE=is_dense, IS_PACKED=True)
+    signature = {name: "constexpr" if name in constants else "i64" for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
-    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
+    code = triton.compile(source, GPUTarget("cuda", 90, 32)).asm
+    assert code["cubin"] and "ld.global.v4" in code["ptx"]
 """
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
@@ -97,8 +114,8 @@ for kernel, dtype in ((kernels.add_one, "bfloat16"), (kernels.add_one, "int64"),
 
 def test_a_triton_that_fails_gives_way_to_operators(monkeypatch):
     pretend(monkeypatch, "triton")
-    monkeypatch.setattr(device_kernels.TritonKernels, "add_one", lambda *args: 1 / 0)
-    monkeypatch.setattr(device_kernels, "CHUNK_NUMEL", 100)
+    monkeypatch.setattr(triton_launches.TritonLaunches, "add_one", lambda *args: 1 / 0)
+    monkeypatch.setattr(device_rows, "CHUNK_NUMEL", 100)
     tensor = torch.randn(350)
     assert_agree(Statistics.unpack(reader.TorchReader().read_now(tensor.to(DEVICE))[1]), on_host(tensor))
 
@@ -119,7 +136,7 @@ class SlowEvent:
         self._polls = itertools.repeat(3)
 
 
-def test_late_records_get_their_steps_and_the_host_waits_only_at_the_end(record, monkeypatch):
+def test_late_records_get_their_steps_and_the_host_never_waits(record, monkeypatch):
     def train():
         loop(seeded().to(DEVICE), 6, data=lambda step: batch(step).to(DEVICE) / (step != 4), before=waits)
 

@@ -59,7 +59,7 @@ def test_a_journal_cut_anywhere_keeps_its_whole_steps(unsealed):
 def test_a_flipped_bit_in_a_journal_is_noticed(unsealed):
     (path,) = unsealed.path.glob("journal/**/*.journal")
     content = bytearray(path.read_bytes())
-    content[len(content) * 2 // 3] ^= 1
+    content[-1] ^= 1  # in the last frame, wherever the others end
     path.write_bytes(content)
     run = probe.open(unsealed.path)
     assert "corrupt" in gaps(run)[0] and 0 in column(run, STEPS)

@@ -28,6 +28,9 @@ current: "Session | None" = None
 # A process that may yet join a process group holds this many rows in memory before it is taken for a lone one.
 MAX_ROWS_WITHOUT_RANK = 100_000
 MAX_CAUSES = 20
+# How long a device gets to catch up with training code that has returned, and with a rank that ends otherwise.
+QUEUED_WORK_S = 60.0
+LAST_RECORDS_S = 2.0
 
 
 class Session:
@@ -77,6 +80,7 @@ class Session:
         try:
             if error is None:
                 self.adapter.finish()
+                self._await_device(QUEUED_WORK_S)
         except Exception as failure:
             self.recorder.fail("the last step", failure)
         finally:
@@ -117,14 +121,15 @@ class Session:
             recorder.keeper.save_batches()
         if ending.state in ("stopped", "interrupted"):
             self._stalls.report("last_position")
-        recorder.communication.poll_devices()
+        if not self._await_device(LAST_RECORDS_S):
+            journal.event("gap", reason="the device had not finished its last records")
         recorder.is_on = recorder.is_active = False
         recorder.step_listeners.clear()
         unmatched = {option: sorted(patterns.unmatched) for option, patterns in recorder.patterns.items()}
         if any(unmatched.values()):
             journal.event("unmatched", patterns=unmatched)
         recorder.clock.close()
-        journal.close(waits_for_device=ending.state == "returned")
+        journal.close()
         if self._files is not None and self._manifest is not None:
             self._manifest.ending, self._manifest.num_segments = ending, journal.segment
             self._manifest.unwritten = journal.write_error
@@ -132,6 +137,21 @@ class Session:
                 manifest.write_rank(self._files, self._manifest)
             finally:
                 self._pump.drain(self._manifest)
+
+    def _await_device(self, patience_s: float) -> bool:
+        """Whether all records have come. The device may be stuck in a collective, or have failed."""
+        late, communication = self.recorder.journal.late, self.recorder.communication
+        deadline_s = time.monotonic() + patience_s
+        try:
+            sent = late.send_off() if late else []
+            while late and (communication.enqueued or not late.has_collected(sent)) and time.monotonic() < deadline_s:
+                time.sleep(0.001)
+                late.collect()
+                communication.poll_devices()
+        except RuntimeError:
+            self.recorder.journal.late = None
+            return False
+        return late is None or late.has_collected(sent)
 
     def _place(self) -> Place | None:
         rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")

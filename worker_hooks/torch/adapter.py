@@ -14,6 +14,7 @@ from ..recorder import Recorder
 from . import private
 from .collectives import Collectives, current_phase
 from .gradients import Gradients
+from .graphs import watch_cuda_graphs
 from .modules import Modules
 from .names import Names
 from .operators import Operators
@@ -32,7 +33,7 @@ class Adapter:
 
     def install(self, recorder: Recorder) -> None:
         patches, self._recorder = self._patches, recorder
-        names, collectives = Names(recorder), Collectives(recorder)
+        names, collectives = Names(recorder), Collectives(recorder, self.reader.devices)
         self._gradients, parameters = Gradients(recorder), Parameters(recorder, names, self.reader.devices)
         optimizers = Optimizers(recorder, names, parameters)
         self._training = Training(recorder, names, parameters, optimizers, collectives)
@@ -46,6 +47,7 @@ class Adapter:
         patches.on_undo(parameters.remove_hooks)
         for part in (collectives, optimizers, self._training, modules):
             part.install(patches)
+        watch_cuda_graphs(recorder, self.reader.devices, patches)
         if recorder.capture.level == "op":
             mode = Operators(recorder, modules, collectives)
             private.push_mode_at_bottom(mode)

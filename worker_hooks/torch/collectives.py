@@ -61,7 +61,8 @@ def current_phase(recorder: Recorder) -> int:
 
 
 class Collectives:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, devices: device.DeviceReader) -> None:
+        self._devices = devices
         self._recorder, self._communication = recorder, recorder.communication
         self._issued: dict[int, Issued] = {}
         self._by_work: dict[int, Issued] = {}
@@ -228,7 +229,7 @@ class Collectives:
                 self._recorder.fail("the senders of receives from any source", failure)
         try:
             if issued.device.type in device.STREAMED and error is None and not issued.pending.is_done:
-                issued.pending.has_passed = device.enqueued_so_far(issued.device).query
+                issued.pending.has_passed = self._devices.progress_of(issued.device)
         except RuntimeError as failure:
             self._recorder.fail("the completion of collectives on the device", failure)
         self._communication.complete(issued.pending, error=error, peer=peer)

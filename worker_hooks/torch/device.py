@@ -6,16 +6,20 @@ import importlib.util
 import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..kernels.statistics import Promise, combine
+from ..recorder import say
 from . import private
-from .device_kernels import NUM_FLOATS, NUM_INTEGERS, Piece, Rows, TritonKernels, add_with_operators, chunks
+from .device_rows import NUM_FLOATS, NUM_INTEGERS, Piece, Rows, Target, add_with_operators, chunks
+
+if TYPE_CHECKING:
+    from .triton_launches import Plan, TritonLaunches
 
 ROWS_PER_PAGE = 4096
 # The kinds of device that have streams and events. Tensors on others are copied to the host to be read.
@@ -24,21 +28,38 @@ WITH_TRITON = ("cuda",)
 WITHOUT_FLOAT64 = ("npu", "xpu")
 
 
-@dataclass(eq=False)
 class Measurement:
-    promise: Promise
-    num_missing: int
-    parts: list[tuple[bytes, int]] = field(default_factory=list)
+    """A tensor that is measured in several rows."""
+
+    def __init__(self, promise: Promise, numels: list[int]) -> None:
+        self._promise, self._numels = promise, numels
+        self._parts: dict[int, bytes] = {}
+
+    def keep(self, index: int, packed: bytes) -> None:
+        self._parts[index] = packed
+        if len(self._parts) == len(self._numels):
+            self._promise.keep(combine((self._parts[index], numel) for index, numel in enumerate(self._numels)))
 
 
 @dataclass(eq=False)
 class Page:
+    device: torch.device
     stream: Any
+    handle: Any
     rows: Rows
-    # By row: whose it is, and its number of elements.
-    owners: list[tuple[Measurement, int]] = field(default_factory=list)
+    first: Target
+    # By row: what takes its statistics, and its number of elements.
+    takers: list[Callable[[bytes], object]] = field(default_factory=list)
+    numels: list[int] = field(default_factory=list)
     unlaunched: list[tuple[int, Piece]] = field(default_factory=list)
     event: Any = None
+
+    def target(self, row: int) -> Target:
+        return Target(self.first.floats + 8 * NUM_FLOATS * row, self.first.integers + 8 * NUM_INTEGERS * row)
+
+
+class Batching(threading.local):
+    is_on = False
 
 
 def enqueued_so_far(device: torch.device) -> Any:
@@ -55,29 +76,42 @@ class DeviceReader:
         self._open: dict[Any, Page] = {}
         self._sent: list[Page] = []
         self._lock = threading.RLock()
-        self._batching = threading.local()
+        self._batching = Batching()
+        self._is_still = False
 
     @functools.cached_property
-    def _triton(self) -> TritonKernels | None:
-        return TritonKernels() if importlib.util.find_spec("triton") else None
+    def _triton(self) -> "TritonLaunches | None":
+        if importlib.util.find_spec("triton") is None:
+            return None
+        try:
+            from .triton_launches import TritonLaunches
+        except Exception as error:
+            self._give_up_triton(error)
+            return None
+        return TritonLaunches()
+
+    def is_capturing(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda and (self._is_still or private.is_capturing_cuda_graph())
+
+    def keep_still(self, is_still: bool) -> None:
+        """While a CUDA graph is captured, even a query of an event, on any thread, would make the capture fail."""
+        with self._lock:
+            self._is_still = is_still
+
+    def progress_of(self, device: torch.device) -> Callable[[], bool] | None:
+        """Tells whether the current stream has done what it has been given so far."""
+        if self._is_still or (device.type == "cuda" and private.is_capturing_cuda_graph()):
+            return None
+        return functools.partial(self._has_passed, enqueued_so_far(device))
 
     def measure(self, pieces: list[Piece]) -> Promise:
-        """Of a tensor that is not empty, given in pieces. Call it under `private.unobserved`."""
-        device = pieces[0].tensor.device
-        triton = self._triton if device.type in WITH_TRITON and self.triton_failure is None else None
-        fused = [piece for piece in pieces if triton and triton.can_take(piece)]
-        plain = [chunk for piece in pieces if not any(piece is each for each in fused) for chunk in chunks(piece)]
-        measurement = Measurement(Promise(), len(fused) + len(plain))
-        with self._lock:
-            for piece in fused:
-                page, row = self._reserve(measurement, piece)
-                page.unlaunched.append((row, piece))
-                if not getattr(self._batching, "is_on", False):
-                    self._launch(page)
-            for chunk in plain:
-                page, row = self._reserve(measurement, chunk)
-                add_with_operators(page.rows, row, chunk)
-        return measurement.promise
+        """Of a tensor that is not empty, given in pieces."""
+        promise = Promise()
+        if len(pieces) == 1 and (plan := self._plan(pieces[0])):
+            self._add(pieces[0], plan, promise.keep)
+        else:
+            self._add_parts(pieces, promise)
+        return promise
 
     @contextlib.contextmanager
     def sharing_launches(self) -> Iterator[None]:
@@ -88,88 +122,139 @@ class DeviceReader:
         finally:
             self._batching.is_on = False
             if self._open:
-                with self._lock, private.unobserved():
-                    for page in self._open.values():
-                        self._launch(page)
+                with self._lock:
+                    for page in list(self._open.values()):
+                        self._launch_shared(page)
 
     def send_off(self) -> list[Page]:
         """Start copying out all that has been measured. Returns the pages that are on their way."""
         if self._open:
-            with self._lock, private.unobserved():
-                for key in list(self._open):
-                    self._send(self._open.pop(key))
-        return list(self._sent)
+            with self._lock:
+                while self._open and not self._is_still:
+                    self._send(self._open.pop(next(iter(self._open))))
+        return [*self._sent, *self._open.values()]
 
     def collect(self, *, wait: bool = False) -> None:
         """Keep the promises whose pages have arrived."""
-        with self._lock if self._sent else contextlib.nullcontext():
-            for page in list(self._sent):
-                if wait:
-                    page.event.synchronize()
-                if page.event.query():
+        for page in list(self._sent):
+            if wait and not self._is_still:
+                page.event.synchronize()  # without the lock: the device may be stuck, and that must still be reported
+            with self._lock:
+                if page in self._sent and self._has_passed(page.event):
                     self._sent.remove(page)
                     with private.unobserved():
                         _keep_promises(page)
 
     def has_collected(self, pages: list[Page]) -> bool:
-        return not any(page in self._sent for page in pages)
+        return not any(page.takers for page in pages)
 
-    def _reserve(self, measurement: Measurement, piece: Piece) -> tuple[Page, int]:
-        device = piece.tensor.device
-        stream = torch.get_device_module(device).current_stream(device)
-        page = self._open.get(key := (device, stream))
-        if page is None or len(page.owners) == ROWS_PER_PAGE:
-            if page is not None:
-                self._send(page)
-            page = self._open[key] = Page(stream, _blank_rows(device))
-        page.owners.append((measurement, piece.tensor.numel()))
-        return page, len(page.owners) - 1
+    def _has_passed(self, event: Any) -> bool:
+        with self._lock:
+            return not self._is_still and event.query()
 
-    def _launch(self, page: Page) -> None:
-        pieces, page.unlaunched = page.unlaunched, []
-        if not pieces or self._triton is None:
+    def _plan(self, piece: Piece) -> "Plan | None":
+        may_use = self.triton_failure is None and piece.tensor.device.type in WITH_TRITON
+        return self._triton.plan(piece) if may_use and self._triton else None
+
+    def _add_parts(self, pieces: list[Piece], promise: Promise) -> None:
+        with private.unobserved():
+            parts: list[tuple[Piece, Plan | None]] = []
+            for piece in pieces:
+                plan = self._plan(piece)
+                parts += [(piece, plan)] if plan else [(chunk, None) for chunk in chunks(piece)]
+            measurement = Measurement(promise, [piece.tensor.numel() for piece, _ in parts])
+            for index, (piece, plan) in enumerate(parts):
+                self._add(piece, plan, functools.partial(measurement.keep, index))
+
+    def _add(self, piece: Piece, plan: "Plan | None", take: Callable[[bytes], object]) -> None:
+        tensor = piece.tensor
+        with self._lock:
+            page = self._page_for(tensor.device)
+            row = len(page.takers)
+            page.takers.append(_ignore)
+            page.numels.append(tensor.numel())
+            if plan is None:
+                add_with_operators(page.rows, row, piece)
+            elif plan.can_share_launch and self._batching.is_on:
+                page.unlaunched.append((row, piece))
+            elif not self._launch_one(page, plan, tensor, row):
+                self._redo_with_operators(piece, take)
+                return
+            page.takers[row] = take
+
+    def _page_for(self, device: torch.device) -> Page:
+        if device.type == "cuda":
+            handle = private.cuda_stream_handle(device.index)
+        else:
+            handle = torch.get_device_module(device).current_stream(device)
+        page = self._open.get(key := (device, handle))
+        if page is not None and len(page.takers) == ROWS_PER_PAGE:
+            self._send(self._open.pop(key))
+            return self._page_for(device)
+        if page is None:
+            with private.unobserved():
+                rows, stream = _blank_rows(device), torch.get_device_module(device).current_stream(device)
+                page = self._open[key] = Page(device, stream, handle, rows, Target(*(each.data_ptr() for each in rows)))
+        return page
+
+    def _launch_one(self, page: Page, plan: "Plan", tensor: torch.Tensor, row: int) -> bool:
+        assert self._triton is not None
+        try:
+            if page.device.index is None or page.device.index == private.current_cuda_device():
+                self._triton.add_one(plan, tensor, page.target(row), page.handle)
+            else:
+                with _on_stream_of(page):
+                    self._triton.add_one(plan, tensor, page.target(row), page.handle)
+        except Exception as error:
+            self._give_up_triton(error)
+            return False
+        return True
+
+    def _launch_shared(self, page: Page) -> None:
+        waiting, page.unlaunched = page.unlaunched, []
+        if not waiting or self._triton is None:
             return
-        with _on_stream_of(page):
+        with private.unobserved(), _on_stream_of(page):
             try:
-                if len(pieces) == 1:
-                    self._triton.add_one(page.rows, *pieces[0])
-                else:
-                    self._triton.add_many(page.rows, pieces)
-            except Exception as error:  # such as no C compiler for Triton's launcher
-                self.triton_failure = error
-                self._redo_with_operators(page, pieces)
+                self._triton.add_many([(piece, page.target(row)) for row, piece in waiting], page.handle)
+            except Exception as error:
+                self._give_up_triton(error)
+                takers = [page.takers[row] for row, _ in waiting]
+                for row, _ in waiting:
+                    page.takers[row] = _ignore
+                for (_, piece), take in zip(waiting, takers, strict=True):
+                    self._redo_with_operators(piece, take)
 
-    def _redo_with_operators(self, page: Page, pieces: list[tuple[int, Piece]]) -> None:
-        for row, piece in pieces:
-            measurement, parts = page.owners[row][0], chunks(piece)
-            measurement.num_missing += len(parts) - 1
-            page.owners[row] = (measurement, parts[0].tensor.numel())
-            add_with_operators(page.rows, row, parts[0])
-            for start in range(1, len(parts), ROWS_PER_PAGE):
-                extra = Page(page.stream, _blank_rows(piece.tensor.device))
-                for index, chunk in enumerate(parts[start : start + ROWS_PER_PAGE]):
-                    extra.owners.append((measurement, chunk.tensor.numel()))
-                    add_with_operators(extra.rows, index, chunk)
-                self._send(extra)
+    def _give_up_triton(self, error: Exception) -> None:
+        """Most often, there is no C compiler for its launcher."""
+        if self.triton_failure is None:
+            self.triton_failure = error
+            reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
+            say(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
+
+    def _redo_with_operators(self, piece: Piece, take: Callable[[bytes], object]) -> None:
+        promise = Promise()
+        promise.then(take)
+        self._add_parts([piece], promise)
 
     def _send(self, page: Page) -> None:
-        self._launch(page)
-        device = page.rows.floats.device
-        with _on_stream_of(page):
-            used = [each[: len(page.owners)] for each in page.rows]
-            hosts = [
-                torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=device.type != "cpu")
-                for each in used
-            ]
+        self._launch_shared(page)
+        with private.unobserved(), _on_stream_of(page):
+            used = [each[: len(page.takers)] for each in page.rows]
+            is_pinned = page.device.type != "cpu"
+            hosts = [torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=is_pinned) for each in used]
             page.rows = Rows(*(host.copy_(each, non_blocking=True) for host, each in zip(hosts, used, strict=True)))
-            page.event = enqueued_so_far(device)
+            page.event = enqueued_so_far(page.device)
         self._sent.append(page)
+
+
+def _ignore(packed: bytes) -> None:
+    """Takes a row that was never filled."""
 
 
 @contextlib.contextmanager
 def _on_stream_of(page: Page) -> Iterator[None]:
-    device = page.rows.floats.device
-    module = torch.get_device_module(device)
+    device, module = page.device, torch.get_device_module(page.device)
     with module.device(device) if device.index is not None else contextlib.nullcontext(), module.stream(page.stream):
         yield
 
@@ -185,7 +270,7 @@ def _blank_rows(device: torch.device) -> Rows:
 
 def _keep_promises(page: Page) -> None:
     floats, integers = page.rows.floats.numpy().astype(np.float64), page.rows.integers.numpy()
-    num_finite = np.array([numel for _, numel in page.owners]) - integers[:, :3].sum(1)
+    num_finite = np.array(page.numels) - integers[:, :3].sum(1)
     scale = floats[:, 4:5]
     with np.errstate(all="ignore"):
         sums = np.column_stack((floats[:, 2] / num_finite, np.sqrt(floats[:, 3]), floats[:, 5:])) * scale
@@ -193,9 +278,8 @@ def _keep_promises(page: Page) -> None:
     moments = np.column_stack((floats[:, :2], sums[:, :2]))
     moments[num_finite == 0] = math.nan
     packed = np.column_stack((moments.view(np.int64), integers, np.ascontiguousarray(sums[:, 2:]).view(np.int64)))
-    for (measurement, numel), row in zip(page.owners, packed, strict=True):
-        measurement.parts.append((row.tobytes(), numel))
-        measurement.num_missing -= 1
-        if not measurement.num_missing:
-            parts = measurement.parts
-            measurement.promise.keep(parts[0][0] if len(parts) == 1 else combine(parts))
+    content, size = packed.tobytes(), packed[0].nbytes
+    for row, take in enumerate(page.takers):
+        take(content[row * size : (row + 1) * size])
+    # Pinned memory goes back now: freeing it records an event, which must not happen during a capture.
+    page.takers, page.rows = [], Rows(torch.empty(0), torch.empty(0))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from probe.storage.errors import ProbeError
 
 F = TypeVar("F", bound=Callable[..., Any])
-OLDEST_VERSION = "2.13"
+OLDEST_VERSION = "2.11"
 
 try:
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
@@ -28,7 +28,8 @@ try:
     functorch_level = torch._C._functorch.maybe_current_level
     is_functional_wrapper = torch._is_functional_tensor
     queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
-    data_address = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+    # The older one makes a lazily cloned tensor take its copy.
+    data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
     without_torch_function = torch._C.DisableTorchFunction
     has_function_modes = torch._C._is_torch_function_mode_enabled
     RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
@@ -41,7 +42,7 @@ try:
 except (ImportError, AttributeError) as error:
     raise ProbeError(
         f"probe does not support torch {torch.__version__} ({error}). "
-        f"Install torch {OLDEST_VERSION}, built with torch.distributed, or a newer rankprobe."
+        f"Install torch {OLDEST_VERSION} or later, built with torch.distributed, or a newer rankprobe."
     ) from None
 
 _Key = torch._C.DispatchKey
@@ -73,6 +74,18 @@ def unobserved() -> Iterator[None]:
     """Our own operators must not reach autograd, a subclass or a mode: selective checkpointing would cache them."""
     with torch._C._DisableTorchDispatch(), without_torch_function(), torch._C._DisableFuncTorch(), torch.no_grad():
         yield
+
+
+def cuda_stream_handle(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def is_capturing_cuda_graph() -> bool:
+    return torch._C._cuda_isCurrentStreamCapturing()
 
 
 def num_compiled_graphs() -> int:

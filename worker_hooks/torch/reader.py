@@ -16,7 +16,7 @@ from ..framework import Layout, Reading
 from ..kernels import blocks, dtypes, measure
 from ..kernels.statistics import UNREAD, Promise, Statistics, combine
 from . import device, private
-from .device_kernels import Piece
+from .device_rows import Piece
 from .dtensor import Placements
 
 MAX_CACHED = 20_000
@@ -27,6 +27,9 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", torch.layout: "layout"}
 _data_address = private.data_address
+
+# A layout, its dtype's code and size, the bytes that it spans, and the strides of its positions if it is on a device.
+Plan = tuple[Layout, int, int, int, tuple[int, ...] | None]
 
 
 class _Unreadable(Exception):
@@ -60,7 +63,7 @@ class TorchReader:
     tensor_type: type = torch.Tensor
 
     def __init__(self) -> None:
-        self._plans: dict[Any, tuple[Layout, int, int, int]] = {}
+        self._plans: dict[Any, Plan] = {}
         self.devices = device.DeviceReader()
         self.reads_cpu_in_place = "cpu" not in device.STREAMED
         self._placements = Placements(lambda *_, **__: 0)
@@ -73,16 +76,17 @@ class TorchReader:
     def read(self, tensor: Any) -> Reading:
         if type(tensor) in PLAIN_TYPES and not private.has_function_modes():
             try:
-                key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride())
-                layout, code, itemsize, extent = self._plans.get(key) or self._plan(key)
+                key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride(), tensor.device)
+                layout, code, itemsize, extent, positions = self._plans.get(key) or self._plan(key)
                 if (
-                    tensor.is_cpu
-                    and self.reads_cpu_in_place
-                    and not tensor.is_neg()
+                    not tensor.is_neg()
                     and (address := _data_address(tensor)) > (offset := tensor.storage_offset() * itemsize)
-                    and offset + extent <= tensor.untyped_storage().nbytes()
+                    and 0 < extent <= tensor.untyped_storage().nbytes() - offset
                 ):
-                    return layout, measure(code, address, shape, strides)
+                    if positions is None:
+                        return layout, measure(code, address, shape, strides)
+                    if not self.devices.is_capturing(tensor):
+                        return layout, self.devices.measure([Piece(tensor, 0, positions)])
             except (RuntimeError, KeyError):
                 pass  # no strides, no storage or an unusual dtype: the careful path tells which
         with private.unobserved():
@@ -99,13 +103,16 @@ class TorchReader:
             packed = packed.result or UNREAD
         return layout, packed
 
-    def _plan(self, key: tuple[torch.dtype, torch.Size, tuple[int, ...]]) -> tuple[Layout, int, int, int]:
-        dtype, shape, strides = key
+    def _plan(self, key: tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device]) -> Plan:
+        dtype, shape, strides, place = key
         if len(self._plans) >= MAX_CACHED:
             self._plans.clear()
-        name = dtype_name(dtype)
-        layout, extent = Layout(name, tuple(shape), "cpu"), _extent(shape, strides) * dtype.itemsize
-        plan = self._plans[key] = (layout, dtypes.CODES[name], dtype.itemsize, extent)
+        name, is_streamed = dtype_name(dtype), place.type in device.STREAMED
+        # With no extent, a tensor takes the careful path.
+        extent = _extent(shape, strides) * dtype.itemsize if is_streamed or place.type == "cpu" else 0
+        positions = blocks.row_major_strides(shape) if is_streamed else None
+        layout = Layout(name, tuple(shape), str(place))
+        plan = self._plans[key] = (layout, dtypes.CODES[name], dtype.itemsize, extent, positions)
         return plan
 
     def describe(self, tensor: Any, unread: str) -> Layout:
@@ -169,11 +176,16 @@ class TorchReader:
         needed = tensor.storage_offset() + _extent(tensor.shape, tensor.stride())
         if tensor.numel() and needed * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise _Unreadable("freed storage")
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if self.devices.is_capturing(tensor):
             raise _Unreadable("inside a CUDA graph capture")
         return tensor
 
     def storage_id(self, tensor: Any) -> int:
+        if type(tensor) in PLAIN_TYPES and tensor.is_cuda and not private.has_function_modes():
+            try:
+                return tensor.untyped_storage()._cdata
+            except RuntimeError:
+                return 0
         with private.unobserved():
             local = local_part(tensor)
             try:
@@ -204,7 +216,7 @@ class TorchReader:
     def random_state(self) -> dict[str, Any]:
         with private.unobserved():
             states = {"torch": torch.get_rng_state()}
-            if torch.cuda.is_initialized():
+            if torch.cuda.is_initialized() and not private.is_capturing_cuda_graph():
                 states["cuda"] = torch.cuda.get_rng_state()
             return states
 
