@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import words
-from .rank import Rank, Record, Row
+from .parcels import Row
+from .rank import Rank
+from .records import Record
 from .tracing import STORED_ROLES, Birth
 
 FLOAT16_MAX = 65504.0
@@ -29,7 +31,7 @@ def contents(record: Record) -> str:
 
 def summary(record: Record) -> dict[str, Any]:
     columns = ("step", "seq", "call", "phase", "name", "module", "role", "slot", "dtype", "shape", "min", "max")
-    return {"rank": record.rank} | {column: record.row[column] for column in (*columns, "num_nan", "num_inf")}
+    return {"rank": record.rank} | {column: getattr(record, column) for column in (*columns, "num_nan", "num_inf")}
 
 
 def path_summary(birth: Birth) -> list[dict[str, Any]]:

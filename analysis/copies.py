@@ -1,22 +1,19 @@
 """Each rank's copy of each parameter, as one step shows it."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import sys
+from dataclasses import dataclass
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from .rank import Row, Step
-
-_ROLES = pa.array(["initial", "parameter", "grad", "updated"])
+from .parcels import PARAMETER_ROLES
+from .records import Record
+from .step import Step
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Copy:
     rank: int
     name: str
     # The record in which it was first seen.
-    first: Row
+    first: Record
     hash: int
     seen_at: int
     replicas: "ReplicaSet | None" = None
@@ -25,7 +22,7 @@ class Copy:
 
     @property
     def started_constant(self) -> bool:
-        return self.first["min"] == self.first["max"]
+        return self.first.min == self.first.max
 
 
 @dataclass(eq=False)
@@ -38,72 +35,74 @@ class ReplicaSet:
     has_parted: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sighting:
-    """Hashes before the update, of the applied gradient and after the update. `rows` index the step's table by role."""
+    """Hashes before the update, of the applied gradient, of the update's result, and at the step's end."""
 
     copy: Copy
     step: Step
-    table: pa.Table
     is_new: bool
     # The hash that the previous step left, if that step was recorded.
     previous: int | None
-    before: int | None = None
-    grad: int | None = None
-    updated: int | None = None
-    rows: dict[str, int] = field(default_factory=dict)
+    before: int | None
+    grad: int | None
+    updated: int | None
+    after: int
+    # Its line in the step's digest. None if the step has no record of it.
+    line: int | None
 
-    @property
-    def after(self) -> int | None:
-        return self.before if self.updated is None else self.updated
+    def seq(self, *roles: str) -> int | None:
+        """Of its record in the first of these roles that it has one in."""
+        seqs = [] if self.line is None else self.step.digest.parameters.seqs[self.line].tolist()
+        return next((seq for role in roles if seqs and (seq := seqs[PARAMETER_ROLES.index(role)]) >= 0), None)
 
-    def row(self, *roles: str) -> Row | None:
-        return _row(self.table, self.rows, *roles)
-
-
-def _row(table: pa.Table, rows: dict[str, int], *roles: str) -> Row | None:
-    index = next((rows[role] for role in roles if role in rows), None)
-    return None if index is None else table.slice(index, 1).to_pylist()[0]
+    def record(self, *roles: str) -> Record | None:
+        seq = self.seq(*roles)
+        return None if seq is None else self.step.parameter_records.get(seq)
 
 
 class Copies:
     def __init__(self) -> None:
         self.by_rank: dict[int, dict[str, Copy]] = {}
+        self._provisional: dict[int, set[str]] = {}
 
     def sight(self, step: Step) -> list[Sighting]:
-        table = step.records.filter(pc.and_(pc.is_in(step.records["role"], _ROLES), pc.is_valid(step.records["hash"])))
-        known = self.by_rank.setdefault(step.rank.number, {})
-        columns: list[Any] = [table[column].to_pylist() for column in ("name", "role", "hash")]
-        found: dict[str, tuple[dict[str, int], dict[str, int]]] = {}
-        for index, (name, role, value) in enumerate(zip(*columns, strict=True)):
-            rows, hashes = found.get(name) or found.setdefault(name, ({}, {}))
-            # Of two optimizers' records, the first says how the step began and the last how it ended.
-            if role != "parameter" or "updated" not in rows:
-                rows[role], hashes[role] = index, value
-        sightings = []
-        for name, (rows, hashes) in found.items():
-            before = hashes.get("parameter", hashes.get("initial"))
-            after = hashes.get("updated", before)
-            if after is None:
-                continue
-            copy = known.get(name)
-            # What a model held at its first forward may since have been replaced, as by DDP's broadcast.
-            is_new = copy is None or (copy.first["role"] == "initial" and "parameter" in rows)
-            if copy is None or is_new:
-                first = _row(table, rows, "parameter", "initial", "updated")
-                assert first is not None
-                copy = known.setdefault(name, Copy(step.rank.number, name, first, after, step.number))
-                copy.first = first
-            previous = copy.hash if copy.seen_at == step.number - 1 and not is_new else None
-            before = previous if before is None else before
-            sightings.append(
-                Sighting(copy, step, table, is_new, previous, before, hashes.get("grad"), hashes.get("updated"), rows)
-            )
-            copy.hash, copy.seen_at = after, step.number
-            copy.is_trained |= "updated" in rows
+        known, number = self.by_rank.setdefault(step.rank.number, {}), step.number
+        names, hashes, seqs = step.digest.parameters
+        columns = hashes.T.astype(object)
+        columns[seqs.T < 0] = None
+        sightings, new = [], self._meet(step, known)
+        for line, (name, initial, before, grad, updated) in enumerate(zip(names, *columns.tolist(), strict=True)):
+            before = initial if before is None else before
+            after = before if updated is None else updated
+            if after is not None and (copy := known.get(name)) is not None:
+                is_new = name in new
+                previous = copy.hash if copy.seen_at == number - 1 and not is_new else None
+                before = previous if before is None else before
+                sightings.append(Sighting(copy, step, is_new, previous, before, grad, updated, after, line))
+                copy.hash, copy.seen_at = after, number
+                copy.is_trained |= updated is not None
         if step.ended_by == "discard" and step.has_records:
             for copy in known.values():
-                if copy.seen_at == step.number - 1:
-                    sightings.append(Sighting(copy, step, table, False, copy.hash, copy.hash))
-                    copy.seen_at = step.number
+                if copy.seen_at == number - 1:
+                    sightings.append(Sighting(copy, step, False, copy.hash, copy.hash, None, None, copy.hash, None))
+                    copy.seen_at = number
         return sightings
+
+    def _meet(self, step: Step, known: dict[str, Copy]) -> set[str]:
+        """What a model held at its first forward may since have been replaced, as by DDP's broadcast."""
+        names, _, seqs = step.digest.parameters
+        provisional = self._provisional.setdefault(step.rank.number, set())
+        if known.keys() >= set(names) and provisional.isdisjoint(names):
+            return set()
+        firsts = {}
+        for name, (initial, parameter, _, updated) in zip(names, seqs.tolist(), strict=True):
+            if (name not in known and max(initial, parameter, updated) >= 0) or (
+                name in provisional and parameter >= 0
+            ):
+                firsts[name] = next(seq for seq in (parameter, initial, updated) if seq >= 0)
+        for record in step.having("seq", *firsts.values()) if firsts else ():
+            name = sys.intern(record.name)
+            known.setdefault(name, Copy(step.rank.number, name, record, record.hash, step.number)).first = record
+            provisional.add(name) if record.role == "initial" else provisional.discard(name)
+        return set(firsts)

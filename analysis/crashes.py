@@ -1,5 +1,7 @@
 """Ranks that raised or died, apart from those that only lost a peer."""
 
+from probe.storage.manifest import Ending
+
 from . import words
 from .finding import Finding, Suspect
 from .mismatches import disagreement
@@ -10,6 +12,11 @@ from .waits import WaitGraph, failed_in
 MAX_FINDINGS = 5
 # Rows of a rank that died are ordered before nothing.
 _LAST_SEQ = 1 << 62
+_ADVICE = {
+    None: "a process dies this way from the out-of-memory killer, a signal or a fault in native code: see its log",
+    "host lost": "check that host's power, network and system log, and whether it was preempted",
+    "terminated": "something asked it to end: a scheduler at its time limit, a launcher, or a person",
+}
 
 
 def crashes(graph: WaitGraph, *, waiting_is_explained: bool) -> list[Suspect]:
@@ -17,9 +24,11 @@ def crashes(graph: WaitGraph, *, waiting_is_explained: bool) -> list[Suspect]:
     failed = {
         number: rank for number, rank in sorted(graph.ranks.items()) if rank.manifest.ending.state in ("raised", "died")
     }
-    own = {number: rank for number, rank in failed.items() if number not in graph.waits and not _in_mismatch(rank)}
+    own = {number: rank for number, rank in failed.items() if _failed_by_itself(rank, graph)}
+    # A launcher asks the other ranks to end when one has failed.
+    own = {number: rank for number, rank in own.items() if rank.manifest.ending.cause != "terminated"} or own
     # A death with no time was found afterwards, and a launcher kills the rest when one rank fails.
-    timed = {number: rank for number, rank in own.items() if rank.manifest.ending.time_ns}
+    timed = {number: rank for number, rank in own.items() if _is_certain(rank.manifest.ending)}
     if waiting_is_explained:
         culprits = timed
     else:
@@ -28,6 +37,14 @@ def crashes(graph: WaitGraph, *, waiting_is_explained: bool) -> list[Suspect]:
     groups = sorted(camps(kinds), key=lambda camp: min(culprits[number].manifest.ending.time_ns for number in camp))
     victims = sorted((failed.keys() | graph.waits.keys()) - culprits.keys())
     return [_describe([culprits[number] for number in camp], victims, graph) for camp in groups[:MAX_FINDINGS]]
+
+
+def _failed_by_itself(rank: Rank, graph: WaitGraph) -> bool:
+    return rank.number not in graph.waits and not _in_mismatch(rank)
+
+
+def _is_certain(ending: Ending) -> bool:
+    return bool(ending.time_ns) or ending.cause == "host lost"
 
 
 def _in_mismatch(rank: Rank) -> bool:
@@ -49,9 +66,7 @@ def _describe(ranks: list[Rank], victims: list[int], graph: WaitGraph) -> Suspec
         what, advice = f"raised {ending.error}", "start from that rank's traceback, which is in this finding's evidence"
     else:
         what = f"died{f' ({ending.error})' if ending.error else ''}"
-        advice = (
-            "a process dies this way from the out-of-memory killer, a signal or a fault in native code: see its log"
-        )
+        advice = _ADVICE[ending.cause]
         last = next(
             (
                 step.calls.slice(step.calls.num_rows - 1).to_pylist()[0]
@@ -71,6 +86,7 @@ def _describe(ranks: list[Rank], victims: list[int], graph: WaitGraph) -> Suspec
         f"{words.ranks(each.rank for each in waits)} then waited in {waits[0].title}" if waits else None,
         f"try: {advice}",
     )
-    evidence = {"error": ending.error, "traceback": ending.traceback, "victims": victims}
+    evidence: dict[str, object] = {"error": ending.error, "traceback": ending.traceback, "victims": victims}
+    evidence["hosts"] = sorted({rank.manifest.host for rank in ranks})
     finding = Finding("crash", "error", first.last_step, numbers, where, source, message, evidence)
     return Suspect(finding, dict.fromkeys(numbers, _LAST_SEQ))

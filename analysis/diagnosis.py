@@ -1,7 +1,6 @@
 """Takes the ranks' rows as they come, in any order between ranks, and knows the findings at any time."""
 
 from probe.storage.manifest import RankManifest
-from probe.storage.schema import Batch
 
 from . import hangs
 from .causes import rank_findings
@@ -12,9 +11,11 @@ from .gaps import gaps
 from .headroom import Headroom
 from .matching import Matcher
 from .mismatches import Mismatches
+from .operation import Operation
 from .overflow import Overflows
-from .rank import Operation, Rank
-from .rounds import next_round
+from .parcels import Parcel
+from .rank import Rank, Shared
+from .rounds import Rounds
 from .stragglers import Stragglers
 from .waits import WaitGraph
 
@@ -32,57 +33,55 @@ class Diagnosis:
         self._overflows, self._divergences = Overflows(self.ranks), Divergences()
         self._headroom, self._stragglers = Headroom(), Stragglers()
         self._after_stalls: list[Operation] = []
-        self._all_are_known = False
+        self._shared, self._rounds = Shared(), Rounds(self.ranks)
+        # Every rank's steps before this one have been judged.
+        self.judged_step = 0
 
     def describe(self, number: int, manifest: RankManifest) -> None:
         """Introduce a rank, or tell how it has ended."""
-        self.ranks.setdefault(number, Rank(number, manifest)).manifest = manifest
+        if number not in self.ranks:
+            self.ranks[number] = Rank(number, manifest, self._shared)
+        self.ranks[number].manifest = manifest
         self._world_size = max(self._world_size, manifest.world_size)
-        self._all_are_known |= len(self.ranks) >= self._world_size
+        self._rounds.all_are_known |= len(self.ranks) >= self._world_size
+        self._rounds.note(self.ranks[number])
 
     def no_more_ranks(self) -> None:
-        self._all_are_known = True
+        self._rounds.all_are_known = True
 
-    def add(self, number: int, batch: Batch, damage: list[str] | None = None) -> None:
+    def add(self, number: int, parcel: Parcel) -> None:
+        self.take(number, parcel)
+        self.advance()
+
+    def take(self, number: int, parcel: Parcel) -> None:
         rank = self.ranks[number]
-        rank.damage += damage or ()
-        self.num_records += batch["records"].num_rows if "records" in batch else 0
+        self.num_records += parcel.num_records
         # Numbers are not lost with the rows, but the order of sends and receives is.
         is_trusted = not rank.has_lost_operations
-        issued, completed = rank.add(batch)
+        issued, completed = rank.add(parcel)
         self._after_stalls += [each for each in issued if each.after_stall][: MAX_DELAYS - len(self._after_stalls)]
         for match in self._matcher.add(issued, completed):
             if is_trusted and not any(self.ranks[each].has_lost_operations for each in match):
                 self._mismatches.check(match)
-        self._advance()
+        self._rounds.note(rank)
 
     def exhaust(self, number: int) -> None:
         self.ranks[number].exhaust()
-        self._advance()
+        self._rounds.note(self.ranks[number])
+        self.advance()
 
-    def _advance(self) -> None:
-        while steps := next_round(self.ranks, all_are_known=self._all_are_known):
+    def advance(self) -> None:
+        """Judge the steps that all ranks have sent."""
+        while steps := self._rounds.next():
             for check in (self._overflows, self._divergences, self._headroom, self._stragglers):
                 check.check(steps)
+            self.judged_step = min(step.number for step in steps.values()) + 1
             for step in steps.values():
                 if len(step.rank.past) > 1:
                     step.rank.past[-2].release()
 
-    @property
-    def is_deadlocked(self) -> bool:
-        return bool(WaitGraph(self.ranks).stuck)
-
-    @property
-    def has_timed_out(self) -> bool:
-        found = hangs.long_wait(WaitGraph(self.ranks))
-        return found is not None and found.finding.severity == "error"
-
-    @property
-    def waiting_ranks(self) -> list[int]:
-        return list(WaitGraph(self.ranks).waits)
-
-    def findings(self) -> list[Finding]:
-        graph = WaitGraph(self.ranks)
+    def findings(self, graph: WaitGraph | None = None) -> list[Finding]:
+        graph = graph or WaitGraph(self.ranks)
         is_whole = all(rank.is_exhausted for rank in self.ranks.values())
         states = {rank.manifest.ending.state for rank in self.ranks.values()}
         open_matches = self._matcher.open_matches() if is_whole else []

@@ -1,5 +1,6 @@
 """Compares replicas bit for bit, step by step, and reports the first parting with all that followed from it."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,10 @@ from . import words
 from .copies import Copies, Copy, ReplicaSet, Sighting
 from .finding import Finding, Severity, Suspect
 from .partings import CAUSES, Parting, explain, update_call
+from .records import Record
 from .replicas import Replicas
 from .rounds import Round
+from .step import Step
 from .usage import judge
 
 # The distance is followed at each of this many steps, and from then on whenever their number has doubled.
@@ -68,7 +71,7 @@ class Divergences:
     def _compare(self, replicas: ReplicaSet, sightings: dict[Copy, Sighting], steps: Round) -> Parting | None:
         seen = [sightings[copy] for copy in replicas.copies if copy in sightings and not copy.is_exempt]
         if all(each.updated is None for each in seen):
-            seen = [each for each in seen if "parameter" in each.rows]
+            seen = [each for each in seen if each.seq("parameter") is not None]
         if len(seen) < 2 or replicas.has_parted:
             return None
         if len({each.after for each in seen}) == 1:
@@ -141,7 +144,7 @@ def _has_overflowed(sightings: list[Sighting]) -> bool:
     return any(
         record.name in names
         and record.role in ("updated", "parameter")
-        and record.num_nan + record.num_inf > each.copy.first["num_inf"]
+        and record.num_nan + record.num_inf > each.copy.first.num_inf
         for each in sightings
         for record in each.step.bad
     )
@@ -163,19 +166,21 @@ def _follow(divergence: Divergence, sightings: dict[Copy, Sighting]) -> None:
     divergence.num_rounds += 1
     if divergence.num_rounds <= NUM_DENSE_STEPS or divergence.num_rounds.bit_count() == 1:
         squares = norms = 0.0
+        sketches = functools.cache(_with_sketches)
         for seen in sets:
-            versions = {each.after: each for each in seen if each.rows}
-            rows = [
-                row
-                for each in list(versions.values())[:16]
-                if (row := each.row("updated", "parameter")) and row["norm"] is not None
-            ]
-            if len(rows) > 1 and len({len(row["sketch"]) for row in rows}) == 1:
-                squares = math.hypot(squares, max(math.dist(rows[0]["sketch"], row["sketch"]) for row in rows))
-                norms = math.hypot(norms, max(row["norm"] for row in rows))
+            versions = list({each.after: each for each in seen if each.line is not None}.values())[:16]
+            found = [sketches(each.step).get(each.seq("updated", "parameter")) for each in versions]
+            records = [each for each in found if each is not None and each.norm is not None]
+            if len(records) > 1 and len({len(each.sketch) for each in records}) == 1:
+                squares = math.hypot(squares, max(math.dist(records[0].sketch, each.sketch) for each in records))
+                norms = math.hypot(norms, max(each.norm for each in records))
         if math.isfinite(squares) and math.isfinite(norms):
             relative = float(f"{squares / norms:.3g}") if norms else None if is_apart else 0.0
             divergence.distances.append({"step": sets[0][0].step.number, "relative_distance": relative})
+
+
+def _with_sketches(step: Step) -> dict[int | None, Record]:
+    return {record.seq: record for record in step.having("role", "updated", "parameter", with_sketches=True)}
 
 
 def _distance_line(distances: list[dict[str, Any]]) -> str | None:

@@ -37,8 +37,13 @@ def _of_rank(rank: Rank) -> list[tuple[Severity, str, str, int | None]]:
             found.append(("warning", note["topic"], note["message"], note["step"]))
         elif note["kind"] == "gap":
             found.append(("warning", "journal", note["reason"], note["step"]))
-    if rank.manifest.unwritten and not any(note["kind"] == "gap" for note in rank.notes):
+    if rank.manifest.unwritten and all(note.get("reason") != rank.manifest.unwritten for note in rank.notes):
         found.append(("warning", "journal", rank.manifest.unwritten, None))
+    if rank.manifest.ending.state == "interrupted" and rank.manifest.ending.error:
+        found.append(("warning", "launcher", f"{rank.manifest.ending.error}, which cut the job short", None))
+    if (kept := config.get("keep_steps")) and rank.last_step - config.get("first_step", 0) > kept:
+        text = f"keep_steps={kept} stores values only of the first and last steps, and of those around trouble"
+        found.append(("info", "keep_steps", text, None))
     steps = Numbers.parse(config.get("steps"))
     if rank.number not in Numbers.parse(config.get("ranks")):
         found.append(("info", "ranks", f"only collectives were followed, since ranks={config['ranks']!r}", None))
@@ -65,7 +70,7 @@ def _unmatched(ranks: dict[int, Rank]) -> list[Finding]:
         if rank.manifest.ending.state not in ("running", "died")
         and rank.number in Numbers.parse(rank.manifest.config.get("ranks"))
     ]
-    names = [name for rank in ranks.values() for name in rank.modules]
+    names = list(next((rank.modules for rank in ranks.values() if rank.modules), ()))
     findings = []
     for option, glob in sorted(set.intersection(*per_rank)) if per_rank else ():
         example = f" Names look like {names[-1]!r}." if names else ""

@@ -9,7 +9,9 @@ from . import words
 from .finding import Finding, Severity, Suspect
 from .matching import Match, absent_from
 from .mismatches import Mismatches, first_step, slip_line
-from .rank import Operation, Rank, Row
+from .operation import Operation
+from .parcels import Row
+from .rank import Rank
 from .voting import camps, minority
 from .waits import Wait, WaitGraph, ends_of, failed_in
 

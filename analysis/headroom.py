@@ -1,13 +1,11 @@
 """Warns while a float16 activation is still finite, but climbing toward the end of its range."""
 
-import pyarrow.compute as pc
-
 from . import words
 from .births import FLOAT16_MAX
 from .finding import Finding, Suspect
+from .parcels import LARGE_FLOAT16, large_float16_mask
 from .rounds import Round
 
-WATCHED_FROM = FLOAT16_MAX / 64
 WARN_FROM = FLOAT16_MAX / 2
 # Masks are filled with values near the lowest float16, on purpose.
 MASK_FROM = -0.9 * FLOAT16_MAX
@@ -21,24 +19,22 @@ class Headroom:
 
     def check(self, steps: Round) -> None:
         for number, step in steps.items():
-            records = step.records
-            if self.suspects or pc.index(records["dtype"], "float16").as_py() < 0:
+            if self.suspects or not step.digest.has_float16:
                 continue
             self._first_step = step.number if self._first_step is None else self._first_step
-            is_large = pc.or_(pc.greater(records["max"], WATCHED_FROM), pc.less(records["min"], -WATCHED_FROM))
-            for record in step.where(pc.and_(pc.equal(records["dtype"], "float16"), is_large)):
-                if record.role != "output" or record.phase != "forward" or record.kind == "collective":
+            for record in step.where(large_float16_mask(step.records)) if step.digest.has_large_float16 else ():
+                if record.kind == "collective":
                     continue
                 size = max(record.max, -record.min if record.min > MASK_FROM else 0)
                 is_new = step.number > self._first_step
                 start = self._first.setdefault(
-                    (record.name, record.module), (step.number, WATCHED_FROM if is_new else size)
+                    (record.name, record.module), (step.number, LARGE_FLOAT16 if is_new else size)
                 )
                 if size >= max(WARN_FROM, 2 * start[1]) and not record.num_bad and not self.suspects:
                     call = step.call(record.call)
                     source = step.rank.sources.get(call["stack"]) if call else None
                     where = words.place(record.name, record.module, words.line(source))
-                    when = "before" if start[1] == WATCHED_FROM else "at"
+                    when = "before" if start[1] == LARGE_FLOAT16 else "at"
                     message = words.lines(
                         f"float16 is running out at step {step.number}, on rank {number} in {where}",
                         f"its output reaches {size:,.0f} of at most {FLOAT16_MAX:,.0f}; "

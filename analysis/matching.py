@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from probe.storage.schema import P2P_OPS, REFUSED
 
-from .rank import Group, Operation
+from .operation import Group, Operation
 
 Match = dict[int, Operation]
 
@@ -66,4 +66,4 @@ def absent_from(operation: Operation) -> set[int]:
     """The ranks that have not made their call."""
     if operation.op in P2P_OPS and operation.peer is not None:
         return {operation.peer} - operation.match.keys()
-    return set(operation.group.members) - operation.match.keys()
+    return set(operation.group.member_set.difference(operation.match))

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from probe.storage.schema import P2P_OPS
 
 from . import words
 from .finding import Finding, Suspect
 from .matching import Match
-from .rank import Group, Operation
+from .operation import Group, Operation
 from .voting import camps, minority, proper_part
 
 # The side whose sizes all members must agree on.
@@ -44,6 +44,13 @@ class Disagreement:
     aspect: str
     values: dict[int, Hashable]
     culprits: list[int]
+    _others: dict[Hashable, set[int]] = field(default_factory=dict)
+
+    def differing_from(self, rank: int) -> set[int]:
+        own = self.values.get(rank)
+        if own not in self._others:
+            self._others[own] = {other for other, value in self.values.items() if value != own}
+        return self._others[own]
 
 
 def disagreement(match: Match) -> Disagreement | None:

@@ -1,11 +1,15 @@
 """Decides which non-finite values are real damage, and reports where they were born."""
 
+import itertools
+import sys
 from dataclasses import dataclass
 
 from . import births, words
 from .finding import Finding, Severity, Suspect
-from .rank import Rank, Record, Step
+from .rank import Rank
+from .records import Record
 from .rounds import Round
+from .step import Step
 from .tracing import Birth, Routine, Tracer
 
 MAX_FINDINGS = 5
@@ -42,7 +46,9 @@ class Overflows:
         self._names: dict[int, set[str]] = {}
 
     def check(self, steps: Round) -> None:
-        damage = [found for step in steps.values() if (found := self._first_damage(step))]
+        damaged = (found for step in steps.values() if (found := self._first_damage(step)))
+        # Damage that is known goes on, as a rule on every rank, and one of them is proof enough.
+        damage = list(itertools.islice(damaged, 1 if self._is_damaged else None))
         unapplied = [] if damage else [found for step in steps.values() if (found := _unapplied_gradient(step))]
         if damage and not self._is_damaged and len(self._found) < MAX_FINDINGS:
             stored = [each for each in damage if each.role == "parameter"]
@@ -87,11 +93,11 @@ class Overflows:
         grown = []
         bad = [record for record in step.bad if record.role in roles]
         first_seen: dict[tuple[str, str], Record] = {}
-        if bad or not names or step.number < 2:
+        if any(record.name not in names for record in bad) or (step.has_records and (not names or step.number < 2)):
             for record in step.having("role", *roles):
                 if record.name not in names:
                     first_seen.setdefault((record.name, record.slot), record)
-            names.update(name for name, _ in first_seen)
+            names.update(sys.intern(name) for name, _ in first_seen)
         for record in bad:
             key = (record.name, record.slot)
             first = first_seen.get(key)

@@ -5,10 +5,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from . import words
 from .copies import Sighting
-from .rank import Row, Step
+from .parcels import Row, codes
 from .rounds import Round
+from .step import Step
 from .voting import camps, minority, proper_part
 
 # A cause earlier in this list brings on the later ones, in other parameters of the same step.
@@ -43,12 +46,12 @@ class Parting:
     @property
     def step(self) -> int:
         own = next(each for each in self.sightings if each.copy.rank == self.culprits[0])
-        return own.copy.first["step"] if self.cause == "start" else own.step.number
+        return own.copy.first.step if self.cause == "start" else own.step.number
 
 
 def update_call(sighting: Sighting) -> Row | None:
-    row = sighting.row("updated", "parameter")
-    return sighting.step.call(row["call"]) if row and row["call"] is not None else None
+    record = sighting.record("updated", "parameter")
+    return sighting.step.call(record.call) if record else None
 
 
 def explain(sightings: list[Sighting], basis: str, was_equal: bool, steps: Round) -> Parting:
@@ -58,8 +61,8 @@ def explain(sightings: list[Sighting], basis: str, was_equal: bool, steps: Round
     by_rank = {each.copy.rank: each for each in sightings}
     if len({each.before for each in sightings} - {None}) > 1:
         changed = [rank for rank, each in by_rank.items() if each.previous not in (None, each.before)]
-        if not was_equal and len({each.copy.first["hash"] for each in sightings}) > 1:
-            if _first_step(sightings[0].step) == min(each.copy.first["step"] for each in sightings):
+        if not was_equal and len({each.copy.first.hash for each in sightings}) > 1:
+            if _first_step(sightings[0].step) == min(each.copy.first.step for each in sightings):
                 advice = "seed every rank alike before building the model, or broadcast the weights from one rank"
                 return parting("start", "they were different from the start", advice, [])
         elif changed:
@@ -124,8 +127,8 @@ def _first_step(step: Step) -> int:
 
 
 def _first_update(step: Step) -> Row | None:
-    kinds = step.calls["kind"].to_pylist()
-    return step.calls.slice(kinds.index("update"), 1).to_pylist()[0] if "update" in kinds else None
+    updates = np.flatnonzero(codes(step.calls["kind"], ("update",)) == 0)
+    return step.call(step.calls["seq"][updates[0]].as_py()) if len(updates) else None
 
 
 def _hyperparameters(step: Step, call: Row | None) -> dict[tuple[int, str], Any]:

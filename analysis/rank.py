@@ -1,189 +1,47 @@
 """What is known of one rank: its operations, its steps that await their turn, and where it stands."""
 
 import json
-import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from collections.abc import Hashable
+from typing import Any, TypeVar
 
 from probe.storage.manifest import RankManifest
-from probe.storage.schema import P2P_OPS, TABLES, Batch
 
-from . import words
+from .operation import Group, Operation
+from .parcels import Parcel, Row
+from .step import Step, Unpacked
 
-Row = dict[str, Any]
+T = TypeVar("T")
 
 # A birth is traced back through this many finished steps.
 NUM_STEPS_KEPT = 8
 MAX_HABITS = 100_000
 MAX_NOTES = 200
+MAX_UNFINISHED = 100_000
 
 
-@dataclass(frozen=True)
-class Group:
-    name: str
-    members: tuple[int, ...]
+class Shared:
+    """What the ranks of a world have in common is held once."""
 
+    def __init__(self) -> None:
+        self.unpacked = Unpacked()
+        self._values: dict[Hashable, Any] = {}
 
-@dataclass(eq=False)
-class Operation:
-    """One rank's call of a collective, a send or a receive."""
+    def once(self, key: Hashable, value: T) -> T:
+        return self._values.setdefault(key, value)
 
-    rank: int
-    row: Row
-    group: Group
-    source: str | None
-    # Whether the rank has never made this call with these sizes, or after the one before it.
-    is_novel: bool
-    after_stall: Row | None
-    completion: Row | None = None
-    blocked_s: float = 0.0
-    # The calls of all ranks that belong together, this one included.
-    match: "dict[int, Operation]" = field(default_factory=dict)
+    def group(self, name: str, members: list[int]) -> Group:
+        return self.once(("group", name, key := tuple(members)), Group(name, key))
 
-    @property
-    def op(self) -> str:
-        return self.row["op"]
-
-    @property
-    def seq(self) -> int:
-        return self.row["seq"]
-
-    @property
-    def step(self) -> int:
-        return self.row["step"]
-
-    @property
-    def peer(self) -> int | None:
-        return self.row["peer"] if self.row["peer"] is not None or not self.completion else self.completion["peer"]
-
-    @property
-    def title(self) -> str:
-        if self.op in P2P_OPS:
-            peer = "any rank" if self.peer is None else f"rank {self.peer}"
-            tag = f" with tag {self.row['tag']}" if self.row["tag"] else ""
-            return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}{tag}"
-        number = f" #{self.row['group_seq']}" if self.row["group_seq"] else ""
-        return f"{self.op}{number} on group {self.group.name}"
-
-    @property
-    def place(self) -> str:
-        return words.place(self.title, self.row["module"], words.line(self.source))
-
-
-@dataclass(frozen=True, eq=False)
-class Record:
-    """One tensor, with the columns of `records` as attributes."""
-
-    rank: int
-    row: Row
-
-    def __getattr__(self, column: str) -> Any:
-        try:
-            return self.row[column]
-        except KeyError:
-            raise AttributeError(column) from None
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.row["shape"] or ()) * (2 if self.row["dtype"].startswith("complex") else 1)
-
-    @property
-    def num_bad(self) -> int:
-        return (self.row["num_nan"] or 0) + (self.row["num_inf"] or 0)
-
-    @property
-    def is_only_negative_infinity(self) -> bool:
-        return self.num_bad == self.row["num_neg_inf"]
-
-
-class Step:
-    """One rank's rows of one step."""
-
-    def __init__(self, rank: "Rank", number: int) -> None:
-        self.rank, self.number = rank, number
-        self.ended_by: str | None = None
-        self.time_ns: int | None = None
-        self.operations: dict[int, Operation] = {}
-        self.replica_events: list[Row] = []
-        self.counts_at_end: Counter[Group] = Counter()
-        self._pieces: dict[str, list[pa.Table]] = {"records": [], "calls": []}
-
-    def add(self, table: str, rows: pa.Table) -> None:
-        self._pieces[table].append(rows)
-        for cached in ("records", "calls", "bad", "_call_seqs"):
-            self.__dict__.pop(cached, None)
-
-    def release(self) -> None:
-        """Keep only what a later trace could need."""
-        if not self.bad:
-            had_records = self.has_records
-            self._pieces = {"records": [], "calls": []}
-            for cached in ("records", "calls", "_call_seqs"):
-                self.__dict__.pop(cached, None)
-            self.has_records = had_records
-
-    def _joined(self, table: str) -> pa.Table:
-        return pa.concat_tables(self._pieces[table]) if self._pieces[table] else TABLES[table].empty_table()
-
-    @cached_property
-    def records(self) -> pa.Table:
-        return self._joined("records")
-
-    @cached_property
-    def calls(self) -> pa.Table:
-        return self._joined("calls")
-
-    @cached_property
-    def has_records(self) -> bool:
-        return self.records["hash"].null_count < self.records.num_rows
-
-    @property
-    def num_rows(self) -> int:
-        return sum(piece.num_rows for pieces in self._pieces.values() for piece in pieces)
-
-    @cached_property
-    def bad(self) -> list[Record]:
-        """The records with a NaN or an infinity, in order."""
-        counts = pc.add(self.records["num_nan"], self.records["num_inf"])
-        return self.where(pc.greater(counts, 0)) if pc.max(counts).as_py() else []
-
-    def where(self, mask: Any) -> list[Record]:
-        rows = self.records.drop_columns("sketch").filter(mask).to_pylist()
-        return [Record(self.rank.number, row) for row in rows]
-
-    def having(self, column: str, *values: Any) -> list[Record]:
-        return self.where(pc.is_in(self.records[column], pa.array(values, self.records[column].type)))
-
-    @property
-    def loss_scale(self) -> float | None:
-        return next((record.max for record in self.having("role", "loss_scale")), None)
-
-    @cached_property
-    def _call_seqs(self) -> Any:
-        return self.calls["seq"].to_numpy()
-
-    def call(self, seq: int) -> Row | None:
-        index = int(np.searchsorted(self._call_seqs, seq))
-        found = index < len(self._call_seqs) and self._call_seqs[index] == seq
-        return self.calls.slice(index, 1).to_pylist()[0] if found else None
-
-    @cached_property
-    def backward_seq(self) -> int | None:
-        """Where the first backward pass began."""
-        index = pc.index(self.calls["name"], "backward").as_py()
-        seen = [each.seq for each in self.operations.values() if each.row["phase"] == "backward"]
-        return self.calls["seq"][index].as_py() if index >= 0 else min(seen, default=0) - 1 if seen else None
+    def row(self, row: Row, *columns: str) -> Row:
+        values = (tuple(row[each]) if isinstance(row[each], list) else row[each] for each in columns)
+        return self.once((columns, key := tuple(values)), dict(zip(columns, key, strict=True)))
 
 
 class Rank:
-    def __init__(self, number: int, manifest: RankManifest) -> None:
+    def __init__(self, number: int, manifest: RankManifest, shared: Shared) -> None:
         self.number, self.manifest = number, manifest
+        self.unpacked, self._shared = shared.unpacked, shared
         self.sources: dict[int | None, str | None] = {}
         self.functions: dict[int | None, str | None] = {}
         self.groups: dict[str, Group] = {}
@@ -208,22 +66,22 @@ class Rank:
         self._forms: set[int] = set()
         self._last_call: Any = None
 
-    def add(self, batch: Batch) -> tuple[list[Operation], list[Operation]]:
+    def add(self, parcel: Parcel) -> tuple[list[Operation], list[Operation]]:
         """Take in rows. Returns the operations that they issue, and those that they complete."""
-        rows = {table: batch[table].to_pylist() for table in batch if table not in ("records", "calls", "tensors")}
+        rows, shared = parcel.rows, self._shared
         for row in rows.get("stacks", ()):
-            self.sources[row["stack"]], prefix = row["source"], f"{row['source']} in "
-            self.functions[row["stack"]] = next((f[len(prefix) :] for f in row["frames"] if f.startswith(prefix)), None)
-        self.groups |= {row["group"]: Group(row["group"], tuple(row["members"])) for row in rows.get("groups", ())}
-        self.placements |= {row["placement"]: row for row in rows.get("placements", ())}
-        self.modules |= {row["name"]: row for row in rows.get("modules", ())}
-        for table in ("records", "calls"):
-            if table in batch:
-                numbers, starts, counts = np.unique(batch[table]["step"].to_numpy(), True, False, True)
-                for number, start, count in zip(numbers.tolist(), starts.tolist(), counts.tolist(), strict=True):
-                    step = self._open(number) if number > self._last_closed else self.step(number)
-                    if step is not None:
-                        step.add(table, batch[table].slice(start, count))
+            self.sources[row["stack"]] = shared.once(row["source"], row["source"])
+            self.functions[row["stack"]] = shared.once(row["function"], row["function"])
+        for row in rows.get("groups", ()):
+            self.groups[row["group"]] = shared.group(row["group"], row["members"])
+        for row in rows.get("placements", ()):
+            self.placements[row["placement"]] = shared.row(row, "mesh_shape", "mesh_ranks", "placements")
+        for row in rows.get("modules", ()):
+            module = shared.row(row, "name", "parent", "type", "source", "parameters")
+            self.modules[module["name"]] = module
+        for bulk in parcel.bulks:
+            if step := self._open(bulk.step) if bulk.step > self._last_closed else self.step(bulk.step):
+                step.add(bulk)
         issued, completed = [], []
         ordered = [
             (row["seq"], table, row)
@@ -301,9 +159,11 @@ class Rank:
         self._last_call = call
         self.calls_made.add((row["op"], source))
         stall = self.stall if self.stall and not self.stall["blocked_in"] else None
-        group = self.groups.get(row["group"]) or Group(row["group"], ())
+        group = self.groups.get(row["group"]) or self._shared.group(row["group"], [])
         operation = Operation(self.number, row, group, source, is_novel or has_new_form, stall)
         self.unfinished[row["seq"]] = self._open(row["step"]).operations[row["seq"]] = operation
+        if len(self.unfinished) > MAX_UNFINISHED:
+            del self.unfinished[next(iter(self.unfinished))]
         self.stall = None
         return operation
 
@@ -317,7 +177,8 @@ class Rank:
         elif row["kind"] == "resume":
             self.stall = None
         elif row["kind"] == "replicas":
-            self._open(row["step"]).replica_events.append(event)
+            shared_event = self._shared.row(event, "members", "equal", "local")
+            self._open(row["step"]).replica_events.append(shared_event)
         elif len(self.notes) < MAX_NOTES:
             self.notes.append(event)
 

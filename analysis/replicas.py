@@ -11,8 +11,11 @@ from probe.storage.numbers import Numbers
 
 from . import words
 from .copies import Copy, ReplicaSet, Sighting
-from .rank import Rank, Row, Step
+from .parcels import Row
+from .rank import Rank
+from .records import Record
 from .rounds import Round
+from .step import Step
 from .usage import Usage
 
 _EQUALISING = ("broadcast", "all_reduce", "all_gather", "send", "recv")
@@ -25,6 +28,8 @@ class Replicas:
         self.candidates: list[list[Copy]] = []
         self._by_key: dict[Hashable, Copy] = {}
         self._declared: dict[tuple[int, str], Hashable] = {}
+        self._models: dict[int, int] = {}
+        self._meshes: dict[int, tuple[int, dict[int, int]]] = {}
         self._num_declared: Counter[Hashable] = Counter()
 
     def learn(self, steps: Round, sightings: list[Sighting]) -> None:
@@ -46,10 +51,12 @@ class Replicas:
         self.sets = [each for each in self.sets if each.copies]
 
     def _note_declaration(self, rank: int, event: Row) -> None:
-        model = (tuple(event["members"]), tuple(map(words.without_model, event["equal"])))
+        if id(event) not in self._models:  # ranks share the event's object
+            self._models[id(event)] = hash((event["members"], tuple(map(words.without_model, event["equal"]))))
+        model = self._models[id(event)]
         self._num_declared[rank, model] += 1
         for index, name in enumerate(event["equal"]):
-            self._declared[rank, name] = (hash(model), self._num_declared[rank, model], index)
+            self._declared[rank, name] = (model, self._num_declared[rank, model], index)
         self._declared |= {(rank, name): None for name in event["local"]}
 
     def _learn_from_metadata(self, copy: Copy, rank: Rank) -> None:
@@ -61,14 +68,18 @@ class Replicas:
             ):
                 name = None if declared["tied"] else words.without_model(copy.name)
                 self._join_by(("declared", index, name), copy, "they are declared in `replicas`")
-        placement = rank.placements.get(copy.first["placement"])
-        if placement is None or copy.rank not in placement["mesh_ranks"]:
+        placement = rank.placements.get(copy.first.placement)
+        kinds = placement["placements"] if placement else ()
+        if placement is None or "Replicate" not in kinds or any(kind.startswith("Partial") for kind in kinds):
             return
-        kinds = placement["placements"]
-        if "Replicate" in kinds and not any(kind.startswith("Partial") for kind in kinds):
-            coordinate = np.unravel_index(placement["mesh_ranks"].index(copy.rank), placement["mesh_shape"])
+        members = placement["mesh_ranks"]
+        if id(members) not in self._meshes:
+            self._meshes[id(members)] = (hash(members), {member: index for index, member in enumerate(members)})
+        mesh, indices = self._meshes[id(members)]
+        if copy.rank in indices:
+            coordinate = np.unravel_index(indices[copy.rank], placement["mesh_shape"])
             shard = tuple(int(index) for index, kind in zip(coordinate, kinds, strict=True) if kind != "Replicate")
-            key = ("dtensor", copy.name, tuple(placement["mesh_ranks"]), tuple(kinds), shard)
+            key = ("dtensor", copy.name, mesh, kinds, shard)
             self._join_by(key, copy, "their DTensor placement is Replicate")
 
     def _learn_from_gradients(self, sightings: list[Sighting]) -> None:
@@ -80,14 +91,14 @@ class Replicas:
             first = same[0].copy.replicas
             if len(same) < 2 or (first is not None and all(each.copy.replicas is first for each in same)):
                 continue
-            gradient = same[0].row("grad")
+            gradient = same[0].record("grad")
             if gradient is None or not _is_telling(gradient):
                 continue
             # Two biases that are added have one gradient, so other names count only for one matrix on each rank.
-            any_name = len(gradient["shape"]) > 1 and len({each.copy.rank for each in same}) == len(same)
+            any_name = len(gradient.shape) > 1 and len({each.copy.rank for each in same}) == len(same)
             groups: dict[Hashable, list[Copy]] = defaultdict(list)
-            for copy in (each.copy for each in same if each.copy.first["placement"] is None):
-                groups[None if any_name else words.without_model(copy.name), tuple(copy.first["shape"])].append(copy)
+            for copy in (each.copy for each in same if each.copy.first.placement is None):
+                groups[None if any_name else words.without_model(copy.name), tuple(copy.first.shape)].append(copy)
             for copies in groups.values():
                 if len({copy.rank for copy in copies}) == len(copies):
                     self._join(copies, "they are given bit-equal gradients")
@@ -103,7 +114,7 @@ class Replicas:
             for record in step.having("kind", "collective"):
                 operation, copies = step.operations.get(record.call), by_hash.get(record.hash, [])
                 # Several parameters with these bits are clones, and the collective's target can't be told.
-                if not operation or len(copies) != 1 or copies[0].first["placement"] is not None:
+                if not operation or len(copies) != 1 or copies[0].first.placement is not None:
                     continue
                 if operation.op in _EQUALISING and (operation.op != "all_gather" or record.role == "output"):
                     key = (id(operation.match), record.hash)
@@ -116,8 +127,8 @@ class Replicas:
     def _find_candidates(self, sightings: list[Sighting], steps: Round) -> None:
         by_name: dict[Hashable, list[Copy]] = defaultdict(list)
         by_value: dict[Hashable, list[Copy]] = defaultdict(list)
-        for copy in (each.copy for each in sightings if each.copy.first["placement"] is None):
-            value = (tuple(copy.first["shape"]), copy.first["hash"])
+        for copy in (each.copy for each in sightings if each.copy.first.placement is None):
+            value = (tuple(copy.first.shape), copy.first.hash)
             if math.prod(value[0]) and not copy.is_exempt:
                 by_name[words.without_model(copy.name), value].append(copy)
                 if not copy.started_constant and copy.is_trained:
@@ -156,14 +167,14 @@ def _share_a_set(copies: list[Copy]) -> bool:
     return copies[0].replicas is not None and all(copy.replicas is copies[0].replicas for copy in copies)
 
 
-def _is_telling(gradient: Row) -> bool:
+def _is_telling(gradient: Record) -> bool:
     """Whether two ranks could not have come by these bits on their own, as they can by zeros or a count."""
-    if gradient["num_nan"] or gradient["num_inf"] or gradient["min"] is None:
+    if gradient.num_nan or gradient.num_inf or gradient.min is None:
         return False
-    return any(math.frexp(value)[0] * 64 % 1 for value in (gradient["min"], gradient["max"], gradient["mean"])) and (
-        gradient["min"] != gradient["max"] or math.prod(gradient["shape"]) == 1
+    return any(math.frexp(value)[0] * 64 % 1 for value in (gradient.min, gradient.max, gradient.mean)) and (
+        gradient.min != gradient.max or math.prod(gradient.shape) == 1
     )
 
 
 def _module_type(copy: Copy, step: Step) -> str:
-    return step.rank.modules.get(copy.first["module"], {}).get("type", "")
+    return step.rank.modules.get(copy.first.module, {}).get("type", "")

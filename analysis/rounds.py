@@ -1,27 +1,51 @@
 """Lines up the ranks' steps. Step numbers alone would not do: `join()` or a private loop shifts one rank's."""
 
-from .rank import Group, Rank, Step
+from .operation import Group
+from .rank import Rank
+from .step import Step
 
-# With this many rows waiting for a rank that ends no steps, the others go on without it.
+# With this many rows of one rank, or of all, waiting for a rank that ends no steps, the others go on without it.
 MAX_WAITING_ROWS = 4_000_000
+MAX_WAITING_ROWS_IN_ALL = 32_000_000
+# However many ranks there are, each may be a few segments ahead.
+MIN_WAITING_ROWS = 100_000
 MAX_WAITING_STEPS = 5_000
 
 Round = dict[int, Step]
 
 
-def next_round(ranks: dict[int, Rank], *, all_are_known: bool) -> Round | None:
-    """Take the steps that belong together off the queues, if they have all come."""
-    if not all_are_known or any(not rank.queue and not rank.is_exhausted for rank in ranks.values()):
-        longest = max((rank.queue for rank in ranks.values()), key=len, default=None)
-        if not longest or (len(longest) < MAX_WAITING_STEPS and len(longest) * longest[0].num_rows < MAX_WAITING_ROWS):
-            return None
+class Rounds:
+    def __init__(self, ranks: dict[int, Rank]) -> None:
+        self.all_are_known = False
+        self._ranks = ranks
+        self._awaited: set[int] = set()
+        self._overfull: set[int] = set()
+
+    def note(self, rank: Rank) -> None:
+        """After a rank's queue has changed."""
+        queue = rank.queue
+        max_rows = min(MAX_WAITING_ROWS, max(MIN_WAITING_ROWS, MAX_WAITING_ROWS_IN_ALL // len(self._ranks)))
+        is_overfull = len(queue) >= MAX_WAITING_STEPS or (
+            len(queue) > 2 and len(queue) * queue[-1].num_rows >= max_rows
+        )
+        for numbers, is_in in ((self._awaited, not queue and not rank.is_exhausted), (self._overfull, is_overfull)):
+            numbers.add(rank.number) if is_in else numbers.discard(rank.number)
+
+    def next(self) -> Round:
+        """Take the steps that belong together off the queues, if they have all come."""
+        if (self._awaited or not self.all_are_known) and not self._overfull:
+            return {}
+        chosen = _choose(self._ranks)
+        for step in chosen.values():
+            step.rank.past.append(step.rank.queue.popleft())
+            self.note(step.rank)
+        return chosen
+
+
+def _choose(ranks: dict[int, Rank]) -> Round:
     heads = {number: rank.queue[0] for number, rank in sorted(ranks.items()) if rank.queue}
     reached: dict[Group, int] = {}
-    chosen = {number: step for number, step in heads.items() if not _is_ahead(step, heads, reached)} or heads
-    for number, step in chosen.items():
-        ranks[number].queue.popleft()
-        ranks[number].past.append(step)
-    return chosen or None
+    return {number: step for number, step in heads.items() if not _is_ahead(step, heads, reached)} or heads
 
 
 def _is_ahead(step: Step, heads: Round, reached: dict[Group, int]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import duckdb
 import pyarrow as pa
 
+from probe.storage.datasets import dataset
 from probe.storage.errors import ProbeError
 from probe.storage.reader import StoredRun
 from probe.storage.schema import TABLES
@@ -46,7 +47,7 @@ def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> p
     ) as database:
         for table, schema in TABLES.items():
             database.register(
-                table, run.dataset(table) if table in named or "tables" in named else schema.empty_table()
+                table, dataset(run, table) if table in named or "tables" in named else schema.empty_table()
             )
         if "findings" in named:
             database.register("findings", findings_table(findings()))

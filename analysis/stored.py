@@ -1,36 +1,66 @@
 """Feeds a stored run to the diagnosis, a segment at a time."""
 
 import dataclasses
+import functools
 import heapq
-import itertools
 
 from probe.storage.reader import StoredRank, StoredRun
+from probe.storage.schema import BULK_TABLES, Batch
+from probe.storage.segments import Segment
 
+from . import parcels
 from .diagnosis import Diagnosis
 from .finding import Finding
+from .gaps import MAX_FINDINGS
+
+NUM_SEGMENTS_CACHED = 16
 
 
 def diagnose(run: StoredRun) -> list[Finding]:
-    worlds = {name: list(ranks) for name, ranks in itertools.groupby(run.ranks, lambda rank: rank.files.world)}
     findings = []
-    for name, ranks in worlds.items():
-        found = _diagnose_world(ranks)
-        if len(worlds) > 1:
-            found = [dataclasses.replace(each, message=f"world {name}: {each.message}") for each in found]
-        findings += found
-    damage = run.damage if run.ranks else [*run.damage, "no rank has recorded anything"]
-    findings += [
-        Finding("missing_records", "warning", None, [], "files", None, f"missing records: {text}") for text in damage
-    ]
+    for name, ranks in run.worlds.items():
+        try:
+            found = _diagnose_world(ranks)
+        except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
+            found = [_missing(f"the rows could not be judged ({_reason(error)})")]
+        findings += [_in_world(each, name) for each in found] if len(run.worlds) > 1 else found
+    findings += about_files(run)
     return sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity))
 
 
+def about_files(run: StoredRun) -> list[Finding]:
+    return [_missing(text) for text in run.damage[:MAX_FINDINGS]]
+
+
+def _missing(text: str) -> Finding:
+    return Finding("missing_records", "warning", None, [], "files", None, f"missing records: {text}")
+
+
+def _in_world(finding: Finding, name: str) -> Finding:
+    evidence = finding.evidence | {"world": name}
+    return dataclasses.replace(finding, message=f"world {name}: {finding.message}", evidence=evidence)
+
+
 def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
-    diagnosis = Diagnosis()
-    for rank in ranks:
-        diagnosis.describe(rank.files.rank, rank.manifest)
+    diagnosis, by_number = Diagnosis(), {rank.keys.rank: rank for rank in ranks}
+    for number, rank in by_number.items():
+        diagnosis.describe(number, rank.manifest)
     diagnosis.no_more_ranks()
-    segments = {rank.files.rank: rank.segments() for rank in ranks}
+
+    @functools.lru_cache(NUM_SEGMENTS_CACHED)
+    def reload(number: int, segment: int) -> Batch:
+        return by_number[number].segments.read(segment, BULK_TABLES).batch
+
+    def take(number: int, segment: Segment) -> None:
+        again = None if segment.number is None else functools.partial(reload, number, segment.number)
+        diagnosis.ranks[number].damage += segment.damage
+        try:
+            diagnosis.take(number, parcels.pack(segment.batch, again))
+        except Exception as error:
+            diagnosis.ranks[number].damage.append(f"some of its rows make no sense ({_reason(error)})")
+        diagnosis.advance()
+
+    segments = {number: iter(rank.segments) for number, rank in by_number.items()}
     # The rank with the fewest steps in hand goes next, since it is the one that the others wait for.
     turns = [(0, number) for number in sorted(segments)]
     while turns:
@@ -39,6 +69,10 @@ def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
         if segment is None:
             diagnosis.exhaust(number)
         else:
-            diagnosis.add(number, *segment)
+            take(number, segment)
             heapq.heappush(turns, (diagnosis.ranks[number].last_step, number))
     return diagnosis.findings()
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 from . import words
 from .finding import Finding, Suspect
-from .rank import Group, Operation
+from .operation import Group, Operation
 from .rounds import Round
 
 NUM_STEPS = 10

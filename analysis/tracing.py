@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .rank import Operation, Rank, Record
+from .operation import Operation
+from .rank import Rank
+from .records import Record
 
 # `call`: made by the record's own call. `code`: by unrecorded code before it. `stored`: found in a parameter or buffer.
 # `reduction`: by adding finite values. `unseen`: on ranks that recorded nothing.
@@ -51,6 +53,8 @@ class Routine:
             self._in_this_round.setdefault(self._key(record), set()).add(record.rank)
 
     def __contains__(self, record: Record) -> bool:
+        if not self._first_step and not self._in_this_round:
+            return False
         key = self._key(record)
         return self._first_step.get(key, record.step) < record.step or bool(
             self._in_this_round.get(key, set()) - {record.rank}

@@ -7,7 +7,9 @@ from probe.storage.schema import P2P_OPS
 from . import words
 from .copies import Copies, Copy
 from .finding import Severity
-from .rank import Operation, Record, Row
+from .operation import Operation
+from .parcels import Row
+from .records import Record
 from .rounds import Round
 
 _COMBINING = ("all_reduce", "reduce_scatter", "all_gather", "reduce", "gather", "all_to_all")
@@ -19,7 +21,7 @@ class Usage:
     def __init__(self, copies: list[Copy], steps: Round) -> None:
         self.copies, self.steps = copies, steps
         self.ranks = {copy.rank for copy in copies}
-        self.module: str | None = copies[0].first["module"]
+        self.module: str | None = copies[0].first.module
         self.step = steps[copies[0].rank]
 
     @cached_property
@@ -106,7 +108,7 @@ class Usage:
     def is_gathered(self) -> bool:
         """The parameter itself goes into an all-gather, as a shard does."""
         sent = [each for each in self.step.having("name", "all_gather") if each.role == "input"]
-        return any(each.hash in (self.copies[0].first["hash"], self.copies[0].hash) for each in sent)
+        return any(each.hash in (self.copies[0].first.hash, self.copies[0].hash) for each in sent)
 
     @property
     def is_pipeline(self) -> bool:
@@ -125,7 +127,7 @@ def judge(copies: list[Copy], steps: Round, known: Copies) -> tuple[Severity, st
     in_step = [
         copy for copy, peers in siblings.items() if copy.replicas and all(p.replicas is copy.replicas for p in peers)
     ]
-    sharded = {copy.first["module"] for copy, peers in siblings.items() if _are_shards(peers)}
+    sharded = {copy.first.module for copy, peers in siblings.items() if _are_shards(peers)}
     if (first.started_constant and usage.module in sharded) or usage.is_routed or usage.is_gathered:
         return None
     if usage.is_pipeline and 2 * len(in_step) < max(len(siblings), 1):
@@ -135,7 +137,7 @@ def judge(copies: list[Copy], steps: Round, known: Copies) -> tuple[Severity, st
     follows_shard = any(call["seq"] < seq for call in shards)
     shares_data = any(usage.has_shared_input(call["name"]) for call in usage.segment if call["seq"] <= seq)
     # Zeros and ones say nothing of a matrix, nor of a vector that works on a shard's output.
-    may_be_shard = first.started_constant and (follows_shard or len(first.first["shape"]) > 1)
+    may_be_shard = first.started_constant and (follows_shard or len(first.first.shape) > 1)
     if shares_data and usage.bounds[1] and (not shards or (may_be_shard and not follows_shard)):
         return None  # the ranks work on the same data here and combine their results: each has a part of its own
     if shares_data and sharded and may_be_shard:
@@ -162,6 +164,6 @@ def _peers(copy: Copy, like: list[Copy], known: Copies) -> list[Copy] | None:
 
 
 def _are_shards(peers: list[Copy]) -> bool:
-    return len({(peer.first["hash"], peer.first["placement"] and peer.rank) for peer in peers}) > 1 and not (
+    return len({(peer.first.hash, peer.first.placement and peer.rank) for peer in peers}) > 1 and not (
         peers[0].replicas and all(peer.replicas is peers[0].replicas for peer in peers)
     )

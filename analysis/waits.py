@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from probe.storage.schema import REFUSED
+from probe.storage.schema import P2P_OPS, REFUSED
 
 from .matching import absent_from
-from .mismatches import disagreement
-from .rank import Operation, Rank
+from .mismatches import Disagreement, disagreement
+from .operation import Operation
+from .rank import Rank
 
 _ROOTED = ("broadcast", "scatter", "reduce", "gather")
 
@@ -22,7 +23,12 @@ class Wait:
 class WaitGraph:
     def __init__(self, ranks: dict[int, Rank]) -> None:
         self.ranks = ranks
-        self.waits = {number: waits for number, rank in sorted(ranks.items()) if (waits := _waits_of(rank))}
+        self._needs: dict[int, tuple[set[int], Disagreement | None]] = {}
+        self.waits = {
+            number: [self._wait_in(each) for each in operations]
+            for number, rank in sorted(ranks.items())
+            if (operations := _awaited_by(rank))
+        }
         self.ended = {
             number
             for number, rank in ranks.items()
@@ -31,6 +37,20 @@ class WaitGraph:
             and not rank.has_lost_operations
         }
         self.stuck = self._find_stuck()
+
+    def _wait_in(self, operation: Operation) -> Wait:
+        match = operation.match
+        if id(match) not in self._needs or operation.op in P2P_OPS:  # a collective's ranks all miss the same ones
+            self._needs[id(match)] = (absent_from(operation), disagreement(match) if len(match) > 1 else None)
+        needs, found = self._needs[id(match)]
+        if operation.op == "recv" and operation.peer is None:
+            return Wait(operation, needs, True)
+        if found and found.aspect != "reduce op":
+            needs = needs | found.differing_from(operation.rank)
+        root = operation.row["root"]
+        if operation.op in ("broadcast", "scatter") and root in needs:
+            return Wait(operation, needs if found else {root}, False)
+        return Wait(operation, needs, operation.op in _ROOTED and root != operation.rank)
 
     def _find_stuck(self) -> dict[int, Wait]:
         """The largest set of ranks that each wait on one of the set, or on a rank that has ended."""
@@ -94,29 +114,11 @@ def failed_in(rank: Rank) -> Operation | None:
     return None if failed.completion["error"].startswith(REFUSED) or failed.step + 1 < rank.last_step else failed
 
 
-def _waits_of(rank: Rank) -> list[Wait]:
+def _awaited_by(rank: Rank) -> list[Operation]:
     if rank.manifest.ending.state == "returned":
         return []
     if failed := failed_in(rank):
-        operations = [failed]
-    elif rank.manifest.ending.state == "raised":
+        return [failed]
+    if rank.manifest.ending.state == "raised" or rank.manifest.ending.cause == "host lost":
         return []
-    else:
-        operations = [
-            rank.unfinished[seq] for seq in (rank.stall or {}).get("blocked_in", ()) if seq in rank.unfinished
-        ]
-    return [_wait_in(operation) for operation in operations]
-
-
-def _wait_in(operation: Operation) -> Wait:
-    needs = absent_from(operation)
-    if operation.op == "recv" and operation.peer is None:
-        return Wait(operation, needs, True)
-    found = disagreement(operation.match) if len(operation.match) > 1 else None
-    if found and found.aspect != "reduce op":
-        own = found.values.get(operation.rank)
-        needs |= {rank for rank, value in found.values.items() if value != own}
-    root = operation.row["root"]
-    if operation.op in ("broadcast", "scatter") and root in needs:
-        return Wait(operation, {root}, False) if not found else Wait(operation, needs, False)
-    return Wait(operation, needs, operation.op in _ROOTED and root != operation.rank)
+    return [rank.unfinished[seq] for seq in (rank.stall or {}).get("blocked_in", ()) if seq in rank.unfinished]

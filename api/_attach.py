@@ -1,33 +1,65 @@
-"""Recording a process without Ray."""
+"""Recording a process that something else has started."""
 
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .storage import manifest
+from .storage import layout, manifest
+from .storage.errors import OptionError
+from .storage.stores import Store
 from .worker_hooks import session
 from .worker_hooks.config import Capture
+from .worker_hooks.homes import Employer, JoinedHome
 from .worker_hooks.recorder import say
 
 
 @contextmanager
-def attach(output: str | os.PathLike[str], **capture: Any) -> Iterator[None]:
-    """Record this process into the folder `output`, which all ranks of a job share. It never ends a job.
+def attach(output: str | os.PathLike[str], *, world: str | None = None, **capture: Any) -> Iterator[None]:
+    """Record this process into `output`, a folder or a URI that all ranks of a job share. It never ends a job.
 
     Enter it at the same point of the program on every rank. Read the result with `probe.open` or `probe check`.
+    `world` names this rank's group of workers, in a job that has several with a default process group each.
     """
-    options = Capture.from_options(capture)
-    root = manifest.check_output(output, may_hold_run=True)
+    with recording(*checked(output, world, capture)):
+        yield
+
+
+def checked(output: Any, world: Any, capture: dict[str, Any]) -> tuple[Store, str | None, Capture]:
+    options = Capture.from_options(capture, ["world"])
+    if world is not None and not (isinstance(world, str) and re.fullmatch(layout.WORLD_NAME, world)):
+        raise OptionError(
+            f"world can't be {world!r:.100}. Give a name such as 'critic': "
+            "a letter, and then up to 79 letters, digits, dots, dashes or underscores."
+        )
+    return manifest.check_output(output, may_hold_run=True), world, options
+
+
+@contextmanager
+def recording(store: Store, world: str | None, capture: Capture) -> Iterator[None]:
     if session.current is not None:
-        say(f"this process is already being recorded, so nothing is written to {root}")
+        say(f"this process is already being recorded, so nothing is written to {store}")
         yield
         return
-    recording = session.Session(root, options, "torch")
-    recording.start()
+    started = session.Session(JoinedHome(store, world, _employer()), capture, "torch")
+    try:
+        started.start()
+    except OSError as error:
+        raise manifest.unwritable(store, error) from None
     try:
         yield
     except BaseException as error:
-        recording.close(error)
+        # A block that is never left, as in an actor, is closed this way when the interpreter ends.
+        started.close(None if isinstance(error, GeneratorExit) else error)
         raise
-    recording.close()
+    started.close()
+
+
+def _employer() -> Employer | None:
+    if "ray" not in sys.modules:
+        return None
+    from .orchestrator.employers import ray_employer
+
+    return ray_employer()

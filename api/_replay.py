@@ -7,6 +7,7 @@ import pyarrow.dataset as ds
 
 from ._run import Run
 from .analysis.zoom import first_overflow
+from .storage.datasets import dataset
 from .storage.errors import ProbeError
 from .storage.saved import saved_tensors
 from .worker_hooks import framework
@@ -39,8 +40,8 @@ def replay(run: Run) -> Replay:
         raise ProbeError(f"{run.path} has no overflow to replay.")
     birth = overflow.evidence["birth"]
     source = run._zoomed if overflow.evidence.get("zoom") == "reproduced" and run._zoomed else run
-    rank, at = source._rank(birth["rank"]), ds.field("rank") == birth["rank"]
-    calls = source._stored.dataset("calls").to_table(filter=at & (ds.field("seq") == birth["call"])).to_pylist()
+    rank = source._rank(birth["rank"], overflow.evidence.get("world"))
+    calls = dataset(source._stored, "calls", [rank]).to_table(filter=ds.field("seq") == birth["call"]).to_pylist()
     if not calls or calls[0]["kind"] != "op" or overflow.evidence["born_in"] != "call":
         raise ProbeError(f"the overflow in {overflow.where} is not placed in one operator. {_HOW}")
     saved = saved_tensors(source._stored, rank, (ds.field("call") == birth["call"]) & (ds.field("role") != "output"))

@@ -1,9 +1,10 @@
 """A run, as users hold it."""
 
+import contextlib
 import difflib
 import os
+import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from .analysis import stored, zoom
 from .analysis.finding import Finding
 from .report import text
-from .storage import layout
+from .storage import layout, stores
+from .storage.datasets import dataset
 from .storage.errors import ProbeError
 from .storage.globs import matches
 from .storage.reader import StoredRank, StoredRun
@@ -28,7 +30,8 @@ class Run:
 
     def __init__(self, stored_run: StoredRun, results: list[Any] | None = None) -> None:
         self._stored = stored_run
-        self.path: Path = stored_run.root
+        #: A folder, or a URI without its credentials and options.
+        self.path: Any = stored_run.store.path
         #: What `train_fn` returned, by rank. It is not stored, so an opened run has none.
         self.results: list[Any] = results or []
 
@@ -36,7 +39,7 @@ class Run:
     def findings(self) -> list[Finding]:
         """Errors first, and the root cause at index 0."""
         findings, closer = stored.diagnose(self._stored), self._zoomed
-        return zoom.merge(findings, closer.findings) if closer else findings
+        return zoom.merge(findings, stored.diagnose(closer._stored)) if closer else findings
 
     @property
     def ok(self) -> bool:
@@ -45,7 +48,7 @@ class Run:
 
     def records(self) -> ds.Dataset:
         """One row per observed tensor."""
-        return self._stored.dataset("records")
+        return dataset(self._stored, "records")
 
     def sql(self, query: str) -> pa.Table:
         """Run DuckDB SQL over the run's tables, and the views `aligned` and `findings`."""
@@ -54,11 +57,18 @@ class Run:
         return sql.query(self._stored, lambda: self.findings, query)
 
     def tensor(
-        self, name: str, *, rank: int = 0, step: int | None = None, role: str | None = None, slot: str | None = None
+        self,
+        name: str,
+        *,
+        rank: int = 0,
+        step: int | None = None,
+        role: str | None = None,
+        slot: str | None = None,
+        world: str | None = None,
     ) -> NDArray[Any]:
         """The first saved tensor of a module, operator, parameter or `probe.save` name. Outputs go before inputs."""
         given = {"step": step, "role": role, "slot": None if slot is None else str(slot)}
-        saved = saved_tensors(self._stored, self._rank(rank))
+        saved = saved_tensors(self._stored, self._rank(rank, world))
         named = [each for each in saved if each.record["name"] == name]
         named = named or [each for each in saved if matches(name, each.record["name"], or_inside=False)]
         found = [each for each in named if all(value in (None, each.record[key]) for key, value in given.items())]
@@ -82,12 +92,15 @@ class Run:
         fix = f"Did you mean {close[0]!r}?" if close else 'Record with task="tensor", or list the name in save.'
         raise ProbeError(f"rank {rank} saved no tensor named {name!r}. {fix}")
 
-    def batch(self, *, rank: int | None = None, step: int | None = None) -> dict[str, NDArray[Any]]:
+    def batch(
+        self, *, rank: int | None = None, step: int | None = None, world: str | None = None
+    ) -> dict[str, NDArray[Any]]:
         """The inputs and random state that `keep_batches` saved; by default, those of the first error."""
         error = self.findings[0] if not self.ok and (rank is None or step is None) else None
         rank = rank if rank is not None else error.ranks[0] if error else 0
         step = step if step is not None else error.step if error else None
-        kept = saved_tensors(self._stored, self._rank(rank), ds.field("kind") == "batch")
+        world = world or (error.evidence.get("world") if error else None)
+        kept = saved_tensors(self._stored, self._rank(rank, world), ds.field("kind") == "batch")
         batch: dict[str, NDArray[Any]] = {}
         calls: dict[int, int] = {}
         for each in (each for each in kept if each.record["step"] == step):
@@ -104,11 +117,17 @@ class Run:
 
     @property
     def _zoomed(self) -> "Run | None":
-        root = layout.zoom_root(self.path)
-        return Run(StoredRun(root)) if (root / layout.MANIFEST_NAME).exists() else None
+        store = self._stored.store
+        with contextlib.suppress(OSError, ProbeError):
+            if store.exists(layout.ZOOM / layout.MANIFEST):
+                return Run(StoredRun(stores.below(store, layout.ZOOM)))
+        return None
 
-    def _rank(self, number: int) -> StoredRank:
-        found = next((rank for rank in self._stored.ranks if rank.files.rank == number), None)
+    def _rank(self, number: int, world: str | None = None) -> StoredRank:
+        worlds = self._stored.worlds
+        if world not in worlds and (world is not None or len(worlds) > 1):
+            raise ProbeError(f"{self.path} has the worlds {', '.join(worlds)}. Give one of them as world.")
+        found = next((rank for rank in worlds.get(world or "", self._stored.ranks) if rank.keys.rank == number), None)
         if found is None:
             raise ProbeError(f"{self.path} has no rank {number}.")
         return found
@@ -128,6 +147,6 @@ class LaunchError(ProbeError):
 def open(path: str | os.PathLike[str], *, attempt: int | None = None) -> Run:
     """Open a run's latest attempt, or the given one. It needs neither Ray nor a framework, and writes nothing."""
     if not isinstance(path, str | os.PathLike):
-        raise ProbeError(f"path must be a run's folder, not a {type(path).__name__}.")
-    root = Path(path).expanduser().absolute()
-    return Run(StoredRun(root.parent if root.name == layout.MANIFEST_NAME else root, attempt))
+        raise ProbeError(f"path must be a run's folder or URI, not a {type(path).__name__}.")
+    address = re.sub(rf"/{re.escape(layout.MANIFEST.name)}(?=$|\?)", "/", f"{os.fspath(path)}")
+    return Run(StoredRun(stores.at("." if address == layout.MANIFEST.name else address), attempt))

@@ -1,15 +1,17 @@
 """The command line. It exits with 0 if no error was found, 1 if one was, and 2 if it could not run."""
 
 import dataclasses
+import functools
 import json
 import os
-import runpy
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from . import _script
 from .storage.errors import OptionError, ProbeError
 
 app = typer.Typer(
@@ -19,9 +21,19 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="The folder or URI of a run.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Attempt = Annotated[int | None, typer.Option(help="Which start of a restarted job. By default the latest.")]
+Script = Annotated[Path, typer.Argument(help="The training script, which every rank runs.")]
+ScriptArgs = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
+Output = Annotated[str | None, typer.Option("--output", "-o", help="A folder or URI for the run.")]
+Level = Annotated[str | None, typer.Option(help="step, module (default) or op.")]
+Task = Annotated[str | None, typer.Option(help="statistics (default), tensor, overflow or structure.")]
+Steps = Annotated[str | None, typer.Option(help="As in 3, 4-6, 100- or 'every 10'.")]
+Ranks = Annotated[str | None, typer.Option(help="As in 0,4-6.")]
+Globs = Annotated[list[str] | None, typer.Option(help="A glob on names. May be repeated.")]
+KeepSteps = Annotated[int | None, typer.Option(help="Store values of only the last N steps, and those around trouble.")]
+Config = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of capture options.")]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -41,19 +53,22 @@ def _options(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[Path, typer.Argument(help="The training script, which every rank runs.")],
-    args: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    script: Script,
+    args: ScriptArgs = None,
     num_ranks: Annotated[int, typer.Option("--num-ranks", "-n")] = 8,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A new folder for the run.")] = None,
-    level: Annotated[str | None, typer.Option(help="step, module (default) or op.")] = None,
-    task: Annotated[str | None, typer.Option(help="statistics (default), tensor, overflow or structure.")] = None,
-    steps: Annotated[str | None, typer.Option(help="As in 3, 4-6, 100- or 'every 10'.")] = None,
-    ranks: Annotated[str | None, typer.Option(help="As in 0,4-6.")] = None,
-    include: Annotated[list[str] | None, typer.Option(help="A glob on names. May be repeated.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(help="A glob on names. May be repeated.")] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of capture options.")] = None,
+    output: Output = None,
+    level: Level = None,
+    task: Task = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    keep_steps: KeepSteps = None,
+    config: Config = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
     address: Annotated[str | None, typer.Option(help="A Ray cluster's host:port.")] = None,
+    resource: Annotated[list[str] | None, typer.Option(help="For each rank, as in CPU=8. May be repeated.")] = None,
+    working_dir: Annotated[Path | None, typer.Option(help="A folder with the script, to copy to every host.")] = None,
     hang_timeout: Annotated[float, typer.Option(help="Seconds until a long wait ends the job.")] = 1800,
     on_error: Annotated[str, typer.Option(help="continue or stop.")] = "continue",
     zoom: Annotated[bool, typer.Option("--zoom", help="After an overflow, run again to name the operator.")] = False,
@@ -62,17 +77,20 @@ def run(
     from ._run import LaunchError
     from .ray import launch
 
-    if not script.is_file():
-        raise OptionError(f"{script} is not a file. Give the training script, after probe's own options.")
-    given: dict[str, Any] = {"level": level, "task": task, "steps": steps, "ranks": ranks, "config": config}
-    capture: dict[str, Any] = {
-        name: value for name, value in (given | {"include": include, "exclude": exclude}).items() if value is not None
-    }
+    path = _checked(script).absolute()
+    if working_dir is not None:
+        if not path.resolve().is_relative_to(working_dir.resolve()):
+            raise OptionError(f"{script} is not in {working_dir}. Give a folder that holds it as --working-dir.")
+        path = path.resolve().relative_to(working_dir.resolve())
+    capture = _given(level=level, task=task, steps=steps, ranks=ranks, include=include, exclude=exclude)
+    capture |= _given(keep_steps=keep_steps, config=config)
     try:
         finished = launch(
-            _run_script,
+            _script.run_script,
             num_ranks,
-            args=(str(script.absolute()), args or []),
+            args=(str(path), args or []),
+            resources_per_rank=dict(map(_resource, resource or ())),
+            runtime_env={"working_dir": str(working_dir)} if working_dir else None,
             output=output,
             device=device,
             address=address,
@@ -88,10 +106,56 @@ def run(
     raise typer.Exit(0 if finished.ok else 1)
 
 
-def _run_script(path: str, args: list[str]) -> None:
-    sys.argv = [path, *args]
-    sys.path.insert(0, os.path.dirname(path))
-    runpy.run_path(path, run_name="__main__")
+@app.command(context_settings={"allow_interspersed_args": False})
+def record(
+    script: Script,
+    args: ScriptArgs = None,
+    output: Output = None,
+    world: Annotated[str | None, typer.Option(help="This group of workers' name, in a job with several.")] = None,
+    level: Level = None,
+    task: Task = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    keep_steps: KeepSteps = None,
+    config: Config = None,
+) -> None:
+    """Record a script in this process. The word may be left out: torchrun --nproc-per-node 8 -m probe train.py"""
+    from . import _attach
+
+    capture = _given(level=level, task=task, steps=steps, ranks=ranks, include=include, exclude=exclude)
+    capture |= _given(keep_steps=keep_steps, config=config)
+    settings = _attach.checked(output or Path("probe-runs", _checked(script).stem), world, capture)
+    if os.environ.get("RANK", "0") == "0":
+        print(
+            f"probe: recording. For the verdict, now or later: probe check {shlex.quote(str(settings[0]))}",
+            file=sys.stderr,
+        )
+    start = functools.partial(_attach.recording, *settings)
+    raise _HandOver(functools.partial(_script.record_script, str(_checked(script)), args or [], start))
+
+
+class _HandOver(Exception):
+    """The script runs outside the command line's handlers, so that its errors and exit code stay its own."""
+
+
+def _checked(script: Path) -> Path:
+    if not script.is_file():
+        raise OptionError(f"{script} is not a file. Give the training script, after probe's own options.")
+    return script
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _resource(text: str) -> tuple[str, float]:
+    name, _, amount = text.rpartition("=")
+    try:
+        return name.strip() or text, float(amount if name else "")
+    except ValueError:
+        raise OptionError(f"--resource can't be {text!r}. Give a name and an amount, as in CPU=8.") from None
 
 
 @app.command()
@@ -117,9 +181,16 @@ def replay(path: RunPath, as_json: AsJson = False, attempt: Attempt = None) -> N
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    args = sys.argv[1:]
+    if args and args[0] not in ("--help", "--version") and (args[0].startswith("-") or args[0].endswith(".py")):
+        args.insert(0, "record")
+    if args[:1] != ["record"]:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="probe")
+        app(args, prog_name="probe")
     except ProbeError as error:
         print(f"probe: {error}", file=sys.stderr)
         sys.exit(2)
+    except _HandOver as handed:
+        run_script = handed.args[0]
+    run_script()

@@ -1,19 +1,21 @@
 """`probe.ray.launch`. Importing this module does not import Ray."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._run import LaunchError, Run
+from .analysis import stored
 from .analysis import zoom as zoom_analysis
 from .analysis.finding import Finding, findings_table
 from .report import text
 from .storage import layout, manifest, parts
 from .storage.errors import OptionError
 from .storage.reader import StoredRun
+from .storage.stores import Store
 from .worker_hooks.config import Capture
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ def launch(
     framework: str = "torch",
     device: str = "auto",
     address: str | None = None,
+    resources_per_rank: Mapping[str, float] | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
     hang_timeout: float | None = 1800,
     on_error: str = "continue",
     on_finding: Callable[[Finding], object] | None = None,
@@ -40,9 +44,11 @@ def launch(
     """Run `train_fn(*args)` on every rank, with the default process group ready, and diagnose it.
 
     Args:
-        output: a new or empty folder for the run. By default one below `probe-runs/`.
+        output: a new or empty folder for the run, or a URI such as s3://bucket/run. By default one below `probe-runs/`.
         device: "cpu", "cuda" or "npu". "auto" takes the accelerator that the cluster has.
         address: a Ray cluster's. Without one: the Ray in use or in RAY_ADDRESS, or else a private one.
+        resources_per_rank: what Ray reserves for each rank besides its device, as in `{"CPU": 8}`.
+        runtime_env: Ray's, for the ranks. `{"working_dir": "."}` takes your code to hosts that lack it.
         hang_timeout: seconds after which a wait that is no proven deadlock ends the job.
         on_error: "continue", or "stop" to end all ranks at the first error.
         on_finding: called in this process with each finding, as it is made.
@@ -67,36 +73,39 @@ def launch(
     first = job.Job(
         num_ranks=job.check_num_ranks(num_ranks),
         pickled_call=job.pickle_call(train_fn, args),
-        root=manifest.check_output(job.default_output() if output is None else output, may_hold_run=False),
+        store=manifest.check_output(job.default_output() if output is None else output, may_hold_run=False),
         framework=job.check_framework(framework),
         device=job.check_choice("device", device, job.DEVICES),
         hang_timeout_s=job.check_hang_timeout(hang_timeout),
         stops_on_error=job.check_choice("on_error", on_error, ("continue", "stop")) == "stop",
         capture=options,
+        resources=job.check_resources(resources_per_rank),
     )
     job.check_ranks(options, first.num_ranks)
     zoom_options = job.check_zoom(zoom)
     zoom_call = job.pickle_call(train_fn, zoom_options["args"]) if zoom_options and "args" in zoom_options else None
 
     announcer = Announcer(on_finding)
-    with cluster.connected(address):
+    with cluster.connected(address, job.check_runtime_env(runtime_env)) as actor_options:
+        first = dataclasses.replace(first, actor_options=actor_options)
         launched = Launcher(first, announcer).run()
-        run = _run_of(first.root, launched)
+        run = _run_of(first.store, launched)
         announcer.catch_up(run.findings)
         overflow = zoom_analysis.first_overflow(run.findings)
         if zoom_options is not None and overflow is not None:
             second = closer_look(first, overflow, zoom_call, zoom_options)
-            closer = _run_of(second.root, Launcher(second, None).run())
+            closer = _run_of(second.store, Launcher(second, None).run())
             run.findings = zoom_analysis.merge(run.findings, closer.findings)
     with contextlib.suppress(OSError):  # the findings can always be made again from the tables
-        parts.write_table(findings_table(run.findings), layout.findings_path(run.path, 0))
+        first.store.write(layout.findings_path(0), parts.encode_table(findings_table(run.findings)))
     if launched.has_failed:
         raise LaunchError(text.failure(run.findings, str(run)), run)
     return run
 
 
-def _run_of(root: Path, launched: "Launched") -> Run:
-    run = Run(StoredRun(root), launched.results)
+def _run_of(store: Store, launched: "Launched") -> Run:
+    """A store that has gone away must not cost the job its results."""
+    run = Run(StoredRun(store, may_be_unreachable=True), launched.results)
     if launched.findings is not None:
-        run.findings = launched.findings
+        run.findings = launched.findings + stored.about_files(run._stored)
     return run

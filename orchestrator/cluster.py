@@ -6,7 +6,7 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -15,6 +15,7 @@ import ray
 from ray._private import node, ray_constants
 
 from probe.storage.errors import ProbeError
+from probe.storage.manifest import redact
 
 CONNECT_TIMEOUT_S = 4.0
 # Ray's sockets live below its temporary folder, and a socket's path has at most 107 bytes.
@@ -30,8 +31,8 @@ _EMBEDDED_ENVIRONMENT = {
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[None]:
-    """Leaves Ray as it found it."""
+def connected(address: str | None, runtime_env: Mapping[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Leaves Ray as it found it. Yields the options that actors need for `runtime_env`."""
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
         if address not in (None, "auto", current):
@@ -39,7 +40,12 @@ def connected(address: str | None) -> Iterator[None]:
                 f"address={address!r}, but this process is already connected to Ray at {current}. "
                 "Leave address out, or call ray.shutdown() first."
             )
-        yield
+        folders = [runtime_env.get("working_dir"), *runtime_env.get("py_modules", ())] if runtime_env else []
+        if any(each and "://" not in str(each) for each in folders):
+            raise ProbeError(
+                "Ray uploads local folders only as it connects. Give this runtime_env to ray.init instead."
+            )
+        yield {"runtime_env": dict(runtime_env)} if runtime_env else {}
         return
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
@@ -48,8 +54,12 @@ def connected(address: str | None) -> Iterator[None]:
             and (handler := signal.getsignal(signal.SIGTERM)) is not None
         ):
             stack.callback(signal.signal, signal.SIGTERM, handler)
-        stack.enter_context(embedded() if address in (None, "", "local") else _joined(str(address)))
-        yield
+        is_own = address in (None, "", "local")
+        try:
+            stack.enter_context(embedded(runtime_env=runtime_env) if is_own else _joined(str(address), runtime_env))
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise ProbeError(f"Ray can't use runtime_env: {redact(str(error).strip().splitlines()[-1])}") from None
+        yield {}
 
 
 @contextmanager
@@ -94,11 +104,11 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, runtime_env: Any) -> Iterator[None]:
     if address != "auto":
         _check_reachable(address)
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError) as error:
         ray.shutdown()
         raise ProbeError(f"can't connect to Ray at {address}: {str(error).strip().splitlines()[0]}") from None

@@ -1,11 +1,13 @@
 """The actor that takes in the ranks' tables while they train."""
 
+import pickle
 from dataclasses import dataclass
 
+from probe.analysis import hangs
 from probe.analysis.diagnosis import Diagnosis
 from probe.analysis.finding import Finding
+from probe.analysis.waits import WaitGraph
 from probe.storage.manifest import RankManifest, State
-from probe.storage.schema import Batch
 from probe.worker_hooks.pump import Orders
 
 
@@ -24,13 +26,13 @@ class Status:
 class Coordinator:
     def __init__(self) -> None:
         self._diagnosis = Diagnosis()
-        self._orders = Orders()
+        self._orders = Orders(judged_step=0)
 
-    def take(self, rank: int, batch: Batch, manifest: RankManifest | None) -> Orders:
+    def take(self, rank: int, pickled_parcel: bytes, manifest: RankManifest | None) -> Orders:
         """A rank sends its manifest with its first batch, and again with its last."""
         if manifest is not None:
             self._diagnosis.describe(rank, manifest)
-        self._diagnosis.add(rank, batch)
+        self._diagnosis.add(rank, pickle.loads(pickled_parcel))
         if manifest is not None and manifest.ending.state != "running":
             self._diagnosis.exhaust(rank)
         return self._orders
@@ -40,14 +42,24 @@ class Coordinator:
 
     def status(self) -> Status:
         diagnosis, ranks = self._diagnosis, self._diagnosis.ranks
-        findings = diagnosis.findings()
-        self._orders = self._orders._replace(has_error=any(each.severity == "error" for each in findings))
+        graph = WaitGraph(ranks)
+        findings, long_wait = diagnosis.findings(graph), hangs.long_wait(graph)
+        self._orders = self._orders._replace(
+            has_error=any(each.severity == "error" for each in findings),
+            steps_of_findings=tuple(step for each in findings for step in _steps_of(each)),
+            judged_step=diagnosis.judged_step,
+        )
         return Status(
             findings,
-            diagnosis.is_deadlocked,
-            diagnosis.has_timed_out,
-            diagnosis.waiting_ranks,
+            bool(graph.stuck),
+            long_wait is not None and long_wait.finding.severity == "error",
+            list(graph.waits),
             [number for number, rank in ranks.items() if rank.is_exhausted],
             min((rank.last_step for rank in ranks.values()), default=0),
             diagnosis.num_records,
         )
+
+
+def _steps_of(finding: Finding) -> set[int]:
+    steps = {finding.step, finding.evidence.get("damage_step")} if finding.kind != "missing_records" else set()
+    return {step for step in steps if step is not None}

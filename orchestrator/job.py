@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import sys
+import sysconfig
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,9 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ray import cloudpickle
+from ray.runtime_env import RuntimeEnv
 
 from probe.storage import manifest
 from probe.storage.errors import OptionError
+from probe.storage.processes import Process, this_process
+from probe.storage.stores import Store
 from probe.worker_hooks import framework
 from probe.worker_hooks.config import Capture, suggest
 
@@ -28,16 +32,26 @@ MAX_HANG_TIMEOUT_S = 1e8
 class Job:
     pickled_call: bytes
     num_ranks: int
-    root: Path
+    store: Store
     framework: str
     device: str
     hang_timeout_s: float
     stops_on_error: bool
     capture: Capture
+    resources: Mapping[str, float]
+    # What each actor needs to be told, of a `runtime_env` that the Ray job as a whole does not have.
+    actor_options: Mapping[str, Any] = field(default_factory=dict)
     last_step: int | None = None
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     folder: str = field(default_factory=os.getcwd)
-    import_path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
+    import_path: list[str] = field(default_factory=lambda: _own_import_path())
+    launcher: Process = field(default_factory=this_process)
+
+
+def _own_import_path() -> list[str]:
+    """Without the interpreter's libraries, for which each rank's own environment stands."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return [path for path in map(os.path.abspath, sys.path) if not path.startswith(libraries)]
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
@@ -110,6 +124,31 @@ def _unpicklable_name(train_fn: Any, args: Any) -> str:
         except Exception:
             return f" (in {name})"
     return ""
+
+
+def check_resources(resources: Any) -> dict[str, float]:
+    example = "as in {'CPU': 8, 'memory': 32e9}"
+    if not isinstance(resources, Mapping | None):
+        raise OptionError(f"resources_per_rank must map Ray's resource names to amounts, {example}.")
+    for name, amount in (resources or {}).items():
+        is_number = isinstance(amount, numbers.Real) and not isinstance(amount, bool)
+        if not isinstance(name, str) or not is_number or not 0 <= float(amount) < math.inf:
+            raise OptionError(f"resources_per_rank can't have {name!r}: {amount!r}. Give numbers by name, {example}.")
+    return {name: float(amount) for name, amount in (resources or {}).items()}
+
+
+def check_runtime_env(runtime_env: Any) -> dict[str, Any] | None:
+    if runtime_env is None:
+        return None
+    if not isinstance(runtime_env, Mapping):
+        raise OptionError("runtime_env must be a dict, as in {'working_dir': '.', 'env_vars': {'NAME': 'value'}}.")
+    for key in runtime_env.keys() - RuntimeEnv.known_fields:
+        raise OptionError(f"runtime_env has the unknown key {key!r}. {suggest(key, sorted(RuntimeEnv.known_fields))}")
+    try:
+        RuntimeEnv(**runtime_env)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"runtime_env is wrong: {manifest.redact(str(error))}") from None
+    return dict(runtime_env)
 
 
 def check_zoom(zoom: Any) -> Mapping[str, Any] | None:

@@ -7,15 +7,18 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from probe.storage.errors import ProbeError
+
+from .job import Job
 
 RESOURCES = {"cuda": "GPU", "npu": "NPU"}
 VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 # A rank on the CPU reserves no core, so that 8 can share 2. It reserves what importing a framework takes.
 RANK_MEMORY_BYTES = 256 << 20
 READY_TIMEOUT_S = 15.0
+_OPTION_NAMES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
 def choose_device(device: str, framework: str) -> str:
@@ -27,28 +30,48 @@ def choose_device(device: str, framework: str) -> str:
     return "cuda" if resources.get("GPU") and not metadata.version(framework).endswith("+cpu") else "cpu"
 
 
+def on_node(node: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
 @contextmanager
-def reserved(num_ranks: int, device: str) -> Iterator[list[dict[str, Any]]]:
+def reserved(job: Job) -> Iterator[list[dict[str, Any]]]:
     """Yield the actor options for each rank."""
-    resource, amount = (RESOURCES[device], 1) if device in RESOURCES else ("memory", RANK_MEMORY_BYTES)
-    room = sum(int(node["Resources"].get(resource, 0) // amount) for node in ray.nodes() if node["Alive"])
-    if room < num_ranks:
-        has = f"{room} {resource}s" if device in RESOURCES else f"memory for {room}"
-        other = ', or use device="cpu"' if device in RESOURCES else ""
-        raise ProbeError(
-            f"{num_ranks} ranks were asked for, and the cluster has {has}. Lower num_ranks, add nodes{other}."
-        )
-    group = placement_group([{resource: amount} for _ in range(num_ranks)], strategy="PACK")
+    default = {RESOURCES[job.device]: 1.0} if job.device in RESOURCES else {"memory": float(RANK_MEMORY_BYTES)}
+    bundle = {name: amount for name, amount in (default | dict(job.resources)).items() if amount} or default
+    _check_room(job, bundle)
+    try:
+        group = placement_group([bundle] * job.num_ranks, strategy="PACK")
+    except ValueError as error:
+        raise ProbeError(f"Ray refuses resources_per_rank: {error}") from None
     try:
         if not group.wait(READY_TIMEOUT_S):
             raise ProbeError(
-                f"the cluster has room for {num_ranks} ranks, but other work holds its {resource}. "
+                f"the cluster has room for {job.num_ranks} ranks, but other work holds its {' or '.join(bundle)}. "
                 "Stop that work, or lower num_ranks."
             )
-        wanted = {"cuda": {"num_gpus": 1}, "npu": {"resources": {"NPU": 1}}}.get(device, {"memory": amount})
+        custom = {name: amount for name, amount in bundle.items() if name not in _OPTION_NAMES}
+        wanted = {option: bundle[name] for name, option in _OPTION_NAMES.items() if name in bundle}
+        options = {"num_cpus": 0, "resources": custom, **wanted, **job.actor_options}
         yield [
-            {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index), **wanted}  # type: ignore[dict-item]
-            for index in range(num_ranks)
+            options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
+            for index in range(job.num_ranks)
         ]
     finally:
         remove_placement_group(group)
+
+
+def _check_room(job: Job, bundle: dict[str, float]) -> None:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+    def room(*names: str) -> int:
+        return sum(min(int(node.get(name, 0) / bundle[name] + 1e-9) for name in names) for node in nodes)
+
+    if room(*bundle) < job.num_ranks:
+        scarcest = min(bundle, key=room)
+        is_device = scarcest == RESOURCES.get(job.device) and bundle[scarcest] == 1
+        has = f"{room(*bundle)} {scarcest}s" if is_device else f"{scarcest} for {room(*bundle)}"
+        other = ', or use device="cpu"' if is_device else ", or ask for less" if job.resources else ""
+        raise ProbeError(
+            f"{job.num_ranks} ranks were asked for, and the cluster has {has}. Lower num_ranks, add nodes{other}."
+        )

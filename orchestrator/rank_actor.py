@@ -2,17 +2,20 @@
 
 import contextlib
 import faulthandler
+import io
 import os
 import socket
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray import cloudpickle
 
-from probe.storage.layout import DEFAULT_WORLD, RankFiles
+from probe.storage.layout import RankFiles
 from probe.worker_hooks import framework
 from probe.worker_hooks.communication import describe_error
 from probe.worker_hooks.recorder import say
@@ -21,13 +24,16 @@ from probe.worker_hooks.session import Session
 from .job import Job
 from .line import Line
 from .placement import RESOURCES, VISIBLE_DEVICES
+from .quarters import Quarters, sees
 
 
 @dataclass(frozen=True)
 class Location:
     node: str
+    host: str
     address: str
     device_ids: list[str]
+    sees_home: bool
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,19 @@ class Seat:
     node_rank: int
     # The devices of this job's ranks on the node, in the order of their local ranks.
     neighbours: list[list[str]]
-    is_one_node: bool
+    num_nodes: int
     master_address: str
     master_port: int
+
+    @property
+    def visible_devices(self) -> list[str]:
+        return list(dict.fromkeys(each for ids in self.neighbours for each in ids))
+
+    @property
+    def device_index(self) -> int:
+        """The local rank, unless ranks have several devices or share one."""
+        own = self.neighbours[self.local_rank]
+        return self.visible_devices.index(own[0]) if own else 0
 
 
 @dataclass(frozen=True)
@@ -52,11 +68,16 @@ class Outcome:
 class RankActor:
     def __init__(self) -> None:
         self._listener: socket.socket | None = None
+        self._outcome = Outcome(None, has_raised=True, was_streamed=False)
 
-    def locate(self, device: str) -> Location:
+    def locate(self, job: Job, home: Path) -> Location:
         context = ray.get_runtime_context()
-        device_ids = context.get_accelerator_ids().get(RESOURCES.get(device, ""), [])
-        return Location(context.get_node_id(), ray.util.get_node_ip_address(), list(device_ids))
+        device_ids = list(context.get_accelerator_ids().get(RESOURCES.get(job.device, ""), []))
+        address = ray.util.get_node_ip_address()
+        return Location(context.get_node_id(), socket.gethostname(), address, device_ids, sees(home, job))
+
+    def outcome(self) -> Outcome:
+        return self._outcome
 
     def listen(self, address: str) -> int:
         """Holding the socket from now on leaves no moment in which another process could take the port."""
@@ -65,26 +86,26 @@ class RankActor:
         )
         return self._listener.getsockname()[1]
 
-    def run(self, job: Job, seat: Seat, coordinator: Any) -> Outcome:
-        _redirect_output(RankFiles(job.root, 0, DEFAULT_WORLD, seat.rank))
+    def run(self, job: Job, seat: Seat, home: Path, coordinator: Any, depot: Any) -> Outcome:
+        quarters = Quarters(job, home, seat.rank, depot)
+        _redirect_output(quarters.files)
         _enter_environment(job, seat)
         framework.load(job.framework, "distributed").join_group(
             rank=seat.rank,
             world_size=job.num_ranks,
             device=job.device,
-            index=seat.local_rank,
+            index=seat.device_index,
             host=seat.master_address,
             port=seat.master_port,
             listener=self._listener.detach() if self._listener else None,
             timeout_s=job.hang_timeout_s,
         )
-        line = Line(coordinator, seat.rank)
-        device = job.device if job.device == "cpu" else f"{job.device}:{seat.local_rank}"
+        line = Line(coordinator, seat.rank, job.num_ranks)
+        device = job.device if job.device == "cpu" else f"{job.device}:{seat.device_index}"
         session = Session(
-            job.root,
+            quarters,
             job.capture,
             job.framework,
-            job=job.identity,
             device=device,
             hang_timeout_s=job.hang_timeout_s,
             sink=line,
@@ -101,7 +122,8 @@ class RankActor:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        return Outcome(_pickle(result), ending.state != "returned", not line.has_failed)
+        self._outcome = Outcome(_pickle(result), ending.state != "returned", not line.has_failed)
+        return self._outcome
 
 
 def _halt_after(last_step: int, session: Session) -> None:
@@ -119,13 +141,23 @@ def _pickle(result: Any) -> bytes | None:
         return None
 
 
+class _Log(io.FileIO):
+    def write(self, content: Any, /) -> int:
+        """A full disk must not make the job's `print` raise."""
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
 def _redirect_output(files: RankFiles) -> None:
     """By descriptor, so that native code and child processes are heard too."""
     for descriptor, stream in ((1, "stdout"), (2, "stderr")):
         files.log(stream).parent.mkdir(parents=True, exist_ok=True)
         with files.log(stream).open("ab") as log:
             os.dup2(log.fileno(), descriptor)
-        setattr(sys, stream, os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))
+        buffer = io.BufferedWriter(_Log(descriptor, "w", closefd=False))
+        setattr(sys, stream, io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True))
     faulthandler.enable(all_threads=False)
 
 
@@ -136,6 +168,7 @@ def _enter_environment(job: Job, seat: Seat) -> None:
         "LOCAL_RANK": seat.local_rank,
         "LOCAL_WORLD_SIZE": len(seat.neighbours),
         "GROUP_RANK": seat.node_rank,
+        "GROUP_WORLD_SIZE": seat.num_nodes,
         "MASTER_ADDR": seat.master_address,
         "MASTER_PORT": seat.master_port,
         "TORCHELASTIC_RUN_ID": job.identity,
@@ -143,11 +176,20 @@ def _enter_environment(job: Job, seat: Seat) -> None:
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     if job.device in VISIBLE_DEVICES:
-        variables[VISIBLE_DEVICES[job.device]] = ",".join(each for ids in seat.neighbours for each in ids)
+        variables[VISIBLE_DEVICES[job.device]] = ",".join(seat.visible_devices)
     os.environ.update({name: str(value) for name, value in variables.items()})
-    if seat.is_one_node:
+    if seat.num_nodes == 1:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    sys.path[:] = dict.fromkeys([*job.import_path, *sys.path])
-    with contextlib.suppress(OSError):
-        os.chdir(job.folder)
+    elif interface := _interface_of(ray.util.get_node_ip_address()):
+        # gloo would go by the host's name, which often resolves to loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if not ray.get_runtime_context().runtime_env.get("working_dir"):
+        sys.path[:] = dict.fromkeys([*job.import_path, *sys.path])
+        with contextlib.suppress(OSError):
+            os.chdir(job.folder)
+
+
+def _interface_of(address: str) -> str | None:
+    found = (name for name, owned in psutil.net_if_addrs().items() if any(each.address == address for each in owned))
+    return next(found, None)

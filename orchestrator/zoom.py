@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from probe.analysis.finding import Finding
-from probe.storage import layout
+from probe.storage import layout, stores
 from probe.storage.numbers import Numbers
 
 from .job import Job
@@ -31,12 +31,13 @@ def closer_look(job: Job, overflow: Finding, pickled_call: bytes | None, options
             "direction": "both",
             "side": "both",
             "keep_batches": 0,
+            "keep_steps": None,
         }
     )
     return dataclasses.replace(
         job,
         pickled_call=pickled_call or job.pickled_call,
-        root=layout.zoom_root(job.root),
+        store=stores.below(job.store, layout.ZOOM),
         capture=capture,
         stops_on_error=False,
         last_step=last_step,

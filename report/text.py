@@ -21,13 +21,16 @@ def verdict(findings: list[Finding], run: StoredRun) -> str:
     if not any(each.severity == "error" for each in findings):
         has_gaps = any(each.kind == "missing_records" for each in findings)
         scope = "what was recorded of " * has_gaps + f"{words.count(len(run.ranks), 'rank')}"
+        scope += f" in {len(run.worlds)} worlds" * (len(run.worlds) > 1)
         blocks.insert(0, f"no error found in {scope}{_progress(run)}")
-    return printable("\n".join([*blocks, f"run: {run.root}"]))
+    others = words.numbers(set(run.attempts) - {run.attempt})
+    attempt = f" (attempt {run.attempt}; it also has {others})" if others else ""
+    return printable("\n".join([*blocks, f"run: {run.store}{attempt}"]))
 
 
 def _progress(run: StoredRun) -> str:
     states = {rank.manifest.ending.state for rank in run.ranks}
-    if "running" in states:
+    if any(rank.manifest.ending.state == "running" and not rank.manifest.unwritten for rank in run.ranks):
         return " so far: the job is still running"
     return next((f", until the job was {state}" for state in ("interrupted", "stopped") if state in states), "")
 

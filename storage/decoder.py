@@ -1,8 +1,7 @@
 """Turns the frames of one journal segment into Arrow tables."""
 
 from collections import defaultdict
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -10,22 +9,19 @@ from numpy.typing import NDArray
 
 from . import frames
 from .errors import DamagedFileError
-from .schema import PHASES, SKETCH_SIZE, TABLES, Batch
+from .schema import PHASES, SKETCH_SIZE, TABLES, Batch, with_encoded_text
 
 MAX_COMMITS_KEPT = 64
-_PHASE_NAMES = pa.array(PHASES)
+_PHASE_NAMES = pa.array(PHASES).dictionary_encode()
 _LAST_SEQ = np.iinfo(np.int64).max
-_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, pa.ArrowException)
+_MALFORMED = (ValueError, TypeError, AttributeError, LookupError, OverflowError, pa.ArrowException)
 
 
 class SegmentDecoder:
     """Follows a segment as it grows. `damage` says why, if it had to stop early."""
 
-    def __init__(self, path: Path, *, encodes_text: bool = False) -> None:
-        """With `encodes_text`, the bulk's text columns are dictionary arrays, which Parquet writes much faster."""
-        self._encodes_text = encodes_text
+    def __init__(self) -> None:
         self._columns: dict[str, tuple[int, NDArray[Any], dict[str, pa.Array]]] = {}
-        self.path = path
         self.damage: str | None = None
         self.unread_bytes = 0
         self._offset = 0
@@ -39,11 +35,11 @@ class SegmentDecoder:
         self._open_step = 0
         self._has_news = False
 
-    def read(self, *, to_the_end: bool) -> Batch:
+    def read(self, file: BinaryIO, *, to_the_end: bool) -> Batch:
         """The rows committed since the last read. With `to_the_end`, also the rest, as part of the open step."""
         try:
             if self.damage is None:
-                self._read_frames()
+                self._read_frames(file)
             if to_the_end:
                 self._commits.append((_LAST_SEQ, self._open_step))
             return self._take_committed() if self._commits and (self._has_news or to_the_end) else {}
@@ -51,16 +47,15 @@ class SegmentDecoder:
             self.damage = f"its rows are malformed ({type(error).__name__})"
             return {}
 
-    def _read_frames(self) -> None:
-        with self.path.open("rb") as file:
-            file.seek(self._offset)
-            try:
-                for frame in frames.read(file):
-                    self._add(frame)
-            except DamagedFileError as error:
-                self.damage = str(error)
-            self._offset = file.tell()
-            self.unread_bytes = file.seek(0, 2) - self._offset
+    def _read_frames(self, file: BinaryIO) -> None:
+        file.seek(self._offset)
+        try:
+            for frame in frames.read(file):
+                self._add(frame)
+        except DamagedFileError as error:
+            self.damage = str(error)
+        self._offset = file.tell()
+        self.unread_bytes = file.seek(0, 2) - self._offset
 
     def _add(self, frame: frames.Frame) -> None:
         for kind, *fields in frame.entries:
@@ -99,7 +94,7 @@ class SegmentDecoder:
                     "seq": packed["seq"],
                     "step": steps[np.searchsorted(bounds, packed["seq"])],
                     "microbatch": packed["microbatch"].astype(np.int32),
-                    "phase": self._take(_PHASE_NAMES, pa.array(packed["phase"])),
+                    "phase": _PHASE_NAMES.take(pa.array(packed["phase"])),
                 }
                 batch[table] = pa.table({name: columns[name] for name in TABLES[table].names})
         for table, rows in self._rows.items():
@@ -115,7 +110,7 @@ class SegmentDecoder:
         known = self._values[dictionary]
         if self._columns.get(dictionary, (0,))[0] != len(known):
             numbers = np.array(sorted(known))
-            fields = [TABLES[table].field(column) for column in frames.DICTIONARIES[dictionary]]
+            fields = [with_encoded_text(table).field(column) for column in frames.DICTIONARIES[dictionary]]
             values = zip(*(known[number] for number in numbers.tolist()), strict=True)
             arrays = {field.name: pa.array(column, field.type) for field, column in zip(fields, values, strict=True)}
             self._columns[dictionary] = (len(known), numbers, arrays)
@@ -125,11 +120,7 @@ class SegmentDecoder:
         indices = wanted if is_dense else np.searchsorted(numbers, wanted)
         if not is_dense and np.any(numbers[indices] != wanted):
             raise KeyError(dictionary)
-        return {name: self._take(array, pa.array(indices)) for name, array in arrays.items()}
-
-    def _take(self, values: pa.Array, indices: pa.Array) -> pa.Array:
-        is_text = pa.types.is_string(values.type)
-        return (values.dictionary_encode() if is_text and self._encodes_text else values).take(indices)
+        return {name: array.take(pa.array(indices)) for name, array in arrays.items()}
 
     def _call_columns(self, packed: NDArray[Any]) -> dict[str, Any]:
         return {

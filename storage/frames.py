@@ -64,6 +64,17 @@ def encode(entries: Sequence[Any], calls: bytes, records: bytes) -> bytes:
     return b"".join((_HEADER.pack(_MAGIC, len(text), len(calls), len(records), checksum), text, calls, records))
 
 
+def length_of_whole(content: bytes) -> int:
+    """Of the frames at the start of `content`. What follows may yet be taken back, if its write failed."""
+    length = 0
+    while length + _HEADER.size <= len(content):
+        end = length + _HEADER.size + sum(_HEADER.unpack_from(content, length)[1:4])
+        if end > len(content):
+            break
+        length = end
+    return length
+
+
 def read(file: BinaryIO) -> Iterator[Frame]:
     """Yield frames from the file's position, and leave that at the start of a frame that is not whole yet."""
     while True:

@@ -23,7 +23,7 @@ MAX_ROWS_PER_FRAME = 200_000
 
 # What later rows or the analysis depend on is kept through a failed write, up to this many entries.
 MAX_KEPT_ENTRIES = 100_000
-_BULK_TABLES = ("collectives", "completions")
+_DISPENSABLE_TABLES = ("collectives", "completions")
 
 
 class Dictionary(dict[Any, int]):
@@ -199,7 +199,7 @@ class Journal:
         self.write_error = f"the journal could not be written: {error.strerror or error}"
         self._gap = self._gap or {"seq": self.next_seq(), "reason": self.write_error, "num_records": 0}
         self._gap["num_records"] += num_records
-        kept = [entry for entry in entries if entry[0] != "row" or entry[1] not in _BULK_TABLES]
+        kept = [entry for entry in entries if entry[0] != "row" or entry[1] not in _DISPENSABLE_TABLES]
         if len(kept) < len(entries):
             self._gap["lost_collectives"] = True
         if len(kept) > MAX_KEPT_ENTRIES:

@@ -1,26 +1,40 @@
 """Where each file of a run lives, and how a file comes to appear whole or not at all."""
 
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-MANIFEST_NAME = "manifest.json"
+from .schema import TABLES
+
+MANIFEST = Path("manifest.json")
+ZOOM = Path("zoom")
+CLAIM_NAME = "group.json"
 DEFAULT_WORLD = "default"
+WORLD_NAME = "[A-Za-z][A-Za-z0-9_.-]{0,79}"
+LOG_STREAMS = ("stdout", "stderr")
+# The log that SIGTERM writes a stack to.
+TERMINATED = "terminated"
 
 
-def attempt_folder(root: Path, attempt: int) -> Path:
-    return root / "manifest" / f"attempt={attempt}"
+def attempt_folder(attempt: int) -> Path:
+    return Path("manifest", f"attempt={attempt}")
 
 
-def findings_path(root: Path, attempt: int) -> Path:
-    return root / "findings" / f"attempt={attempt}" / "findings.parquet"
+def world_folder(attempt: int, world: str) -> Path:
+    return attempt_folder(attempt) / f"world={world}"
 
 
-def zoom_root(root: Path) -> Path:
-    return root / "zoom"
+def findings_path(attempt: int) -> Path:
+    return Path("findings", f"attempt={attempt}", "findings.parquet")
+
+
+def numbers(names: Iterable[str], prefix: str, suffix: str) -> list[int]:
+    pattern = re.compile(f"{re.escape(prefix)}([0-9]{{1,9}}){re.escape(suffix)}")
+    return sorted({int(found[1]) for found in map(pattern.fullmatch, names) if found})
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,11 @@ class RankFiles:
     attempt: int
     world: str
     rank: int
+
+    @property
+    def keys(self) -> "RankFiles":
+        """The same paths, relative to the run."""
+        return replace(self, root=Path())
 
     def folder(self, top: str) -> Path:
         return self.root / top / f"attempt={self.attempt}" / f"world={self.world}" / f"rank={self.rank}"
@@ -52,21 +71,24 @@ class RankFiles:
         return self.folder("logs") / f"{stream}.txt"
 
     def journal_segments(self) -> list[int]:
-        return _numbers(self.folder("journal"), "*.journal")
+        return numbers((path.name for path in self.folder("journal").glob("*")), "", ".journal")
 
-    def stored_segments(self) -> list[int]:
-        return _numbers(self.folder("steps"), "*.parquet")
+    def stored_parts(self) -> list[int]:
+        return numbers((path.name for path in self.folder("steps").glob("*")), "", ".parquet")
+
+    def unfinished_files(self) -> list[Path]:
+        return [path for table in TABLES for path in self.folder(table).glob(".*")]
 
 
-def _numbers(folder: Path, pattern: str) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob(pattern) if path.stem.isdecimal())
+def hidden_beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
 
 
 @contextmanager
 def appearing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
     """Yield a hidden path to write, which then becomes `path`. If `exclusive`, raise FileExistsError, not replace."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    hidden = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    hidden = hidden_beside(path)
     try:
         yield hidden
         if exclusive:

@@ -1,117 +1,106 @@
-"""Reads one attempt of a finished, crashed or running run, and writes nothing."""
+"""Reads one attempt of a finished, crashed or running run, and writes nothing into it."""
 
 import contextlib
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 
-import pyarrow as pa
-import pyarrow.dataset as ds
-import pyarrow.fs
-import pyarrow.parquet as pq
-
-from . import manifest, parts
-from .decoder import SegmentDecoder
+from . import attempts, layout, liveness, manifest
 from .errors import DamagedFileError, ProbeError
 from .layout import RankFiles
-from .manifest import Ending, RankManifest
-from .schema import PARTITION, Batch, with_partition
+from .manifest import RankManifest
+from .segments import Segments
+from .stores import Folder, Store
+
+_NUM_THREADS = 16
 
 
 @dataclass
 class StoredRank:
-    files: RankFiles
+    # The run, and this host's spool for it if there is one.
+    stores: list[Store]
+    keys: RankFiles
     manifest: RankManifest
 
-    def segments(self) -> Iterator[tuple[Batch, list[str]]]:
-        """Each segment's rows in order, with a description of whatever is damaged or missing."""
-        expected = 0
-        for segment in self._segment_numbers():
-            if segment > expected:
-                yield {}, [self._missing(expected)]
-            yield self._from_journal(segment) or parts.read_segment(self.files, segment)
-            expected = segment + 1
-        if expected < (self.manifest.num_segments or 0):
-            yield {}, [self._missing(expected)]
-
-    def pieces(self, table: str) -> Iterator[Path | pa.Table]:
-        """A table's readable Parquet files, and the rows that are still only in the journal."""
-        for segment in self._segment_numbers():
-            journalled = self._from_journal(segment)
-            if journalled is None:
-                with contextlib.suppress(OSError, pa.ArrowException):
-                    pq.read_metadata(self.files.part(table, segment))
-                    yield self.files.part(table, segment)
-            elif table in journalled[0]:
-                yield journalled[0][table]
-
-    def _segment_numbers(self) -> list[int]:
-        # The journal is listed first: a segment that is sealed meanwhile then shows up as stored.
-        in_journal = self.files.journal_segments()
-        return sorted({*in_journal, *self.files.stored_segments()})
-
-    def _from_journal(self, segment: int) -> tuple[Batch, list[str]] | None:
-        decoder = SegmentDecoder(self.files.segment(segment))
-        try:
-            batch = decoder.read(to_the_end=True)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            return {}, [f"{decoder.path} can't be read: {error.strerror}"]
-        if decoder.damage:
-            return batch, [f"{decoder.path} is damaged: {decoder.damage}"]
-        if decoder.unread_bytes and self.manifest.ending.state != "running":
-            return batch, [f"{decoder.path} is cut short"]
-        return batch, []
-
-    def _missing(self, segment: int) -> str:
-        return f"neither {self.files.segment(segment)} nor {self.files.part('steps', segment)} exists"
+    @cached_property
+    def segments(self) -> Segments:
+        is_finished = self.manifest.ending.state != "running" and bool(self.manifest.ending.time_ns)
+        return Segments(self.stores, self.keys, is_finished=is_finished, expected=self.manifest.num_segments or 0)
 
 
 class StoredRun:
-    def __init__(self, root: Path, attempt: int | None = None) -> None:
-        self.root = root
+    def __init__(self, store: Store, attempt: int | None = None, *, may_be_unreachable: bool = False) -> None:
+        self.store, self.attempt = store, 0
+        self.attempts: list[int] = []
+        self.worlds: dict[str, list[StoredRank]] = {}
         self.damage: list[str] = []
-        self.attempts = manifest.attempts(root)
         try:
-            manifest.check_run(root)
+            self._open(attempt)
+        except OSError as error:
+            problem = f"can't read {store}: {str(error).rstrip('.')}"
+            if not may_be_unreachable:
+                raise ProbeError(f"{problem}. Check its address, and your right to read it.") from None
+            self.damage.append(problem)
+        self.ranks = [rank for ranks in self.worlds.values() for rank in ranks]
+
+    def _open(self, attempt: int | None) -> None:
+        store = self.store
+        self.attempts = attempts.attempts(store)
+        try:
+            manifest.check_run(store)
         except DamagedFileError as error:
             if not self.attempts:
                 raise
-            self.damage.append(str(error))
+            self.damage.append(str(error).partition(". Give ")[0])
         if attempt is not None and attempt not in self.attempts:
-            raise ProbeError(f"{root} has no attempt {attempt}. It has: {', '.join(map(str, self.attempts))}.")
+            raise ProbeError(f"{store} has no attempt {attempt}. It has: {', '.join(map(str, self.attempts))}.")
         self.attempt = max(self.attempts, default=0) if attempt is None else attempt
-        self.ranks = [self._open_rank(files) for files in manifest.list_ranks(root, self.attempt)]
+        self.worlds = {name: self._open_world(name) for name in attempts.worlds(store, self.attempt)}
+        self.damage += [
+            f"no rank of world {name} has recorded anything" for name, ranks in self.worlds.items() if not ranks
+        ]
+        self.damage += [] if self.worlds else ["no rank has recorded anything"]
 
-    def _open_rank(self, files: RankFiles) -> StoredRank:
+    def _open_world(self, name: str) -> list[StoredRank]:
+        listed = attempts.ranks(self.store, self.attempt, name)
+        if isinstance(self.store, Folder):
+            ranks = list(map(self._open_rank, listed))
+        else:
+            with ThreadPoolExecutor(_NUM_THREADS) as pool:
+                ranks = list(pool.map(self._open_rank, listed))
+        by_number = {rank.keys.rank: rank for rank in ranks}
+        manifests = {number: rank.manifest for number, rank in by_number.items()}
+        spooled = {number for number, rank in by_number.items() if len(rank.stores) > 1}
+        liveness.settle(manifests, lambda number: _was_terminated(by_number[number]), spooled)
+        return ranks
+
+    def _open_rank(self, keys: RankFiles) -> StoredRank:
+        stores = [self.store]
         try:
-            found = manifest.read_rank(files)
-            if found.ending.state == "running" and found.process_is_alive() is False:
-                found = manifest.read_rank(files)  # it may have ended properly since the first read
-                if found.ending.state == "running":
-                    found.ending = Ending(state="died")
+            found = manifest.read_rank(self.store, keys)
+            if found.spool and found.ending.state == "running":
+                spool = Folder(self.store.spool(PurePosixPath(found.spool).name))
+                stores += [spool] if spool.exists(keys.manifest) else []
+            if found.ending.state == "running" and (len(stores) > 1 or found.process_is_alive() is False):
+                found = _latest_manifest(stores, keys)  # it may have ended properly since the first read
         except DamagedFileError as error:
             self.damage.append(str(error))
-            found = RankManifest(world_size=min(files.rank + 1, manifest.MAX_WORLD_SIZE))
-        return StoredRank(files, found)
+            found = RankManifest(world_size=keys.rank + 1)
+        return StoredRank(stores, keys, found)
 
-    def dataset(self, table: str) -> ds.Dataset:
-        schema = with_partition(table)
-        paths, partitions, journalled = [], [], []
-        for rank in self.ranks:
-            keys = {"attempt": self.attempt, "world": rank.files.world, "rank": rank.files.rank}
-            scalars = {name: pa.scalar(value, PARTITION.field(name).type) for name, value in keys.items()}
-            attempt, world, number = (ds.field(name) == value for name, value in scalars.items())
-            for piece in rank.pieces(table):
-                if isinstance(piece, Path):
-                    paths.append(str(piece))
-                    partitions.append(attempt & world & number)
-                else:
-                    for name, value in scalars.items():
-                        piece = piece.append_column(name, pa.repeat(value, piece.num_rows))
-                    journalled.append(piece)
-        stored = ds.FileSystemDataset.from_paths(
-            paths, schema, ds.ParquetFileFormat(), pyarrow.fs.LocalFileSystem(), partitions
-        )
-        return ds.dataset([stored, ds.InMemoryDataset(journalled, schema)]) if journalled else stored
+
+def _latest_manifest(stores: list[Store], keys: RankFiles) -> RankManifest:
+    for spool in stores[1:]:
+        with contextlib.suppress(DamagedFileError):
+            if (found := manifest.read_rank(spool, keys)).ending.state != "running":
+                return found
+    return manifest.read_rank(stores[0], keys)
+
+
+def _was_terminated(rank: StoredRank) -> bool:
+    key: Path = rank.keys.log(layout.TERMINATED)
+    for store in rank.stores:
+        with contextlib.suppress(OSError), store.open(key) as file:
+            return file.size() > 0
+    return False

@@ -3,9 +3,11 @@
 import contextlib
 import time
 
-from . import manifest, parts
+from . import manifest, parts, sealer
+from .errors import DamagedFileError
 from .layout import RankFiles
 from .manifest import Ending, RankManifest
+from .stores import Folder
 
 # A killed process may take a moment to go, and must not write to a journal that is being sealed.
 EXIT_PATIENCE_S = 10.0
@@ -14,21 +16,31 @@ _FATAL = ("what():", "Fatal Python error")
 
 def close_for(files: RankFiles, ending: Ending, blank: RankManifest) -> None:
     """`blank` stands in if the rank never got as far as writing a manifest. An ending of its own stays."""
-    found = manifest.read_rank(files) if files.manifest.exists() else blank
-    deadline_s = time.monotonic() + EXIT_PATIENCE_S
+
+    def read() -> RankManifest:
+        return manifest.read_rank(Folder(files.root), files) if files.manifest.exists() else blank
+
+    found, deadline_s = read(), time.monotonic() + EXIT_PATIENCE_S
     while found.process_is_alive() and time.monotonic() < deadline_s:
         time.sleep(0.01)
-    found = manifest.read_rank(files) if files.manifest.exists() else blank
-    segments = files.journal_segments()
+    found = read()
     if found.ending.state == "running":
-        found.ending = ending
-        found.num_segments = max([*segments, *files.stored_segments()], default=-1) + 1
+        reason = ending.error or (manifest.redact(_last_words(files)) if ending.state == "died" else None)
+        found.ending, found.num_segments = ending.model_copy(update={"error": reason}), _count_segments(files)
         manifest.write_rank(files, found)
-    for segment in segments:
-        parts.seal(files, segment)
+    sealer.seal_the_rest(files)
 
 
-def last_words(files: RankFiles) -> str | None:
+def _count_segments(files: RankFiles) -> int:
+    count = max(files.journal_segments(), default=-1) + 1
+    for first in files.stored_parts()[-1:]:
+        with contextlib.suppress(DamagedFileError):
+            index = parts.read_index(Folder(files.root), files.keys.part("steps", first))
+            count = max(count, first + index.num_segments)
+    return count
+
+
+def _last_words(files: RankFiles) -> str | None:
     """The line of a dead rank's log that best tells why it died."""
     with contextlib.suppress(OSError), files.log("stderr").open("rb") as log:
         log.seek(max(0, log.seek(0, 2) - 20_000))

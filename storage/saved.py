@@ -7,6 +7,7 @@ import pyarrow.dataset as ds
 from numpy.typing import NDArray
 
 from . import tensors
+from .datasets import dataset
 from .reader import StoredRank, StoredRun
 
 
@@ -17,15 +18,15 @@ class Saved:
     dtype: str
 
     def load(self) -> NDArray[Any]:
-        return tensors.load(self.rank.files.tensor(self.record["seq"]), self.dtype)
+        key, stores = self.rank.keys.tensor(self.record["seq"]), self.rank.stores
+        return tensors.load(stores[-1] if stores[-1].exists(key) else stores[0], key, self.dtype)
 
 
 def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | None = None) -> list[Saved]:
     """In the order in which they were recorded. `condition` is on the columns of `records`."""
-    own = (ds.field("rank") == rank.files.rank) & (ds.field("world") == rank.files.world)
-    listed = run.dataset("tensors").to_table(["record", "dtype"], own)
+    listed = dataset(run, "tensors", [rank]).to_table(["record", "dtype"])
     dtypes = dict(zip(listed["record"].to_pylist(), listed["dtype"].to_pylist(), strict=True))
-    wanted = own & ds.field("seq").isin(listed["record"].combine_chunks())
+    wanted = ds.field("seq").isin(listed["record"].combine_chunks())
     columns = [
         "step",
         "seq",
@@ -40,5 +41,5 @@ def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | N
         "dtype",
         "device",
     ]
-    records = run.dataset("records").to_table(columns, wanted if condition is None else wanted & condition)
+    records = dataset(run, "records", [rank]).to_table(columns, wanted if condition is None else wanted & condition)
     return [Saved(record, rank, dtypes[record["seq"]]) for record in records.sort_by("seq").to_pylist()]

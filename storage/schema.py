@@ -1,5 +1,7 @@
 """The tables of a run: all that capture and analysis share."""
 
+import functools
+
 import pyarrow as pa
 
 FORMAT_VERSION = 1
@@ -8,6 +10,7 @@ SKETCH_SIZE = 16
 # The order is part of the journal's format.
 PHASES = ("user", "forward", "recompute", "backward", "clip", "optimizer")
 P2P_OPS = ("send", "recv")
+BULK_TABLES = ("records", "calls")
 
 # A completion's error starts with this if the operation never began.
 REFUSED = "refused: "
@@ -119,3 +122,10 @@ FINDINGS = pa.schema(
 
 def with_partition(table: str) -> pa.Schema:
     return pa.schema([*TABLES[table], *PARTITION])
+
+
+@functools.cache
+def with_encoded_text(table: str) -> pa.Schema:
+    """How a table is held between reading and use. The bulk repeats a few texts, which are kept once each."""
+    encoded = pa.dictionary(pa.int32(), _TEXT) if table in BULK_TABLES else _TEXT
+    return pa.schema([field.with_type(encoded) if field.type == _TEXT else field for field in TABLES[table]])

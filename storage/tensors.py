@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from . import layout
 from .errors import DamagedFileError
+from .stores import Store
 
+MAX_FILE_BYTES = 64 << 30
 _KEY = "tensor"
 _COMPLEX_PARTS = {"complex64": np.float32, "complex128": np.float64}
 
@@ -37,14 +39,14 @@ def save(path: Path, array: NDArray[Any]) -> None:
             raise OSError(str(error)) from None
 
 
-def load(path: Path, dtype: str) -> NDArray[Any]:
+def load(store: Store, key: Path, dtype: str) -> NDArray[Any]:
     """Read a tensor that was saved from an array of `dtype`."""
     try:
-        stored = dict(safetensors.deserialize(path.read_bytes()))[_KEY]
+        stored = dict(safetensors.deserialize(store.read(key, MAX_FILE_BYTES)))[_KEY]
         element = _COMPLEX_PARTS.get(dtype) or numpy_dtype(dtype)
         array = np.frombuffer(bytearray(stored["data"]), element).reshape(stored["shape"])
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise DamagedFileError(f"{path} can't be read: {error}") from None
+        raise DamagedFileError(f"{store.name(key)} can't be read: {error}") from None
     if dtype in _COMPLEX_PARTS:
         return array.view(dtype)[..., 0]
     return array

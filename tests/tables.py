@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from probe.analysis.diagnosis import Diagnosis
+from probe.analysis.parcels import pack
 from probe.storage.manifest import Ending, RankManifest
 from probe.storage.schema import TABLES
 
@@ -11,7 +12,7 @@ def diagnose(ranks):
     diagnosis = Diagnosis()
     for number, rows in enumerate(ranks):
         diagnosis.describe(number, RankManifest(world_size=len(ranks), ending=Ending(state="returned")))
-        diagnosis.add(number, {table: pa.Table.from_pylist(rows[table], TABLES[table]) for table in rows})
+        diagnosis.add(number, pack({table: pa.Table.from_pylist(rows[table], TABLES[table]) for table in rows}))
         diagnosis.exhaust(number)
     return diagnosis.findings()
 

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def alive(run):
-    return [each.files.rank for each in run._stored.ranks if each.manifest.process_is_alive()]
+    return [each.keys.rank for each in run._stored.ranks if each.manifest.process_is_alive()]
 
 
 def assert_same_offline(run):

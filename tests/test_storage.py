@@ -10,7 +10,7 @@ import pytest
 from jobs import column, loop, rows
 
 import probe
-from probe.storage import journal, parts
+from probe.storage import journal, sealer
 
 STEPS = "SELECT DISTINCT step FROM records WHERE role = 'updated' ORDER BY 1"
 ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
@@ -20,7 +20,7 @@ ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
 def unsealed(record, monkeypatch):
     """A run of three steps that is still only a journal."""
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "seal", lambda *args: None)
+        patch.setattr(sealer.Sealer, "add", lambda *args: None)
         return record(loop)
 
 

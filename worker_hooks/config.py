@@ -68,6 +68,7 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     disk_budget_mb: Annotated[float, _Number, pydantic.Field(ge=0, le=1e12)] = 10_000
     max_overflows: _Count = 8
     keep_batches: Annotated[int, _Number, pydantic.Field(ge=0, le=1000)] = 0
+    keep_steps: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] | None = None
     replicas: Annotated[tuple[Replicas, ...], pydantic.BeforeValidator(_one_or_many)] = ()
     not_replicas: _Globs = ()
 

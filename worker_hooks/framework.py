@@ -55,6 +55,8 @@ class Reader(Protocol):
 class Place(NamedTuple):
     rank: int
     world_size: int
+    # Common to the ranks of this default process group, and to no others.
+    group_token: str | None = None
 
 
 class Adapter(Protocol):
@@ -71,6 +73,9 @@ class Adapter(Protocol):
     def uninstall(self) -> None: ...
 
     def place(self) -> Place | None: ...
+
+    def agree_on(self, proposal: str) -> str | None:
+        """The first proposal of any rank of the default group, without waiting for one. None if there is no group."""
 
     def user_step(self) -> None: ...
 

@@ -14,6 +14,7 @@ import numpy as np
 from probe.storage import frames
 from probe.storage.globs import Patterns
 from probe.storage.journal import Journal
+from probe.storage.manifest import redact
 from probe.storage.schema import PHASES
 
 from . import kernels
@@ -197,12 +198,19 @@ class Recorder:
         if self.raised_in is None or self.raised_in[0] != id(error):
             self.raised_in = (id(error), call)
 
-    def warn(self, topic: str, message: str, **details: Any) -> None:
+    def warn(self, topic: str, message: str, **details: str) -> None:
         """Say once, on stderr and in the run, that something is not being recorded."""
-        if topic not in self._said and len(self._said) < MAX_FAILURES:
+        if self.tell(topic, message):
+            texts = {name: redact(value) for name, value in (details | {"message": message}).items()}
+            self.journal.event("unseen", topic=topic, **texts)
+
+    def tell(self, topic: str, message: str) -> bool:
+        """Say it on stderr, if it is new."""
+        is_new = topic not in self._said and len(self._said) < MAX_FAILURES
+        if is_new:
             self._said.add(topic)
-            self.journal.event("unseen", topic=topic, message=message, **details)
             say(message)
+        return is_new
 
     def fail(self, what: str, error: Exception) -> None:
         """A hook failed. The training must go on, so this is all that comes of it."""

@@ -1,23 +1,23 @@
 """One process's recording, from installing the hooks to the rank's last word in the manifest."""
 
+import contextlib
 import os
 import platform
-import socket
 import threading
 import time
 import traceback
 import uuid
 from importlib import metadata
-from pathlib import Path
 
-from probe.storage import manifest
-from probe.storage.layout import DEFAULT_WORLD, RankFiles
-from probe.storage.manifest import Ending, RankManifest, State
+from probe.storage import manifest, processes
+from probe.storage.layout import RankFiles
+from probe.storage.manifest import Ending, RankManifest, State, redact
 
 from . import framework, stacks
 from .communication import describe_error
 from .config import Capture
 from .framework import Adapter, Place
+from .homes import Home
 from .pump import Orders, Pump, Sink
 from .recorder import Recorder, say
 from .stalls import StallWatch
@@ -36,18 +36,17 @@ LAST_RECORDS_S = 2.0
 class Session:
     def __init__(
         self,
-        root: Path,
+        home: Home,
         capture: Capture,
         framework_name: str,
         *,
-        job: str | None = None,
         device: str | None = None,
         hang_timeout_s: float | None = None,
         sink: Sink | None = None,
     ) -> None:
         self.adapter: Adapter = framework.load(framework_name, "adapter").Adapter()
         self.recorder = Recorder(capture, self.adapter.reader, self.adapter.folders)
-        self._root, self._job, self._device, self._hang_timeout_s = root, job, device, hang_timeout_s
+        self._home, self._device, self._hang_timeout_s = home, device, hang_timeout_s
         self._sink = sink
         self._files: RankFiles | None = None
         self._manifest: RankManifest | None = None
@@ -95,9 +94,9 @@ class Session:
         sources = (self.recorder.stacks.describe(traceback.walk_tb(each.__traceback__))[1] for each in chain[::-1])
         return self.end(
             "raised",
-            error=", then ".join(dict.fromkeys(map(describe_error, (chain[-1], error)))),
+            error=redact(", then ".join(dict.fromkeys(map(describe_error, (chain[-1], error))))),
             source=next(filter(None, sources), None),
-            traceback=_format_without_probe(error),
+            traceback=redact(_format_without_probe(error)),
             call=call.seq if call and call.seq >= 0 else None,
             where=_where(call.site.name, call.site.module) if call else None,
         )
@@ -111,7 +110,7 @@ class Session:
                 try:
                     self._finish_files(self._ending)
                 except Exception as error:
-                    say(f"the run in {self._root} is incomplete: {error}")
+                    say(f"this rank's files are incomplete: {error}")
             return self._ending
 
     def _finish_files(self, ending: Ending) -> None:
@@ -136,7 +135,8 @@ class Session:
             try:
                 manifest.write_rank(self._files, self._manifest)
             finally:
-                self._pump.drain(self._manifest)
+                self._pump.drain(self._files, self._manifest)
+                self._home.leave()
 
     def _await_device(self, patience_s: float) -> bool:
         """Whether all records have come. The device may be stuck in a collective, or have failed."""
@@ -164,9 +164,8 @@ class Session:
                 return
             self._manifest = RankManifest(
                 world_size=place.world_size,
-                host=socket.gethostname(),
-                pid=os.getpid(),
-                process_start=manifest.process_start(os.getpid()),
+                process=processes.this_process(),
+                alive_ns=time.time_ns(),
                 device=self._device,
                 versions={"probe": metadata.version("rankprobe"), "python": platform.python_version()}
                 | self.adapter.versions,
@@ -174,10 +173,8 @@ class Session:
                 hang_timeout_s=self._hang_timeout_s,
             )
             self.recorder.set_rank(place.rank)
-            job = self._job or _job_of(place)
-            self._files = manifest.join_attempt(self._root, job, DEFAULT_WORLD, place.rank, self._manifest)
-            self._manifest.journal = str(self._files.folder("journal"))
-            manifest.write_rank(self._files, self._manifest)
+            place = place._replace(group_token=self.adapter.agree_on(uuid.uuid4().hex))
+            self._files = self._home.move_in(place, self._manifest)
             self.recorder.journal.open(self._files)
             self.recorder.keeper.save_waiting()
             self._pump.introduce(self._manifest)
@@ -187,7 +184,7 @@ class Session:
             try:
                 self._join(place)
             except OSError as error:
-                say(f"nothing more is recorded, for {self._root} can't be written: {error}")
+                say(f"nothing more is recorded, for the run can't be written: {error}")
                 self.recorder.is_on = self.recorder.is_active = False
 
     def _flush(self) -> None:
@@ -204,19 +201,20 @@ class Session:
     def _check(self) -> None:
         self._join_if_known(must=self.recorder.journal.num_rows > MAX_ROWS_WITHOUT_RANK)
         self._stalls.check()
+        self._beat()
         orders = self._sink.orders if self._sink else Orders()
         if orders.has_error:
             self.recorder.keeper.save_batches()
         if orders.stop_as:
             self.end(orders.stop_as)
 
-
-def _job_of(place: Place) -> str:
-    """What the ranks of one start of a job have in common."""
-    if place.world_size == 1:
-        return uuid.uuid4().hex
-    names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "MASTER_ADDR", "MASTER_PORT")
-    return " ".join([str(place.world_size), *(os.environ.get(name, "-") for name in names)])
+    def _beat(self) -> None:
+        """A reader on another host has no other way to tell a quiet rank from a lost one."""
+        rank, now_ns = self._manifest, time.time_ns()
+        if self._files is not None and rank is not None and now_ns - rank.alive_ns >= manifest.HEARTBEAT_S * 1e9:
+            rank.alive_ns, rank.unwritten = now_ns, self.recorder.journal.write_error
+            with contextlib.suppress(OSError):
+                manifest.write_rank(self._files, rank)
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -73,6 +73,14 @@ class Adapter:
     def place(self) -> Place | None:
         return Place(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
 
+    def agree_on(self, proposal: str) -> str | None:
+        if not dist.is_initialized() or dist.get_backend() == "fake":
+            return None
+        try:
+            return private.default_store().compare_set("probe/group", "", proposal).decode()
+        except RuntimeError:  # the rank that served the store has gone
+            return None
+
     def user_step(self) -> None:
         self._training.user_step()
 

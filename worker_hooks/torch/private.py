@@ -146,6 +146,10 @@ def remove_kernels(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
 def backend_name(group: Any) -> str:
     return dist.get_backend(group) if group in dist.distributed_c10d._world.pg_map else group.name()
 

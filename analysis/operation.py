@@ -1,0 +1,67 @@
+"""Process groups, and the calls that ranks make on them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from probe.storage.schema import P2P_OPS
+
+from . import words
+from .parcels import Row
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """All ranks share one object for each group."""
+
+    name: str
+    members: tuple[int, ...]
+
+    @cached_property
+    def member_set(self) -> frozenset[int]:
+        return frozenset(self.members)
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """One rank's call of a collective, a send or a receive."""
+
+    rank: int
+    row: Row
+    group: Group
+    source: str | None
+    # Whether the rank has never made this call with these sizes, or after the one before it.
+    is_novel: bool
+    after_stall: Row | None
+    completion: Row | None = None
+    blocked_s: float = 0.0
+    # The calls of all ranks that belong together, this one included.
+    match: "dict[int, Operation]" = field(default_factory=dict)
+
+    @property
+    def op(self) -> str:
+        return self.row["op"]
+
+    @property
+    def seq(self) -> int:
+        return self.row["seq"]
+
+    @property
+    def step(self) -> int:
+        return self.row["step"]
+
+    @property
+    def peer(self) -> int | None:
+        return self.row["peer"] if self.row["peer"] is not None or not self.completion else self.completion["peer"]
+
+    @property
+    def title(self) -> str:
+        if self.op in P2P_OPS:
+            peer = "any rank" if self.peer is None else f"rank {self.peer}"
+            tag = f" with tag {self.row['tag']}" if self.row["tag"] else ""
+            return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}{tag}"
+        number = f" #{self.row['group_seq']}" if self.row["group_seq"] else ""
+        return f"{self.op}{number} on group {self.group.name}"
+
+    @property
+    def place(self) -> str:
+        return words.place(self.title, self.row["module"], words.line(self.source))

@@ -1,0 +1,153 @@
+"""One rank's rows of one step."""
+
+import functools
+from collections import Counter, OrderedDict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
+
+from . import parcels
+from .operation import Group, Operation
+from .parcels import Bulk, Digest, Packed, Row
+from .records import Columns, Record, records_of
+
+if TYPE_CHECKING:
+    from .rank import Rank
+
+MAX_UNPACKED_BYTES = 128 << 20
+
+
+class Unpacked:
+    """The bulk of the steps that were last looked into."""
+
+    def __init__(self) -> None:
+        self._tables: OrderedDict[Step, tuple[Batch, int]] = OrderedDict()
+        self._num_bytes = 0
+
+    def get(self, step: "Step") -> Batch:
+        if step not in self._tables:
+            tables = step.unpack()
+            self._tables[step] = (tables, size := sum(each.get_total_buffer_size() for each in tables.values()))
+            self._num_bytes += size
+            while self._num_bytes > MAX_UNPACKED_BYTES and len(self._tables) > 1:
+                self.drop(next(iter(self._tables)))
+        return self._tables[step][0]
+
+    def drop(self, step: "Step") -> None:
+        self._num_bytes -= self._tables.pop(step, (None, 0))[1]
+
+
+class Step:
+    def __init__(self, rank: "Rank", number: int) -> None:
+        self.rank, self.number = rank, number
+        self.ended_by: str | None = None
+        self.time_ns: int | None = None
+        self.operations: dict[int, Operation] = {}
+        self.replica_events: list[Row] = []
+        self.counts_at_end: Counter[Group] = Counter()
+        self.num_rows = 0
+        self._bulks: list[Bulk] = []
+        self._calls: dict[int, Row | None] = {}
+
+    def add(self, bulk: Bulk) -> None:
+        self._bulks.append(bulk)
+        self.num_rows += bulk.digest.num_rows
+        self._forget("digest", "bad", "parameter_records", "loss_scale", "backward_seq")
+
+    def release(self) -> None:
+        """Keep only what a later trace could need."""
+        if not self.digest.num_bad:
+            self._bulks = []
+        self._forget("parameter_records")
+
+    def unpack(self) -> Batch:
+        loaded = [bulk.load() for bulk in self._bulks]
+        for bulk, tables in zip(self._bulks, loaded, strict=True):
+            if not isinstance(bulk.load, Packed):  # reading its file again would take ten times as long
+                bulk.load = parcels.compress(tables)
+        return {table: _joined(table, [each[table] for each in loaded if table in each]) for table in BULK_TABLES}
+
+    @cached_property
+    def digest(self) -> Digest:
+        if len(self._bulks) == 1:
+            return self._bulks[0].digest
+        return parcels.digest(self.rank.unpacked.get(self)) if self._bulks else _no_digest()
+
+    @property
+    def records(self) -> pa.Table:
+        return self.rank.unpacked.get(self)["records"]
+
+    @property
+    def calls(self) -> pa.Table:
+        return self.rank.unpacked.get(self)["calls"]
+
+    @property
+    def has_records(self) -> bool:
+        return self.digest.has_records
+
+    @cached_property
+    def bad(self) -> list[Record]:
+        """The records with a NaN or an infinity, in order."""
+        if self.digest.few_bad is not None:
+            return records_of(self.rank.number, self.digest.few_bad)
+        return self.where(parcels.bad_mask(self.records)) if self.digest.num_bad else []
+
+    def where(self, mask: Any, *, with_sketches: bool = False) -> list[Record]:
+        if not mask.any():
+            return []
+        records = self.records if with_sketches else self.records.drop_columns("sketch")
+        return records_of(self.rank.number, Columns(records.take(np.flatnonzero(mask))))
+
+    def having(self, column: str, *values: Any, with_sketches: bool = False) -> list[Record]:
+        found = self.records[column]
+        is_text = pa.types.is_dictionary(found.type)
+        mask = parcels.codes(found, values) >= 0 if is_text else np.isin(found.to_numpy(), values)
+        return self.where(mask, with_sketches=with_sketches)
+
+    @cached_property
+    def parameter_records(self) -> dict[int, Record]:
+        """By `seq`."""
+        return {record.seq: record for record in self.having("role", *parcels.PARAMETER_ROLES)}
+
+    @cached_property
+    def loss_scale(self) -> float | None:
+        return next((record.max for record in self.having("role", "loss_scale")), None)
+
+    def call(self, seq: int | None) -> Row | None:
+        if seq is None or not self._bulks:
+            return None
+        if seq not in self._calls:
+            found = np.flatnonzero(self.calls["seq"].to_numpy() == seq)
+            self._calls[seq] = self.calls.slice(found[0], 1).to_pylist()[0] if len(found) else None
+        return self._calls[seq]
+
+    @cached_property
+    def backward_seq(self) -> int | None:
+        """Where the first backward pass began."""
+        if self.digest.backward_seq is not None:
+            return self.digest.backward_seq
+        seen = [each.seq for each in self.operations.values() if each.row["phase"] == "backward"]
+        return min(seen) - 1 if seen else None
+
+    def _forget(self, *cached: str) -> None:
+        self.rank.unpacked.drop(self)
+        self._calls.clear()
+        for name in cached:
+            self.__dict__.pop(name, None)
+
+
+def _joined(table: str, pieces: list[pa.Table]) -> pa.Table:
+    if len(pieces) == 1:
+        return pieces[0].combine_chunks()
+    if not pieces:
+        return with_encoded_text(table).empty_table()
+    return pa.concat_tables(pieces).unify_dictionaries().combine_chunks().sort_by("seq")
+
+
+@functools.cache
+def _no_digest() -> Digest:
+    return parcels.digest({})

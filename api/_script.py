@@ -1,0 +1,55 @@
+"""Runs an unmodified script as `python train.py` would."""
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import os
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+
+def run_script(path: str, args: list[str]) -> None:
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"{path} is not on this host. Put it on a shared file system, or use --working-dir")
+    sys.argv = [path, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    runpy.run_path(os.path.abspath(path), run_name="__main__")
+
+
+def record_script(path: str, args: list[str], start: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Recording starts once the script has imported torch, since it may first set variables that torch reads then."""
+    with contextlib.ExitStack() as stack:
+        hook = AfterImport("torch", lambda: stack.enter_context(start()))
+        sys.meta_path.insert(0, hook)
+        run_script(path, args)
+    if not hook.has_run:
+        print(f"probe: {path} never imported torch, so nothing was recorded", file=sys.stderr)
+
+
+class AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, then: Callable[[], object]) -> None:
+        self.has_run = False
+        self._name, self._then = name, then
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != self._name or self.has_run:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        loader: Any = spec and spec.loader
+        if loader is not None:
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self.has_run = True
+                self._then()
+
+            loader.exec_module = exec_module
+        return spec
