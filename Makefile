@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test lint wheel-check bench accuracy install FORCE
+.PHONY: demo test test-clusters lint wheel-check bench bench-gpu bench-scale soak accuracy install FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/clusters
+
+test-clusters: install $(VENV)/minio
+	$(BIN)/pytest -q tests/clusters
+
+$(VENV)/minio:
+	command -v minio && mkdir $@ || micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,6 +32,15 @@ bench: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/overhead.py --peer-python $(PEER_VENV)/bin/python $(BENCH_OPTIONS)
 	$(BIN)/python benchmarks/launching.py
+
+bench-gpu: install
+	$(BIN)/python benchmarks/gpu.py
+
+bench-scale: install
+	$(BIN)/python benchmarks/scale.py
+
+soak: install
+	$(BIN)/python benchmarks/soak.py
 
 accuracy: install
 	$(BIN)/python benchmarks/accuracy.py

@@ -4,7 +4,6 @@ import contextlib
 import importlib.abc
 import importlib.machinery
 import os
-import runpy
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -16,7 +15,11 @@ def run_script(path: str, args: list[str]) -> None:
         raise FileNotFoundError(f"{path} is not on this host. Put it on a shared file system, or use --working-dir")
     sys.argv = [path, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    runpy.run_path(os.path.abspath(path), run_name="__main__")
+    # runpy would make argv[0] and __file__ the same, and take the module away before exit handlers run.
+    loader = importlib.machinery.SourceFileLoader("__main__", os.path.abspath(path))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__file__=loader.path, __loader__=loader, __cached__=None)
+    exec(compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True), vars(main))
 
 
 def record_script(path: str, args: list[str], start: Callable[[], contextlib.AbstractContextManager[None]]) -> None:

@@ -44,13 +44,12 @@ class Crew:
 
     def start(self, home: Path, coordinator: Any, depot: Any) -> None:
         nodes = [list(group) for _, group in itertools.groupby(self.locations, lambda location: location.node)]
-        address = "127.0.0.1" if len(nodes) == 1 else self.locations[0].address
-        (port,) = _at_start([self._actors[0].listen.remote(address)])
+        (meeting,) = _at_start([self._actors[0].host_meeting.remote(len(nodes) == 1)])
         ranks, job = itertools.count(), ray.put(self._job)
         for node_rank, neighbours in enumerate(nodes):
             ids = [each.device_ids for each in neighbours]
             for local_rank, rank in zip(range(len(neighbours)), ranks, strict=False):
-                seat = Seat(rank, local_rank, node_rank, ids, len(nodes), address, port)
+                seat = Seat(rank, local_rank, node_rank, ids, len(nodes), meeting)
                 self._running[self._actors[rank].run.remote(job, seat, home, coordinator, depot)] = rank
 
     def wait(self, timeout_s: float) -> None:

@@ -7,6 +7,8 @@ import os
 import socket
 import sys
 import threading
+import traceback
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,10 @@ import ray
 from ray import cloudpickle
 
 from probe.storage.layout import RankFiles
+from probe.storage.liveness import LAUNCHER_KILLED
 from probe.worker_hooks import framework
 from probe.worker_hooks.communication import describe_error
+from probe.worker_hooks.framework import Meeting
 from probe.worker_hooks.recorder import say
 from probe.worker_hooks.session import Session
 
@@ -44,8 +48,7 @@ class Seat:
     # The devices of this job's ranks on the node, in the order of their local ranks.
     neighbours: list[list[str]]
     num_nodes: int
-    master_address: str
-    master_port: int
+    meeting: Meeting
 
     @property
     def visible_devices(self) -> list[str]:
@@ -67,7 +70,6 @@ class Outcome:
 
 class RankActor:
     def __init__(self) -> None:
-        self._listener: socket.socket | None = None
         self._outcome = Outcome(None, has_raised=True, was_streamed=False)
 
     def locate(self, job: Job, home: Path) -> Location:
@@ -79,12 +81,17 @@ class RankActor:
     def outcome(self) -> Outcome:
         return self._outcome
 
-    def listen(self, address: str) -> int:
+    def host_meeting(self, is_one_node: bool) -> Meeting:
         """Holding the socket from now on leaves no moment in which another process could take the port."""
-        self._listener = socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=4096
+        address = "127.0.0.1" if is_one_node else ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with socket.create_server((address, 0), family=family, backlog=4096) as listener:
+            port = listener.getsockname()[1]
+            if not is_one_node:
+                return Meeting(address, port, None, listener.detach())
+        return Meeting(
+            address, port, os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
         )
-        return self._listener.getsockname()[1]
 
     def run(self, job: Job, seat: Seat, home: Path, coordinator: Any, depot: Any) -> Outcome:
         quarters = Quarters(job, home, seat.rank, depot)
@@ -95,9 +102,7 @@ class RankActor:
             world_size=job.num_ranks,
             device=job.device,
             index=seat.device_index,
-            host=seat.master_address,
-            port=seat.master_port,
-            listener=self._listener.detach() if self._listener else None,
+            meeting=seat.meeting if seat.rank == 0 else seat.meeting._replace(listener=None),
             timeout_s=job.hang_timeout_s,
         )
         line = Line(coordinator, seat.rank, job.num_ranks)
@@ -118,12 +123,24 @@ class RankActor:
             result, error = train_fn(*args), None
         except BaseException as raised:
             result, error = None, raised
+        if error is not None and job.launcher.is_alive() is False:
+            session.end("interrupted", error=LAUNCHER_KILLED)
+        elif _is_sigterm(error):
+            session.end("died", cause="terminated", error="SIGTERM")
         ending = session.close(error)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         self._outcome = Outcome(_pickle(result), ending.state != "returned", not line.has_failed)
         return self._outcome
+
+
+def _is_sigterm(error: BaseException | None) -> bool:
+    """Ray turns the signal into an exit, wherever the job happens to be."""
+    if not isinstance(error, SystemExit):
+        return False
+    path = traceback.extract_tb(error.__traceback__)[-1].filename
+    return path.endswith("_raylet.pyx") or path.startswith(os.path.dirname(ray.__file__))
 
 
 def _halt_after(last_step: int, session: Session) -> None:
@@ -169,8 +186,8 @@ def _enter_environment(job: Job, seat: Seat) -> None:
         "LOCAL_WORLD_SIZE": len(seat.neighbours),
         "GROUP_RANK": seat.node_rank,
         "GROUP_WORLD_SIZE": seat.num_nodes,
-        "MASTER_ADDR": seat.master_address,
-        "MASTER_PORT": seat.master_port,
+        "MASTER_ADDR": seat.meeting.host,
+        "MASTER_PORT": seat.meeting.port,
         "TORCHELASTIC_RUN_ID": job.identity,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,

@@ -1,9 +1,14 @@
 """What became of ranks whose manifests still say that they are running."""
 
+import math
 import time
 from collections.abc import Callable
 
 from .manifest import SILENT_AFTER_S, Ending, RankManifest
+
+LAUNCHER_KILLED = "the launching process was killed"
+# Ray takes about this long to end all the ranks of a launcher that is gone.
+_AFTERMATH_NS = 5e9
 
 
 def settle(ranks: dict[int, RankManifest], was_terminated: Callable[[int], bool], spooled: set[int]) -> None:
@@ -14,11 +19,12 @@ def settle(ranks: dict[int, RankManifest], was_terminated: Callable[[int], bool]
     for number, rank in running.items():
         is_alive = rank.process_is_alive()
         if not is_alive and rank.launcher is not None and rank.launcher.is_alive() is False:
-            rank.ending = Ending(state="interrupted", error="the launching process was killed")
+            rank.ending = Ending(state="interrupted", error=LAUNCHER_KILLED)
         elif is_alive is False:
             rank.ending = _death(was_terminated(number))
         elif is_alive is None and rank.alive_ns and now_ns - rank.alive_ns > silence_ns:
             silent[number] = rank
+    _excuse_orphans(list(ranks.values()))
     newest_ns = max((rank.last_sign_ns for rank in ranks.values()), default=0)
     has_failed = any(rank.ending.state in ("raised", "died") for rank in ranks.values())
     is_over = has_failed or all(rank.ending.state != "running" or number in silent for number, rank in ranks.items())
@@ -37,6 +43,15 @@ def settle(ranks: dict[int, RankManifest], was_terminated: Callable[[int], bool]
         is_gone = rank.ending.state != "running" or number in silent
         if is_gone and rank.spool and number not in spooled:
             rank.unwritten = "; ".join(filter(None, (rank.unwritten, left_behind(rank))))
+
+
+def _excuse_orphans(ranks: list[RankManifest]) -> None:
+    """Ranks on other hosts could not see that the launcher was gone, only that they or their peers were ended."""
+    orphans = [rank for rank in ranks if rank.ending.error == LAUNCHER_KILLED]
+    since_ns = max((rank.last_sign_ns for rank in orphans), default=math.inf) - _AFTERMATH_NS
+    for rank in ranks:
+        if rank.ending.state in ("raised", "died") and rank.ending.time_ns >= since_ns:
+            rank.ending = Ending(state="interrupted", error=LAUNCHER_KILLED, time_ns=rank.ending.time_ns)
 
 
 def left_behind(rank: RankManifest) -> str:

@@ -19,7 +19,10 @@ STEPS = """
 SELECT rank, count(DISTINCT step), max(step), count(*) - count(DISTINCT seq)
 FROM records WHERE role = 'updated' GROUP BY rank ORDER BY rank
 """
-DRIVER = "import sys, killing, probe\nprobe.ray.launch(killing.train, killing.NUM_RANKS, args=sys.argv[1:], output=sys.argv[1] + '/run')"
+DRIVER = """
+import sys, killing, probe
+probe.ray.launch(killing.train, killing.NUM_RANKS, args=sys.argv[1:], output=sys.argv[1] + "/run")
+"""
 
 
 def train(folder):
@@ -91,7 +94,8 @@ def kill_in_launch(folder, victim, delay_s):
     try:
         wait_for_steps(folder, 1)
         time.sleep(delay_s)
-        children = driver.children(recursive=True)
+        # Ray's two agents take a minute or more to notice that they are alone.
+        children = [child for child in driver.children(recursive=True) if not child.name().endswith("Agent")]
         if victim == "coordinator":
             coordinator_below(driver).kill()
             wait_for_steps(folder, max(finished_steps(folder)) + 50)

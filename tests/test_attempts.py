@@ -49,8 +49,9 @@ def test_a_world_does_not_join_another_job_that_is_over(tmp_path):
 
 
 def stored(folder, *ranks):
+    for number in range(len(ranks)):
+        join(folder, number)
     for number, rank in enumerate(ranks):
-        join(folder, number, far())
         manifest.write_rank(RankFiles(folder, 0, "default", number), rank)
     return probe.open(folder)
 

@@ -59,6 +59,16 @@ class Place(NamedTuple):
     group_token: str | None = None
 
 
+class Meeting(NamedTuple):
+    """Where launched ranks find each other: in a file if they share a host, or else at rank 0's socket."""
+
+    host: str
+    port: int
+    file: str | None
+    # Rank 0's descriptor of the socket.
+    listener: int | None = None
+
+
 class Adapter(Protocol):
     reader: Reader
     versions: dict[str, str]

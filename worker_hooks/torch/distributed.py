@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..framework import Meeting
 from ..patches import Patches
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -16,16 +17,13 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 TIMEOUT_MARGIN_S = 120
 
 
-def join_group(
-    *, rank: int, world_size: int, device: str, index: int, host: str, port: int, listener: int | None, timeout_s: float
-) -> Patches:
-    """Rank 0 serves the store on `listener`: left to itself, torch would listen on every interface."""
+def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float) -> Patches:
     if device == "npu":
         import torch_npu  # noqa: F401
     if device != "cpu":
         getattr(torch, device).set_device(index)
     timeout = datetime.timedelta(seconds=timeout_s + TIMEOUT_MARGIN_S)
-    store = dist.TCPStore(host, port, world_size, rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener)
+    store = _store(meeting, rank, world_size, timeout)
     original, generations = dist.init_process_group, itertools.count()
     signature = inspect.signature(original)
     ours: list[Any] = []
@@ -57,3 +55,13 @@ def join_group(
     for owner in (dist, dist.distributed_c10d, dist.device_mesh):
         patches.replace(owner, "init_process_group", init_process_group)
     return patches
+
+
+def _store(meeting: Meeting, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
+    if meeting.file is not None:  # even on loopback, a TCP store asks the name server who its peer is
+        store = dist.FileStore(meeting.file, -1)
+        store.set_timeout(timeout)
+        return store
+    # Left to itself, torch would listen on every interface.
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": meeting.listener}
+    return dist.TCPStore(meeting.host, meeting.port, world_size, rank == 0, timeout, **options)

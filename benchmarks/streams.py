@@ -1,0 +1,87 @@
+"""Records a real DDP job of 4 ranks with a fault on one, and makes the streams of any number of ranks from it."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import probe
+from probe.storage import manifest, parts
+from probe.storage.layout import RankFiles
+from probe.storage.stores import Folder
+
+NUM_RECORDED, FAULTY = 4, 3
+FAULTS = ("overflow", "divergence")
+
+
+def record(folder, num_steps, fault):
+    """The deep Llama at level module. The fault is in the last step but one."""
+    from forked import run_ranks
+
+    def train():
+        import torch
+        from jobs import llama, rank
+
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 16}
+        model = torch.nn.parallel.DistributedDataParallel(llama(**sizes), bucket_cap_mb=0.02)
+        optimizer, layer = torch.optim.AdamW(model.parameters()), model.module.model.layers[9].mlp
+        torch.manual_seed(rank())
+        for step in range(num_steps):
+            if (step, rank()) == (num_steps - 2, FAULTY):
+                if fault == "overflow":
+                    layer.act_fn.forward = torch.log
+                else:
+                    layer.up_proj.weight.data.view(torch.int32)[0, 0] ^= 1 << 12
+            tokens = torch.randint(0, 64, (2, 8))
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    if not folder.exists():
+        run_ranks(train, NUM_RECORDED, folder)
+    return probe.open(folder)._stored
+
+
+def culprit(num_ranks):
+    return num_ranks * 2 // 3
+
+
+def source_of(rank, num_ranks):
+    return FAULTY if rank == culprit(num_ranks) else rank % FAULTY
+
+
+def widened(batch, num_ranks):
+    """With every group made one of all the ranks."""
+    members, batch = list(range(num_ranks)), dict(batch)
+    for table in batch.keys() & {"groups", "events"}:
+        rows = batch[table].to_pylist()
+        for row in rows:
+            if table == "groups":
+                row["members"] = members
+            elif row["kind"] == "replicas":
+                row["data"] = json.dumps(json.loads(row["data"]) | {"members": members})
+        batch[table] = pa.Table.from_pylist(rows, batch[table].schema)
+    return batch
+
+
+def store_as(run, num_ranks, root):
+    """A stored run of `num_ranks`. Ranks with one source share their files, by hard links."""
+    manifest.create_run(Folder(root))
+    originals = {}
+    for rank in range(num_ranks):
+        source, files = run.ranks[source_of(rank, num_ranks)], RankFiles(root, 0, "default", rank)
+        manifest.write_rank(files, source.manifest.model_copy(update={"world_size": num_ranks}))
+        original = originals.setdefault(source.keys.rank, files)
+        if original is files:
+            writer = parts.PartWriter(files, 0)
+            for segment in source.segments:
+                writer.add(widened(segment.batch, num_ranks))
+            writer.finish()
+        for table in parts.TABLES if original is not files else ():
+            if original.part(table, 0).exists():
+                files.folder(table).mkdir(parents=True)
+                os.link(original.part(table, 0), files.part(table, 0))
