@@ -1,5 +1,7 @@
 """Takes the ranks' rows as they come, in any order between ranks, and knows the findings at any time."""
 
+import gc
+
 from probe.storage.manifest import RankManifest
 
 from . import hangs
@@ -20,6 +22,11 @@ from .stragglers import Stragglers
 from .waits import WaitGraph
 
 MAX_DELAYS = 1000
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that does nothing else. Python's default would spend half its time walking the ranks' state."""
+    gc.set_threshold(100_000, 5, 10)
 
 
 class Diagnosis:

@@ -9,7 +9,6 @@ from . import words
 from .copies import Copies, Copy, ReplicaSet, Sighting
 from .finding import Finding, Severity, Suspect
 from .partings import CAUSES, Parting, explain, update_call
-from .records import Record
 from .replicas import Replicas
 from .rounds import Round
 from .step import Step
@@ -142,11 +141,10 @@ def _has_overflowed(sightings: list[Sighting]) -> bool:
     """NaN differs from NaN in its bits, and is a finding of its own."""
     names = {each.copy.name for each in sightings}
     return any(
-        record.name in names
-        and record.role in ("updated", "parameter")
-        and record.num_nan + record.num_inf > each.copy.first.num_inf
+        record.name in names and record.num_bad > each.copy.first.num_inf
         for each in sightings
-        for record in each.step.bad
+        if each.step.digest.num_bad
+        for record in each.step.bad_as("updated", "parameter")
     )
 
 
@@ -166,21 +164,17 @@ def _follow(divergence: Divergence, sightings: dict[Copy, Sighting]) -> None:
     divergence.num_rounds += 1
     if divergence.num_rounds <= NUM_DENSE_STEPS or divergence.num_rounds.bit_count() == 1:
         squares = norms = 0.0
-        sketches = functools.cache(_with_sketches)
+        sketches = functools.cache(Step.sketches)
         for seen in sets:
             versions = list({each.after: each for each in seen if each.line is not None}.values())[:16]
             found = [sketches(each.step).get(each.seq("updated", "parameter")) for each in versions]
-            records = [each for each in found if each is not None and each.norm is not None]
-            if len(records) > 1 and len({len(each.sketch) for each in records}) == 1:
-                squares = math.hypot(squares, max(math.dist(records[0].sketch, each.sketch) for each in records))
-                norms = math.hypot(norms, max(each.norm for each in records))
+            pairs = [(norm, sketch) for norm, sketch in filter(None, found) if norm is not None]
+            if len(pairs) > 1 and len({len(sketch) for _, sketch in pairs}) == 1:
+                squares = math.hypot(squares, max(math.dist(pairs[0][1], sketch) for _, sketch in pairs))
+                norms = math.hypot(norms, max(norm for norm, _ in pairs))
         if math.isfinite(squares) and math.isfinite(norms):
             relative = float(f"{squares / norms:.3g}") if norms else None if is_apart else 0.0
             divergence.distances.append({"step": sets[0][0].step.number, "relative_distance": relative})
-
-
-def _with_sketches(step: Step) -> dict[int | None, Record]:
-    return {record.seq: record for record in step.having("role", "updated", "parameter", with_sketches=True)}
 
 
 def _distance_line(distances: list[dict[str, Any]]) -> str | None:

@@ -1,5 +1,6 @@
 """Decides which non-finite values are real damage, and reports where they were born."""
 
+import bisect
 import itertools
 import sys
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from . import births, words
 from .finding import Finding, Severity, Suspect
 from .rank import Rank
-from .records import Record
+from .records import Record, column
 from .rounds import Round
 from .step import Step
 from .tracing import Birth, Routine, Tracer
@@ -74,37 +75,41 @@ class Overflows:
         grown = self._grown(step)
         if not step.bad:
             return None
-        if stored := next((each for each in grown if each.role == "parameter"), None):
+        if stored := grown.get("parameter"):
             return stored
-        losses = [each for each in step.bad if each.role == "loss" and not _is_scaled_too_far(each, step)]
-        gradients = [
-            each for each in step.bad if each.role == "grad" and (step.call(each.call) or {}).get("kind") == "update"
-        ]
-        is_healthy = not losses and not gradients and step.backward_seq is not None
-        outputs = [each for each in step.bad if _is_model_output(each, step)]
-        outputs = [each for each in outputs if not (is_healthy and _was_trained_on(each, step))]
-        return min((*grown, *losses, *gradients, *outputs), key=lambda record: record.seq, default=None)
+        loss = next((each for each in step.bad_as("loss") if not _is_scaled_too_far(each, step)), None)
+        gradient = next(
+            (each for each in step.bad_as("grad") if (step.call(each.call) or {}).get("kind") == "update"), None
+        )
+        is_healthy = not loss and not gradient and step.backward_seq is not None
+        outputs = (each for each in step.bad_as("output") if _is_model_output(each, step))
+        output = next((each for each in outputs if not (is_healthy and _was_trained_on(each, step))), None)
+        return min(filter(None, (*grown.values(), loss, gradient, output)), key=lambda record: record.seq, default=None)
 
-    def _grown(self, step: Step) -> list[Record]:
-        """What is stored and has more non-finite elements than when last seen. Some hold infinities from the start."""
+    def _grown(self, step: Step) -> dict[str, Record]:
+        """By role, the first that is stored and has more non-finite elements than when last seen.
+
+        Some hold infinities from the start.
+        """
         number, roles = step.rank.number, ("initial", "parameter", "updated", "state", "buffer")
         before, names = self._stored.get(number, {}), self._names.setdefault(number, set())
-        now: dict[tuple[str, str], int] = {}
-        grown = []
-        bad = [record for record in step.bad if record.role in roles]
-        first_seen: dict[tuple[str, str], Record] = {}
-        if any(record.name not in names for record in bad) or (step.has_records and (not names or step.number < 2)):
-            for record in step.having("role", *roles):
-                if record.name not in names:
-                    first_seen.setdefault((record.name, record.slot), record)
+        lines = zip(step.bad, *(column(step.bad, each) for each in ("role", "name", "slot", "num_bad")), strict=True)
+        bad = [line for line in lines if line[1] in roles]
+        first_seen: dict[tuple[str, str], int] = {}
+        if any(line[2] not in names for line in bad) or (step.has_records and (not names or step.number < 2)):
+            stored = step.having("role", *roles)
+            for name, slot, seq in zip(*(column(stored, each) for each in ("name", "slot", "seq")), strict=True):
+                if name not in names:
+                    first_seen.setdefault((name, slot), seq)
             names.update(sys.intern(name) for name, _ in first_seen)
-        for record in bad:
-            key = (record.name, record.slot)
-            first = first_seen.get(key)
-            is_first = first is not None and first.seq == record.seq and record.role not in ("updated", "state")
-            if record.num_bad > now.get(key, before.get(key, 0)) and not is_first:
-                grown.append(record)
-            now[key] = record.num_bad
+        now: dict[tuple[str, str], int] = {}
+        grown: dict[str, Record] = {}
+        for record, role, name, slot, num_bad in bad:
+            key = (name, slot)
+            has_grown = role not in grown and num_bad > now.get(key, before.get(key, 0))
+            if has_grown and (role in ("updated", "state") or first_seen.get(key) != record.seq):
+                grown[role] = record
+            now[key] = num_bad
         if step.ended_by in ("update", "skip") and step.has_records:
             before = {}
         self._stored[number] = before | now
@@ -113,9 +118,10 @@ class Overflows:
     def _trace(self, damage: list[Record], steps: Round) -> list[Birth]:
         vouched = []
         for step in steps.values():
-            losses = step.having("role", "loss") if step.bad else []
-            if losses and not any(loss.num_bad for loss in losses):
-                vouched += [each for each in step.bad if each.seq < losses[0].seq and each.kind != "collective"]
+            loss_seq = step.digest.loss_seq
+            if step.bad and loss_seq is not None and not step.bad_as("loss"):
+                early = step.bad[: bisect.bisect_left(column(step.bad, "seq"), loss_seq)]
+                vouched += [each for each in early if each.kind != "collective"]
         self._routine.vouch(vouched)
         return Tracer(self._ranks, self._routine).births(damage)
 

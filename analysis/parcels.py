@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
-from .records import to_list
+from .records import COLUMNS, Columns
 
 Row = dict[str, Any]
 
@@ -42,19 +42,22 @@ class Digest(NamedTuple):
     few_bad: dict[str, list[Any]] | None
     has_float16: bool
     has_large_float16: bool
+    # Of the first backward pass, and of the first loss.
     backward_seq: int | None
+    loss_seq: int | None
     parameters: Parameters
 
 
 @dataclass
 class Packed:
-    """The bulk tables as compressed Arrow streams."""
+    """Compressed Arrow streams of `calls`, of `records` without sketches, and of the parameters' `sketches`."""
 
     streams: dict[str, bytes]
 
-    def __call__(self) -> Batch:
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        return {table: pa.ipc.open_stream(stream, options=options).read_all() for table, stream in self.streams.items()}
+    def table(self, name: str) -> pa.Table | None:
+        if name not in self.streams:
+            return None
+        return pa.ipc.open_stream(self.streams[name], options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
 @dataclass
@@ -63,7 +66,12 @@ class Bulk:
 
     step: int
     digest: Digest
-    load: Callable[[], Batch]
+    content: Packed | Callable[[], Batch]
+
+    def table(self, name: str) -> pa.Table | None:
+        if not isinstance(self.content, Packed):  # reading its file a second time would take ten times as long
+            self.content = compress(self.content())
+        return self.content.table(name)
 
 
 @dataclass
@@ -80,8 +88,8 @@ def pack(batch: Batch, reload: Callable[[], Batch] | None = None) -> Parcel:
         rows["stacks"] = [_without_frames(row) for row in rows["stacks"]]
     bulks = []
     for step, tables in by_step(batch).items():
-        load = functools.partial(_step_of, reload, step, _last_seqs(tables)) if reload else compress(tables)
-        bulks.append(Bulk(step, digest(tables), load))
+        content = functools.partial(_step_of, reload, step, _last_seqs(tables)) if reload else compress(tables)
+        bulks.append(Bulk(step, digest(tables), content))
     return Parcel(rows, bulks, batch["records"].num_rows if "records" in batch else 0)
 
 
@@ -101,6 +109,10 @@ def by_step(batch: Batch) -> dict[int, Batch]:
 
 def compress(tables: Batch) -> Packed:
     streams = {}
+    if (records := tables.get("records")) is not None:
+        chosen = np.flatnonzero(codes(records["role"], ("parameter", "updated")) >= 0)
+        sketches = records.select(["seq", "norm", "sketch"]).take(chosen)
+        tables = tables | {"records": records.drop_columns("sketch"), "sketches": sketches}
     for table, rows in tables.items():
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, rows.schema, options=_IPC) as writer:
@@ -116,11 +128,10 @@ def digest(tables: Batch) -> Digest:
     num_bad = int(is_bad.sum())
     few_bad = None
     if 0 < num_bad <= MAX_BAD_IN_DIGEST:
-        bad = records.drop_columns("sketch").filter(is_bad)
-        few_bad = {name: to_list(bad[name]) for name in bad.column_names}
+        columns = Columns(records.filter(is_bad))
+        few_bad = {name: columns[name] for name in COLUMNS}
     is_float16 = codes(records["dtype"], ("float16",)) == 0
     has_float16 = bool(is_float16.any())
-    backward = np.flatnonzero(codes(calls["name"], ("backward",)) == 0)
     return Digest(
         num_rows=records.num_rows + calls.num_rows,
         has_records=records["hash"].null_count < records.num_rows,
@@ -128,9 +139,15 @@ def digest(tables: Batch) -> Digest:
         few_bad=few_bad,
         has_float16=has_float16,
         has_large_float16=has_float16 and bool(large_float16_mask(records).any()),
-        backward_seq=calls["seq"][backward[0]].as_py() if len(backward) else None,
+        backward_seq=first_seq(calls, "name", "backward"),
+        loss_seq=first_seq(records, "role", "loss"),
         parameters=_parameters(records),
     )
+
+
+def first_seq(table: pa.Table, column: str, value: str) -> int | None:
+    found = np.flatnonzero(codes(table[column], (value,)) == 0)
+    return table["seq"][found[0]].as_py() if len(found) else None
 
 
 def bad_mask(records: pa.Table) -> NDArray[np.bool_]:

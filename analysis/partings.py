@@ -5,11 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from . import words
 from .copies import Sighting
-from .parcels import Row, codes
+from .parcels import Row, first_seq
 from .rounds import Round
 from .step import Step
 from .voting import camps, minority, proper_part
@@ -127,8 +125,7 @@ def _first_step(step: Step) -> int:
 
 
 def _first_update(step: Step) -> Row | None:
-    updates = np.flatnonzero(codes(step.calls["kind"], ("update",)) == 0)
-    return step.call(step.calls["seq"][updates[0]].as_py()) if len(updates) else None
+    return step.call(first_seq(step.calls, "kind", "update"))
 
 
 def _hyperparameters(step: Step, call: Row | None) -> dict[tuple[int, str], Any]:

@@ -4,8 +4,11 @@ import math
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from probe.storage.schema import TABLES
+
+COLUMNS = (*(name for name in TABLES["records"].names if name != "sketch"), "num_bad")
 
 
 class Columns(dict[str, list[Any]]):
@@ -13,11 +16,13 @@ class Columns(dict[str, list[Any]]):
         self._table = table
 
     def __missing__(self, name: str) -> list[Any]:
-        values = self[name] = to_list(self._table[name])
+        table = self._table
+        column = pc.add(table["num_nan"], table["num_inf"]).fill_null(0) if name == "num_bad" else table[name]
+        values = self[name] = _to_list(column)
         return values
 
 
-def to_list(column: pa.ChunkedArray) -> list[Any]:
+def _to_list(column: pa.ChunkedArray) -> list[Any]:
     """Through numpy where that is possible, which is many times faster."""
     if column.null_count or pa.types.is_list(column.type):
         return column.to_pylist()
@@ -25,7 +30,7 @@ def to_list(column: pa.ChunkedArray) -> list[Any]:
 
 
 class Record:
-    """One tensor, with the columns of `records` as attributes."""
+    """One tensor, with `COLUMNS` as attributes. `num_bad` counts NaNs and infinities together."""
 
     __slots__ = ("_columns", "_index", "rank")
 
@@ -40,21 +45,22 @@ class Record:
         return math.prod(self.shape or ()) * (2 if self.dtype.startswith("complex") else 1)
 
     @property
-    def num_bad(self) -> int:
-        return (self.num_nan or 0) + (self.num_inf or 0)
-
-    @property
     def is_only_negative_infinity(self) -> bool:
         return self.num_bad == self.num_neg_inf
 
 
-def _column(name: str) -> property:
+def _attribute(name: str) -> property:
     return property(lambda record: record._columns[name][record._index])
 
 
-for _name in TABLES["records"].names:
-    setattr(Record, _name, _column(_name))
+for _name in COLUMNS:
+    setattr(Record, _name, _attribute(_name))
 
 
 def records_of(rank: int, columns: dict[str, list[Any]]) -> list[Record]:
     return [Record(rank, columns, index) for index in range(len(columns["seq"]))]
+
+
+def column(records: list[Record], name: str) -> list[Any]:
+    """Of a whole list that `records_of` has made. Far faster than asking each record."""
+    return records[0]._columns[name] if records else []

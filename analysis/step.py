@@ -12,13 +12,13 @@ from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
 from . import parcels
 from .operation import Group, Operation
-from .parcels import Bulk, Digest, Packed, Row
-from .records import Columns, Record, records_of
+from .parcels import Bulk, Digest, Row
+from .records import Columns, Record, column, records_of
 
 if TYPE_CHECKING:
     from .rank import Rank
 
-MAX_UNPACKED_BYTES = 128 << 20
+MAX_UNPACKED_BYTES = 64 << 20
 
 
 class Unpacked:
@@ -65,11 +65,12 @@ class Step:
         self._forget("parameter_records")
 
     def unpack(self) -> Batch:
-        loaded = [bulk.load() for bulk in self._bulks]
-        for bulk, tables in zip(self._bulks, loaded, strict=True):
-            if not isinstance(bulk.load, Packed):  # reading its file again would take ten times as long
-                bulk.load = parcels.compress(tables)
-        return {table: _joined(table, [each[table] for each in loaded if table in each]) for table in BULK_TABLES}
+        return {table: _joined(table, self._pieces(table)) for table in BULK_TABLES}
+
+    def sketches(self) -> dict[int | None, tuple[float | None, list[float]]]:
+        """The parameters' norms and sketches, by `seq`."""
+        rows = (row for piece in self._pieces("sketches") for row in piece.to_pylist())
+        return {row["seq"]: (row["norm"], row["sketch"]) for row in rows}
 
     @cached_property
     def digest(self) -> Digest:
@@ -96,17 +97,16 @@ class Step:
             return records_of(self.rank.number, self.digest.few_bad)
         return self.where(parcels.bad_mask(self.records)) if self.digest.num_bad else []
 
-    def where(self, mask: Any, *, with_sketches: bool = False) -> list[Record]:
-        if not mask.any():
-            return []
-        records = self.records if with_sketches else self.records.drop_columns("sketch")
-        return records_of(self.rank.number, Columns(records.take(np.flatnonzero(mask))))
+    def where(self, mask: Any) -> list[Record]:
+        return records_of(self.rank.number, Columns(self.records.take(np.flatnonzero(mask)))) if mask.any() else []
 
-    def having(self, column: str, *values: Any, with_sketches: bool = False) -> list[Record]:
-        found = self.records[column]
+    def having(self, name: str, *values: Any) -> list[Record]:
+        found = self.records[name]
         is_text = pa.types.is_dictionary(found.type)
-        mask = parcels.codes(found, values) >= 0 if is_text else np.isin(found.to_numpy(), values)
-        return self.where(mask, with_sketches=with_sketches)
+        return self.where(parcels.codes(found, values) >= 0 if is_text else np.isin(found.to_numpy(), values))
+
+    def bad_as(self, *roles: str) -> list[Record]:
+        return [record for record, role in zip(self.bad, column(self.bad, "role"), strict=True) if role in roles]
 
     @cached_property
     def parameter_records(self) -> dict[int, Record]:
@@ -132,6 +132,9 @@ class Step:
             return self.digest.backward_seq
         seen = [each.seq for each in self.operations.values() if each.row["phase"] == "backward"]
         return min(seen) - 1 if seen else None
+
+    def _pieces(self, table: str) -> list[pa.Table]:
+        return [piece for bulk in self._bulks if (piece := bulk.table(table)) is not None]
 
     def _forget(self, *cached: str) -> None:
         self.rank.unpacked.drop(self)

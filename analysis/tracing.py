@@ -3,11 +3,12 @@
 import bisect
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from .operation import Operation
 from .rank import Rank
-from .records import Record
+from .records import Record, column
 
 # `call`: made by the record's own call. `code`: by unrecorded code before it. `stored`: found in a parameter or buffer.
 # `reduction`: by adding finite values. `unseen`: on ranks that recorded nothing.
@@ -78,19 +79,28 @@ class Trail:
     """One rank's suspicious records, in order."""
 
     def __init__(self, rank: Rank, routine: Routine) -> None:
-        everything = [record for step in rank.steps() for record in step.bad]
-        ignored = ("overwritten", "hyperparameter", "random_state")
-        self.records = [each for each in everything if each.role not in ignored and each not in routine]
-        self.routine_calls = {each.call for each in everything if each.role == "input"} - {
-            each.call for each in self.records if each.role == "input"
-        }
-        self._seqs = [record.seq for record in self.records]
-        self._by_call: dict[int | None, list[Record]] = {}
-        for record in self.records:
-            self._by_call.setdefault(record.call, []).append(record)
+        self._rank, self._routine = rank, routine
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return [each for step in self._rank.steps() for each in step.bad if self._is_suspicious(each)]
+
+    @cached_property
+    def _seqs(self) -> list[int]:
+        return [record.seq for record in self.records]
+
+    def takes_only_routine(self, call: int) -> bool:
+        return bool(self._all_of_call(call, "input")) and not self.of_call(call, "input")
+
+    def _is_suspicious(self, record: Record) -> bool:
+        return record.role not in ("overwritten", "hyperparameter", "random_state") and record not in self._routine
+
+    def _all_of_call(self, call: int | None, *roles: str) -> list[Record]:
+        steps = [step for step in self._rank.steps() if call in column(step.bad, "call")]
+        return [each for step in steps for each in step.bad_as(*roles) if each.call == call]
 
     def of_call(self, call: int | None, *roles: str) -> list[Record]:
-        return [record for record in self._by_call.get(call, ()) if record.role in roles]
+        return [record for record in self._all_of_call(call, *roles) if self._is_suspicious(record)]
 
     def latest(self, before: Record, fits: Callable[[Record], bool], since_seq: int = -1) -> Record | None:
         for index in reversed(range(bisect.bisect_left(self._seqs, before.seq))):
@@ -111,6 +121,8 @@ class Tracer:
     def __init__(self, ranks: dict[int, Rank], routine: Routine) -> None:
         self._ranks, self._routine = ranks, routine
         self._trails: dict[int, Trail] = {}
+        self._sent: dict[int, list[Record]] = {}
+        self._followed: set[int] = set()
 
     def trail(self, number: int) -> Trail:
         if number not in self._trails:
@@ -227,20 +239,21 @@ class Tracer:
         return [cause] if cause else Birth("stored", [record.rank])
 
     def _explain_received(self, record: Record, operation: Operation) -> list[Record] | Birth:
-        if operation.op == "recv":
-            senders = [] if operation.peer is None else [operation.peer]
-        elif operation.op in ("broadcast", "scatter") and operation.row["root"] is not None:
-            senders = [operation.row["root"]]
-        else:
-            senders = list(operation.group.members)
-        calls = {number: operation.match[number] for number in senders if number in operation.match}
-        inputs = [each for number, call in calls.items() for each in self.trail(number).of_call(call.seq, "input")]
+        if (inputs := self._sent.get(id(operation.match))) is None:
+            sent = (self.trail(number).of_call(call.seq, "input") for number, call in _senders(operation)[1].items())
+            inputs = self._sent[id(operation.match)] = [each for records in sent for each in records]
+        if same := operation.op not in _REDUCING and [each for each in inputs if each.hash == record.hash]:
+            return same
         if inputs:
-            return [each for each in inputs if each.hash == record.hash and operation.op not in _REDUCING] or inputs
+            # Every receiver leads to the same senders, and one of them is enough to get there.
+            is_new = id(operation.match) not in self._followed
+            self._followed.add(id(operation.match))
+            return inputs if is_new else []
+        senders, calls = _senders(operation)
         unseen = [number for number in senders if number not in calls or not self._is_recorded(calls[number])]
         if unseen:
             return Birth("unseen", unseen)
-        routine = [number for number, call in calls.items() if call.seq in self.trail(number).routine_calls]
+        routine = [number for number, call in calls.items() if self.trail(number).takes_only_routine(call.seq)]
         if routine:
             return Birth("call", routine)
         return Birth("reduction", senders) if operation.op in _REDUCING else Birth("call", [record.rank])
@@ -281,3 +294,14 @@ class Tracer:
 
 def _nature(record: Record) -> Nature:
     return "call" if record.role in ("output", "updated", "state", "grad_input", "local_grad") else "code"
+
+
+def _senders(operation: Operation) -> tuple[list[int], dict[int, Operation]]:
+    """The ranks whose values a call delivers, and those of their calls that are known."""
+    if operation.op == "recv":
+        senders = [] if operation.peer is None else [operation.peer]
+    elif operation.op in ("broadcast", "scatter") and operation.row["root"] is not None:
+        senders = [operation.row["root"]]
+    else:
+        senders = list(operation.group.members)
+    return senders, {number: operation.match[number] for number in senders if number in operation.match}

@@ -162,8 +162,10 @@ def _resource(text: str) -> tuple[str, float]:
 def check(path: RunPath, as_json: AsJson = False, attempt: Attempt = None) -> None:
     """Diagnose a finished, crashed or running run from its files."""
     from . import _run
+    from .analysis.diagnosis import collect_garbage_rarely
     from .report import text
 
+    collect_garbage_rarely()
     opened = _run.open(path, attempt=attempt)
     print(text.as_json(opened.findings) if as_json else opened)
     raise typer.Exit(0 if opened.ok else 1)

@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass
 
 from probe.analysis import hangs
-from probe.analysis.diagnosis import Diagnosis
+from probe.analysis.diagnosis import Diagnosis, collect_garbage_rarely
 from probe.analysis.finding import Finding
 from probe.analysis.waits import WaitGraph
 from probe.storage.manifest import RankManifest, State
@@ -25,6 +25,7 @@ class Status:
 
 class Coordinator:
     def __init__(self) -> None:
+        collect_garbage_rarely()
         self._diagnosis = Diagnosis()
         self._orders = Orders(judged_step=0)
 
