@@ -1,11 +1,12 @@
 """Each rank's copy of each parameter, as one step shows it."""
 
-import sys
 from dataclasses import dataclass
 
 from .parcels import PARAMETER_ROLES
-from .records import Record
+from .records import Record, detached
 from .step import Step
+
+_FIRST_COLUMNS = ("step", "seq", "name", "module", "role", "shape", "placement", "min", "max", "num_inf", "hash")
 
 
 @dataclass(eq=False, slots=True)
@@ -101,8 +102,8 @@ class Copies:
                 name in provisional and parameter >= 0
             ):
                 firsts[name] = next(seq for seq in (parameter, initial, updated) if seq >= 0)
-        for record in step.having("seq", *firsts.values()) if firsts else ():
-            name = sys.intern(record.name)
+        for record in detached(step.having("seq", *firsts.values()), *_FIRST_COLUMNS) if firsts else ():
+            name = record.name
             known.setdefault(name, Copy(step.rank.number, name, record, record.hash, step.number)).first = record
             provisional.add(name) if record.role == "initial" else provisional.discard(name)
         return set(firsts)

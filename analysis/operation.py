@@ -65,3 +65,9 @@ class Operation:
     @property
     def place(self) -> str:
         return words.place(self.title, self.row["module"], words.line(self.source))
+
+    def unlink(self) -> None:
+        """A call and its match hold each other. Left to the garbage collector, millions of them would pile up."""
+        is_whole = len(self.match) == (2 if self.op in P2P_OPS else len(self.group.members))
+        if is_whole and self.completion and not self.completion["error"] and not self.after_stall:
+            self.match = {}

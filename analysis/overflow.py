@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import sys
 from dataclasses import dataclass
 
 from . import births, words
@@ -101,7 +100,7 @@ class Overflows:
             for name, slot, seq in zip(*(column(stored, each) for each in ("name", "slot", "seq")), strict=True):
                 if name not in names:
                     first_seen.setdefault((name, slot), seq)
-            names.update(sys.intern(name) for name, _ in first_seen)
+            names.update(name for name, _ in first_seen)
         now: dict[tuple[str, str], int] = {}
         grown: dict[str, Record] = {}
         for record, role, name, slot, num_bad in bad:

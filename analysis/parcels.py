@@ -30,7 +30,7 @@ _IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 class Parameters(NamedTuple):
     """One line per name, and one column for each of `PARAMETER_ROLES`. A `seq` of -1 stands for no record."""
 
-    names: list[str]
+    names: tuple[str, ...]
     hashes: NDArray[np.uint64]
     seqs: NDArray[np.int64]
 
@@ -187,7 +187,7 @@ def _parameters(records: pa.Table) -> Parameters:
         (roles >= 0) & records["hash"].is_valid().to_numpy() & records["name"].is_valid().to_numpy()
     )
     if not len(chosen):
-        return Parameters([], np.empty((0, 4), np.uint64), np.empty((0, 4), np.int64))
+        return Parameters((), np.empty((0, 4), np.uint64), np.empty((0, 4), np.int64))
     names, roles = records["name"].chunk(0), roles[chosen]
     numbered = names.indices.take(chosen).dictionary_encode()  # in the order of first appearance
     lines = numbered.indices.to_numpy()
@@ -199,7 +199,7 @@ def _parameters(records: pa.Table) -> Parameters:
     chosen, cells = chosen[is_kept], (lines[is_kept], roles[is_kept])
     hashes, seqs = np.zeros((len(first_update), 4), np.uint64), np.full((len(first_update), 4), -1)
     hashes[cells], seqs[cells] = records["hash"].take(chosen).to_numpy(), records["seq"].to_numpy()[chosen]
-    return Parameters(names.dictionary.take(numbered.dictionary).to_numpy(False).tolist(), hashes, seqs)
+    return Parameters(tuple(names.dictionary.take(numbered.dictionary).to_numpy(False)), hashes, seqs)
 
 
 def _without_frames(stack: Row) -> Row:

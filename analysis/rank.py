@@ -1,6 +1,7 @@
 """What is known of one rank: its operations, its steps that await their turn, and where it stands."""
 
 import json
+import sys
 from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 NUM_STEPS_KEPT = 8
 MAX_HABITS = 100_000
 MAX_NOTES = 200
+MAX_NAME_LISTS = 1000
 MAX_UNFINISHED = 100_000
 
 
@@ -26,9 +28,16 @@ class Shared:
     def __init__(self) -> None:
         self.unpacked = Unpacked()
         self._values: dict[Hashable, Any] = {}
+        self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
 
     def once(self, key: Hashable, value: T) -> T:
         return self._values.setdefault(key, value)
+
+    def names(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Experts that come and go may give every step another list."""
+        if len(self._names) > MAX_NAME_LISTS:
+            self._names.clear()
+        return self._names.setdefault(names, names)
 
     def group(self, name: str, members: list[int]) -> Group:
         return self.once(("group", name, key := tuple(members)), Group(name, key))
@@ -80,6 +89,8 @@ class Rank:
             module = shared.row(row, "name", "parent", "type", "source", "parameters")
             self.modules[module["name"]] = module
         for bulk in parcel.bulks:
+            parameters = bulk.digest.parameters
+            bulk.digest = bulk.digest._replace(parameters=parameters._replace(names=shared.names(parameters.names)))
             if step := self._open(bulk.step) if bulk.step > self._last_closed else self.step(bulk.step):
                 step.add(bulk)
         issued, completed = [], []
@@ -90,7 +101,7 @@ class Rank:
         ]
         for _, table, row in sorted(ordered, key=lambda entry: entry[0]):
             if table == "collectives":
-                issued.append(self._issue(row))
+                issued.append(self._issue(_with_shared_text(row)))
             elif table == "events":
                 self._note(row)
             elif (operation := self.unfinished.pop(row["call"], None)) is not None:
@@ -107,6 +118,12 @@ class Rank:
         self.is_exhausted = True
         if self.open:
             self._close(max(self.open), "cut", None)
+
+    def pass_step(self) -> None:
+        """The first step in the queue gets its turn."""
+        for operation in self.past[0].operations.values() if len(self.past) == NUM_STEPS_KEPT else ():
+            operation.unlink()
+        self.past.append(self.queue.popleft())
 
     def step(self, number: int) -> Step | None:
         return next((step for step in self.steps() if step.number == number), None)
@@ -185,3 +202,7 @@ class Rank:
 
 def _loses_operations(note: Row) -> bool:
     return bool(note.get("lost_collectives")) or note.get("topic", "").endswith(" calls")
+
+
+def _with_shared_text(row: Row) -> Row:
+    return {sys.intern(key): sys.intern(value) if type(value) is str else value for key, value in row.items()}

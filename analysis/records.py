@@ -1,8 +1,10 @@
 """Rows of `records` as objects. A column becomes Python values only when it is first asked for."""
 
 import math
+import sys
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -23,7 +25,12 @@ class Columns(dict[str, list[Any]]):
 
 
 def _to_list(column: pa.ChunkedArray) -> list[Any]:
-    """Through numpy where that is possible, which is many times faster."""
+    """Through numpy where that is possible, which is many times faster. Ranks share their texts."""
+    if pa.types.is_dictionary(column.type) and column.num_chunks == 1:
+        array = column.chunk(0)
+        used = array.indices.dictionary_encode(null_encoding="encode")
+        texts = [text and sys.intern(text) for text in array.dictionary.take(used.dictionary).to_numpy(False).tolist()]
+        return np.array(texts, object)[used.indices.to_numpy()].tolist()
     if column.null_count or pa.types.is_list(column.type):
         return column.to_pylist()
     return column.to_numpy().tolist()
@@ -64,3 +71,8 @@ def records_of(rank: int, columns: dict[str, list[Any]]) -> list[Record]:
 def column(records: list[Record], name: str) -> list[Any]:
     """Of a whole list that `records_of` has made. Far faster than asking each record."""
     return records[0]._columns[name] if records else []
+
+
+def detached(records: list[Record], *names: str) -> list[Record]:
+    """With only these columns, so that their table can go."""
+    return records_of(records[0].rank, {name: column(records, name) for name in names}) if records else []

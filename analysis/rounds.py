@@ -37,7 +37,7 @@ class Rounds:
             return {}
         chosen = _choose(self._ranks)
         for step in chosen.values():
-            step.rank.past.append(step.rank.queue.popleft())
+            step.rank.pass_step()
             self.note(step.rank)
         return chosen
 

@@ -3,18 +3,19 @@
 import bisect
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
 from .operation import Operation
 from .rank import Rank
 from .records import Record, column
+from .step import Step
 
 # `call`: made by the record's own call. `code`: by unrecorded code before it. `stored`: found in a parameter or buffer.
 # `reduction`: by adding finite values. `unseen`: on ranks that recorded nothing.
 Nature = Literal["call", "code", "stored", "reduction", "unseen"]
 
 STORED_ROLES = ("initial", "parameter", "weight", "buffer")
+_IGNORED_ROLES = ("overwritten", "hyperparameter", "random_state")
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _FILLING = ("fill", "full", "where", "scalar_tensor", "lift_fresh", "index_put", "triu", "tril", "pad")
 # A mask hides a good part of a tensor, and an overflow at first hits few elements.
@@ -53,9 +54,11 @@ class Routine:
         for record in records:
             self._in_this_round.setdefault(self._key(record), set()).add(record.rank)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._first_step and not self._in_this_round
+
     def __contains__(self, record: Record) -> bool:
-        if not self._first_step and not self._in_this_round:
-            return False
         key = self._key(record)
         return self._first_step.get(key, record.step) < record.step or bool(
             self._in_this_round.get(key, set()) - {record.rank}
@@ -80,35 +83,44 @@ class Trail:
 
     def __init__(self, rank: Rank, routine: Routine) -> None:
         self._rank, self._routine = rank, routine
+        self._of_step: dict[Step, tuple[list[Record], list[int]]] = {}
 
-    @cached_property
-    def records(self) -> list[Record]:
-        return [each for step in self._rank.steps() for each in step.bad if self._is_suspicious(each)]
+    def of_step(self, number: int) -> list[Record]:
+        return [record for step in self._steps_until(number) if step.number == number for record in self._of(step)[0]]
 
-    @cached_property
-    def _seqs(self) -> list[int]:
-        return [record.seq for record in self.records]
+    def of_call(self, call: int | None, last_step: int, *roles: str) -> list[Record]:
+        return [record for record in self._all_of_call(call, last_step, *roles) if self._is_suspicious(record)]
 
-    def takes_only_routine(self, call: int) -> bool:
-        return bool(self._all_of_call(call, "input")) and not self.of_call(call, "input")
-
-    def _is_suspicious(self, record: Record) -> bool:
-        return record.role not in ("overwritten", "hyperparameter", "random_state") and record not in self._routine
-
-    def _all_of_call(self, call: int | None, *roles: str) -> list[Record]:
-        steps = [step for step in self._rank.steps() if call in column(step.bad, "call")]
-        return [each for step in steps for each in step.bad_as(*roles) if each.call == call]
-
-    def of_call(self, call: int | None, *roles: str) -> list[Record]:
-        return [record for record in self._all_of_call(call, *roles) if self._is_suspicious(record)]
+    def takes_only_routine(self, call: Operation) -> bool:
+        inputs = self._all_of_call(call.seq, call.step, "input")
+        return bool(inputs) and not any(map(self._is_suspicious, inputs))
 
     def latest(self, before: Record, fits: Callable[[Record], bool], since_seq: int = -1) -> Record | None:
-        for index in reversed(range(bisect.bisect_left(self._seqs, before.seq))):
-            if self._seqs[index] < since_seq:
-                break
-            if fits(self.records[index]):
-                return self.records[index]
+        for step in reversed(self._steps_until(before.step)):
+            records, seqs = self._of(step)
+            for index in reversed(range(bisect.bisect_left(seqs, since_seq), bisect.bisect_left(seqs, before.seq))):
+                if fits(records[index]):
+                    return records[index]
         return None
+
+    def _steps_until(self, number: int) -> list[Step]:
+        """Later steps are never looked into: after an overflow, nearly all their records are non-finite."""
+        return [step for step in self._rank.steps() if step.number <= number and step.digest.num_bad]
+
+    def _of(self, step: Step) -> tuple[list[Record], list[int]]:
+        if step not in self._of_step:
+            lines = zip(step.bad, column(step.bad, "role"), column(step.bad, "seq"), strict=True)
+            kept = [line for line in lines if line[1] not in _IGNORED_ROLES]
+            kept = kept if self._routine.is_empty else [line for line in kept if line[0] not in self._routine]
+            self._of_step[step] = ([line[0] for line in kept], [line[2] for line in kept])
+        return self._of_step[step]
+
+    def _is_suspicious(self, record: Record) -> bool:
+        return record.role not in _IGNORED_ROLES and record not in self._routine
+
+    def _all_of_call(self, call: int | None, last_step: int, *roles: str) -> list[Record]:
+        steps = [step for step in self._steps_until(last_step) if call in column(step.bad, "call")]
+        return [each for step in steps for each in step.bad_as(*roles) if each.call == call]
 
     def likeliest(self, before: Record, fits: Callable[[Record], bool], since_seq: int = -1) -> Record | None:
         """The latest one that is more than a mask, if there is one."""
@@ -162,7 +174,7 @@ class Tracer:
             operation = self._ranks[record.rank].operation(record.call)
             return self._explain_received(record, operation) if operation else Birth("code", [record.rank])
         if record.role == "output" and record.kind == "op":
-            inputs = trail.of_call(record.call, "input")
+            inputs = trail.of_call(record.call, record.step, "input")
             ranked = sorted(
                 inputs, key=lambda each: (each.is_only_negative_infinity, each.hash != record.hash, not each.num_nan)
             )
@@ -175,8 +187,12 @@ class Tracer:
 
         cause = self._same_tensor(record, trail, is_other, since_seq)
         if cause is None and record.role in ("updated", "state"):
-            own = [each for each in trail.of_call(record.call, "grad", "parameter") if each.name == record.name]
-            cause = next(iter(own or trail.of_call(record.call, "grad")), None)
+            own = [
+                each
+                for each in trail.of_call(record.call, record.step, "grad", "parameter")
+                if each.name == record.name
+            ]
+            cause = next(iter(own or trail.of_call(record.call, record.step, "grad")), None)
         elif cause is None:
             if record.kind == "module" and record.role == "input":
                 since_seq = self._enclosing_module_seq(record)
@@ -215,8 +231,8 @@ class Tracer:
     @staticmethod
     def _stored_behind(record: Record, trail: Trail) -> Record | None:
         """A parameter or buffer that was non-finite already, though its record may be a later one."""
-        for each in trail.records:
-            if each.role in STORED_ROLES and each.step == record.step:
+        for each in trail.of_step(record.step):
+            if each.role in STORED_ROLES:
                 is_held = f"{each.module}.".startswith(f"{record.module}.") and record.role == "output"
                 is_weight = each.role != "buffer" and not each.is_only_negative_infinity
                 was_read_for_it = each.call == record.call and not each.is_only_negative_infinity
@@ -240,7 +256,10 @@ class Tracer:
 
     def _explain_received(self, record: Record, operation: Operation) -> list[Record] | Birth:
         if (inputs := self._sent.get(id(operation.match))) is None:
-            sent = (self.trail(number).of_call(call.seq, "input") for number, call in _senders(operation)[1].items())
+            sent = (
+                self.trail(number).of_call(call.seq, call.step, "input")
+                for number, call in _senders(operation)[1].items()
+            )
             inputs = self._sent[id(operation.match)] = [each for records in sent for each in records]
         if same := operation.op not in _REDUCING and [each for each in inputs if each.hash == record.hash]:
             return same
@@ -253,7 +272,7 @@ class Tracer:
         unseen = [number for number in senders if number not in calls or not self._is_recorded(calls[number])]
         if unseen:
             return Birth("unseen", unseen)
-        routine = [number for number, call in calls.items() if self.trail(number).takes_only_routine(call.seq)]
+        routine = [number for number, call in calls.items() if self.trail(number).takes_only_routine(call)]
         if routine:
             return Birth("call", routine)
         return Birth("reduction", senders) if operation.op in _REDUCING else Birth("call", [record.rank])

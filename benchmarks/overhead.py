@@ -43,7 +43,8 @@ def main():
     for size in options.models:
         num_steps, ratios = MODELS[size][-1], defaultdict(list)
         for turn in range(options.rounds):
-            found = list(in_one_process(sys.executable, size, num_steps, ours))
+            shift = turn % len(ours)  # whichever comes first meets a colder process
+            found = list(in_one_process(sys.executable, size, num_steps, ours[shift:] + ours[:shift]))
             for python, tool in peers if turn < options.peer_rounds else ():
                 found += in_one_process(python, size, min(num_steps, options.peer_steps), [tool])
             for tool, figures in found:
