@@ -88,6 +88,8 @@ def time_steps(batches, num_steps, num_rounds):
         step_s(train, "probe, level op", 2, batch)  # kernels are compiled once, and cached on disk
         bases, ratios = [step_s(train, None, num_steps, batch)], {tool: [] for tool in tools}
         for tool in tools * num_rounds:
+            if tool.endswith("level op") and ratios[tool]:  # it is slow, and far above the noise
+                continue
             own_s = step_s(train, tool, num_steps, batch)
             bases.append(step_s(train, None, num_steps, batch))
             ratios[tool].append(own_s / statistics.mean(bases[-2:]))
@@ -101,7 +103,7 @@ def time_steps(batches, num_steps, num_rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[8, 2])
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

@@ -246,3 +246,13 @@ def test_launch_gives_a_rank_its_gpu_and_nccl(cluster, new_folder):
 
     run = probe.ray.launch(train, 1, output=new_folder())
     assert run.results == [("nccl", 0)] and verdict(run) == ("overflow", 1, [0])
+
+
+def test_records_are_those_of_the_cpu(record):
+    def train(device):
+        layer = torch.nn.Identity()
+        for x in (batch(0), batch(1).t(), batch(2).flatten()[1:], batch(3).bfloat16(), batch(4) / 0):
+            layer(torch.empty_like(x, device=device).copy_(x))
+
+    query = "SELECT role, dtype, shape, min, max, num_inf, hash, storage IS NULL AS s FROM records ORDER BY seq"
+    assert rows(record(lambda: train("cuda")), query) == rows(record(lambda: train("cpu")), query)

@@ -5,9 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from forked import run_ranks
 from jobs import batch, column, loop, rank, rows, seeded, verdict
 from test_kernel import assert_agree
 
+import probe
 from probe.worker_hooks.kernels import blocks
 from probe.worker_hooks.kernels.statistics import Promise, Statistics
 from probe.worker_hooks.torch import device, device_rows, reader, triton_launches
@@ -155,6 +157,32 @@ def test_late_records_get_their_steps_and_the_host_never_waits(record, monkeypat
     assert verdict(run) == ("overflow", 4, [0])
     # Step 0 looks once whether the weights are updated by hand.
     assert len(set(counts[-5:])) == 1
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py has the real thing")
+@pytest.mark.parametrize("shared_launch", ["works", "fails"])
+def test_the_short_path_writes_the_same_records(record_ranks, shared_launch):
+    def train():
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(seeded(), mesh=dist.init_device_mesh("cpu", (2,)))
+        loop(model, 1)
+
+    def on_device():
+        patch = pytest.MonkeyPatch()
+        patch.setattr(device, "STREAMED", ("cpu",))
+        patch.setattr(device, "WITH_TRITON", ("cpu",))
+        if shared_launch == "fails":
+            patch.setattr(triton_launches.TritonLaunches, "add_many", lambda *args: 1 / 0)
+        with probe.attach(folder):
+            train()
+
+    query = """SELECT rank, name, role, slot, shape, global_positions, placement IS NULL AS p, hash, min, storage
+        FROM records WHERE kind <> 'collective' ORDER BY rank, seq"""
+    expected = record_ranks(train, 2)
+    folder = expected.path.with_name("on-device")
+    run_ranks(on_device, 2)
+    assert rows(probe.open(folder), query) == rows(expected, query)
 
 
 def test_a_collective_that_only_the_device_waits_in_is_found(record_ranks):

@@ -31,6 +31,8 @@ USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
 MAX_FAILURES = 50
 _FILTERS = ("include", "exclude", "save")
 
+_NO_STORAGE = bytes(8)
+
 _new_tuple = tuple.__new__  # a third of the cost of a named tuple's own constructor
 _pack_call, _pack_head = frames.CALL.pack, frames.RECORD_HEAD.pack
 
@@ -168,15 +170,18 @@ class Recorder:
             seq, call.seq, site.number, port, layout_number, call.microbatch, call.phase, flags, checksum, storage
         )
         if isinstance(packed, Promise):
-            packed.then(functools.partial(self._append_late, head))
+            packed.then(functools.partial(self.append_late, (head,)))
         else:
             journal.records.append(head + packed)
         if site.is_saved and not layout.unread:
             self.keeper.save(seq, tensor)
         return Written(seq, tensor, reading)
 
-    def _append_late(self, head: bytes, packed: bytes) -> None:
-        self.journal.records.append((head[:-8] + bytes(8) if is_finite(packed) else head) + packed)  # no storage id
+    def append_late(self, heads: tuple[bytes, ...], packed: bytes) -> None:
+        """A head ends in the storage id, which only a non-finite tensor keeps."""
+        append, has_storage = self.journal.records.append, not is_finite(packed)
+        for head in heads:
+            append(head + packed if has_storage else head[:-8] + _NO_STORAGE + packed)
 
     def put_slowly(self, call: Call, role: str, slot: str, tensor: Any, site: Site | None = None, /) -> bool:
         return is_finite(self.record(call, role, slot, tensor, None, site).reading[1])

@@ -13,6 +13,7 @@ from ..patches import Patches
 from ..recorder import Recorder
 from . import private
 from .collectives import Collectives, current_phase
+from .device_writer import DeviceWriter
 from .gradients import Gradients
 from .graphs import watch_cuda_graphs
 from .modules import Modules
@@ -40,8 +41,9 @@ class Adapter:
         modules = Modules(recorder, names, self._gradients, self._training, collectives)
         self.reader.journal_placements(recorder.journal.row)
         recorder.journal.late = self.reader.devices
-        if self.reader.reads_cpu_in_place:
-            self._write_natively(recorder)
+        self.reader.devices.append_records = recorder.append_late
+        if not recorder.capture.crc32 and recorder.capture.task != "structure":
+            self._use_fast_writers(recorder)
         self.reader.is_in_flight = collectives.is_in_flight
         patches.on_undo(self._gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)
@@ -53,14 +55,18 @@ class Adapter:
             private.push_mode_at_bottom(mode)
             patches.on_undo(lambda: private.remove_mode(mode))
 
-    def _write_natively(self, recorder: Recorder) -> None:
+    def _use_fast_writers(self, recorder: Recorder) -> None:
+        """Each hands what it can't take to the one before."""
+        if not recorder.keeper.needs_values:
+            writer = DeviceWriter(recorder, self.reader)
+            recorder.put, recorder.put_shared = writer.put, writer.put_shared
         journal, exchange = recorder.journal, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        if exchange is not None and not recorder.capture.crc32 and recorder.capture.task != "structure":
+        if exchange is not None and self.reader.reads_cpu_in_place:
             writers = kernels.bind_writers(
                 *(exchange, PLAIN_TYPES, private.has_function_modes),
                 *(journal.records, journal.next_seq, journal.ports, journal.layouts.aliases),
                 lambda tensor: journal.layouts[Layout(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
-                *(recorder.put_slowly, recorder.put_shared_slowly),
+                *(recorder.put, recorder.put_shared),
             )
             recorder.put, recorder.put_shared = writers or (recorder.put, recorder.put_shared)
 

@@ -314,16 +314,24 @@ class Collectives:
     def _evict(self) -> None:
         for issued in list(self._issued.values()):
             if issued.pending.step + MAX_STEPS_PENDING <= self._recorder.clock.step and not issued.has_callback:
-                self._communication.abandon(issued.pending)
-                self._forget(issued)
+                self._let_go(issued)
 
     def _drain(self) -> None:
         deadline = time.monotonic() + DRAIN_S
         while any(each.has_callback for each in list(self._issued.values())) and time.monotonic() < deadline:
             time.sleep(0.005)
         for issued in list(self._issued.values()):
-            self._communication.abandon(issued.pending)
-            self._forget(issued)
+            self._let_go(issued)
+
+    def _let_go(self, issued: Issued) -> None:
+        """No wait was seen, as when DDP waits in C++. A device can still tell that it completed, but not with what."""
+        pending = issued.pending
+        if issued.device.type in device.STREAMED and issued.work is not None:
+            pending.is_recorded, pending.followers = False, []
+            pending.has_passed = self._devices.safely(issued.work.is_completed)
+            self._communication.complete(pending)
+        self._communication.abandon(pending)
+        self._forget(issued)
 
 
 def _caller() -> FrameType | None:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..kernels.statistics import Promise, combine
 from ..recorder import say
 from . import private
-from .device_rows import NUM_FLOATS, NUM_INTEGERS, Piece, Rows, Target, add_with_operators, chunks
+from .device_rows import NUM_FLOATS, NUM_INTEGERS, Piece, Rows, add_with_operators, chunks
 
 if TYPE_CHECKING:
     from .triton_launches import Plan, TritonLaunches
@@ -26,6 +27,9 @@ ROWS_PER_PAGE = 4096
 STREAMED = ("cuda", "npu", "xpu")
 WITH_TRITON = ("cuda",)
 WITHOUT_FLOAT64 = ("npu", "xpu")
+
+# What takes a row's statistics: a function, or the heads of the records that they complete.
+Taker = Callable[[bytes], object] | tuple[bytes, ...]
 
 
 class Measurement:
@@ -47,15 +51,17 @@ class Page:
     stream: Any
     handle: Any
     rows: Rows
-    first: Target
-    # By row: what takes its statistics, and its number of elements.
-    takers: list[Callable[[bytes], object]] = field(default_factory=list)
+    # The addresses of the first row.
+    floats: int
+    integers: int
+    # By row.
+    takers: list[Taker] = field(default_factory=list)
     numels: list[int] = field(default_factory=list)
-    unlaunched: list[tuple[int, Piece]] = field(default_factory=list)
+    unlaunched: list[tuple[int, torch.Tensor, "Plan"]] = field(default_factory=list)
     event: Any = None
 
-    def target(self, row: int) -> Target:
-        return Target(self.first.floats + 8 * NUM_FLOATS * row, self.first.integers + 8 * NUM_INTEGERS * row)
+    def target(self, row: int) -> tuple[int, int]:
+        return self.floats + 8 * NUM_FLOATS * row, self.integers + 8 * NUM_INTEGERS * row
 
 
 class Batching(threading.local):
@@ -73,6 +79,7 @@ def enqueued_so_far(device: torch.device) -> Any:
 class DeviceReader:
     def __init__(self) -> None:
         self.triton_failure: Exception | None = None
+        self.append_records: Callable[[tuple[bytes, ...], bytes], None] = lambda heads, packed: None
         self._open: dict[Any, Page] = {}
         self._sent: list[Page] = []
         self._lock = threading.RLock()
@@ -102,16 +109,41 @@ class DeviceReader:
         """Tells whether the current stream has done what it has been given so far."""
         if self._is_still or (device.type == "cuda" and private.is_capturing_cuda_graph()):
             return None
-        return functools.partial(self._has_passed, enqueued_so_far(device))
+        return self.safely(enqueued_so_far(device).query)
+
+    def safely(self, query: Callable[[], bool]) -> Callable[[], bool]:
+        """A query of the device that any thread may make at any time."""
+        return functools.partial(self._has_passed, query)
 
     def measure(self, pieces: list[Piece]) -> Promise:
         """Of a tensor that is not empty, given in pieces."""
         promise = Promise()
-        if len(pieces) == 1 and (plan := self._plan(pieces[0])):
+        if len(pieces) == 1 and (plan := self.plan(pieces[0])):
             self._add(pieces[0], plan, promise.keep)
         else:
             self._add_parts(pieces, promise)
         return promise
+
+    def plan(self, piece: Piece) -> "Plan | None":
+        """None if the Triton kernel can't take the piece."""
+        may_use = self.triton_failure is None and piece.tensor.device.type in WITH_TRITON
+        return self._triton.plan(piece) if may_use and self._triton else None
+
+    def add_planned(self, tensor: torch.Tensor, address: int, plan: "Plan", take: Taker) -> bool:
+        """False, with nothing done, if Triton can't be used now."""
+        if self.triton_failure is not None or self.is_capturing(tensor):
+            return False
+        with self._lock:
+            page = self._page_for(tensor)
+            row = len(page.takers)
+            page.takers.append(())
+            page.numels.append(plan.numel)
+            if plan.can_share_launch and self._batching.is_on:
+                page.unlaunched.append((row, tensor, plan))
+            elif not self._launch_one(page, plan, address, row):
+                return False
+            page.takers[row] = take
+        return True
 
     @contextlib.contextmanager
     def sharing_launches(self) -> Iterator[None]:
@@ -135,76 +167,71 @@ class DeviceReader:
         return [*self._sent, *self._open.values()]
 
     def collect(self, *, wait: bool = False) -> None:
-        """Keep the promises whose pages have arrived."""
+        """Hand on the statistics of the pages that have arrived."""
         for page in list(self._sent):
             if wait and not self._is_still:
                 page.event.synchronize()  # without the lock: the device may be stuck, and that must still be reported
             with self._lock:
-                if page in self._sent and self._has_passed(page.event):
+                if page in self._sent and self._has_passed(page.event.query):
                     self._sent.remove(page)
                     with private.unobserved():
-                        _keep_promises(page)
+                        self._deliver_page(page)
 
     def has_collected(self, pages: list[Page]) -> bool:
         return not any(page.takers for page in pages)
 
-    def _has_passed(self, event: Any) -> bool:
+    def _has_passed(self, query: Callable[[], bool]) -> bool:
         with self._lock:
-            return not self._is_still and event.query()
-
-    def _plan(self, piece: Piece) -> "Plan | None":
-        may_use = self.triton_failure is None and piece.tensor.device.type in WITH_TRITON
-        return self._triton.plan(piece) if may_use and self._triton else None
+            return not self._is_still and query()
 
     def _add_parts(self, pieces: list[Piece], promise: Promise) -> None:
         with private.unobserved():
             parts: list[tuple[Piece, Plan | None]] = []
             for piece in pieces:
-                plan = self._plan(piece)
+                plan = self.plan(piece)
                 parts += [(piece, plan)] if plan else [(chunk, None) for chunk in chunks(piece)]
             measurement = Measurement(promise, [piece.tensor.numel() for piece, _ in parts])
             for index, (piece, plan) in enumerate(parts):
                 self._add(piece, plan, functools.partial(measurement.keep, index))
 
-    def _add(self, piece: Piece, plan: "Plan | None", take: Callable[[bytes], object]) -> None:
+    def _add(self, piece: Piece, plan: "Plan | None", take: Taker) -> None:
         tensor = piece.tensor
-        with self._lock:
-            page = self._page_for(tensor.device)
-            row = len(page.takers)
-            page.takers.append(_ignore)
-            page.numels.append(tensor.numel())
-            if plan is None:
+        if plan is None:
+            with self._lock:
+                page = self._page_for(tensor)
+                row = len(page.takers)
+                page.takers.append(())
+                page.numels.append(tensor.numel())
                 add_with_operators(page.rows, row, piece)
-            elif plan.can_share_launch and self._batching.is_on:
-                page.unlaunched.append((row, piece))
-            elif not self._launch_one(page, plan, tensor, row):
-                self._redo_with_operators(piece, take)
-                return
-            page.takers[row] = take
+                page.takers[row] = take
+        elif not self.add_planned(tensor, private.data_address(tensor), plan, take):
+            self._redo_with_operators(piece, take)
 
-    def _page_for(self, device: torch.device) -> Page:
-        if device.type == "cuda":
+    def _page_for(self, tensor: torch.Tensor) -> Page:
+        device = tensor.device
+        if tensor.is_cuda:
             handle = private.cuda_stream_handle(device.index)
         else:
             handle = torch.get_device_module(device).current_stream(device)
         page = self._open.get(key := (device, handle))
         if page is not None and len(page.takers) == ROWS_PER_PAGE:
             self._send(self._open.pop(key))
-            return self._page_for(device)
+            return self._page_for(tensor)
         if page is None:
             with private.unobserved():
                 rows, stream = _blank_rows(device), torch.get_device_module(device).current_stream(device)
-                page = self._open[key] = Page(device, stream, handle, rows, Target(*(each.data_ptr() for each in rows)))
+                addresses = rows.floats.data_ptr(), rows.integers.data_ptr()
+                page = self._open[key] = Page(device, stream, handle, rows, *addresses)
         return page
 
-    def _launch_one(self, page: Page, plan: "Plan", tensor: torch.Tensor, row: int) -> bool:
+    def _launch_one(self, page: Page, plan: "Plan", address: int, row: int) -> bool:
         assert self._triton is not None
         try:
             if page.device.index is None or page.device.index == private.current_cuda_device():
-                self._triton.add_one(plan, tensor, page.target(row), page.handle)
+                self._triton.add_one(plan, address, page.target(row), page.handle)
             else:
                 with _on_stream_of(page):
-                    self._triton.add_one(plan, tensor, page.target(row), page.handle)
+                    self._triton.add_one(plan, address, page.target(row), page.handle)
         except Exception as error:
             self._give_up_triton(error)
             return False
@@ -216,14 +243,12 @@ class DeviceReader:
             return
         with private.unobserved(), _on_stream_of(page):
             try:
-                self._triton.add_many([(piece, page.target(row)) for row, piece in waiting], page.handle)
+                self._triton.add_many([(tensor, plan, page.target(row)) for row, tensor, plan in waiting], page.handle)
             except Exception as error:
                 self._give_up_triton(error)
-                takers = [page.takers[row] for row, _ in waiting]
-                for row, _ in waiting:
-                    page.takers[row] = _ignore
-                for (_, piece), take in zip(waiting, takers, strict=True):
-                    self._redo_with_operators(piece, take)
+                for row, tensor, plan in waiting:
+                    take, page.takers[row] = page.takers[row], ()
+                    self._redo_with_operators(Piece(tensor, *plan.positions), take)
 
     def _give_up_triton(self, error: Exception) -> None:
         """Most often, there is no C compiler for its launcher."""
@@ -232,9 +257,9 @@ class DeviceReader:
             reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
             say(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
 
-    def _redo_with_operators(self, piece: Piece, take: Callable[[bytes], object]) -> None:
+    def _redo_with_operators(self, piece: Piece, take: Taker) -> None:
         promise = Promise()
-        promise.then(take)
+        promise.then(functools.partial(self.append_records, take) if isinstance(take, tuple) else take)
         self._add_parts([piece], promise)
 
     def _send(self, page: Page) -> None:
@@ -247,9 +272,16 @@ class DeviceReader:
             page.event = enqueued_so_far(page.device)
         self._sent.append(page)
 
-
-def _ignore(packed: bytes) -> None:
-    """Takes a row that was never filled."""
+    def _deliver_page(self, page: Page) -> None:
+        packed = _packed_rows(page)
+        content, size = packed.tobytes(), packed[0].nbytes
+        for start, take in zip(range(0, len(content), size), page.takers, strict=True):
+            if isinstance(take, tuple):
+                self.append_records(take, content[start : start + size])
+            else:
+                take(content[start : start + size])
+        # Pinned memory goes back now: freeing it records an event, which must not happen during a capture.
+        page.takers, page.rows = [], Rows(torch.empty(0), torch.empty(0))
 
 
 @contextlib.contextmanager
@@ -268,7 +300,7 @@ def _blank_rows(device: torch.device) -> Rows:
         return Rows(floats, torch.zeros(ROWS_PER_PAGE, NUM_INTEGERS, dtype=torch.int64, device=device))
 
 
-def _keep_promises(page: Page) -> None:
+def _packed_rows(page: Page) -> NDArray[np.int64]:
     floats, integers = page.rows.floats.numpy().astype(np.float64), page.rows.integers.numpy()
     num_finite = np.array(page.numels) - integers[:, :3].sum(1)
     scale = floats[:, 4:5]
@@ -277,9 +309,4 @@ def _keep_promises(page: Page) -> None:
     sums = np.nan_to_num(sums, nan=0.0, posinf=sys.float_info.max, neginf=-sys.float_info.max)
     moments = np.column_stack((floats[:, :2], sums[:, :2]))
     moments[num_finite == 0] = math.nan
-    packed = np.column_stack((moments.view(np.int64), integers, np.ascontiguousarray(sums[:, 2:]).view(np.int64)))
-    content, size = packed.tobytes(), packed[0].nbytes
-    for row, take in enumerate(page.takers):
-        take(content[row * size : (row + 1) * size])
-    # Pinned memory goes back now: freeing it records an event, which must not happen during a capture.
-    page.takers, page.rows = [], Rows(torch.empty(0), torch.empty(0))
+    return np.column_stack((moments.view(np.int64), integers, np.ascontiguousarray(sums[:, 2:]).view(np.int64)))

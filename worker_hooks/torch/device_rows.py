@@ -33,13 +33,6 @@ class Rows(NamedTuple):
     integers: torch.Tensor
 
 
-class Target(NamedTuple):
-    """The addresses of one row."""
-
-    floats: int
-    integers: int
-
-
 def chunks(piece: Piece) -> list[Piece]:
     whole = blocks.Block(blocks.whole(piece.tensor.shape).box, piece.first_position, piece.position_strides)
     return [Piece(piece.tensor[each.box], *each[1:]) for each in blocks.split(whole, CHUNK_NUMEL)]

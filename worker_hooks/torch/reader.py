@@ -66,12 +66,12 @@ class TorchReader:
         self._plans: dict[Any, Plan] = {}
         self.devices = device.DeviceReader()
         self.reads_cpu_in_place = "cpu" not in device.STREAMED
-        self._placements = Placements(lambda *_, **__: 0)
+        self.placements = Placements(lambda *_, **__: 0)
         self.is_in_flight: Callable[[torch.Tensor], bool] = lambda _: False
         kernels.share_loaded_threads()
 
     def journal_placements(self, journal_row: Callable[..., int]) -> None:
-        self._placements = Placements(journal_row)
+        self.placements = Placements(journal_row)
 
     def read(self, tensor: Any) -> Reading:
         if type(tensor) in PLAIN_TYPES and not private.has_function_modes():
@@ -117,7 +117,7 @@ class TorchReader:
 
     def describe(self, tensor: Any, unread: str) -> Layout:
         with private.unobserved():
-            placement = self._placements.of(tensor).number if is_dtensor(tensor) else None
+            placement = self.placements.of(tensor).number if is_dtensor(tensor) else None
             local = local_part(tensor)
             has_shape = not local.is_nested and not torch.nn.parameter.is_lazy(local)
             shape = tuple(local.shape) if has_shape and all(type(size) is int for size in local.shape) else None
@@ -126,7 +126,7 @@ class TorchReader:
     def _read_carefully(self, tensor: Any) -> Reading:
         local = local_part(tensor)
         values = self._values(local)
-        placement = self._placements.of(tensor) if local is not tensor else None
+        placement = self.placements.of(tensor) if local is not tensor else None
         is_strided = local.layout == torch.strided and not local.is_nested
         positions = placement.blocks if placement and is_strided else None
         boxes = [blocks.whole(values.shape)] if positions is None else positions
@@ -173,8 +173,8 @@ class TorchReader:
             raise _Unreadable(f"dtype {name}")
         if tensor._is_zerotensor():
             return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-        needed = tensor.storage_offset() + _extent(tensor.shape, tensor.stride())
-        if tensor.numel() and needed * tensor.itemsize > tensor.untyped_storage().nbytes():
+        needed = tensor.storage_offset() * tensor.itemsize + num_bytes_spanned(tensor)
+        if tensor.numel() and needed > tensor.untyped_storage().nbytes():
             raise _Unreadable("freed storage")
         if self.devices.is_capturing(tensor):
             raise _Unreadable("inside a CUDA graph capture")
@@ -232,6 +232,10 @@ def _only_inner(tensor: Any) -> Any:
 def _extent(shape: torch.Size, strides: tuple[int, ...]) -> int:
     """How many elements of storage a tensor spans."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+
+
+def num_bytes_spanned(tensor: torch.Tensor) -> int:
+    return _extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _pieces(tensor: torch.Tensor, boxes: list[blocks.Block]) -> Iterator[Piece]:

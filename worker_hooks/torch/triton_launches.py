@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from . import private, triton_kernel
-from .device_rows import Piece, Target
+from .device_rows import Piece
 from .slots import Slots, lay_out
 
 MAX_PLANS = 20_000
@@ -22,8 +22,15 @@ class Plan(NamedTuple):
     grid: tuple[int, int, int]
     arguments: tuple[Any, ...]
     # What a compiled kernel is known by.
-    variant: tuple[Any, ...]
+    variant: str
     can_share_launch: bool
+    numel: int
+    # The first position, and the strides of the positions.
+    positions: tuple[int, tuple[int, ...]]
+
+
+# The addresses of a row's floats and of its integers.
+Target = tuple[int, int]
 
 
 class TritonLaunches:
@@ -45,19 +52,18 @@ class TritonLaunches:
                 self._plans.clear()
             slots = lay_out(tensor.shape, tensor.stride(), tensor.itemsize, *piece[1:])
             is_known = slots is not None and tensor.dtype in triton_kernel.TYPES
-            plan = self._plans[key] = _plan(slots, tensor, is_aligned) if slots and is_known else None
+            plan = self._plans[key] = _plan(slots, piece, is_aligned) if slots and is_known else None
             return plan
 
-    def add_one(self, plan: Plan, tensor: torch.Tensor, target: Target, stream: Any) -> None:
-        arguments = (private.data_address(tensor), *target, *plan.arguments)
-        self._launch(triton_kernel.add_one, plan.variant, plan.grid, arguments, stream)
+    def add_one(self, plan: Plan, address: int, target: Target, stream: Any) -> None:
+        self._launch(triton_kernel.add_one, plan.variant, plan.grid, (address, *target, *plan.arguments), stream)
 
-    def add_many(self, pieces: list[tuple[Piece, Target]], stream: Any) -> None:
-        """One launch per dtype, for pieces whose plans allow it."""
+    def add_many(self, tensors: list[tuple[torch.Tensor, Plan, Target]], stream: Any) -> None:
+        """One launch per dtype, for tensors whose plans allow it."""
         lines = defaultdict(list)
-        for (tensor, first_position, _), target in pieces:
-            lines[tensor.dtype].append((0, private.data_address(tensor), *target, first_position, tensor.numel()))
-        device = pieces[0][0].tensor.device
+        for tensor, plan, target in tensors:
+            lines[tensor.dtype].append((0, private.data_address(tensor), *target, plan.positions[0], plan.numel))
+        device = tensors[0][0].device
         for dtype, of_dtype in lines.items():
             table = np.array(of_dtype, np.int64)
             num_slots = (table[:, -1] + 15) // 16
@@ -76,12 +82,14 @@ class TritonLaunches:
         """Going through Triton's dispatcher takes several times as long as the launch."""
         compiled = self._compiled.get(variant)
         if compiled is not None:
-            compiled[grid](*arguments, stream=stream)
+            # As torch's own compiler launches: with no metadata for Triton's profiler, and none of its hooks.
+            compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
         else:
             self._compiled[variant] = kernel[grid](*arguments, num_warps=triton_kernel.NUM_WARPS)
 
 
-def _plan(slots: Slots, tensor: torch.Tensor, is_aligned: bool) -> Plan:
+def _plan(slots: Slots, piece: Piece, is_aligned: bool) -> Plan:
+    tensor = piece.tensor
     slots_per_program = _slots_per_program(slots.num_slots, tensor.device)
     sizes, strides, position_strides = zip(*slots.box, strict=True)
     is_packed = slots.is_packed and is_aligned
@@ -90,9 +98,9 @@ def _plan(slots: Slots, tensor: torch.Tensor, is_aligned: bool) -> Plan:
         *(*sizes[:3], *strides, *position_strides),
         *(*triton_kernel.TYPES[tensor.dtype], slots.is_dense, is_packed, triton_kernel.THREADS),
     )
-    variant = (tensor.get_device(), tensor.dtype, slots.is_dense, is_packed)
+    variant = f"{tensor.device} {tensor.dtype} {slots.is_dense} {is_packed}"
     grid = (math.ceil(slots.num_slots / slots_per_program), 1, 1)
-    return Plan(grid, arguments, variant, slots.is_dense and is_packed)
+    return Plan(grid, arguments, variant, slots.is_dense and is_packed, tensor.numel(), piece[1:])
 
 
 def _slots_per_program(num_slots: int, device: torch.device) -> int:
