@@ -20,6 +20,7 @@ class Copy:
     replicas: "ReplicaSet | None" = None
     is_trained: bool = False
     is_exempt: bool = False
+    is_dtensor: bool = False
 
     @property
     def started_constant(self) -> bool:

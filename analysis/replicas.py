@@ -8,6 +8,7 @@ import numpy as np
 
 from probe.storage.globs import matches
 from probe.storage.numbers import Numbers
+from probe.storage.schema import DECLARED_AXIS
 
 from . import words
 from .copies import Copy, ReplicaSet, Sighting
@@ -69,6 +70,7 @@ class Replicas:
                 name = None if declared["tied"] else words.without_model(copy.name)
                 self._join_by(("declared", index, name), copy, "they are declared in `replicas`")
         placement = rank.placements.get(copy.first.placement)
+        copy.is_dtensor = copy.first.placement is not None and not (placement and _is_declared(placement))
         kinds = placement["placements"] if placement else ()
         if placement is None or "Replicate" not in kinds or any(kind.startswith("Partial") for kind in kinds):
             return
@@ -97,7 +99,7 @@ class Replicas:
             # Two biases that are added have one gradient, so other names count only for one matrix on each rank.
             any_name = len(gradient.shape) > 1 and len({each.copy.rank for each in same}) == len(same)
             groups: dict[Hashable, list[Copy]] = defaultdict(list)
-            for copy in (each.copy for each in same if each.copy.first.placement is None):
+            for copy in (each.copy for each in same if not each.copy.is_dtensor):
                 groups[None if any_name else words.without_model(copy.name), tuple(copy.first.shape)].append(copy)
             for copies in groups.values():
                 if len({copy.rank for copy in copies}) == len(copies):
@@ -114,7 +116,7 @@ class Replicas:
             for record in step.having("kind", "collective"):
                 operation, copies = step.operations.get(record.call), by_hash.get(record.hash, [])
                 # Several parameters with these bits are clones, and the collective's target can't be told.
-                if not operation or len(copies) != 1 or copies[0].first.placement is not None:
+                if not operation or len(copies) != 1 or copies[0].is_dtensor:
                     continue
                 if operation.op in _EQUALISING and (operation.op != "all_gather" or record.role == "output"):
                     key = (id(operation.match), record.hash)
@@ -127,7 +129,7 @@ class Replicas:
     def _find_candidates(self, sightings: list[Sighting], steps: Round) -> None:
         by_name: dict[Hashable, list[Copy]] = defaultdict(list)
         by_value: dict[Hashable, list[Copy]] = defaultdict(list)
-        for copy in (each.copy for each in sightings if each.copy.first.placement is None):
+        for copy in (each.copy for each in sightings if not each.copy.is_dtensor):
             value = (tuple(copy.first.shape), copy.first.hash)
             if math.prod(value[0]) and not copy.is_exempt:
                 by_name[words.without_model(copy.name), value].append(copy)
@@ -161,6 +163,10 @@ class Replicas:
                     each.replicas = target
                 target.copies += moved
                 target.was_equal = False
+
+
+def _is_declared(placement: Row) -> bool:
+    return list(placement["mesh_axes"] or ()) == [DECLARED_AXIS]
 
 
 def _share_a_set(copies: list[Copy]) -> bool:

@@ -23,8 +23,11 @@ def diagnose(run: StoredRun) -> list[Finding]:
             found = _diagnose_world(ranks)
         except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
             found = [_missing(f"the rows could not be judged ({_reason(error)})")]
-        findings += [_in_world(each, name) for each in found] if len(run.worlds) > 1 else found
-    findings += about_files(run)
+        findings += [in_world(each, name) for each in found] if len(run.worlds) > 1 else found
+    return by_severity(findings + about_files(run))
+
+
+def by_severity(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity))
 
 
@@ -36,7 +39,7 @@ def _missing(text: str) -> Finding:
     return Finding("missing_records", "warning", None, [], "files", None, f"missing records: {text}")
 
 
-def _in_world(finding: Finding, name: str) -> Finding:
+def in_world(finding: Finding, name: str) -> Finding:
     evidence = finding.evidence | {"world": name}
     return dataclasses.replace(finding, message=f"world {name}: {finding.message}", evidence=evidence)
 

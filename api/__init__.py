@@ -9,13 +9,28 @@ from .storage.errors import ProbeError
 if TYPE_CHECKING:
     from . import ray
     from ._attach import attach
+    from ._compare import Comparison, compare
     from ._run import LaunchError, Run, open
     from .analysis.finding import Finding
 
-__all__ = ["Finding", "LaunchError", "ProbeError", "Run", "attach", "open", "pause", "ray", "save", "step"]
+__all__ = [
+    "Comparison",
+    "Finding",
+    "LaunchError",
+    "ProbeError",
+    "Run",
+    "attach",
+    "compare",
+    "open",
+    "pause",
+    "ray",
+    "save",
+    "step",
+]
 
 # Loaded on first use, so that importing probe in training code costs nothing.
 _HOMES = {"attach": "_attach", "LaunchError": "_run", "Run": "_run", "open": "_run", "Finding": "analysis.finding"}
+_HOMES |= {"Comparison": "_compare", "compare": "_compare"}
 
 
 def __getattr__(name: str) -> Any:

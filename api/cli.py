@@ -172,6 +172,32 @@ def check(path: RunPath, as_json: AsJson = False, attempt: Attempt = None) -> No
 
 
 @app.command()
+def compare(
+    path: RunPath,
+    reference: Annotated[str, typer.Argument(help="The run that is known to be good.")],
+    as_json: AsJson = False,
+    names: Annotated[Path | None, typer.Option(help="A file that maps the run's names to the reference's.")] = None,
+    steps: Steps = None,
+    noise: Annotated[str | None, typer.Option(help="A second healthy run, which sets the noise floor.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .parquet, .csv or .xlsx for the table.")
+    ] = None,
+) -> None:
+    """Find the first place where a run differs from a reference by more than rounding."""
+    from . import _compare
+    from .analysis.diagnosis import collect_garbage_rarely
+    from .report import export, text
+
+    collect_garbage_rarely()
+    target = output and export.checked(output)
+    compared = _compare.compare(path, reference, names=names, steps=steps, noise=noise)
+    print(text.as_json(compared.findings) if as_json else compared)
+    if target:
+        compared.export(target)
+    raise typer.Exit(0 if compared.ok else 1)
+
+
+@app.command()
 def replay(path: RunPath, as_json: AsJson = False, attempt: Attempt = None) -> None:
     """Run the operator that overflowed again, and tell whether its inputs, its precision or the device is to blame."""
     from . import _replay, _run

@@ -20,7 +20,9 @@ FAULTS = ("overflow", "divergence")
 
 def record(folder, num_steps, fault):
     """The deep Llama at level module. The fault is in the last step but one."""
-    from forked import run_ranks
+    import forked
+
+    forked.PATIENCE_S += num_steps
 
     def train():
         import torch
@@ -42,7 +44,7 @@ def record(folder, num_steps, fault):
             optimizer.zero_grad()
 
     if not folder.exists():
-        run_ranks(train, NUM_RECORDED, folder)
+        forked.run_ranks(train, NUM_RECORDED, folder)
     return probe.open(folder)._stored
 
 

@@ -3,10 +3,14 @@
 import dataclasses
 import json
 import re
+from typing import TYPE_CHECKING
 
 from probe.analysis import words
 from probe.analysis.finding import Finding
 from probe.storage.reader import StoredRun
+
+if TYPE_CHECKING:
+    from probe.analysis.comparison.runs import Compared
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -17,7 +21,7 @@ def printable(text: str) -> str:
 
 
 def verdict(findings: list[Finding], run: StoredRun) -> str:
-    blocks = [str(each) if each.severity == "error" else f"{each.severity}: {each}" for each in findings]
+    blocks = _blocks(findings)
     if not any(each.severity == "error" for each in findings):
         has_gaps = any(each.kind == "missing_records" for each in findings)
         scope = "what was recorded of " * has_gaps + f"{words.count(len(run.ranks), 'rank')}"
@@ -26,6 +30,19 @@ def verdict(findings: list[Finding], run: StoredRun) -> str:
     others = words.numbers(set(run.attempts) - {run.attempt})
     attempt = f" (attempt {run.attempt}; it also has {others})" if others else ""
     return printable("\n".join([*blocks, f"run: {run.store}{attempt}"]))
+
+
+def comparison(compared: "Compared", run: StoredRun, reference: StoredRun) -> str:
+    blocks = _blocks(compared.findings)
+    if not any(each.severity == "error" for each in compared.findings):
+        headline = "bit-identical" if compared.is_identical else "no difference beyond rounding"
+        steps = f"step{'s' * (len(compared.steps) > 1)} {words.numbers(compared.steps)}"
+        blocks.insert(0, f"{headline} in {words.count(compared.table.num_rows, 'tensor')} of {steps}")
+    return printable("\n".join([*blocks, f"run: {run.store}", f"reference: {reference.store}"]))
+
+
+def _blocks(findings: list[Finding]) -> list[str]:
+    return [str(each) if each.severity == "error" else f"{each.severity}: {each}" for each in findings]
 
 
 def _progress(run: StoredRun) -> str:

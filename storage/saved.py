@@ -18,8 +18,12 @@ class Saved:
     dtype: str
 
     def load(self) -> NDArray[Any]:
-        key, stores = self.rank.keys.tensor(self.record["seq"]), self.rank.stores
-        return tensors.load(stores[-1] if stores[-1].exists(key) else stores[0], key, self.dtype)
+        return load_saved(self.rank, self.record["seq"], self.dtype)
+
+
+def load_saved(rank: StoredRank, seq: int, dtype: str) -> NDArray[Any]:
+    key, stores = rank.keys.tensor(seq), rank.stores
+    return tensors.load(stores[-1] if stores[-1].exists(key) else stores[0], key, dtype)
 
 
 def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | None = None) -> list[Saved]:

@@ -15,6 +15,9 @@ BULK_TABLES = ("records", "calls")
 # A completion's error starts with this if the operation never began.
 REFUSED = "refused: "
 
+# The only mesh axis of a placement that the user has declared for a plain tensor.
+DECLARED_AXIS = "declared"
+
 # Each table's rows from one rank, by table name. A table with no rows may be absent.
 Batch = dict[str, pa.Table]
 

@@ -66,7 +66,11 @@ def coordinator_below(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return "ray::Coordinator" in " ".join(child.cmdline())
 
-    return max(filter(is_coordinator, process.children(recursive=True)), key=psutil.Process.create_time)
+    deadline = time.monotonic() + 60
+    while not (found := list(filter(is_coordinator, process.children(recursive=True)))):
+        assert time.monotonic() < deadline, "no coordinator has started"
+        time.sleep(0.1)
+    return max(found, key=psutil.Process.create_time)
 
 
 @contextlib.contextmanager

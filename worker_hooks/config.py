@@ -37,6 +37,7 @@ _Glob = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_len
 _Globs = Annotated[tuple[_Glob, ...], pydantic.BeforeValidator(_one_or_many)]
 _Numbers = Annotated[Numbers, pydantic.PlainValidator(Numbers.parse), pydantic.PlainSerializer(str)]
 _Count = Annotated[int, _Number, pydantic.Field(ge=0, le=1 << 40)]
+_Ranks = Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 20)]
 
 
 class Replicas(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -50,6 +51,23 @@ class Replicas(pydantic.BaseModel, extra="forbid", frozen=True):
     @classmethod
     def _from_glob(cls, value: Any) -> Any:
         return {"names": value} if isinstance(value, str) else value
+
+
+class Shards(pydantic.BaseModel, extra="forbid", frozen=True):
+    """Plain tensors of which each rank holds one of `parts` equal pieces: piece `rank // stride % parts`."""
+
+    names: _Globs
+    dim: Annotated[int, _Number, pydantic.Field(ge=-64, le=63)]
+    of: Annotated[Literal["parameter", "input", "output"], _Word] = "parameter"
+    parts: _Ranks | None = None
+    stride: _Ranks = 1
+
+
+def _from_dims(value: Any) -> Any:
+    """The short form maps globs on parameters to dims."""
+    if isinstance(value, Mapping) and "names" not in value:
+        return [{"names": glob, "dim": dim} for glob, dim in value.items()]
+    return _one_or_many(value)
 
 
 class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -71,13 +89,14 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     keep_steps: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] | None = None
     replicas: Annotated[tuple[Replicas, ...], pydantic.BeforeValidator(_one_or_many)] = ()
     not_replicas: _Globs = ()
+    shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_from_dims)] = ()
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], other_names: Iterable[str] = ()) -> Self:
         """Keyword arguments win over the file in `config`. A misspelt name may also mean one of `other_names`."""
         given = dict(options)
         path = given.pop("config", None)
-        from_file = {} if path is None else _read_file(path)
+        from_file = {} if path is None else read_mapping(path, "config", 'option names to values, as in: level = "op"')
         try:
             return cls.model_validate(from_file | given)
         except pydantic.ValidationError as error:
@@ -98,7 +117,10 @@ def _explain(problem: Mapping[str, Any], names: list[str]) -> str:
     option, *inner = problem["loc"]
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         unknown = problem["loc"][-1]
-        return f"unknown option {unknown!r}. {suggest(unknown, Replicas.model_fields if inner else names)}"
+        known = (Shards if option == "shards" else Replicas).model_fields if inner else names
+        return f"unknown option {unknown!r}. {suggest(unknown, known)}"
+    if problem["type"] == "missing":
+        return f"an entry of {option} has no {inner[-1]!r}. Add it."
     shown = repr(problem["input"]) if isinstance(problem["input"], str | int | float | None) else "this value"
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
@@ -109,9 +131,10 @@ def _explain(problem: Mapping[str, Any], names: list[str]) -> str:
     return f"{option} can't be {shown[:80]}: {reason[0].lower()}{reason[1:]}."
 
 
-def _read_file(given: Any) -> dict[str, Any]:
+def read_mapping(given: Any, option: str, content_text: str) -> dict[str, Any]:
+    """The file that is given as `option`. `content_text` says what it maps to what."""
     if not isinstance(given, str | os.PathLike):
-        raise OptionError(f"config must be the path of a TOML, YAML or JSON file, not a {type(given).__name__}.")
+        raise OptionError(f"{option} must be the path of a TOML, YAML or JSON file, not a {type(given).__name__}.")
     path = Path(given).expanduser()
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
@@ -124,13 +147,13 @@ def _read_file(given: Any) -> dict[str, Any]:
         text = _decode(raw)
         content = parse(text) if text.strip() else None
     except OSError as error:
-        raise OptionError(f"can't read {path}: {error.strerror}. Check the path given as config.") from None
+        raise OptionError(f"can't read {path}: {error.strerror}. Check the path given as {option}.") from None
     except RecursionError:
         raise OptionError(f"can't read {path}: it is nested too deeply. Options are at most 3 levels deep.") from None
     except (ValueError, yaml.YAMLError) as error:
         raise OptionError(f"can't read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
-        raise OptionError(f'{path} must map option names to values, as in: level = "op".')
+        raise OptionError(f"{path} must map {content_text}.")
     return content or {}
 
 

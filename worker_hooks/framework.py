@@ -28,6 +28,14 @@ class Layout(NamedTuple):
 Reading = tuple[Layout, bytes]
 
 
+class Split(NamedTuple):
+    """A plain tensor is one `piece` of a whole that is cut evenly along `dim`, with a piece on each of `ranks`."""
+
+    dim: int
+    piece: int
+    ranks: range
+
+
 class Reader(Protocol):
     """Looks at a framework's tensors, and leaves no trace in the framework."""
 
@@ -35,6 +43,9 @@ class Reader(Protocol):
 
     def read(self, tensor: Any) -> Reading:
         """The statistics of a tensor on a device may be a `Promise`."""
+
+    def read_piece(self, tensor: Any, split: Split) -> Reading:
+        """With the positions that its elements have in the whole."""
 
     def read_now(self, tensor: Any) -> Reading:
         """Waits for the device if it must."""

@@ -19,10 +19,11 @@ from probe.storage.schema import PHASES
 
 from . import kernels
 from .communication import Communication
-from .config import Capture
-from .framework import Layout, Reader, Reading
+from .config import Capture, Shards
+from .framework import Layout, Place, Reader, Reading
 from .keeper import Keeper
 from .kernels.statistics import UNREAD, Promise, is_finite
+from .shards import DeclaredShards, split_of
 from .stacks import Stacks
 from .steps import StepClock
 from .values import Found, Walker
@@ -45,6 +46,8 @@ class Site(NamedTuple):
     module: str | None
     is_selected: bool
     is_saved: bool
+    # By role, how its plain tensors are declared to be split.
+    shards: dict[str, Shards] | None
 
 
 class Call(NamedTuple):
@@ -96,7 +99,9 @@ class Recorder:
         self.wants_forward, self.wants_backward = capture.direction != "backward", capture.direction != "forward"
         self.patterns = {name: Patterns(getattr(capture, name) or ()) for name in (*_FILTERS, "scope")}
         self.raised_in: tuple[int, Call] | None = None
-        self._rank: int | None = None
+        self.shards = DeclaredShards(capture.shards)
+        self.find_place: Callable[[], Place | None] = lambda: None
+        self._place: Place | None = None
         self._num_pauses = 0
         self._reads_nothing = capture.task == "structure"
         self._sites: dict[tuple[str, str, str | None], Site] = {}
@@ -107,12 +112,12 @@ class Recorder:
         self.put_shared: Callable[[list[Use], Any], None] = self.put_shared_slowly
         self.refresh()
 
-    def set_rank(self, rank: int) -> None:
-        self._rank = rank
+    def set_place(self, place: Place) -> None:
+        self._place = place
         self.refresh()
 
     def refresh(self) -> None:
-        selected = self.clock.step in self.capture.steps and (self._rank is None or self._rank in self.capture.ranks)
+        selected = self.clock.step in self.capture.steps and (not self._place or self._place.rank in self.capture.ranks)
         self.is_active = self.is_on and selected and not self._num_pauses
 
     def pause(self, change: int) -> None:
@@ -127,7 +132,8 @@ class Recorder:
             is_optional = kind in ("module", "op", "parameter")
             is_selected = not exclude and (include or save or not self.capture.include or not is_optional)
             is_saved = save or self.capture.task == "tensor"
-            site = self._sites[key] = Site(self.journal.sites[key], name, module, is_selected, is_saved)
+            shards = self.shards.by_role(kind, name)
+            site = self._sites[key] = Site(self.journal.sites[key], name, module, is_selected, is_saved, shards)
         return site
 
     def begin(
@@ -157,8 +163,11 @@ class Recorder:
         self, call: Call, role: str, slot: str, tensor: Any, reading: Reading | None = None, site: Site | None = None
     ) -> Written:
         """Journal one tensor of a call. A parameter has a `site` of its own."""
-        layout, packed = reading = reading or self.read(tensor)
         journal, site = self.journal, site or call.site
+        if site.shards and role in site.shards and not (self._reads_nothing or isinstance(tensor, np.ndarray)):
+            rank, world_size, _ = self._place or self.find_place() or Place(0, 1)
+            reading = self.reader.read_piece(tensor, split_of(site.shards[role], rank, world_size))
+        layout, packed = reading = reading or self.read(tensor)
         seq = journal.next_seq()
         flags = checksum = 0
         may_be_bad = isinstance(packed, Promise) or not is_finite(packed)

@@ -61,6 +61,7 @@ class Session:
         recorder = self.recorder
         if place := self._place():
             self._join(place)
+        recorder.find_place = self._place
         recorder.communication.before_issue = self._flush
         recorder.step_listeners.append(self._after_step)
         try:
@@ -125,6 +126,7 @@ class Session:
         recorder.is_on = recorder.is_active = False
         recorder.step_listeners.clear()
         unmatched = {option: sorted(patterns.unmatched) for option, patterns in recorder.patterns.items()}
+        unmatched["shards"] = sorted(recorder.shards.unmatched)
         if any(unmatched.values()):
             journal.event("unmatched", patterns=unmatched)
         recorder.clock.close()
@@ -172,7 +174,7 @@ class Session:
                 config=self.recorder.capture.model_dump(mode="json"),
                 hang_timeout_s=self._hang_timeout_s,
             )
-            self.recorder.set_rank(place.rank)
+            self.recorder.set_place(place)
             place = place._replace(group_token=self.adapter.agree_on(uuid.uuid4().hex))
             self._files = self._home.move_in(place, self._manifest)
             self.recorder.journal.open(self._files)

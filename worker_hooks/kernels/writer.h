@@ -31,7 +31,7 @@ typedef struct {
 
 /* The fields of recorder.Call and recorder.Site. */
 enum { CALL_SEQ, CALL_SITE, CALL_PHASE, CALL_MICROBATCH, CALL_FIELDS = 5 };
-enum { SITE_NUMBER, SITE_IS_SAVED = 4, SITE_FIELDS };
+enum { SITE_NUMBER, SITE_IS_SAVED = 4, SITE_SHARDS, SITE_FIELDS };
 
 /* The tuple that `put` and `put_shared` are bound to. */
 enum { EXCHANGE, PLAIN_TYPES, HAS_MODES, RECORDS, NEXT_SEQ, PORTS, LAYOUTS, NUMBER_LAYOUT, SLOW_PUT, SLOW_PUT_SHARED, STATE_FIELDS };
@@ -111,7 +111,8 @@ static int is_tuple_of(PyObject *object, Py_ssize_t size) { return PyTuple_Check
 static PyObject *plain_site(PyObject *call, PyObject *site) {
     if (!is_tuple_of(call, CALL_FIELDS)) return NULL;
     if (site == Py_None) site = PyTuple_GET_ITEM(call, CALL_SITE);
-    return is_tuple_of(site, SITE_FIELDS) && PyTuple_GET_ITEM(site, SITE_IS_SAVED) == Py_False ? site : NULL;
+    if (!is_tuple_of(site, SITE_FIELDS)) return NULL;
+    return PyTuple_GET_ITEM(site, SITE_IS_SAVED) == Py_False && PyTuple_GET_ITEM(site, SITE_SHARDS) == Py_None ? site : NULL;
 }
 
 static int append(PyObject *state, Record *record, PyObject *call, PyObject *site, PyObject *role, PyObject *slot) {

@@ -68,7 +68,7 @@ class DeviceWriter:
         journal, heads = self._journal, []
         for (seq, site, phase, microbatch, _), role, slot in uses:
             site = own_site or site
-            if site.is_saved:
+            if site.is_saved or site.shards:
                 return False
             port, number = journal.ports[role, slot], journal.layouts[layout]
             heads.append(

@@ -1,9 +1,12 @@
-"""Where a DTensor's local shard sits in the whole tensor."""
+"""Where a DTensor's local shard, or a declared one, sits in the whole tensor."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from probe.storage.schema import DECLARED_AXIS
+
+from ..framework import Split
 from ..kernels.blocks import Block, shard_blocks
 
 MAX_BLOCKS = 4096
@@ -47,6 +50,28 @@ class Placements:
             )
         return known
 
+    def of_piece(self, shape: Sequence[int], split: Split) -> Placement:
+        known = self._known.get(key := (shape, split))
+        if known is None:
+            if len(self._known) >= MAX_CACHED:
+                self._known.clear()
+            dim = split.dim % len(shape)
+            whole = [size * len(split.ranks) if index == dim else size for index, size in enumerate(shape)]
+            offset = [size * split.piece if index == dim else 0 for index, size in enumerate(shape)]
+            spans = [[span] for span in zip(offset, shape, strict=True)]
+            known = self._known[key] = Placement(next(self._numbers), _blocks(whole, spans))
+            self._row(
+                "placements",
+                placement=known.number,
+                mesh_shape=[len(split.ranks)],
+                mesh_axes=[DECLARED_AXIS],
+                mesh_ranks=list(split.ranks),
+                placements=[f"Shard({dim})"],
+                global_shape=whole,
+                offset=offset,
+            )
+        return known
+
 
 def _blocks(shape: Sequence[int], spans: list[Spans] | None) -> list[Block] | None:
     count = 1
@@ -59,7 +84,9 @@ def _text(placement: Any) -> str:
     if hasattr(placement, "split_factor"):
         return f"StridedShard({placement.dim}, {placement.split_factor})"
     if placement.is_partial():
-        return f"Partial({placement.reduce_op})"
+        if hasattr(placement, "norm_type"):
+            return f"Partial(norm {placement.norm_type:g})"
+        return "Partial(masked)" if hasattr(placement, "mask_buffer") else f"Partial({placement.reduce_op})"
     return f"Shard({placement.dim})" if placement.is_shard() else type(placement).__name__
 
 

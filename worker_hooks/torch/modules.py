@@ -15,6 +15,7 @@ from ..patches import Patches
 from ..recorder import FORWARD, RECOMPUTE, Call, Recorder, Written
 from ..values import Found
 from . import private
+from .circumstances import Circumstances
 from .collectives import Collectives
 from .gradients import Gradients
 from .names import Named, Names
@@ -33,6 +34,8 @@ class Entered(NamedTuple):
     # None if the call is followed but not recorded.
     inputs: Recorded | None
     first_node: int
+    # Of a whole model.
+    random_state: dict[str, Any] | None
 
 
 class Modules:
@@ -41,6 +44,7 @@ class Modules:
     ) -> None:
         self._recorder, self._names, self._gradients = recorder, names, gradients
         self._training, self._collectives = training, collectives
+        self._circumstances = Circumstances(recorder)
         self._is_deep = recorder.capture.level != "step"
         self._scope = recorder.capture.scope
         self.wrapper_code: Any = None
@@ -97,7 +101,7 @@ class Modules:
             if self._scope and self._is_scope_end(0, site.name):
                 recorder.in_scope = True
             is_recorded = site.is_selected and recorder.in_scope and (self._is_deep or outer is None)
-            inputs = None
+            inputs = state = None
             if recorder.is_active:
                 found, arguments = recorder.walker.arguments(args, kwargs)
                 if is_recorded or is_model:
@@ -105,11 +109,13 @@ class Modules:
                     inputs = self._record(call, "input", found, None) if is_recorded else None
                     if is_model:
                         recorder.keeper.keep_batch(call, found)
+                        state = self._circumstances.before_model()
                 else:
                     call = Call(outer.seq if outer else -1, site, phase, microbatch, 0)
             else:
                 call = Call(-1, site, phase, microbatch, 0)
-            entered = tuple.__new__(Entered, (named, call, thread.call, outer, inputs, private.sequence_number()))
+            first_node = private.sequence_number()
+            entered = tuple.__new__(Entered, (named, call, thread.call, outer, inputs, first_node, state))
         except Exception as error:
             recorder.fail("module inputs", error)
             return None
@@ -135,6 +141,8 @@ class Modules:
                 )
                 if not is_all_finite:
                     self._after_non_finite(entered, entered.inputs, outputs)
+            if entered.random_state and error is None and recorder.is_active:
+                self._circumstances.after_model(call, entered.random_state)
         except Exception as failure:
             recorder.fail("module outputs", failure)
 

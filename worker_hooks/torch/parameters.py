@@ -28,7 +28,7 @@ class Parameters:
         self._recorder, self._names = recorder, names
         # A value that is needed at once can't wait for a shared launch.
         self.sharing_launches = contextlib.nullcontext if recorder.keeper.needs_values else devices.sharing_launches
-        self._hooked: dict[Site, tuple[int, Any]] = {}
+        self._hooked: dict[int, tuple[int, Any]] = {}
         self._introduced: weakref.WeakSet[Named] = weakref.WeakSet()
         self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -47,7 +47,7 @@ class Parameters:
         if not (self._recorder.is_active and self._recorder.wants_backward and dist.is_initialized()):
             return
         for site, parameter in self._names.parameters():
-            known = self._hooked.get(site)
+            known = self._hooked.get(site.number)
             is_hooked = known and known[0] == id(parameter) and known[1].hooks_dict_ref() is not None
             if not is_hooked and site.is_selected and parameter.requires_grad and parameter.is_leaf:
                 if known:
@@ -55,7 +55,7 @@ class Parameters:
                 hook = torch.utils.hooks.unserializable_hook(
                     functools.partial(_after_accumulation, self._recorder, site)
                 )
-                self._hooked[site] = (id(parameter), parameter.register_post_accumulate_grad_hook(hook))
+                self._hooked[site.number] = (id(parameter), parameter.register_post_accumulate_grad_hook(hook))
 
     def remove_hooks(self) -> None:
         while self._hooked:

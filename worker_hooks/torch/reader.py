@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from probe.storage.tensors import numpy_dtype
 
 from .. import kernels
-from ..framework import Layout, Reading
+from ..framework import Layout, Reading, Split
 from ..kernels import blocks, dtypes, measure
 from ..kernels.statistics import UNREAD, Promise, Statistics, combine
 from . import device, private
 from .device_rows import Piece
-from .dtensor import Placements
+from .dtensor import Placement, Placements
 
 MAX_CACHED = 20_000
 # A tensor that must be copied to be read is copied this many elements at a time.
@@ -89,9 +89,12 @@ class TorchReader:
                         return layout, self.devices.measure([Piece(tensor, 0, positions)])
             except (RuntimeError, KeyError):
                 pass  # no strides, no storage or an unusual dtype: the careful path tells which
+        return self.read_piece(tensor, None)
+
+    def read_piece(self, tensor: Any, split: Split | None) -> Reading:
         with private.unobserved():
             try:
-                return self._read_carefully(tensor)
+                return self._read_carefully(tensor, split)
             except _Unreadable as reason:
                 return self.describe(tensor, str(reason)), UNREAD
 
@@ -123,10 +126,12 @@ class TorchReader:
             shape = tuple(local.shape) if has_shape and all(type(size) is int for size in local.shape) else None
             return Layout(dtype_name(local.dtype), shape, str(local.device), placement, False, unread)
 
-    def _read_carefully(self, tensor: Any) -> Reading:
+    def _read_carefully(self, tensor: Any, split: Split | None) -> Reading:
         local = local_part(tensor)
         values = self._values(local)
-        placement = self.placements.of(tensor) if local is not tensor else None
+        placement: Placement | None = self.placements.of(tensor) if local is not tensor else None
+        if split and placement is None and -values.dim() <= split.dim < values.dim():
+            placement = self.placements.of_piece(values.shape, split)
         is_strided = local.layout == torch.strided and not local.is_nested
         positions = placement.blocks if placement and is_strided else None
         boxes = [blocks.whole(values.shape)] if positions is None else positions

@@ -1,0 +1,1 @@
+"""Two runs in, the first place where they really differ out."""

@@ -1,0 +1,88 @@
+"""Says what a comparison has not seen, so that silence never reads as agreement."""
+
+from collections.abc import Iterator
+
+from .. import words
+from ..finding import Finding, Severity
+from . import settings
+from .pairing import ONLY_IN_REFERENCE, ONLY_IN_RUN
+from .recorded import RecordedWorld
+from .worlds import ComparedWorld
+
+MIN_OVERLAP = 0.5
+MAX_DAMAGE_SHOWN = 3
+
+
+def caveats(world: ComparedWorld) -> Iterator[Finding]:
+    if problem := _too_little(world):
+        yield _finding("too_little_overlap", "error", "the runs", f"too little overlap: {problem}")
+    for who, recorded in (("run", world.run), ("reference", world.reference)):
+        for text in _missing(recorded):
+            yield _finding("missing_records", "warning", "files", f"missing records in the {who}: {text}")
+    if world.stop is not None:
+        text = (
+            f"nothing is compared after the forward pass of step {world.stop.step}"
+            if "scaler" in world.stop.reason
+            else f"nothing is compared from step {world.stop.step} on"
+        )
+        yield _finding("not_compared", "warning", "steps", f"{text}: {world.stop.reason}", world.stop.step)
+    if world.too_far_from is not None and not world.suspects:
+        text = f"from step {world.too_far_from} on the runs have drifted so far apart that a fault could pass for noise"
+        yield _finding("not_compared", "warning", "steps", text, world.too_far_from)
+    yield from _unmatched(world)
+    for who, steps in zip(("run", "reference"), world.lone_steps, strict=True):
+        if steps and world.steps:
+            text = f"only the {who} has values of step{'s' * (len(steps) > 1)} {words.numbers(steps)}"
+            yield _finding("not_compared", "info", "steps", text, steps[0])
+    if world.splits_batch:
+        text = (
+            "the batch is split differently, so activations are compared by their statistics, and not their gradients"
+        )
+        yield _finding("not_compared", "info", "layout", text)
+    if (cast := world.first_cast) is not None:
+        run, reference = cast.pair.run, cast.pair.reference
+        text = f"dtypes differ, first in the {cast.pair.key.role} of {run.name}: {run.dtype} against {reference.dtype}"
+        yield _finding("dtype", "info", run.name, text)
+    if changes := settings.configuration(world.run, world.reference):
+        message = words.lines("the configurations differ", *map(str, changes))
+        evidence = {"changes": [each._asdict() for each in changes]}
+        yield Finding("configuration", "info", None, [], "configuration", None, message, evidence)
+
+
+def _too_little(world: ComparedWorld) -> str | None:
+    if not world.steps:
+        own, others = (f"steps {words.numbers(steps)}" if steps else "no step" for steps in world.lone_steps)
+        return f"the run has values of {own}, and the reference of {others}\ntry: record the same steps in both"
+    if world.num_computed and world.num_matched >= MIN_OVERLAP * world.num_matchable:
+        return None
+    examples = [
+        f"{reason}: {words.some(names)}"
+        for reason in (ONLY_IN_RUN, ONLY_IN_REFERENCE)
+        if (names := sorted({each.name for each in world.unmatched if each.reason == reason}))
+    ]
+    computed = "" if world.num_computed else ", and none that the training computed"
+    counts = f"{world.num_matched:,} of {world.num_matchable:,} tensors have a partner{computed}"
+    return words.lines(counts, *examples, "try: map the run's names to the reference's with names")
+
+
+def _missing(world: RecordedWorld) -> list[str]:
+    absent = set(range(world.size)) - world.ranks.keys()
+    found = [f"nothing was recorded on {words.ranks(absent)}"] if absent else []
+    found += [f"rank {rank.number}: {text}" for rank in world.ranks.values() for text in rank.damage]
+    failed = [n for n, rank in world.ranks.items() if rank.stored.manifest.ending.state in ("raised", "died")]
+    return found[:MAX_DAMAGE_SHOWN] + ([f"{words.ranks(failed)} failed; probe check tells why"] if failed else [])
+
+
+def _unmatched(world: ComparedWorld) -> Iterator[Finding]:
+    """A parameter that only one run has is a change of the model. Other tensors come and go with the implementation."""
+    for reason in dict.fromkeys(sorted(each.reason for each in world.unmatched)):
+        left = sorted(each for each in world.unmatched if each.reason == reason)
+        parameters = [each.name for each in left if each.role == "parameter"]
+        names = parameters or list(dict.fromkeys(each.name for each in left))
+        counted = words.count(len(parameters), "parameter") if parameters else words.count(len(left), "tensor")
+        text = f"{counted} not matched ({reason}): {words.some(names)}"
+        yield _finding("unmatched", "warning" if parameters else "info", names[0], text)
+
+
+def _finding(kind: str, severity: Severity, where: str, message: str, step: int | None = None) -> Finding:
+    return Finding(kind, severity, step, [], where, None, message)

@@ -1,0 +1,85 @@
+"""Compares two stored runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from probe.storage.errors import ProbeError
+from probe.storage.numbers import Numbers
+from probe.storage.reader import StoredRank, StoredRun
+
+from .. import stored
+from ..finding import Finding
+from . import table
+from .caveats import caveats
+from .names import NameMap
+from .worlds import ComparedWorld
+
+
+@dataclass
+class Compared:
+    findings: list[Finding]
+    table: pa.Table
+    unmatched: pa.Table
+    steps: list[int]
+    is_identical: bool
+
+
+def compare(
+    run: StoredRun, reference: StoredRun, noise: StoredRun | None, names: Mapping[str, str], steps: Numbers
+) -> Compared:
+    name_map, worlds, findings = NameMap(names), [], []
+    for name, own, others in _worlds(run, reference):
+        floors = {}
+        try:
+            if noise is not None:
+                healthy = ComparedWorld(name, _partner(noise, name), others, NameMap(names), {})
+                if not (floors := healthy.noise_floors(steps)):
+                    raise ProbeError(f"{noise.store} has nothing in common with the reference. Give a rerun as noise.")
+            worlds.append(world := ComparedWorld(name, own, others, name_map, floors))
+            world.compare(steps)
+        except ProbeError:
+            raise
+        except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
+            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            raise ProbeError(f"the rows make no sense ({problem}). Run probe check on both runs.") from error
+        found = [*(each.finding() for each in world.suspects), *caveats(world)]
+        findings += [stored.in_world(each, name) for each in found] if len(run.worlds) > 1 else found
+    findings += [*stored.about_files(run), *stored.about_files(reference), *_lone_worlds(run, reference)]
+    for rule in sorted(name_map.unused):
+        message = f"the rule for {rule!r} in names matched nothing in the run"
+        findings.append(Finding("unmatched_pattern", "warning", None, [], "names", None, message))
+    unmatched = [(world.name, *left, count) for world in worlds for left, count in sorted(world.unmatched.items())]
+    return Compared(
+        stored.by_severity(findings),
+        pa.concat_tables([table.table([]), *(rows for world in worlds for rows in world.tables)]),
+        table.table(unmatched, table.UNMATCHED),
+        sorted({step for world in worlds for step in world.steps}),
+        all(world.is_identical for world in worlds),
+    )
+
+
+def _worlds(run: StoredRun, reference: StoredRun) -> list[tuple[str, list[StoredRank], list[StoredRank]]]:
+    for each in (run, reference):
+        if not each.ranks:
+            raise ProbeError(f"no rank has recorded anything in {each.store}. Give a run that has.")
+    if len(run.worlds) == len(reference.worlds) == 1:
+        return [(next(iter(run.worlds)), run.ranks, reference.ranks)]
+    found = [(name, ranks, reference.worlds[name]) for name, ranks in run.worlds.items() if name in reference.worlds]
+    if not found:
+        own, others = (", ".join(each.worlds) for each in (run, reference))
+        raise ProbeError(f"the run has the worlds {own}, and the reference {others}. Name them alike in attach.")
+    return found
+
+
+def _partner(noise: StoredRun, name: str) -> list[StoredRank]:
+    return noise.ranks if len(noise.worlds) == 1 else noise.worlds.get(name, [])
+
+
+def _lone_worlds(run: StoredRun, reference: StoredRun) -> list[Finding]:
+    names = (run.worlds.keys() ^ reference.worlds.keys()) if max(len(run.worlds), len(reference.worlds)) > 1 else set()
+    message = "world {} is in only one of the runs"
+    return [
+        Finding("not_compared", "warning", None, [], "worlds", None, message.format(each)) for each in sorted(names)
+    ]

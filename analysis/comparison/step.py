@@ -1,0 +1,106 @@
+"""Compares one step: judges its pairs in order, and finds the differences that nothing before them explains."""
+
+from collections.abc import Callable, Iterator
+
+from . import kinds, settings, suspects
+from .distance import measure
+from .exact import exact_metrics
+from .keys import ACTIVATION_ROLES, FORWARD_ROLES
+from .kinds import Judged
+from .operators import Alignment
+from .pairing import Pair, Pairing
+from .suspects import Scene, Suspect
+from .tensor import Key
+from .tolerance import Limits, Tolerance
+
+_WEIGHTS = ("parameter", "buffer")
+_OF_UPDATE = ("state", "updated")
+
+
+class ComparedStep:
+    def __init__(
+        self, number: int, pairing: Pairing, tolerance: Tolerance, floor: Callable[[Key], Limits | None]
+    ) -> None:
+        self.number, self.pairing, self._tolerance = number, pairing, tolerance
+        self.judged: list[Judged] = []
+        sides = (pairing.run, pairing.reference)
+        self.skipped_by = [side for side in sides if any(each.step.ended_by == "skip" for each in side.ranks.values())]
+        for pairs in pairing.pairs():
+            # A loss scaler skips because backward has overflowed, which is no fault.
+            if not self.skipped_by or pairs[0].key.role in (*_WEIGHTS, *FORWARD_ROLES):
+                self._judge(pairs, floor(pairs[0].key))
+        self.alignments = {
+            rank: Alignment(
+                keyed, pairing.reference.ranks[rank], (pairing.run.loss_scale, pairing.reference.loss_scale)
+            )
+            for rank, keyed in pairing.run.ranks.items()
+            if pairing.is_rank_by_rank and not self.skipped_by
+        }
+
+    def suspects(self) -> Iterator[tuple[int, Suspect]]:
+        """Each with the index of its pair. Weights, data and hyperparameters are causes of their own."""
+        changes = [] if self.skipped_by else settings.hyperparameters(self.pairing.run, self.pairing.reference)
+        set_by_them = (*_OF_UPDATE, "grad") if any(each.name == "clipping" for each in changes) else _OF_UPDATE
+        differing = [index for index, each in enumerate(self.judged) if each.differs]
+        changed_at = next(
+            (i for i, each in enumerate(self.judged) if each.pair.key.role in set_by_them), len(self.judged)
+        )
+        first = next((index for index in differing if not changes or index < changed_at), None)
+        data = next((index for index in differing if self.pairing.is_data(self.judged[index].pair)), None)
+        missing = self._missing_gradients()
+        if missing and (first is None or self.judged[first].pair.key.role not in (*_WEIGHTS, *ACTIVATION_ROLES)):
+            yield changed_at if first is None else first, missing
+        for index in dict.fromkeys(each for each in (first, data) if each is not None):
+            scene = Scene(self.pairing, self.number, self.judged, index)
+            yield index, suspects.of_tensor(scene, self._operator_behind(self.judged[index]))
+        if changes:
+            yield changed_at, suspects.of_hyperparameters(self.pairing.run, self.number, changes)
+
+    def judged_operators(self) -> Iterator[Judged]:
+        """Their outputs, for the table."""
+        for alignment in self.alignments.values():
+            for one, other in alignment.matched:
+                yield from map(self._judge_operator, alignment.pairs(one, other, "output"))
+
+    def _judge(self, pairs: list[Pair], floor: Limits | None) -> None:
+        judged = [kinds.judge(pair, self._tolerance, floor, exact_metrics(pair, self.pairing)) for pair in pairs]
+        for each in judged:
+            if each.pair.run.joined_as == "terms" and each.pair.key.role == "grad":
+                each.difference = kinds.VALUES
+            if each.distance is not None and not each.differs:
+                self._tolerance.accept(each.pair, each.distance, each.limits)
+        self.judged += judged
+
+    def _judge_operator(self, pair: Pair) -> Judged:
+        distance = measure(pair.run, pair.reference)
+        limits = self._tolerance.of_operator(pair, distance)
+        difference = kinds.MASK if kinds.is_masked(pair.reference) else kinds.kind_of(pair, distance, limits)
+        return Judged(pair, difference, distance, limits, exact_metrics(pair, self.pairing))
+
+    def _operator_behind(self, bad: Judged) -> tuple[dict[str, object], bool] | None:
+        alignment = self.alignments.get(bad.pair.run.rank)
+        if alignment is None or bad.pair.key.role not in ACTIVATION_ROLES or self.pairing.is_data(bad.pair):
+            return None
+        return alignment.origin(bad.pair.run, lambda pair: self._judge_operator(pair).differs)
+
+    def _missing_gradients(self) -> Suspect | None:
+        sides = {"run": self.pairing.run, "reference": self.pairing.reference}
+        held = [{key.name for key in side.order if key.role == "parameter"} for side in sides.values()]
+        trained = [
+            {
+                key.name: each
+                for keyed in side.ranks.values()
+                for key, each in keyed.tensors.items()
+                if key.role == "grad"
+            }
+            for side in sides.values()
+        ]
+        for lacking, own, others in zip(sides, trained, trained[::-1], strict=True):
+            names = [
+                each.name
+                for name, each in others.items()
+                if name not in own and each.size and name in held[0] & held[1]
+            ]
+            if names and own and not self.skipped_by:
+                return suspects.of_missing_gradients(self.pairing.run, self.number, names, lacking)
+        return None
