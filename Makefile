@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test test-clusters lint wheel-check bench bench-gpu bench-scale soak accuracy install FORCE
+.PHONY: demo test test-clusters lint wheel-check bench bench-gpu bench-scale soak accuracy detection install FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
@@ -32,6 +32,10 @@ bench: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/overhead.py --peer-python $(PEER_VENV)/bin/python $(BENCH_OPTIONS)
 	$(BIN)/python benchmarks/launching.py
+
+detection: install $(PEER_VENV)/installed
+	$(BIN)/python benchmarks/detection.py
+	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe --models small distilgpt2
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

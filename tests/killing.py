@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -53,7 +52,7 @@ def finished_steps(folder):
 def wait_for_steps(folder, count):
     deadline = time.monotonic() + 120
     while min(finished_steps(folder)) < count:
-        assert time.monotonic() < deadline, "the training does not go on"
+        assert time.monotonic() < deadline, ["no progress", *map(Path.read_text, Path(folder).glob("driver.log"))]
         time.sleep(0.01)
 
 
@@ -92,9 +91,8 @@ def kill_in_launch(folder, victim, delay_s):
     """Of a launch with a Ray of its own. `victim` is "driver", "coordinator" or a rank. No process may be left."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["PYTHONPATH"] = str(Path(__file__).parent)
-    driver = psutil.Popen(
-        [sys.executable, "-c", DRIVER, folder], env=environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-    )
+    with Path(folder, "driver.log").open("wb") as log:
+        driver = psutil.Popen([sys.executable, "-c", DRIVER, folder], env=environment, stderr=log, stdout=log)
     try:
         wait_for_steps(folder, 1)
         time.sleep(delay_s)

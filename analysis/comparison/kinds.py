@@ -13,7 +13,6 @@ from .tolerance import RESOLUTION, UNLIMITED, Limits, Tolerance
 IDENTICAL, ROUNDING, DTYPE, MASK, INHERITED = "identical", "rounding", "dtype", "mask", "inherited"
 FACTOR, ORDER, VALUES, SHAPE, NON_FINITE = "factor", "order", "values", "shape", "non-finite"
 HARMLESS = (IDENTICAL, ROUNDING, DTYPE, MASK, INHERITED)
-# Rounding may send a few tokens to another expert.
 MAX_CHANGE_OF_LENGTH = 0.25
 
 
@@ -33,6 +32,7 @@ class Judged:
 def judge(pair: Pair, tolerance: Tolerance, floor: Limits | None, exact: Exact | None) -> Judged:
     run, reference = pair.run, pair.reference
     if not is_identical(run, reference) and (difference := _without_distance(pair, tolerance)):
+        tolerance.has_rerouted |= difference == INHERITED
         return Judged(pair, difference)
     distance = measure(run, reference)
     if exact is not None and distance.size and not distance.is_identical:
@@ -52,7 +52,9 @@ def kind_of(pair: Pair, distance: Distance, limits: Limits) -> str:
     if limits.excess(distance) <= 1:
         return ROUNDING if pair.run.dtype == pair.reference.dtype else DTYPE
     noise = max(limits.inherited, RESOLUTION)
-    if distance.factor is not None and distance.factor != 1:
+    if distance.factor is not None and (
+        distance.factor < 0 or distance.scale > limits.scale or distance.scale > distance.apart / 2
+    ):
         if distance.residual is not None and distance.residual <= max(distance.apart / 10, 4 * noise):
             return FACTOR
         if distance.residual is None and _ends_agree(pair, abs(distance.factor), distance.scale / 4):
@@ -70,16 +72,17 @@ def _without_distance(pair: Pair, tolerance: Tolerance) -> str | None:
         is_comparable = all(masks) and run.shape == reference.shape and not run.max and not reference.max
         return VALUES if is_comparable and run.num_zero != reference.num_zero else MASK
     if run.numel != reference.numel:
-        change = abs(run.numel - reference.numel) / max(run.numel, reference.numel)
-        may_vary = is_activation and tolerance.forward and run.shape[1:] == reference.shape[1:] and len(run.shape) < 3
-        return (
-            ROUNDING
-            if may_vary and (change <= MAX_CHANGE_OF_LENGTH or abs(run.shape[0] - reference.shape[0]) < 3)
-            else SHAPE
-        )
+        return INHERITED if is_activation and tolerance.forward and _is_rerouted(run.shape, reference.shape) else SHAPE
     if (run.num_nan > 0, run.num_inf > 0) != (reference.num_nan > 0, reference.num_inf > 0):
         return NON_FINITE
     return None
+
+
+def _is_rerouted(own: list[int], other: list[int]) -> bool:
+    """Whether two lists of tokens differ in length by no more than rounding may send to another expert."""
+    if not (0 < len(own) < 3 and own[1:] == other[1:] and other):
+        return False
+    return abs(own[0] - other[0]) <= max(2, MAX_CHANGE_OF_LENGTH * max(own[0], other[0]))
 
 
 def _ends_agree(pair: Pair, factor: float, limit: float) -> bool:

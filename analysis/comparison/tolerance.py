@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .distance import Distance
-from .keys import BACKWARD_ROLES, FORWARD_ROLES
+from .keys import ACTIVATION_ROLES, BACKWARD_ROLES, FORWARD_ROLES
 from .pairing import Pair, Pairing
 from .side import Side
 from .tensor import ROUNDING, Tensor
@@ -28,6 +28,10 @@ FORWARD_ROOTS, BACKWARD_ROOTS, UPDATE_ROOTS = 1.5, 2.0, 10.0
 SCALE_GAIN = 2.0
 # Independent errors of relative size e move a norm by about e times its concentration.
 SCALE_SPREAD = 2.0
+# Two updates in opposite directions are two moves apart, and sketches may make more of it.
+MAX_MOVES = 4.0
+# What a token that has gone to another expert may do to the layers after it.
+REROUTED = 0.1
 # From here on, unrelated values would pass.
 TOO_FAR = 0.3
 
@@ -72,6 +76,8 @@ class Tolerance:
         self._sizes: dict[tuple[str | None, bool], list[float]] = defaultdict(list)
         self._weights: dict[tuple[str, int], tuple[Pair, Distance]] = {}
         self._accepted: dict[tuple[int | None, int | None], Limits] = {}
+        # Rounding has changed a choice, such as a token's expert. Lists of tokens no longer line up then.
+        self.has_rerouted = False
         self._last_size, self._loss, self._has_begun_backward = 1.0, 1.0, False
 
     def limits(self, pair: Pair, distance: Distance) -> Limits:
@@ -80,6 +86,8 @@ class Tolerance:
             return self._of_weight(pair)
         if known := self._accepted.get((pair.run.hash, pair.reference.hash)):
             return known
+        if self._is_out_of_line(pair):
+            return UNLIMITED
         if role in FORWARD_ROLES:
             return self._of_forward(pair, distance)
         if role in BACKWARD_ROLES:
@@ -100,7 +108,9 @@ class Tolerance:
         elif role in ("grad", "local_grad"):
             apart = distance.apart if distance.residual is not None else self._level(backward=True)
             self._history.gradients[name] = max(self._history.gradients[name], apart)
-        elif role in FORWARD_ROLES or role in BACKWARD_ROLES:
+        elif role in ACTIVATION_ROLES and not tensor.is_float:
+            self.has_rerouted |= distance.apart > 0
+        elif role in ACTIVATION_ROLES and not self._is_out_of_line(pair):
             self._accept_activation(pair, distance)
 
     def of_operator(self, pair: Pair, distance: Distance) -> Limits:
@@ -113,6 +123,10 @@ class Tolerance:
     def is_rounding(self, distance: Distance) -> bool:
         """Whether it would also pass if all before it were as close as rounding leaves things."""
         return distance.apart <= _amplified(self.rounding, BACKWARD_ROOTS, MAX_GAIN)
+
+    def _is_out_of_line(self, pair: Pair) -> bool:
+        is_list = pair.key.role in ACTIVATION_ROLES and 0 < len(pair.run.records[0].shape) < 3
+        return self.has_rerouted and is_list and not self._pairing.is_data(pair)
 
     def _level(self, *, backward: bool) -> float:
         return max(self.rounding, self.forward, self._backward if backward else 0.0)
@@ -148,16 +162,20 @@ class Tolerance:
         if self._pairing.is_data(pair):
             limit = 2 * _rounding_of(pair)
             return Limits(limit, limit)
-        if not tensor.is_float:  # rounding may change which element is the largest, or which expert is chosen
-            return UNLIMITED if (self.forward and pair.key.role != "input") or (scope and self.forward) else EXACT
+        if not tensor.is_float:  # rounding may change which element is the largest
+            return UNLIMITED if self.forward else EXACT
         own_apart, own_scale = self._own[scope]
         inherited = max(self._level(backward=False), own_apart)
         amplified = inherited * self._sharpness(pair, scope)
+        if self.has_rerouted:
+            amplified = max(amplified, REROUTED)
         limit = _amplified(amplified, FORWARD_ROOTS, MAX_GAIN)
         scale = self._scales[scope] if scope else self._scale
         if tensor.numel == 1:  # a mean over values of both signs
             limit = max(limit, MIN_GAIN * inherited * self._last_size / (distance.size or 1.0))
             return Limits(limit, limit, inherited)
+        if self._is_attention(pair, scope):  # all queries may share one key, and with it one error
+            distance = distance._replace(concentration=max(distance.concentration, 0.5))
         drift = max(self._drift, own_apart) if self._drift else 0.0
         return Limits(limit, self._scale_limit(distance, amplified, scale + own_scale, drift), inherited)
 
@@ -199,7 +217,7 @@ class Tolerance:
         if None in moves:
             return UNLIMITED
         share = _amplified(max(gradient, RESOLUTION), UPDATE_ROOTS)
-        share = 2.0 if gradient and len(pair.run.shape) < 2 else min(share, 2.0)
+        share = MAX_MOVES if gradient and len(pair.run.shape) < 2 else min(share, MAX_MOVES)
         move = max(each or 0.0 for each in moves) / distance.size
         limit = inherited + share * move + 4 * _rounding_of(pair)
         return Limits(limit, math.inf, inherited)
@@ -213,10 +231,8 @@ class Tolerance:
     def _accept_activation(self, pair: Pair, distance: Distance) -> None:
         is_backward, scope, size = pair.key.role in BACKWARD_ROLES, self._scope(pair), _rms(pair)
         apart, scale = distance.apart, distance.scale
-        if distance.residual is None and not distance.is_identical and pair.run.is_float:
+        if distance.residual is None and not distance.is_identical:
             apart = max(apart, math.hypot(self._backward if is_backward else self.forward, self.rounding / 2))
-        if not pair.run.is_float:
-            scale = 0.0
         if is_backward:
             if self._is_attention(pair, scope):
                 weight = min(1.0, size / (max(self._sizes[scope, True], default=size) or 1.0))
@@ -226,13 +242,13 @@ class Tolerance:
             self._loss = distance.size if pair.key.role == "loss" else self._loss
             return
         else:
-            self.forward, self._last_size = max(self.forward, apart), size if pair.run.is_float else self._last_size
+            self.forward, self._last_size = max(self.forward, apart), size
         self._scale = max(self._scale, scale)
         # What a module gives out is seen by its caller, and what it takes in by the module itself.
         is_leaving = pair.key.role in ("output", "grad_input")
         reached = self._pairing.caller_of(pair) if is_leaving else pair.run.name
         self._scales[reached] = max(self._scales[reached], scale)
-        if pair.run.is_float and (is_backward or is_leaving):
+        if is_backward or is_leaving:
             self._sizes[reached, is_backward].append(size)
 
     def _scope(self, pair: Pair) -> str | None:

@@ -1,0 +1,141 @@
+"""The detection floor of a comparison: the smallest planted error that is placed, and the false alarms beside it.
+
+With --tool msprobe, run it in msprobe's environment. That tool is credited with a fault if any row of the faulty module
+does not pass, and charged with a false alarm if any row of a healthy pair is an error.
+"""
+
+import argparse
+import bisect
+import contextlib
+import csv
+import functools
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import contenders
+import torch
+import transformers
+import twin_jobs
+from twin_jobs import DTYPES, SHAPES, Fault
+
+SIZES = [round(digit * 10.0**power, 8) for power in range(-5, 0) for digit in (1, 2, 5)] + [1.0, 2.0]
+FAULT_SEED = 1
+
+
+class Probe:
+    def record(self, folder, job):
+        import probe
+
+        job(lambda model: probe.attach(folder))
+
+    def judge(self, folder, reference, fault):
+        """Whether it reports an error: at the fault, if there is one."""
+        import probe
+
+        comparison = probe.compare(folder, reference)
+        if fault is None and not comparison.ok:
+            print(comparison.findings[0], flush=True)
+        return not comparison.ok and (fault is None or comparison.findings[0].where.endswith(fault.module))
+
+
+class Msprobe:
+    """It leaves hooks and state behind, so each use gets a process of its own."""
+
+    def __init__(self):
+        import msprobe.msprobe
+        import msprobe.pytorch
+
+        self._main = msprobe.msprobe.main
+
+    def record(self, folder, job):
+        @contextlib.contextmanager
+        def dumping(model):
+            with contenders.with_msprobe("L0", "statistics")(model, str(folder)) as each_step, each_step():
+                yield
+
+        folder.mkdir()
+        in_child(functools.partial(job, dumping))
+
+    def judge(self, folder, reference, fault):
+        def compare():
+            own, other = (str(next(each.glob("step0/*/dump.json"))) for each in (folder, reference))
+            sys.argv = ["msprobe", "compare", "-tp", own, "-gp", other, "-o", str(folder / "result")]
+            self._main()
+
+        in_child(compare)
+        csv.field_size_limit(1 << 30)
+        with next(folder.glob("result/*.csv")).open() as file:
+            rows = list(csv.DictReader(file))
+        if fault is None:
+            return any(row["Result"] == "error" for row in rows)
+        return any(row["Result"] != "pass" and f".{fault.module}." in row["NPU Name"] for row in rows)
+
+
+def in_child(function):
+    def quietly():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        function()
+
+    process = multiprocessing.get_context("fork").Process(target=quietly)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+class Bench:
+    def __init__(self, tool, model, scratch):
+        self._tool, self._model, self._scratch = tool, model, Path(scratch)
+
+    def reports(self, seed, dtype, fault=None):
+        reference, folder = self._scratch / f"{self._model}-{seed}", self._scratch / "twin"
+        if not reference.exists():
+            self._tool.record(reference, functools.partial(twin_jobs.step, self._model, seed, None, None))
+        shutil.rmtree(folder, ignore_errors=True)
+        self._tool.record(folder, functools.partial(twin_jobs.step, self._model, seed, dtype, fault))
+        return self._tool.judge(folder, reference, fault)
+
+    def floor(self, dtype, shape, sites):
+        """The smallest of `SIZES` that is found at every site. Larger errors are taken to be found too."""
+
+        def is_found(site, size):
+            return self.reports(FAULT_SEED, dtype, Fault(site, shape, size))
+
+        index = 0
+        for site in sites[::-1]:
+            if index < len(SIZES) and not (index and is_found(site, SIZES[index])):
+                index = bisect.bisect_left(SIZES, True, index + bool(index), key=functools.partial(is_found, site))
+        return f"{100 * SIZES[index]:g}%" if index < len(SIZES) else "none"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tool", choices=["probe", "msprobe"], default="probe")
+    parser.add_argument("--models", nargs="+", default=[*twin_jobs.LLAMAS, *twin_jobs.PRETRAINED])
+    parser.add_argument("--pairs", type=int, default=17, help="healthy pairs for each model and dtype")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--shapes", nargs="*", default=SHAPES, choices=SHAPES)
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    print(f"| {options.tool} | dtype | false alarms | {' | '.join(options.shapes)} |")
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in options.models:
+            bench, sites = (
+                Bench(Probe() if options.tool == "probe" else Msprobe(), model, scratch),
+                twin_jobs.sites(model),
+            )
+            for dtype in DTYPES:
+                seeds = range(options.first_seed, options.first_seed + options.pairs)
+                num_alarms = sum(bench.reports(seed, dtype) for seed in seeds)
+                is_blind = num_alarms == options.pairs > 0  # what fails every pair finds nothing
+                floors = " | ".join("-" if is_blind else bench.floor(dtype, shape, sites) for shape in options.shapes)
+                print(f"| {model} | {dtype} | {num_alarms} of {options.pairs} | {floors} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

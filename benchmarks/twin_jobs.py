@@ -1,0 +1,83 @@
+"""The jobs of the detection benchmark. They run under probe or under msprobe, each in its own environment."""
+
+import contextlib
+import functools
+import pydoc_data.topics
+from typing import NamedTuple
+
+import torch
+import transformers
+
+LLAMAS = {"small": 2, "deep": 24}
+PRETRAINED = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+DTYPES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+SHAPES = ("scale", "noise", "offset", "one column", "scale in backward")
+BATCH, LENGTH = 2, 32
+LOSS_SCALE = 128.0
+
+
+class Fault(NamedTuple):
+    module: str
+    shape: str
+    # The norm of the error, over that of the tensor.
+    size: float
+
+
+@functools.cache
+def pretrained(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED[name], dtype=torch.float32)
+    text = pydoc_data.topics.topics["specialnames"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED[name])
+    return model.eval(), torch.tensor(tokenizer(" ".join(text.split()))["input_ids"])
+
+
+def make(name, seed):
+    """A model and a batch. The seed draws a Llama's weights and tokens, and picks a pretrained model's passage."""
+    torch.manual_seed(seed)
+    if name in PRETRAINED:
+        model, tokens = pretrained(name)
+        return model, tokens[seed * BATCH * LENGTH :][: BATCH * LENGTH].view(BATCH, LENGTH)
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "vocab_size": 512}
+    config = transformers.LlamaConfig(num_hidden_layers=LLAMAS[name], **sizes)
+    return transformers.LlamaForCausalLM(config), torch.randint(0, 512, (BATCH, LENGTH))
+
+
+def sites(name):
+    """The activation functions of the first, the middle and the last layer."""
+    found = [path for path, _ in make(name, 0)[0].named_modules() if path.endswith((".act", ".act_fn"))]
+    return list(dict.fromkeys((found[0], found[len(found) // 2], found[-1])))
+
+
+def spoil(fault, x):
+    exact, chance = x.float(), torch.Generator().manual_seed(0)
+    if fault.shape.startswith("scale"):
+        return (exact * (1 + fault.size)).to(x.dtype)
+    error = torch.ones(x.shape) if fault.shape == "offset" else torch.randn(x.shape, generator=chance)
+    if fault.shape == "one column":
+        error[..., 1:] = 0
+    return (exact + error * (fault.size * exact.detach().norm() / error.norm())).to(x.dtype)
+
+
+def plant(model, fault):
+    def before(_, args):
+        (x := args[0].clone()).register_hook(functools.partial(spoil, fault))
+        return x
+
+    module = model.get_submodule(fault.module)
+    if fault.shape.endswith("backward"):
+        return module.register_forward_pre_hook(before)
+    return module.register_forward_hook(lambda _, args, output: spoil(fault, output))
+
+
+def step(name, seed, dtype, fault, tool):
+    """`dtype` is None for the reference. The fp32 twin has eager attention, so that its rounding differs too."""
+    model, tokens = make(name, seed)
+    model.set_attn_implementation("eager" if dtype == "fp32" else "sdpa")
+    optimizer, cast = torch.optim.SGD(model.parameters(), lr=0.0), DTYPES.get(dtype)
+    scaler = torch.amp.GradScaler("cpu", init_scale=LOSS_SCALE, enabled=dtype == "fp16")
+    with plant(model, fault) if fault else contextlib.nullcontext(), tool(model):
+        with torch.autocast("cpu", cast or torch.bfloat16, enabled=cast is not None):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+    optimizer.zero_grad()
