@@ -84,7 +84,7 @@ class Rank:
         for row in rows.get("groups", ()):
             self.groups[row["group"]] = shared.group(row["group"], row["members"])
         for row in rows.get("placements", ()):
-            self.placements[row["placement"]] = shared.row(row, "mesh_shape", "mesh_ranks", "placements")
+            self.placements[row["placement"]] = shared.row(row, "mesh_shape", "mesh_axes", "mesh_ranks", "placements")
         for row in rows.get("modules", ()):
             module = shared.row(row, "name", "parent", "type", "source", "parameters")
             self.modules[module["name"]] = module

@@ -32,6 +32,16 @@ def test_check_exits_by_the_verdict(record, tmp_path):
     assert (done.returncode, done.stdout) == (2, "") and len(done.stderr.splitlines()) == 1
 
 
+def test_compare_exits_by_the_verdict(record, tmp_path):
+    reference, other = record(loop).path, record(lambda: loop(data=lambda step: batch(step + 1))).path
+    assert command("compare", reference, reference, "-o", tmp_path / "table.csv").returncode == 0
+    assert (tmp_path / "table.csv").read_text(encoding="utf-8-sig").startswith("world,step,")
+    done = command("compare", other, reference, "--json")
+    assert (done.returncode, json.loads(done.stdout)["findings"][0]["evidence"]["cause"]) == (1, "data")
+    done = command("compare", other, reference, "-o", "table.txt")
+    assert (done.returncode, done.stdout) == (2, "") and len(done.stderr.splitlines()) == 1
+
+
 def test_reading_a_run_loads_neither_ray_nor_a_framework(record):
     program = f"""
 import sys, probe

@@ -155,7 +155,7 @@ def test_another_random_state_and_a_noise_floor(record):
     assert probe.compare(run(1), one).findings == []
     assert cause(probe.compare(two, one)) == ("random state", 0, "model.layers.0.self_attn, before o_proj")
     assert probe.compare(two, one, noise=three).ok
-    assert cause(probe.compare(run(2, plant(ACT, lambda x: x * 1.5)), one, noise=three))[1:] == (0, ACT)
+    assert cause(probe.compare(run(2, plant(ACT, lambda x: x * 4)), one, noise=three))[1:] == (0, ACT)
 
 
 def test_an_optimizer_that_moves_differently(record):

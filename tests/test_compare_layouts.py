@@ -79,8 +79,8 @@ def test_two_world_sizes_and_two_layouts_with_clipping(record, record_ranks):
     assert problems(probe.compare(four, two)) == []
     assert problems(probe.compare(record(lambda: train(clip=0.1)), four)) == []
     faulty = run(fsdp, 2, plant(ACT, lambda x: x * 3, in_backward=True))
-    for other in (two, four):
-        assert cause(probe.compare(faulty, other)) == ("factor", 0, "model.layers.1.mlp.gate_proj.weight")
+    assert cause(probe.compare(faulty, four)) == ("factor", 0, "model.layers.1.mlp.gate_proj.weight")
+    assert cause(probe.compare(faulty, two)) == ("factor", 0, ACT)
 
 
 def test_one_rank_that_computes_differently_is_named(record_ranks):
@@ -166,12 +166,12 @@ def layers():
     return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)))
 
 
-def pipeline(renumbers, spoil=None):
+def pipeline(renumbers, faulty_layer=None):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     model = seeded(layers)
-    if spoil:
-        model[3][0].register_forward_hook(lambda _, args, output: spoil(output))
+    if faulty_layer:
+        model[faulty_layer][0].register_forward_hook(lambda _, args, output: output * 1.01)
     own = model[2 * rank() : 2 * rank() + 2]
     own = nn.Sequential(*own) if renumbers else own
     example = torch.zeros(3, 8, requires_grad=True)
@@ -189,7 +189,8 @@ def test_a_pipeline(record, record_ranks, renumbers):
     single, healthy = record(lambda: loop(seeded(layers))), record_ranks(lambda: pipeline(renumbers), 2)
     for comparison in (probe.compare(healthy, single), probe.compare(single, healthy)):
         assert problems(comparison) == [] and len(rows(comparison, role="grad")) == 3 * 8
-    faulty = record_ranks(lambda: pipeline(renumbers, lambda x: x * 1.01), 2)
-    for other in (single, healthy):
-        error = only_error(probe.compare(faulty, other))
-        assert (error.ranks, error.where) == ([1], "Sequential.1.0" if renumbers else "Sequential.3.0")
+    for layer in (1, 3):
+        faulty = record_ranks(functools.partial(pipeline, renumbers, layer), 2)
+        for other in (single, healthy):
+            error = only_error(probe.compare(faulty, other))
+            assert (error.ranks, error.where) == ([layer // 2], f"Sequential.{layer % 2 if renumbers else layer}.0")

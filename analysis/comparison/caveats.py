@@ -20,12 +20,7 @@ def caveats(world: ComparedWorld) -> Iterator[Finding]:
         for text in _missing(recorded):
             yield _finding("missing_records", "warning", "files", f"missing records in the {who}: {text}")
     if world.stop is not None:
-        text = (
-            f"nothing is compared after the forward pass of step {world.stop.step}"
-            if "scaler" in world.stop.reason
-            else f"nothing is compared from step {world.stop.step} on"
-        )
-        yield _finding("not_compared", "warning", "steps", f"{text}: {world.stop.reason}", world.stop.step)
+        yield _finding("not_compared", "warning", "steps", world.stop[1], world.stop[0])
     if world.too_far_from is not None and not world.suspects:
         text = f"from step {world.too_far_from} on the runs have drifted so far apart that a fault could pass for noise"
         yield _finding("not_compared", "warning", "steps", text, world.too_far_from)

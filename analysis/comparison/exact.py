@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from probe.storage.errors import DamagedFileError
 from probe.storage.saved import load_saved
 
-from .pairing import Pair, Pairing
+from .pairing import Pairing
 from .recorded import RecordedRank
-from .tensor import Tensor
+from .tensor import Pair, Tensor
 
 CHUNK_NUMEL = 1 << 20
 

@@ -12,6 +12,7 @@ from .tensor import Key, Tensor
 
 FORWARD_ROLES = ("input", "output", "value", "loss")
 BACKWARD_ROLES = ("grad_output", "grad_input", "gradient")
+WEIGHT_ROLES = ("parameter", "buffer")
 ACTIVATION_ROLES = (*FORWARD_ROLES, *BACKWARD_ROLES)
 _MASTER = ".main_param"
 

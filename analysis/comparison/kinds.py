@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from .distance import Distance, is_identical, is_masked, measure, statistics_apart
 from .exact import Exact
 from .keys import ACTIVATION_ROLES
-from .pairing import Pair
-from .tolerance import RESOLUTION, UNLIMITED, Limits, Tolerance
+from .limits import RESOLUTION, UNLIMITED, Limits
+from .tensor import Pair
+from .tolerance import Tolerance
 
 IDENTICAL, ROUNDING, DTYPE, MASK, INHERITED = "identical", "rounding", "dtype", "mask", "inherited"
 FACTOR, ORDER, VALUES, SHAPE, NON_FINITE = "factor", "order", "values", "shape", "non-finite"

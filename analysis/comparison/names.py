@@ -1,5 +1,6 @@
 """Gives the run's modules and parameters the names that they have in the reference."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -10,7 +11,10 @@ from .recorded import RankStep
 from .tensor import Tensor
 
 MAX_RULES = 10_000
+# A stage may get its input through an attribute, and not as an argument of its outermost module.
+FIRST_INPUTS = 16
 Rename = Callable[[str], str]
+Steps = dict[int, RankStep]
 
 
 class NameMap:
@@ -60,13 +64,15 @@ class Renaming:
         self._rules = rules
         self._prefixes: dict[str, str] = {}
         self._known: dict[str, str] = {}
+        self._stage = ""
 
     def __call__(self, name: str) -> str:
         if name not in self._known:
             parts = self._rules(name).split(".")
             splits = ((".".join(parts[:end]), parts[end:]) for end in range(len(parts), 0, -1))
             found = (".".join([self._prefixes[head], *rest]) for head, rest in splits if head in self._prefixes)
-            self._known[name] = next(found, ".".join(parts))
+            model, dot, inner = next(found, ".".join(parts)).partition(".")
+            self._known[name] = model + self._stage + dot + inner
         return self._known[name]
 
     def learn(self, own: list[Tensor], others: dict[str, Tensor], *, is_stage: bool) -> None:
@@ -88,6 +94,11 @@ class Renaming:
         self._prefixes |= {old: next(iter(found)) for old, found in votes.items() if len(found) == 1}
         self._known.clear()
 
+    def set_apart(self, stage: int) -> None:
+        """From an earlier stage that has the same names."""
+        self._stage = f"@{stage}"
+        self._known.clear()
+
     def _pair_models(self, own: list[str], others: list[str]) -> None:
         """Models whose classes have other names are paired by the parameters that they have in common."""
         mine, theirs = _by_model(own), _by_model(others)
@@ -99,9 +110,61 @@ class Renaming:
         self._known.clear()
 
 
-def parameters_of(step: RankStep) -> list[Tensor]:
+class Namer:
+    """The renamings of both runs' ranks. Names are the reference's, except that its own stages take the run's."""
+
+    def __init__(self, rules: NameMap) -> None:
+        self._rules = rules
+        self._run: dict[int, Renaming] = {}
+        self._reference: dict[int, Renaming] = {}
+
+    def renamings(self, run: Steps, reference: Steps) -> tuple[dict[int, Renaming], dict[int, Renaming]]:
+        if run.keys() - self._run.keys() or reference.keys() - self._reference.keys():
+            own, others = ({rank: _parameters(step) for rank, step in steps.items()} for steps in (run, reference))
+            self._run = {rank: Renaming(self._rules) for rank in run}
+            self._reference = {rank: Renaming(str) for rank in reference}
+            _learn(self._reference, others, _named(self._run, own), only_stages=True)
+            _learn(self._run, own, _named(self._reference, others), only_stages=False)
+            _set_stages_apart(self._run, own, run)
+            _set_stages_apart(self._reference, others, reference)
+        return self._run, self._reference
+
+
+def _parameters(step: RankStep) -> list[Tensor]:
     found = {each.name: each for each in reversed(step.tensors) if each.role in ("initial", "parameter")}
     return list(found.values())[::-1]
+
+
+def _named(renamings: dict[int, Renaming], parameters: dict[int, list[Tensor]]) -> list[dict[str, Tensor]]:
+    return [{renamings[rank](each.name): each for each in own} for rank, own in parameters.items()]
+
+
+def _learn(
+    renamings: dict[int, Renaming], own: dict[int, list[Tensor]], others: list[dict[str, Tensor]], *, only_stages: bool
+) -> None:
+    theirs = {name: each for of_rank in others for name, each in of_rank.items()}
+    for rank, parameters in own.items():
+        is_stage = len(own) > 1 and len(parameters) < min(map(len, others))
+        if is_stage or not only_stages:
+            renamings[rank].learn(parameters, theirs, is_stage=is_stage)
+
+
+def _set_stages_apart(renamings: dict[int, Renaming], parameters: dict[int, list[Tensor]], steps: Steps) -> None:
+    """A rank whose first module takes what another rank has sent is the stage after that one."""
+    sent: dict[int | None, int] = {}
+    taken: dict[int, set[int | None]] = {}
+    for rank, step in steps.items():
+        sent |= {each.hash: rank for each in step.tensors if each.name == "send" and each.kind == "collective"}
+        inputs = (each for each in step.tensors if each.kind == "module" and each.role == "input")
+        taken[rank] = {each.hash for each in itertools.islice(inputs, FIRST_INPUTS) if each.min != each.max}
+    before = {rank: sent[each] for rank, hashes in taken.items() for each in hashes if sent.get(each, rank) != rank}
+    names = {rank: {renamings[rank](each.name) for each in own} for rank, own in parameters.items()}
+    for rank in before:
+        earlier = [before[rank]]
+        while earlier[-1] in before and len(earlier) <= len(steps):
+            earlier.append(before[earlier[-1]])
+        if any(2 * len(names[rank] & names[other]) > len(names[rank]) for other in earlier):
+            renamings[rank].set_apart(len(earlier))
 
 
 def _by_model(names: list[str]) -> dict[str, set[str]]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..parcels import Row
 from .keys import Keyed
-from .pairing import ONLY_IN_REFERENCE, ONLY_IN_RUN, Pair, Unmatched
-from .tensor import Key, Tensor
+from .pairing import ONLY_IN_REFERENCE, ONLY_IN_RUN, Unmatched
+from .tensor import Key, Pair, Tensor
 
 # Lining up takes time in the square of this. Longer runs of operators are matched only as far as they are the same.
 MAX_OPERATORS_IN_CALL = 2000
@@ -71,19 +71,13 @@ class Alignment:
         return found
 
     def _producer(self, tensor: Tensor) -> Operator | None:
-        """The first operator to give out these bits since they were last seen to be new, so that views don't count."""
-        found = None
+        """The last operator before a record that gave out its bits without having been given them, as a view is."""
         for operator in reversed(self._own):
-            hashes = {
-                role: [each.hash for (own, _), each in operator.tensors.items() if own == role] for role in _ROLES
-            }
-            if operator.call["seq"] < tensor.call or operator.call["seq"] < tensor.seq:
-                is_before = operator.call["seq"] != tensor.call
-                if is_before and tensor.hash in hashes["output"]:
-                    found = operator
-                    if tensor.hash not in hashes["input"]:
-                        break
-        return found
+            if operator.call["seq"] < tensor.seq and operator.call["seq"] != tensor.call:
+                roles = {role for (role, _), each in operator.tensors.items() if each.hash == tensor.hash}
+                if "output" in roles and "input" not in roles:
+                    return operator
+        return None
 
     def _line_up(self, own: list[Operator], others: list[Operator]) -> None:
         self._own += own
@@ -99,9 +93,6 @@ class Alignment:
             taken = {both[side] for both in indices}
             left = (each.call for index, each in enumerate(operators) if index not in taken)
             self.unmatched += [Unmatched(f"{call['name']} ({call['module']})", "output", "", reason) for call in left]
-
-
-_ROLES = ("input", "output")
 
 
 def _by_place(keyed: Keyed) -> dict[Hashable, list[Operator]]:

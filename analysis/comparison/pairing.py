@@ -4,27 +4,18 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from . import wholes
+from . import pieces, wholes
 from .keys import ACTIVATION_ROLES, BACKWARD_ROLES, Position
 from .side import Side
-from .tensor import Key, Tensor
+from .tensor import Key, Pair, Tensor
 
 # What differs by design when the ranks or the microbatches share out the batch differently.
 _OF_ONE_BATCH_PIECE = (*BACKWARD_ROLES, "loss", "updated buffer")
 # The same tensor, as one run has it: the keys that it goes by in each turn.
 Turns = list[Key]
-
-
-@dataclass(slots=True, eq=False)
-class Pair:
-    key: Key
-    run: Tensor
-    reference: Tensor
-    # Its ranks in the run, where each is compared by itself.
-    ranks: list[int]
 
 
 class Unmatched(NamedTuple):
@@ -41,25 +32,23 @@ _SPLIT_UNKNOWN = "the pieces don't add up to one size"
 class Pairing:
     def __init__(self, run: Side, reference: Side) -> None:
         self.run, self.reference = run, reference
-        self.is_rank_by_rank = run.layout == reference.layout and _shapes_agree(run, reference)
+        self._shards_alike = run.sharding == reference.sharding and _cuts_alike(run, reference)
+        only_splits_batch = all(side.num_batch_pieces == len(side.ranks) for side in (run, reference))
+        # Each rank computes what the same rank of the other run does.
+        self.is_rank_by_rank = run.layout == reference.layout and (self._shards_alike or only_splits_batch)
+        self.is_rank_by_rank &= run.num_batch_pieces == reference.num_batch_pieces or run.shapes == reference.shapes
         is_alike = len(run.trained_turns) == len(reference.trained_turns)
         is_whole = run.num_batch_pieces == reference.num_batch_pieces == 1
         self.splits_batch = not self.is_rank_by_rank and not (is_alike and is_whole)
-        self.unclips = run.clipping is not None and reference.clipping is not None
         self.unmatched: list[Unmatched] = []
-        # Of the keys that could have a partner: how many each run has, and how many have found one.
-        self.num_keys = [0, 0]
-        self.num_matched = 0
-        self._unscaled = {id(side): _unscales_gradients(side, other) for side, other in self._both_ways}
-
-    @property
-    def _both_ways(self) -> tuple[tuple[Side, Side], ...]:
-        return (self.run, self.reference), (self.reference, self.run)
+        # Of the keys that could have a partner: how many the run with fewer has, and how many have found one.
+        self.num_matchable = self.num_matched = 0
+        self._gradient_scales = {run: _gradient_scale(run, reference), reference: _gradient_scale(reference, run)}
 
     def pairs(self) -> Iterator[list[Pair]]:
         """Those of one key at a time, causes before their effects."""
         own, others = self._keys(self.run), self._keys(self.reference)
-        self.num_keys = [len(own), len(others)]
+        self.num_matchable = min(len(own), len(others))
         partners = self._partners(own, others)
         follows_run = self.run.num_stages == 1 and (self.reference.num_stages > 1 or self.is_rank_by_rank)
 
@@ -67,7 +56,7 @@ class Pairing:
             return self.run.order[own[key][0]] if follows_run else self.reference.order[others[partners[key]][0]]
 
         for key in sorted(partners, key=position):
-            found = list(self._pair(key, own[key], others[partners[key]]))
+            found = list(map(_without_layout, self._pair(key, own[key], others[partners[key]])))
             self.num_matched += 1
             if found:
                 yield found
@@ -98,8 +87,8 @@ class Pairing:
         numbers = {turn: 0 if self.splits_batch else index for index, turn in enumerate(side.trained_turns)}
         found: dict[Key, Turns] = defaultdict(list)
         for key in side.order:
-            is_left_out = key.role == "local_grad" or (self.splits_batch and key.role in _OF_ONE_BATCH_PIECE)
-            if (is_left_out and not self.is_rank_by_rank) or not side.holders(key):
+            is_left_out = key.role == "local_grad" and not (self.is_rank_by_rank and self._shards_alike)
+            if is_left_out or (self.splits_batch and key.role in _OF_ONE_BATCH_PIECE) or not side.holders(key):
                 continue
             if is_same or key.role not in ACTIVATION_ROLES or key.role == "loss":
                 found[key].append(key)
@@ -132,9 +121,9 @@ class Pairing:
             and (one.shape[first:] == other.shape[first:])
         )
 
-    def _pair(self, key: Key, own: Turns, others: Turns) -> Iterator[Pair]:
+    def _pair(self, key: Key, own: Turns, others: Turns) -> list[Pair]:
         mine, theirs = self._records(self.run, own), self._records(self.reference, others)
-        if self.is_rank_by_rank:
+        if self.is_rank_by_rank and (self._shards_alike or key.role in (*ACTIVATION_ROLES, "updated buffer", "buffer")):
             by_rank = {record.rank: record for record, _ in theirs}
             alike: dict[object, Pair] = {}
             for record in (record for record, _ in mine if record.rank in by_rank):
@@ -142,30 +131,12 @@ class Pairing:
                 value = (record.hash, other.hash, record.norm, other.norm)
                 alike.setdefault(value, Pair(key, record, other, [])).ranks.append(record.rank)
             if all(pair.run.global_positions == pair.reference.global_positions for pair in alike.values()):
-                yield from map(_without_layout, alike.values())
-                return
-        ones, twos = (
-            wholes.assemble([record for record, _ in found], side.recorded, [turn for _, turn in found])
-            for side, found in ((self.run, mine), (self.reference, theirs))
-        )
-        if ones and twos:
-            yield from map(_without_layout, self._across_layouts(key, ones, twos))
-
-    def _across_layouts(self, key: Key, ones: list[Tensor], twos: list[Tensor]) -> Iterator[Pair]:
-        mine, theirs = wholes.distinct(ones), wholes.distinct(twos)
-        everyone = sorted({rank for each in ones for rank in each.ranks})
-        is_activation = key.role in ACTIVATION_ROLES
-        if len(ones) == len(twos) == 1 or (len(mine) == len(theirs) == 1 and mine[0].numel == theirs[0].numel):
-            yield Pair(key, mine[0], theirs[0], everyone)
-        elif len({each.numel for each in mine + theirs}) == 1 and not (self.splits_batch and is_activation):
-            yield from _copies_or_terms(key, ones, twos)
-        elif found := _equally_large(ones, twos):
-            yield Pair(key, wholes.pooled(found[0]), wholes.pooled(found[1]), everyone)
-        elif not is_activation or (key.role == "input" and self._is_batch(ones[0])):
-            yield Pair(key, _as_one(mine), _as_one(theirs), everyone)
-
-    def _is_batch(self, tensor: Tensor) -> bool:
-        return any(tensor.records[0] is first for turns in self.run.batches.values() for _, first in turns)
+                return list(alike.values())
+        ones, twos = wholes.assemble(mine, self.run.recorded), wholes.assemble(theirs, self.reference.recorded)
+        if not ones or not twos:
+            return []
+        is_batch = any(mine[0][0] is first for turns in self.run.batches.values() for _, first in turns)
+        return pieces.pairs_of(key, ones, twos, splits_batch=self.splits_batch, is_batch=is_batch)
 
     def _records(self, side: Side, turns: Turns) -> list[tuple[Tensor, int]]:
         return [
@@ -177,8 +148,8 @@ class Pairing:
     def factor(self, side: Side, key: Key, rank: int) -> float:
         """Undoes the loss scale, and the clipping that would spread one gradient's fault to all."""
         if key.role == "grad":
-            clipped_by = side.clipping[rank] if self.unclips and side.clipping else 1.0
-            return 1 / clipped_by / (1.0 if self._unscaled[id(side)] else side.loss_scale)
+            clipping = side.clipping if self.run.clipping and self.reference.clipping else None
+            return 1 / (clipping[rank] if clipping else 1.0) / self._gradient_scales[side]
         return 1 / side.loss_scale if key.role in (*BACKWARD_ROLES, "loss", "local_grad") else 1.0
 
     def _leave(self, side: Side, key: Key, reason: str) -> None:
@@ -197,76 +168,20 @@ def _without_layout(pair: Pair) -> Pair:
     return pair
 
 
-def _shapes_agree(run: Side, reference: Side) -> bool:
-    """With equally many ranks, one run may still cut its weights by hand, and the other its batch."""
-    if len(run.ranks) == 1:
-        return True
+def _cuts_alike(run: Side, reference: Side) -> bool:
+    """With equally many ranks, one run may still cut its weights by hand. One other shape is a changed model."""
     own, others = run.first.tensors, reference.first.tensors
     both = [key for key in own if key.role == "parameter" and key in others]
-    is_cut_alike = sum(own[key].shape != others[key].shape for key in both) <= 1
-    return is_cut_alike and (run.num_batch_pieces == reference.num_batch_pieces or _same_batch_shape(run, reference))
+    return len(run.ranks) == 1 or sum(own[key].shape != others[key].shape for key in both) <= 1
 
 
-def _same_batch_shape(run: Side, reference: Side) -> bool:
-    shapes = [[turns[0][1].shape for turns in side.batches.values()] for side in (run, reference)]
-    return shapes[0] == shapes[1]
-
-
-def _unscales_gradients(side: Side, other: Side) -> bool:
-    """A fused optimizer is handed gradients that are still scaled."""
-    if side.loss_scale == 1 or side.first.having("total_norm"):
-        return True
-    losses = [each.size / side.loss_scale for each in side.first.having("loss")]
-    steps = [(each.size, each.numel) for each in side.first.having("grad") if each.size]
-    theirs = [each.size / math.sqrt(each.numel) for each in other.first.having("grad") if each.size]
-    if not (losses and steps and theirs):
-        return True
-    ratio = statistics.median(size / math.sqrt(numel) for size, numel in steps) / statistics.median(theirs)
-    return ratio < math.sqrt(side.loss_scale) if side.loss_scale > 1 else ratio > math.sqrt(side.loss_scale)
-
-
-def _copies_or_terms(key: Key, ones: list[Tensor], twos: list[Tensor]) -> Iterator[Pair]:
-    """Tensors of the full size that differ between ranks are partial sums, or else copies of which some are wrong."""
-    mine, theirs = wholes.distinct(ones), wholes.distinct(twos)
-    if key.role in (*ACTIVATION_ROLES, "grad"):
-        options = [(a, b) for a in _readings(mine) for b in _readings(theirs)]
-        one, other = min(
-            options,
-            key=lambda option: (
-                math.dist(option[0].sketch or (0,), option[1].sketch or (0,))
-                if option[0].sketch and option[1].sketch
-                else math.inf
-            ),
-        )
-        if one.joined_as == "sum" and one not in mine:
-            yield Pair(key, replace(one, joined_as="terms"), other, one.ranks)
-            return
-        theirs = [other]
-    for one in mine:
-        ranks = {rank for each in ones if (each.hash, each.size) == (one.hash, one.size) for rank in each.ranks}
-        yield Pair(key, one, theirs[0], sorted(ranks))
-
-
-def _readings(versions: list[Tensor]) -> list[Tensor]:
-    total = wholes.summed(versions) if len(versions) > 1 else None
-    return [*versions[:16], total] if total else versions[:16]
-
-
-def _equally_large(ones: list[Tensor], twos: list[Tensor]) -> tuple[list[Tensor], list[Tensor]] | None:
-    """Equal pieces are copies, unless they are needed to make up the size, as the halves of a tensor of ones are."""
-    mine, theirs = wholes.distinct(ones), wholes.distinct(twos)
-    sizes = [sum(each.numel for each in pieces) for pieces in (mine, theirs)]
-    if sizes[0] == sizes[1]:
-        return mine, theirs
-    is_mine = sizes[0] < sizes[1]
-    (few, everything), many = (mine, ones) if is_mine else (theirs, twos), theirs if is_mine else mine
-    times, rest = divmod(max(sizes), min(sizes))
-    if rest or times * len(few) > len(everything) or few[0].numel >= max(sizes) // len(many) * len(many):
-        return None
-    if few[0].numel >= many[0].numel:
-        return None
-    return (few * times, many) if is_mine else (many, few * times)
-
-
-def _as_one(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else wholes.pooled(pieces)
+def _gradient_scale(side: Side, other: Side) -> float:
+    """A fused optimizer is handed gradients that are still scaled. Their size beside the other run's tells."""
+    if side.loss_scale == 1:
+        return 1.0
+    own, others = ([tensor.rms for tensor in each.first.having("grad") if tensor.size] for each in (side, other))
+    if not own or not others:
+        return 1.0
+    ratio = math.log(statistics.median(own) / statistics.median(others))
+    options = ((mine, theirs) for mine in (1.0, side.loss_scale) for theirs in (1.0, other.loss_scale))
+    return min(options, key=lambda both: abs(ratio - math.log(both[0] / both[1])))[0]

@@ -8,7 +8,7 @@ from functools import cached_property
 from . import wholes
 from .keys import BACKWARD_ROLES, FORWARD_ROLES, Keyed, Position
 from .recorded import RecordedRank
-from .tensor import Key, Tensor
+from .tensor import ROUNDING, Key, Tensor
 
 # torch adds this to the norm that it clips by.
 _CLIP_EPSILON = 1e-6
@@ -48,13 +48,36 @@ class Side:
                     found[number].append((key.turn, tensor))
         return found
 
+    @property
+    def one_of_each_stage(self) -> list[Keyed]:
+        return [self.ranks[number] for number in {stage: number for number, stage in self.stages.items()}.values()]
+
+    @property
+    def layout(self) -> list[tuple[int, int, int]]:
+        return [(number, self.stages[number], len(self.batches.get(number, ()))) for number in self.ranks]
+
+    @property
+    def shapes(self) -> list[list[int]]:
+        """Of the ranks' batches."""
+        return [turns[0][1].shape for turns in self.batches.values()]
+
+    @property
+    def sharding(self) -> set[Hashable]:
+        """The layouts of the parameters."""
+        parameters = (each for key, each in self.first.tensors.items() if key.role == "parameter")
+        rows = (self.first.step.rank.placements.get(each.placement or 0) for each in parameters)
+        return {(tuple(row["mesh_ranks"]), tuple(row["placements"])) for row in rows if row}
+
     @cached_property
-    def layout(self) -> Hashable:
-        """Two runs with one layout can be compared rank by rank."""
-        return [  # type: ignore[return-value]
-            (number, self.stages[number], len(self.batches.get(number, ())), self._sharding(keyed))
-            for number, keyed in self.ranks.items()
-        ]
+    def rounding(self) -> float:
+        """That of the coarsest type that the step has computed in."""
+        types: set[str | None] = set()
+        for step in (keyed.step for keyed in self.one_of_each_stage):
+            types |= {tensor.dtype for tensor in step.tensors if tensor.role not in ("state", "buffer")}
+            convolves = any("Conv" in row["type"].rpartition(".")[2] for row in step.rank.modules.values())
+            names = ["autocast", "float32 matmul", *["float32 convolution"] * convolves]
+            types |= {settings.get(name) for settings in step.rank.settings for name in names}
+        return max((ROUNDING.get(each or "", 0.0) for each in types), default=0.0)
 
     @cached_property
     def num_turns(self) -> int:
@@ -67,8 +90,8 @@ class Side:
     @cached_property
     def num_batch_pieces(self) -> int:
         """Among the ranks, in one turn."""
-        firsts = [turns[0][1] for turns in self.batches.values()]
-        return len(wholes.distinct(wholes.assemble(firsts, self.recorded, [0] * len(firsts)))) or 1
+        firsts = [(turns[0][1], 0) for turns in self.batches.values()]
+        return len(wholes.distinct(wholes.assemble(firsts, self.recorded))) or 1
 
     @cached_property
     def loss_scale(self) -> float:
@@ -85,7 +108,7 @@ class Side:
                 return None
             limits[number] = calls[0].get("kwargs", {}).get("max_norm", [*calls[0]["args"], None][1])
             norms += own
-        joined = wholes.assemble(norms, self.recorded, [0] * len(norms))
+        joined = wholes.assemble(((each, 0) for each in norms), self.recorded)
         totals = {rank: whole.size for whole in joined for rank in whole.ranks}
         if totals.keys() != limits.keys() or not all(isinstance(each, int | float) for each in limits.values()):
             return None
@@ -116,16 +139,11 @@ class Side:
     def spanning(self) -> dict[str, tuple[int, int]]:
         """The modules that hold parameters on several stages, with the first and the last of these."""
         found: dict[str, set[int]] = defaultdict(set)
-        for stage, number in {stage: number for number, stage in self.stages.items()}.items():
-            for name in self.ranks[number].parameter_names:
+        for stage, keyed in enumerate(self.one_of_each_stage):
+            for name in keyed.parameter_names:
                 while name := name.rpartition(".")[0]:
                     found[name].add(stage)
         return {name: (min(stages), max(stages)) for name, stages in found.items() if len(stages) > 1}
-
-    def _sharding(self, keyed: Keyed) -> Hashable:
-        placements = keyed.step.rank.placements
-        rows = (placements.get(each.placement or 0) for key, each in keyed.tensors.items() if key.role == "parameter")
-        return frozenset((tuple(row["mesh_ranks"]), tuple(row["placements"])) for row in rows if row)
 
 
 def _across_stages(key: Key, position: Position, stage: int) -> Position:

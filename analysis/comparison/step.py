@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from . import kinds, settings, suspects
 from .distance import measure
 from .exact import exact_metrics
-from .keys import ACTIVATION_ROLES, FORWARD_ROLES
+from .keys import ACTIVATION_ROLES, FORWARD_ROLES, WEIGHT_ROLES
 from .kinds import Judged
+from .limits import Limits
 from .operators import Alignment
-from .pairing import Pair, Pairing
+from .pairing import Pairing
 from .suspects import Scene, Suspect
-from .tensor import Key
-from .tolerance import Limits, Tolerance
+from .tensor import Key, Pair
+from .tolerance import Tolerance
 
-_WEIGHTS = ("parameter", "buffer")
 _OF_UPDATE = ("state", "updated")
 
 
@@ -27,7 +27,7 @@ class ComparedStep:
         self.skipped_by = [side for side in sides if any(each.step.ended_by == "skip" for each in side.ranks.values())]
         for pairs in pairing.pairs():
             # A loss scaler skips because backward has overflowed, which is no fault.
-            if not self.skipped_by or pairs[0].key.role in (*_WEIGHTS, *FORWARD_ROLES):
+            if not self.skipped_by or pairs[0].key.role in (*WEIGHT_ROLES, *FORWARD_ROLES):
                 self._judge(pairs, floor(pairs[0].key))
         self.alignments = {
             rank: Alignment(
@@ -48,7 +48,7 @@ class ComparedStep:
         first = next((index for index in differing if not changes or index < changed_at), None)
         data = next((index for index in differing if self.pairing.is_data(self.judged[index].pair)), None)
         missing = self._missing_gradients()
-        if missing and (first is None or self.judged[first].pair.key.role not in (*_WEIGHTS, *ACTIVATION_ROLES)):
+        if missing and (first is None or self.judged[first].pair.key.role not in (*WEIGHT_ROLES, *ACTIVATION_ROLES)):
             yield changed_at if first is None else first, missing
         for index in dict.fromkeys(each for each in (first, data) if each is not None):
             scene = Scene(self.pairing, self.number, self.judged, index)
@@ -71,9 +71,9 @@ class ComparedStep:
                 self._tolerance.accept(each.pair, each.distance, each.limits)
         self.judged += judged
 
-    def _judge_operator(self, pair: Pair) -> Judged:
+    def _judge_operator(self, pair: Pair, inherited: float | None = None) -> Judged:
         distance = measure(pair.run, pair.reference)
-        limits = self._tolerance.of_operator(pair, distance)
+        limits = self._tolerance.of_operator(pair, distance, inherited)
         difference = kinds.MASK if kinds.is_masked(pair.reference) else kinds.kind_of(pair, distance, limits)
         return Judged(pair, difference, distance, limits, exact_metrics(pair, self.pairing))
 
@@ -81,7 +81,7 @@ class ComparedStep:
         alignment = self.alignments.get(bad.pair.run.rank)
         if alignment is None or bad.pair.key.role not in ACTIVATION_ROLES or self.pairing.is_data(bad.pair):
             return None
-        return alignment.origin(bad.pair.run, lambda pair: self._judge_operator(pair).differs)
+        return alignment.origin(bad.pair.run, lambda pair: self._judge_operator(pair, bad.limits.inherited).differs)
 
     def _missing_gradients(self) -> Suspect | None:
         sides = {"run": self.pairing.run, "reference": self.pairing.reference}

@@ -9,11 +9,12 @@ from .. import words
 from ..finding import Finding
 from ..parcels import Row
 from . import kinds
-from .keys import BACKWARD_ROLES, FORWARD_ROLES
+from .keys import FORWARD_ROLES, WEIGHT_ROLES
 from .kinds import Judged
-from .pairing import Pair, Pairing
+from .pairing import Pairing
 from .settings import Changed
 from .side import Side
+from .tensor import Pair
 
 _ROLE_WORDS = {
     "input": "its input",
@@ -103,7 +104,7 @@ def of_tensor(scene: Scene, operator: tuple[Row, bool] | None) -> Suspect:
     if role in ("input", "grad_output") and where != pair.run.name:
         subject = f"{subject.replace('its ', 'the ')} of {pair.run.name}"
     subject += f" {pair.run.slot!r}" if pair.run.slot.isidentifier() else ""
-    if role in ("parameter", "buffer"):
+    if role in WEIGHT_ROLES:
         cause, notes = "weights", _about_weights(scene)
     elif pairing.is_data(pair):
         cause, notes = "data", ["the two runs were given different data"]
@@ -213,20 +214,15 @@ def _known_factors(pairing: Pairing) -> list[tuple[float, str]]:
 
 
 def _unreduced(scene: Scene) -> Pair | None:
-    """The first of the partial sums that no collective has added up since."""
+    """The first of the partial sums before the difference that no collective has added up since."""
     bad = scene.judged[scene.first].pair
-    is_backward = bad.key.role not in FORWARD_ROLES
     for each in scene.judged[: scene.first + 1]:
         tensor = each.pair.run
-        if tensor.joined_as == "terms" and (each.pair.key.role in BACKWARD_ROLES or each.pair is bad) >= is_backward:
+        adds_up = tensor.joined_as == "terms" and each.distance and each.limits.excess(each.distance) <= 1
+        if adds_up and (each.pair.key.role in FORWARD_ROLES) == (bad.key.role in FORWARD_ROLES):
             until = next((record.seq for record in bad.run.records if record.rank == tensor.rank), bad.run.seq)
-            reductions = scene.pairing.run.ranks[tensor.rank].step.reductions
-            if not any(tensor.seq < seq < until for seq in reductions) and (each.pair is bad or not each.differs):
-                return (
-                    each.pair
-                    if each.pair is not bad or (each.distance and each.limits.excess(each.distance) <= 1)
-                    else None
-                )
+            if not any(tensor.seq < seq < until for seq in scene.pairing.run.ranks[tensor.rank].step.reductions):
+                return each.pair
     return None
 
 
@@ -244,7 +240,7 @@ def _of_partial_sum(scene: Scene, pair: Pair) -> Suspect:
 
 
 def _about_weights(scene: Scene) -> list[str]:
-    weights = [each for each in scene.judged if each.pair.key.role in ("parameter", "buffer")]
+    weights = [each for each in scene.judged if each.pair.key.role in WEIGHT_ROLES]
     differing = {each.pair.key for each in weights if each.differs}
     notes = [f"{len(differing):,} of {len({each.pair.key for each in weights}):,} weights differ as the step begins"]
     parts = scene.judged[scene.first].pair.run.parts

@@ -100,3 +100,16 @@ class Tensor:
         low, high, mean, norm = (None if x is None else x * factor for x in (self.min, self.max, self.mean, self.norm))
         sketch = self.sketch and [value * factor for value in self.sketch]
         return replace(self, min=low, max=high, mean=mean, norm=norm, sketch=sketch, factor=self.factor * factor)
+
+
+@dataclass(slots=True, eq=False)
+class Pair:
+    key: Key
+    run: Tensor
+    reference: Tensor
+    # The ranks that hold it in the run.
+    ranks: list[int]
+
+    @property
+    def rms(self) -> float:
+        return max(self.run.rms, self.reference.rms)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +12,17 @@ from .recorded import RecordedRank
 from .tensor import Tensor
 
 
-def assemble(records: Sequence[Tensor], ranks: Mapping[int, RecordedRank], turns: Sequence[int]) -> list[Tensor]:
-    """Shards with a placement become wholes, one for each replica. Plain tensors stay as they are."""
+def assemble(records: Iterable[tuple[Tensor, int]], ranks: Mapping[int, RecordedRank]) -> list[Tensor]:
+    """Of records with their turns. Shards become one whole for each replica, and plain tensors stay as they are."""
     found: list[Tensor] = []
     meshes: dict[Hashable, list[tuple[Tensor, Row]]] = defaultdict(list)
-    for record, turn in zip(records, turns, strict=True):
+    for record, turn in records:
         placement = ranks[record.rank].placements.get(record.placement or 0)
         if placement is None:
             found.append(record)
         elif record.rank in placement["mesh_ranks"]:
-            meshes[turn, tuple(placement["mesh_ranks"]), _replica(record.rank, placement)].append((record, placement))
+            replica = _coordinate(record.rank, placement, "Replicate")
+            meshes[turn, tuple(placement["mesh_ranks"]), replica].append((record, placement))
     return found + [whole for shards in meshes.values() if (whole := _whole(shards)) is not None]
 
 
@@ -47,10 +48,6 @@ def summed(terms: Sequence[Tensor], weight: float = 1.0) -> Tensor | None:
     whole.sketch, whole.mean = sketch, sum(means) if means else None
     whole.num_nan, whole.num_inf = max(term.num_nan for term in terms), max(term.num_inf for term in terms)
     return whole.scaled(weight)
-
-
-def _replica(rank: int, placement: Row) -> tuple[int, ...]:
-    return _coordinate(rank, placement, "Replicate")
 
 
 def _coordinate(rank: int, placement: Row, kind: str) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -10,16 +9,17 @@ from probe.storage.numbers import Numbers
 from probe.storage.reader import StoredRank
 
 from . import table
-from .keys import ACTIVATION_ROLES, Keyed
+from .keys import ACTIVATION_ROLES, WEIGHT_ROLES, Keyed
 from .kinds import DTYPE, IDENTICAL, INHERITED, Judged
-from .names import NameMap, Renaming, parameters_of
+from .limits import TOO_FAR, Limits
+from .names import NameMap, Namer
 from .pairing import Pairing, Unmatched
 from .recorded import RankStep, RecordedWorld
 from .side import Side
 from .step import ComparedStep
 from .suspects import Suspect
 from .tensor import Key
-from .tolerance import TOO_FAR, History, Limits, Tolerance
+from .tolerance import History, Tolerance
 
 MAX_ROWS = 1_000_000
 # Past this many rows, a step that is bit-identical adds none.
@@ -30,14 +30,6 @@ NOISE_MARGIN = 4.0
 _INDEPENDENT_CAUSES = ("data", "hyperparameters")
 
 Floors = dict[tuple[int, Key], Limits]
-
-
-@dataclass
-class Stop:
-    """Why the steps from this one on were not judged."""
-
-    step: int
-    reason: str
 
 
 class ComparedWorld:
@@ -55,10 +47,10 @@ class ComparedWorld:
         self.num_matched = self.num_matchable = self.num_computed = 0
         self.first_cast: Judged | None = None
         self.splits_batch = False
-        self.stop: Stop | None = None
+        # The step at which the comparison ended early, and why.
+        self.stop: tuple[int, str] | None = None
         self.too_far_from: int | None = None
-        self._names, self._floors = names, floors
-        self._renamings: dict[tuple[bool, int], Renaming] = {}
+        self._namer, self._floors = Namer(names), floors
         self._history = History()
 
     def compare(self, selected: Numbers) -> None:
@@ -69,15 +61,18 @@ class ComparedWorld:
         """This run is a healthy one, so whatever it shows is noise."""
         floors: Floors = {}
         for step in self._compared_steps(selected):
+            # One draw of the noise may be near zero, so the largest so far counts. Weights have only their own.
             apart = scale = 0.0
             self.differences["noise"] += len(step.judged)
-            for each in step.judged:
-                if each.distance is not None:
-                    own = max(apart, each.distance.apart), max(scale, each.distance.scale)
-                    apart, scale = own if each.pair.key.role in ACTIVATION_ROLES else (apart, scale)
-                    own = (each.distance.apart,) * 2 if each.pair.key.role in ("parameter", "buffer") else own
-                    known = floors.get(key := (step.number, each.pair.key), Limits(0.0, 0.0))
-                    floors[key] = Limits(*(max(NOISE_MARGIN * a, b) for a, b in zip(own, known, strict=False)))
+            for key, distance in ((each.pair.key, each.distance) for each in step.judged if each.distance):
+                own = (distance.apart,) * 2
+                if key.role not in WEIGHT_ROLES:
+                    own = (max(apart, distance.apart), max(scale, distance.scale))
+                if key.role in ACTIVATION_ROLES:
+                    apart, scale = own
+                known = floors.get((step.number, key), Limits(0.0, 0.0))
+                limits = max(known.apart, NOISE_MARGIN * own[0]), max(known.scale, NOISE_MARGIN * own[1])
+                floors[step.number, key] = Limits(*limits)
         return floors
 
     def _compared_steps(self, selected: Numbers) -> Iterator[ComparedStep]:
@@ -98,12 +93,14 @@ class ComparedWorld:
                 self.steps.append(number)
                 self._history.step = number
             elif self.differences.total() >= MAX_ROWS:
-                self.stop = Stop(number, f"the limit of {MAX_ROWS:,} tensors was reached. Choose later ones with steps")
+                reason = f"the limit of {MAX_ROWS:,} tensors was reached. Choose later ones with steps"
+                self.stop = (number, f"nothing is compared from step {number} on: {reason}")
             else:
                 yield self._compare_step(number, own, others)
 
     def _compare_step(self, number: int, own: dict[int, RankStep], others: dict[int, RankStep]) -> ComparedStep:
-        pairing = Pairing(self._side(own, others, is_run=True), self._side(others, own, is_run=False))
+        sides = zip((own, others), self._namer.renamings(own, others), strict=True)
+        pairing = Pairing(*(Side({n: Keyed(step, names[n]) for n, step in steps.items()}) for steps, names in sides))
         is_start = number in (self.run.first_step, self.reference.first_step)
         tolerance = Tolerance(pairing, self._history, number, is_start=is_start)
         step = ComparedStep(number, pairing, tolerance, lambda key: self._floors.get((number, key)))
@@ -111,28 +108,9 @@ class ComparedWorld:
             self.too_far_from = number
         if len(step.skipped_by) == 1:
             who = "run" if step.skipped_by[0] is pairing.run else "reference"
-            fix = "Start it at a lower scale to compare more"
-            self.stop = Stop(
-                number, f"the {who}'s loss scaler skipped this step's update, and the other did not. {fix}"
-            )
+            reason = f"the {who}'s loss scaler skipped its update, and the other's didn't. Start at a lower scale"
+            self.stop = (number, f"nothing is compared after the forward pass of step {number}: {reason}")
         return step
-
-    def _side(self, steps: dict[int, RankStep], others: dict[int, RankStep], *, is_run: bool) -> Side:
-        """Names are the reference's, except that its own pipeline stages take the run's."""
-        fresh = [rank for rank in steps if (is_run, rank) not in self._renamings]
-        if fresh:
-            theirs = {each.name: each for step in others.values() for each in parameters_of(step)}
-            mine = {rank: parameters_of(steps[rank]) for rank in fresh}
-            num_theirs = max(len(parameters_of(step)) for step in list(others.values())[:1])
-            for rank in fresh:
-                renaming = self._renamings[is_run, rank] = Renaming(self._names if is_run else str)
-                is_stage = len(steps) > 1 and len(mine[rank]) < num_theirs
-                if is_run:
-                    renaming.learn(mine[rank], theirs, is_stage=is_stage)
-                elif is_stage:
-                    renamed = self._renamings[True, next(iter(others))]
-                    renaming.learn(mine[rank], {renamed(name): each for name, each in theirs.items()}, is_stage=True)
-        return Side({rank: Keyed(step, self._renamings[is_run, rank]) for rank, step in steps.items()})
 
     def _note(self, step: ComparedStep) -> None:
         pairing, causes = step.pairing, {}
@@ -166,8 +144,8 @@ class ComparedWorld:
             {*pairing.unmatched, *(left for each in step.alignments.values() for left in each.unmatched)}
         )
         self.num_matched += pairing.num_matched
-        self.num_matchable += min(pairing.num_keys)
-        self.num_computed += sum(each.pair.key.role not in ("parameter", "buffer", "input") for each in step.judged)
+        self.num_matchable += pairing.num_matchable
+        self.num_computed += sum(each.pair.key.role not in (*WEIGHT_ROLES, "input") for each in step.judged)
         self.splits_batch |= pairing.splits_batch
         self.first_cast = self.first_cast or next((each for each in step.judged if each.difference == DTYPE), None)
 
