@@ -1,20 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-msprobe
+MINDSPORE_VENV ?= .venv-mindspore
 BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test test-clusters lint wheel-check bench bench-gpu bench-scale soak accuracy detection install FORCE
+.PHONY: demo test test-clusters test-mindspore lint wheel-check bench bench-gpu bench-scale soak accuracy detection install FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
 
 test: install
-	$(BIN)/pytest -q --ignore tests/clusters
+	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore
 
 test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/clusters
+
+# Its own environment has no torch. The test of a port runs its torch half in the main one.
+test-mindspore: install $(MINDSPORE_VENV)/dependencies
+	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --force-reinstall .
+	TORCH_PYTHON=$(abspath $(BIN)/python) $(MINDSPORE_VENV)/bin/pytest -q --confcutdir tests/on_mindspore tests/on_mindspore
+
+$(MINDSPORE_VENV)/dependencies: pyproject.toml
+	$(PYTHON) -m venv $(MINDSPORE_VENV)
+	$(MINDSPORE_VENV)/bin/pip install --quiet '.[mindspore]' pytest pytest-timeout 'setuptools>=77'
+	touch $@
 
 $(VENV)/minio:
 	command -v minio && mkdir $@ || micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server

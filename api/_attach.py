@@ -10,25 +10,29 @@ from typing import Any
 from .storage import layout, manifest
 from .storage.errors import OptionError
 from .storage.stores import Store
+from .worker_hooks import framework as frameworks
 from .worker_hooks import session
-from .worker_hooks.config import Capture
+from .worker_hooks.config import Capture, check_choice
 from .worker_hooks.homes import Employer, JoinedHome
 from .worker_hooks.recorder import say
 
 
 @contextmanager
-def attach(output: str | os.PathLike[str], *, world: str | None = None, **capture: Any) -> Iterator[None]:
+def attach(
+    output: str | os.PathLike[str], *, world: str | None = None, framework: str | None = None, **capture: Any
+) -> Iterator[None]:
     """Record this process into `output`, a folder or a URI that all ranks of a job share. It never ends a job.
 
     Enter it at the same point of the program on every rank. Read the result with `probe.open` or `probe check`.
     `world` names this rank's group of workers, in a job that has several with a default process group each.
+    `framework` is "torch" or "mindspore". It is needed only where both are imported, and torch is not the one.
     """
-    with recording(*checked(output, world, capture)):
+    with recording(*checked(output, world, capture), framework):
         yield
 
 
 def checked(output: Any, world: Any, capture: dict[str, Any]) -> tuple[Store, str | None, Capture]:
-    options = Capture.from_options(capture, ["world"])
+    options = Capture.from_options(capture, ["world", "framework"])
     if world is not None and not (isinstance(world, str) and re.fullmatch(layout.WORLD_NAME, world)):
         raise OptionError(
             f"world can't be {world!r:.100}. Give a name such as 'critic': "
@@ -38,12 +42,17 @@ def checked(output: Any, world: Any, capture: dict[str, Any]) -> tuple[Store, st
 
 
 @contextmanager
-def recording(store: Store, world: str | None, capture: Capture) -> Iterator[None]:
+def recording(store: Store, world: str | None, capture: Capture, framework: str | None) -> Iterator[None]:
+    name = frameworks.in_use() if framework is None else check_choice("framework", framework, frameworks.FRAMEWORKS)
+    frameworks.check_task(name, capture.task)
+    if frameworks.is_scheduler():
+        yield
+        return
     if session.current is not None:
         say(f"this process is already being recorded, so nothing is written to {store}")
         yield
         return
-    started = session.Session(JoinedHome(store, world, _employer()), capture, "torch")
+    started = session.Session(JoinedHome(store, world, _employer()), capture, name)
     try:
         started.start()
     except OSError as error:

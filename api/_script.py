@@ -22,25 +22,32 @@ def run_script(path: str, args: list[str]) -> None:
     exec(compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True), vars(main))
 
 
-def record_script(path: str, args: list[str], start: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-    """Recording starts once the script has imported torch, since it may first set variables that torch reads then."""
+def record_script(
+    path: str,
+    args: list[str],
+    frameworks: Sequence[str],
+    start: Callable[[str], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Recording starts once the script has imported a framework, since it may first set variables that this reads."""
     with contextlib.ExitStack() as stack:
-        hook = AfterImport("torch", lambda: stack.enter_context(start()))
+        hook = AfterImport(frameworks, lambda name: stack.enter_context(start(name)))
         sys.meta_path.insert(0, hook)
         run_script(path, args)
     if not hook.has_run:
-        print(f"probe: {path} never imported torch, so nothing was recorded", file=sys.stderr)
+        print(f"probe: {path} never imported {' or '.join(frameworks)}, so nothing was recorded", file=sys.stderr)
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, then: Callable[[], object]) -> None:
+    """Of whichever of the modules comes first."""
+
+    def __init__(self, names: Sequence[str], then: Callable[[str], object]) -> None:
         self.has_run = False
-        self._name, self._then = name, then
+        self._names, self._then = names, then
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name or self.has_run:
+        if name not in self._names or self.has_run:
             return None
         others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, others), None)
@@ -50,9 +57,10 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 del loader.exec_module
+                is_first, self.has_run = not self.has_run, True
                 execute(module)
-                self.has_run = True
-                self._then()
+                if is_first:
+                    self._then(name)
 
             loader.exec_module = exec_module
         return spec

@@ -28,11 +28,12 @@ Script = Annotated[Path, typer.Argument(help="The training script, which every r
 ScriptArgs = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
 Output = Annotated[str | None, typer.Option("--output", "-o", help="A folder or URI for the run.")]
 Level = Annotated[str | None, typer.Option(help="step, module (default) or op.")]
-Task = Annotated[str | None, typer.Option(help="statistics (default), tensor, overflow or structure.")]
+Task = Annotated[str | None, typer.Option(help="statistics (default), tensor, overflow, structure or kernel.")]
 Steps = Annotated[str | None, typer.Option(help="As in 3, 4-6, 100- or 'every 10'.")]
 Ranks = Annotated[str | None, typer.Option(help="As in 0,4-6.")]
 Globs = Annotated[list[str] | None, typer.Option(help="A glob on names. May be repeated.")]
 KeepSteps = Annotated[int | None, typer.Option(help="Store values of only the last N steps, and those around trouble.")]
+Framework = Annotated[str | None, typer.Option(help="torch or mindspore. By default the one at hand.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of capture options.")]
 
 
@@ -65,6 +66,7 @@ def run(
     exclude: Globs = None,
     keep_steps: KeepSteps = None,
     config: Config = None,
+    framework: Framework = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
     address: Annotated[str | None, typer.Option(help="A Ray cluster's host:port.")] = None,
     resource: Annotated[list[str] | None, typer.Option(help="For each rank, as in CPU=8. May be repeated.")] = None,
@@ -76,6 +78,7 @@ def run(
     """Run a script on every rank and diagnose it: probe run -n 8 train.py --lr 0.1"""
     from ._run import LaunchError
     from .ray import launch
+    from .worker_hooks import framework as frameworks
 
     path = _checked(script).absolute()
     if working_dir is not None:
@@ -92,6 +95,7 @@ def run(
             resources_per_rank=dict(map(_resource, resource or ())),
             runtime_env={"working_dir": str(working_dir)} if working_dir else None,
             output=output,
+            framework=framework or frameworks.in_use(),
             device=device,
             address=address,
             hang_timeout=hang_timeout,
@@ -120,9 +124,12 @@ def record(
     exclude: Globs = None,
     keep_steps: KeepSteps = None,
     config: Config = None,
+    framework: Framework = None,
 ) -> None:
     """Record a script in this process. The word may be left out: torchrun --nproc-per-node 8 -m probe train.py"""
     from . import _attach
+    from .worker_hooks.config import check_choice
+    from .worker_hooks.framework import FRAMEWORKS
 
     capture = _given(level=level, task=task, steps=steps, ranks=ranks, include=include, exclude=exclude)
     capture |= _given(keep_steps=keep_steps, config=config)
@@ -132,8 +139,9 @@ def record(
             f"probe: recording. For the verdict, now or later: probe check {shlex.quote(str(settings[0]))}",
             file=sys.stderr,
         )
+    names = [check_choice("framework", framework, FRAMEWORKS)] if framework else FRAMEWORKS
     start = functools.partial(_attach.recording, *settings)
-    raise _HandOver(functools.partial(_script.record_script, str(_checked(script)), args or [], start))
+    raise _HandOver(functools.partial(_script.record_script, str(_checked(script)), args or [], names, start))
 
 
 class _HandOver(Exception):

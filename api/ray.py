@@ -16,7 +16,7 @@ from .storage import layout, manifest, parts
 from .storage.errors import OptionError
 from .storage.reader import StoredRun
 from .storage.stores import Store
-from .worker_hooks.config import Capture
+from .worker_hooks.config import Capture, check_choice
 
 if TYPE_CHECKING:
     from .orchestrator.launcher import Launched
@@ -45,6 +45,7 @@ def launch(
 
     Args:
         output: a new or empty folder for the run, or a URI such as s3://bucket/run. By default one below `probe-runs/`.
+        framework: "torch" or "mindspore".
         device: "cpu", "cuda" or "npu". "auto" takes the accelerator that the cluster has.
         address: a Ray cluster's. Without one: the Ray in use or in RAY_ADDRESS, or else a private one.
         resources_per_rank: what Ray reserves for each rank besides its device, as in `{"CPU": 8}`.
@@ -74,10 +75,10 @@ def launch(
         num_ranks=job.check_num_ranks(num_ranks),
         pickled_call=job.pickle_call(train_fn, args),
         store=manifest.check_output(job.default_output() if output is None else output, may_hold_run=False),
-        framework=job.check_framework(framework),
-        device=job.check_choice("device", device, job.DEVICES),
+        framework=job.check_framework(framework, options),
+        device=check_choice("device", device, job.DEVICES),
         hang_timeout_s=job.check_hang_timeout(hang_timeout),
-        stops_on_error=job.check_choice("on_error", on_error, ("continue", "stop")) == "stop",
+        stops_on_error=check_choice("on_error", on_error, ("continue", "stop")) == "stop",
         capture=options,
         resources=job.check_resources(resources_per_rank),
     )

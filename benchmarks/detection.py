@@ -9,6 +9,7 @@ import bisect
 import contextlib
 import csv
 import functools
+import math
 import multiprocessing
 import os
 import shutil
@@ -115,7 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tool", choices=["probe", "msprobe"], default="probe")
     parser.add_argument("--models", nargs="+", default=[*twin_jobs.LLAMAS, *twin_jobs.PRETRAINED])
-    parser.add_argument("--pairs", type=int, default=17, help="healthy pairs for each model and dtype")
+    parser.add_argument("--pairs", type=int, default=50, help="healthy pairs for each model")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--shapes", nargs="*", default=SHAPES, choices=SHAPES)
     options = parser.parse_args()
@@ -129,12 +130,14 @@ def main():
                 Bench(Probe() if options.tool == "probe" else Msprobe(), model, scratch),
                 twin_jobs.sites(model),
             )
-            for dtype in DTYPES:
-                seeds = range(options.first_seed, options.first_seed + options.pairs)
+            # Most CPUs have no float16 arithmetic, and take minutes for one step of a pretrained model.
+            dtypes = [dtype for dtype in DTYPES if dtype != "fp16" or model in twin_jobs.LLAMAS]
+            seeds = range(options.first_seed, options.first_seed + math.ceil(options.pairs / len(dtypes)))
+            for dtype in dtypes:
                 num_alarms = sum(bench.reports(seed, dtype) for seed in seeds)
-                is_blind = num_alarms == options.pairs > 0  # what fails every pair finds nothing
+                is_blind = num_alarms == len(seeds) > 0  # what fails every pair finds nothing
                 floors = " | ".join("-" if is_blind else bench.floor(dtype, shape, sites) for shape in options.shapes)
-                print(f"| {model} | {dtype} | {num_alarms} of {options.pairs} | {floors} |", flush=True)
+                print(f"| {model} | {dtype} | {num_alarms} of {len(seeds)} | {floors} |", flush=True)
 
 
 if __name__ == "__main__":

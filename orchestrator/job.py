@@ -22,7 +22,7 @@ from probe.storage.errors import OptionError
 from probe.storage.processes import Process, this_process
 from probe.storage.stores import Store
 from probe.worker_hooks import framework
-from probe.worker_hooks.config import Capture, suggest
+from probe.worker_hooks.config import Capture, check_choice, suggest
 
 DEVICES = ("auto", "cpu", "cuda", "npu")
 MAX_HANG_TIMEOUT_S = 1e8
@@ -54,12 +54,6 @@ def _own_import_path() -> list[str]:
     return [path for path in map(os.path.abspath, sys.path) if not path.startswith(libraries)]
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise OptionError(f"{name} can't be {value!r}. {suggest(value, choices)}")
-    return value
-
-
 def check_num_ranks(value: Any) -> int:
     if (
         isinstance(value, bool)
@@ -79,8 +73,9 @@ def check_hang_timeout(value: Any) -> float:
     return min(float(value), MAX_HANG_TIMEOUT_S)
 
 
-def check_framework(name: Any) -> str:
+def check_framework(name: Any, capture: Capture) -> str:
     framework.check_installed(check_choice("framework", name, framework.FRAMEWORKS))
+    framework.check_task(name, capture.task)
     return str(name)
 
 

@@ -27,7 +27,9 @@ def choose_device(device: str, framework: str) -> str:
     resources = ray.cluster_resources()
     if resources.get("NPU"):
         return "npu"
-    return "cuda" if resources.get("GPU") and not metadata.version(framework).endswith("+cpu") else "cpu"
+    # MindSpore's packages are built for Ascend and the CPU.
+    has_cuda = framework == "torch" and not metadata.version(framework).endswith("+cpu")
+    return "cuda" if resources.get("GPU") and has_cuda else "cpu"
 
 
 def on_node(node: str) -> dict[str, Any]:

@@ -87,17 +87,20 @@ class Communication:
         self.before_issue()
         return pending
 
-    def complete(self, pending: Pending, *, error: str | None = None, peer: int | None = None) -> None:
-        """Whichever thread comes first reads the result, and the others wait for it, so that none writes meanwhile."""
-        recorder = self._recorder
+    def complete(self, pending: Pending, *, error: str | None = None, peer: int | None = None) -> bool:
+        """Whichever thread comes first reads the result, and the others wait for it, so that none writes meanwhile.
+
+        Returns False if it has read a result that is not finite.
+        """
+        recorder, is_finite = self._recorder, True
         with pending.lock:
             if pending.is_done:
-                return
+                return True
             pending.is_done = True
             try:
                 if recorder.is_on:
                     if pending.is_recorded and error is None:
-                        recorder.record_all(pending.call, "output", pending.outputs)
+                        is_finite = recorder.record_all(pending.call, "output", pending.outputs)
                     row = {"call": pending.call.seq, "peer": peer, "error": error}
                     if pending.has_passed and error is None and peer is None:
                         self.enqueued[pending.call.seq] = pending.has_passed
@@ -110,6 +113,7 @@ class Communication:
             finally:
                 self.abandon(pending)
                 self.num_events += 1
+        return is_finite
 
     def poll_devices(self) -> None:
         for seq, has_passed in list(self.enqueued.items()):

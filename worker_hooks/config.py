@@ -72,7 +72,7 @@ def _from_dims(value: Any) -> Any:
 
 class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     level: Annotated[Literal["step", "module", "op"], _Word] = "module"
-    task: Annotated[Literal["statistics", "tensor", "overflow", "structure"], _Word] = "statistics"
+    task: Annotated[Literal["statistics", "tensor", "overflow", "structure", "kernel"], _Word] = "statistics"
     steps: _Numbers = Numbers.parse(None)
     ranks: _Numbers = Numbers.parse(None)
     include: _Globs = ()
@@ -111,6 +111,12 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(str(word).strip().lower()[:100], choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} can't be {value!r}. {suggest(value, choices)}")
+    return value
 
 
 def _explain(problem: Mapping[str, Any], names: list[str]) -> str:

@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import os
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -11,7 +13,9 @@ from probe.storage.errors import ProbeError
 if TYPE_CHECKING:
     from .recorder import Recorder
 
-FRAMEWORKS = ("torch",)
+FRAMEWORKS = ("torch", "mindspore")
+# A back end must not give up before probe has diagnosed the hang.
+BACKEND_MARGIN_S = 120
 
 
 class Layout(NamedTuple):
@@ -101,6 +105,22 @@ class Adapter(Protocol):
     def user_step(self) -> None: ...
 
     def user_save(self, name: str, value: Any) -> None: ...
+
+
+def in_use() -> str:
+    """The first that is imported, or else installed."""
+    imported = [name for name in FRAMEWORKS if name in sys.modules]
+    return next(iter(imported or filter(importlib.util.find_spec, FRAMEWORKS)), FRAMEWORKS[0])
+
+
+def is_scheduler() -> bool:
+    """msrun runs the script in one more process than there are ranks."""
+    return os.environ.get("MS_ROLE") == "MS_SCHED"
+
+
+def check_task(framework: str, task: str) -> None:
+    if task == "kernel" and framework != "mindspore":
+        raise ProbeError(f'task="kernel" is for the graphs of MindSpore. With {framework}, use level="op".')
 
 
 def check_installed(framework: str) -> None:

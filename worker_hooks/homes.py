@@ -21,7 +21,10 @@ from .shipper import Shipper
 # Each shipment is at least one request to the store.
 SHIP_EVERY_S = 3.0
 # torchrun's restart count is not among these: the nodes of one job may count differently.
-_GROUP_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_ADDR", "MASTER_PORT")
+_GROUP_VARIABLES = (
+    *("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID"),
+    *("MASTER_ADDR", "MASTER_PORT", "MS_SCHED_HOST", "MS_SCHED_PORT"),
+)
 
 
 class Home(ABC):

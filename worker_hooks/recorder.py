@@ -207,6 +207,17 @@ class Recorder:
             is_all_finite &= put(call, role, slot, tensor)
         return is_all_finite
 
+    def phase(self, is_in_backward: bool) -> int:
+        """Of what the calling thread does now."""
+        inside = self.thread.module
+        if is_in_backward:
+            return RECOMPUTE if inside is not None and inside.phase == RECOMPUTE else BACKWARD
+        return inside.phase if inside is not None else self.thread.phase
+
+    def warn_of_unseen_updates(self, num_backwards: int) -> None:
+        message = f"{num_backwards} backward passes ran and no update was seen, so they count as one step"
+        self.warn("updates", f"{message}. If the job does update, call probe.step() after each update")
+
     def note_raised(self, error: BaseException, call: Call) -> None:
         """Remember the innermost call that an exception came out of."""
         if self.raised_in is None or self.raised_in[0] != id(error):

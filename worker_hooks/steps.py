@@ -110,6 +110,10 @@ class StepClock:
         elif has_advanced and not self._updated and not self.is_manual:
             self._end("skip")
 
+    def skip(self) -> None:
+        """A loss scaler has kept the optimizer from being called."""
+        self._end("skip")
+
     def update_by_hand(self) -> None:
         if not self.is_manual:
             self._end("update")

@@ -13,6 +13,14 @@ from .tensor import Tensor
 MAX_RULES = 10_000
 # A stage may get its input through an attribute, and not as an argument of its outermost module.
 FIRST_INPUTS = 16
+# What frameworks call a layer's own tensors.
+SYNONYMS = {
+    "gamma": "weight",
+    "beta": "bias",
+    "embedding_table": "weight",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
 Rename = Callable[[str], str]
 Steps = dict[int, RankStep]
 
@@ -72,7 +80,8 @@ class Renaming:
             splits = ((".".join(parts[:end]), parts[end:]) for end in range(len(parts), 0, -1))
             found = (".".join([self._prefixes[head], *rest]) for head, rest in splits if head in self._prefixes)
             model, dot, inner = next(found, ".".join(parts)).partition(".")
-            self._known[name] = model + self._stage + dot + inner
+            path, last_dot, last = inner.rpartition(".")
+            self._known[name] = model + self._stage + dot + path + last_dot + SYNONYMS.get(last, last)
         return self._known[name]
 
     def learn(self, own: list[Tensor], others: dict[str, Tensor], *, is_stage: bool) -> None:

@@ -85,9 +85,10 @@ class Pairing:
         """Where one run evaluates in between and the other doesn't, only the turns that train are counted."""
         is_same = self.run.num_turns == self.reference.num_turns and not self.splits_batch
         numbers = {turn: 0 if self.splits_batch else index for index, turn in enumerate(side.trained_turns)}
+        has_local_gradients = self.is_rank_by_rank and self._shards_alike and len(side.ranks) > 1
         found: dict[Key, Turns] = defaultdict(list)
         for key in side.order:
-            is_left_out = key.role == "local_grad" and not (self.is_rank_by_rank and self._shards_alike)
+            is_left_out = key.role == "local_grad" and not has_local_gradients
             if is_left_out or (self.splits_batch and key.role in _OF_ONE_BATCH_PIECE) or not side.holders(key):
                 continue
             if is_same or key.role not in ACTIVATION_ROLES or key.role == "loss":

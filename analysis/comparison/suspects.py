@@ -255,11 +255,11 @@ def _about_randomness(scene: Scene, operator: tuple[Row, bool] | None) -> str | 
         {(each.rank, each.slot, each.hash) for keyed in side.ranks.values() for each in keyed.having("random_state")}
         for side in (pairing.run, pairing.reference)
     ]
-    if not any(states) or bad.difference in (kinds.SHAPE, kinds.NON_FINITE, kinds.FACTOR, kinds.ORDER):
+    if bad.difference in (kinds.SHAPE, kinds.NON_FINITE, kinds.FACTOR, kinds.ORDER):
         return None
-    if not all(states):
+    if any(states) and not all(states):
         return f"only the {'run' if states[0] else 'reference'} draws random numbers in its model"
-    if states[0] != states[1] or not pairing.is_rank_by_rank:
+    if any(states) and (states[0] != states[1] or not pairing.is_rank_by_rank):
         return "the model draws random numbers, and the two runs don't draw from the same state"
     kind = pairing.run.recorded[bad.pair.run.rank].modules.get(bad.pair.run.name, {}).get("type") or ""
     is_random = _RANDOM_OPERATOR.search(operator[0]["name"] if operator else kind.rpartition(".")[2])

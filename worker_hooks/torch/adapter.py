@@ -1,7 +1,6 @@
 """Puts the PyTorch hooks in place, and takes them all away again."""
 
 import os
-import sys
 from typing import Any
 
 import torch
@@ -16,11 +15,11 @@ from .collectives import Collectives, current_phase
 from .device_writer import DeviceWriter
 from .gradients import Gradients
 from .graphs import watch_cuda_graphs
-from .modules import Modules
-from .names import Names
+from .modules import TorchModules
+from .names import TorchNames
 from .operators import Operators
 from .optimizers import Optimizers
-from .parameters import Parameters
+from .parameters import TorchParameters
 from .reader import PLAIN_TYPES, TorchReader, dtype_name
 from .training import Training
 
@@ -34,18 +33,18 @@ class Adapter:
 
     def install(self, recorder: Recorder) -> None:
         patches, self._recorder = self._patches, recorder
-        names, collectives = Names(recorder), Collectives(recorder, self.reader.devices)
-        self._gradients, parameters = Gradients(recorder), Parameters(recorder, names, self.reader.devices)
+        names, collectives = TorchNames(recorder), Collectives(recorder, self.reader.devices)
+        gradients, parameters = Gradients(recorder), TorchParameters(recorder, names, self.reader.devices)
         optimizers = Optimizers(recorder, names, parameters)
         self._training = Training(recorder, names, parameters, optimizers, collectives)
-        modules = Modules(recorder, names, self._gradients, self._training, collectives)
+        modules = self._modules = TorchModules(recorder, names, gradients, self._training, collectives)
         self.reader.journal_placements(recorder.journal.row)
         recorder.journal.late = self.reader.devices
         self.reader.devices.append_records = recorder.append_late
         if not recorder.capture.crc32 and recorder.capture.task != "structure":
             self._use_fast_writers(recorder)
         self.reader.is_in_flight = collectives.is_in_flight
-        patches.on_undo(self._gradients.remove_hooks)
+        patches.on_undo(gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)
         for part in (collectives, optimizers, self._training, modules):
             part.install(patches)
@@ -91,12 +90,4 @@ class Adapter:
         self._training.user_step()
 
     def user_save(self, name: str, value: Any) -> None:
-        recorder = self._recorder
-        inside = recorder.thread.module
-        site = recorder.site("saved", name, inside.site.name if inside else None)._replace(is_saved=True)
-        found, text = recorder.walker.value(value)
-        stack = recorder.stacks.number(sys._getframe())
-        call = recorder.begin(site, current_phase(recorder), recorder.microbatch, stack, text)
-        recorder.record_all(call, "value", found)
-        if torch.is_grad_enabled():
-            self._gradients.watch(call, "gradient", found, with_parameters=True)
+        self._modules.save(name, value, current_phase(self._recorder))

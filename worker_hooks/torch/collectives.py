@@ -17,7 +17,7 @@ from probe.storage.schema import REFUSED
 from .. import stacks
 from ..communication import Pending, describe_error
 from ..patches import Patches
-from ..recorder import BACKWARD, RECOMPUTE, Call, Recorder
+from ..recorder import BACKWARD, Call, Recorder
 from ..values import Found
 from . import device, private
 from .reader import awaited_part, dtype_name
@@ -54,10 +54,7 @@ class Issued:
 
 
 def current_phase(recorder: Recorder) -> int:
-    inside = recorder.thread.module
-    if private.graph_task_id() != -1:
-        return RECOMPUTE if inside is not None and inside.phase == RECOMPUTE else BACKWARD
-    return inside.phase if inside is not None else recorder.thread.phase
+    return recorder.phase(private.graph_task_id() != -1)
 
 
 class Collectives:

@@ -10,10 +10,10 @@ from probe.storage.frames import RECORD_HEAD
 
 from ..framework import Layout
 from ..kernels import blocks
+from ..placements import Placement
 from ..recorder import Call, Recorder, Site, Use
 from . import private
 from .device_rows import Piece
-from .dtensor import Placement
 from .reader import MAX_CACHED, PLAIN_TYPES, TorchReader, dtype_name, is_dtensor, num_bytes_spanned
 
 if TYPE_CHECKING:

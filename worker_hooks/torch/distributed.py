@@ -9,12 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..framework import Meeting
+from ..framework import BACKEND_MARGIN_S, Meeting
 from ..patches import Patches
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# The back end must not give up before probe has diagnosed the hang.
-TIMEOUT_MARGIN_S = 120
 
 
 def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float) -> Patches:
@@ -22,7 +20,7 @@ def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: 
         import torch_npu  # noqa: F401
     if device != "cpu":
         getattr(torch, device).set_device(index)
-    timeout = datetime.timedelta(seconds=timeout_s + TIMEOUT_MARGIN_S)
+    timeout = datetime.timedelta(seconds=timeout_s + BACKEND_MARGIN_S)
     store = _store(meeting, rank, world_size, timeout)
     original, generations = dist.init_process_group, itertools.count()
     signature = inspect.signature(original)

@@ -1,32 +1,12 @@
-"""Where a DTensor's local shard, or a declared one, sits in the whole tensor."""
+"""Where a DTensor's local shard sits in the whole tensor."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from probe.storage.schema import DECLARED_AXIS
-
-from ..framework import Split
-from ..kernels.blocks import Block, shard_blocks
-
-MAX_BLOCKS = 4096
-MAX_CACHED = 10_000
-
-# (start, length) pieces of one dim of the whole tensor, in the order in which the shard holds them.
-Spans = list[tuple[int, int]]
+from ..placements import MAX_CACHED, Placement, Placements, Spans, blocks_of
 
 
-class Placement(NamedTuple):
-    number: int
-    blocks: list[Block] | None
-
-
-class Placements:
-    def __init__(self, journal_row: Callable[..., int]) -> None:
-        self._row = journal_row
-        self._numbers = itertools.count(1)
-        self._known: dict[Any, Placement] = {}
-
+class DTensorPlacements(Placements):
     def of(self, dtensor: Any) -> Placement:
         spec, local_shape = dtensor._spec, dtensor._local_tensor.shape
         key = (spec.mesh, spec.placements, spec.shape, local_shape, spec.shard_order)
@@ -37,7 +17,7 @@ class Placements:
             mesh, spans = spec.mesh, _local_spans(spec)
             if spans is not None and [_length(dim) for dim in spans] != list(local_shape):
                 spans = None
-            known = self._known[key] = Placement(next(self._numbers), _blocks(spec.shape, spans))
+            known = self._known[key] = Placement(next(self._numbers), blocks_of(spec.shape, spans))
             self._row(
                 "placements",
                 placement=known.number,
@@ -49,35 +29,6 @@ class Placements:
                 offset=spans and [dim[0][0] if dim else size for dim, size in zip(spans, spec.shape, strict=True)],
             )
         return known
-
-    def of_piece(self, shape: Sequence[int], split: Split) -> Placement:
-        known = self._known.get(key := (shape, split))
-        if known is None:
-            if len(self._known) >= MAX_CACHED:
-                self._known.clear()
-            dim = split.dim % len(shape)
-            whole = [size * len(split.ranks) if index == dim else size for index, size in enumerate(shape)]
-            offset = [size * split.piece if index == dim else 0 for index, size in enumerate(shape)]
-            spans = [[span] for span in zip(offset, shape, strict=True)]
-            known = self._known[key] = Placement(next(self._numbers), _blocks(whole, spans))
-            self._row(
-                "placements",
-                placement=known.number,
-                mesh_shape=[len(split.ranks)],
-                mesh_axes=[DECLARED_AXIS],
-                mesh_ranks=list(split.ranks),
-                placements=[f"Shard({dim})"],
-                global_shape=whole,
-                offset=offset,
-            )
-        return known
-
-
-def _blocks(shape: Sequence[int], spans: list[Spans] | None) -> list[Block] | None:
-    count = 1
-    for dim in spans or ():
-        count *= len(dim)
-    return shard_blocks(shape, spans) if spans is not None and count <= MAX_BLOCKS else None
 
 
 def _text(placement: Any) -> str:

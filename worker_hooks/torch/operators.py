@@ -10,7 +10,7 @@ from ..recorder import BACKWARD, Call, Recorder, Written
 from ..values import Found
 from . import private
 from .collectives import Collectives, current_phase
-from .modules import Modules
+from .modules import TorchModules
 
 MAX_REMEMBERED = 1_000_000
 MAX_TEXTS = 20_000
@@ -86,7 +86,7 @@ def _describe(function: Any) -> Operator:
 class Operators(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder, modules: Modules, collectives: Collectives) -> None:
+    def __init__(self, recorder: Recorder, modules: TorchModules, collectives: Collectives) -> None:
         super().__init__()
         self._recorder, self._modules, self._collectives = recorder, modules, collectives
         self._operators: dict[int, Operator] = {}

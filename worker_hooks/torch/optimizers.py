@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import stacks
+from ..parameters import Parameter
 from ..patches import Patches
 from ..recorder import CLIP, OPTIMIZER, USER, Call, Recorder, Site
 from . import private
-from .names import Names
-from .parameters import Parameter, Parameters
+from .names import TorchNames
+from .parameters import TorchParameters
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Update:
 
 
 class Optimizers:
-    def __init__(self, recorder: Recorder, names: Names, parameters: Parameters) -> None:
+    def __init__(self, recorder: Recorder, names: TorchNames, parameters: TorchParameters) -> None:
         self._recorder, self._names, self._parameters = recorder, names, parameters
         self._update: Update | None = None
         self._scaler: Any = None

@@ -1,6 +1,5 @@
-"""Records parameters, their gradients and the buffers, and which of them DDP keeps equal."""
+"""Records the gradients of parameters, and which parameters DDP keeps equal."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Iterable
@@ -9,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Call, Recorder, Site
+from ..names import Named
+from ..parameters import Parameter, Parameters
+from ..recorder import BACKWARD, OPTIMIZER, Call, Recorder, Site
 from . import private
 from .device import DeviceReader
-from .names import Named, Names, wrapped
-
-Parameter = tuple[Site, Any]
+from .names import TorchNames
 
 
 def gradient_of(parameter: Any) -> Any:
@@ -23,24 +22,19 @@ def gradient_of(parameter: Any) -> Any:
     return main if main is not None else parameter.grad if parameter.is_leaf else None
 
 
-class Parameters:
-    def __init__(self, recorder: Recorder, names: Names, devices: DeviceReader) -> None:
-        self._recorder, self._names = recorder, names
-        # A value that is needed at once can't wait for a shared launch.
-        self.sharing_launches = contextlib.nullcontext if recorder.keeper.needs_values else devices.sharing_launches
+class TorchParameters(Parameters):
+    _names: TorchNames
+
+    def __init__(self, recorder: Recorder, names: TorchNames, devices: DeviceReader) -> None:
+        super().__init__(recorder, names)
+        if not recorder.keeper.needs_values:  # a value that is needed at once can't wait for a shared launch
+            self.sharing_launches = devices.sharing_launches
         self._hooked: dict[int, tuple[int, Any]] = {}
-        self._introduced: weakref.WeakSet[Named] = weakref.WeakSet()
         self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     def before_forward(self, named: Named) -> None:
-        """Record a model as it is first met: it may never be updated."""
-        model = named.model or named
         self.declare_replicas()
-        if model not in self._introduced and self._recorder.is_active:
-            self._introduced.add(model)
-            call = self._begin("first sight", FORWARD)
-            self.record(call, "initial", self._names.parameters(model))
-            self.record(call, "buffer", self._names.buffers(model))
+        super().before_forward(named)
 
     def before_backward(self) -> None:
         """Gradients before their reduction. In a lone process they are the ones that get applied."""
@@ -61,22 +55,12 @@ class Parameters:
         while self._hooked:
             self._hooked.popitem()[1][1].remove()
 
-    def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
-        """Returns whether all were finite."""
-        put = self._recorder.put
-        with self.sharing_launches():
-            return False not in [put(call, role, "", tensor, site) for site, tensor in parameters if site.is_selected]
-
     def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
         put = self._recorder.put
         with self.sharing_launches():
             for site, parameter in parameters:
                 if site.is_selected and (gradient := gradient_of(parameter)) is not None:
                     put(call, role, "", gradient, site)
-
-    def record_results(self, call: Call, parameters: Iterable[Parameter]) -> None:
-        if not self.record(call, "updated", parameters):
-            self._recorder.keeper.save_batches()
 
     def record_update_by_hand(self) -> None:
         self.declare_replicas()
@@ -95,7 +79,7 @@ class Parameters:
 
     def _declare(self, ddp: Any) -> None:
         members = private.group_members(ddp.process_group)
-        inner, sites = wrapped(ddp), {id(parameter): site for site, parameter in self._names.parameters()}
+        inner, sites = self._names.wrapped(ddp), {id(parameter): site for site, parameter in self._names.parameters()}
         assert inner is not None
         # Post-local SGD lets the replicas drift on purpose.
         drifts = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
@@ -105,10 +89,6 @@ class Parameters:
             if id(parameter) in sites:
                 (local if drifts or key in ddp.parameters_to_ignore else equal).append(sites[id(parameter)].name)
         self._recorder.journal.event("replicas", members=members, equal=equal, local=local)
-
-    def _begin(self, name: str, phase: int, kind: str = "sweep") -> Call:
-        recorder = self._recorder
-        return recorder.begin(recorder.site(kind, name), phase, recorder.microbatch, 0)
 
 
 @private.never_compiled

@@ -15,9 +15,10 @@ from .. import kernels
 from ..framework import Layout, Reading, Split
 from ..kernels import blocks, dtypes, measure
 from ..kernels.statistics import UNREAD, Promise, Statistics, combine
+from ..placements import Placement
 from . import device, private
 from .device_rows import Piece
-from .dtensor import Placement, Placements
+from .dtensor import DTensorPlacements
 
 MAX_CACHED = 20_000
 # A tensor that must be copied to be read is copied this many elements at a time.
@@ -66,12 +67,12 @@ class TorchReader:
         self._plans: dict[Any, Plan] = {}
         self.devices = device.DeviceReader()
         self.reads_cpu_in_place = "cpu" not in device.STREAMED
-        self.placements = Placements(lambda *_, **__: 0)
+        self.placements = DTensorPlacements(lambda *_, **__: 0)
         self.is_in_flight: Callable[[torch.Tensor], bool] = lambda _: False
         kernels.share_loaded_threads()
 
     def journal_placements(self, journal_row: Callable[..., int]) -> None:
-        self.placements = Placements(journal_row)
+        self.placements = DTensorPlacements(journal_row)
 
     def read(self, tensor: Any) -> Reading:
         if type(tensor) in PLAIN_TYPES and not private.has_function_modes():

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from ..kernels.statistics import Statistics
+from ..names import Named
 from ..patches import Patches
 from ..recorder import BACKWARD, Call, Recorder
 from . import private
 from .collectives import Collectives
-from .names import Named, Names
+from .names import TorchNames
 from .optimizers import Optimizers
-from .parameters import Parameters, gradient_of
+from .parameters import TorchParameters, gradient_of
 
 # Gradient accumulation is rarely longer. Past this, the updates are probably made where we don't see them.
 MAX_BACKWARDS_WITHOUT_UPDATE = 512
@@ -21,7 +22,12 @@ MAX_BACKWARDS_WITHOUT_UPDATE = 512
 
 class Training:
     def __init__(
-        self, recorder: Recorder, names: Names, parameters: Parameters, optimizers: Optimizers, collectives: Collectives
+        self,
+        recorder: Recorder,
+        names: TorchNames,
+        parameters: TorchParameters,
+        optimizers: Optimizers,
+        collectives: Collectives,
     ) -> None:
         self._recorder, self._names, self._parameters = recorder, names, parameters
         self._optimizers, self._collectives = optimizers, collectives
@@ -73,7 +79,7 @@ class Training:
         self._settle_gradients()
         self._check_for_compiled_regions()
         if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
-            self._warn_of_unseen_updates()
+            self._recorder.warn_of_unseen_updates(self._num_backwards)
 
     def user_step(self) -> None:
         if self._clock.has_gradients and not self._clock.has_optimizer:
@@ -125,13 +131,9 @@ class Training:
                 self._pick_sentinel()
                 self._num_backwards += 1
                 if self._num_backwards == MAX_BACKWARDS_WITHOUT_UPDATE and not self._clock.is_manual:
-                    self._warn_of_unseen_updates()
+                    self._recorder.warn_of_unseen_updates(self._num_backwards)
         except Exception as error:
             self._recorder.fail("the ends of steps", error)
-
-    def _warn_of_unseen_updates(self) -> None:
-        message = f"{self._num_backwards} backward passes ran and no update was seen, so they count as one step"
-        self._recorder.warn("updates", f"{message}. If the job does update, call probe.step() after each update")
 
     def _pick_sentinel(self) -> None:
         with private.without_torch_function():

@@ -1,0 +1,77 @@
+"""Sees every cell's call by wrapping `nn.Cell.__call__`, and hands it to the part that knows its kind."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mindspore import nn
+
+from ..circumstances import Circumstances
+from ..modules import Modules
+from ..names import Named
+from ..patches import Patches
+from ..recorder import Call, Recorder
+from . import private
+from .collectives import Collectives
+from .gradients import Gradients
+from .graphs import Graphs
+from .names import OPTIMIZERS, MindSporeNames, is_training_loop
+from .training import Training
+
+
+class Cells(Modules):
+    gradients: Gradients
+
+    def __init__(
+        self, recorder: Recorder, names: MindSporeNames, training: Training, collectives: Collectives, graphs: Graphs
+    ) -> None:
+        super().__init__(recorder, names, Gradients(recorder), Circumstances(recorder, dict), training.before_forward)
+        self._training, self._collectives, self._graphs = training, collectives, graphs
+        self.is_in_backward = lambda: training.is_in_backward
+        self.is_grad_enabled, self.is_traced, self.next_node = private.is_grad_enabled, private.is_traced, int
+
+    def install(self, patches: Patches) -> None:
+        patches.replace(nn.Cell, "__call__", self._watching(nn.Cell.__call__))
+
+    def _watching(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        recorder, thread = self._recorder, self._recorder.thread
+
+        @functools.wraps(original)
+        def __call__(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(original, cell, *args, **kwargs)
+            if not recorder.is_on or self._graphs.is_inside or private.is_traced():
+                return run()
+            if isinstance(cell, OPTIMIZERS):
+                with self._graphs.of_framework():
+                    return self._training.update(cell, (*args, *kwargs.values()), run)
+            if isinstance(cell, nn.DistributedGradReducer):
+                with self._graphs.of_framework():
+                    return self._collectives.reduce_gradients(cell, (*args, *kwargs.values()), run)
+            if private.is_graph_mode():
+                return self._graphs.run(cell, type(cell).__name__, args, kwargs, run)
+            if id(cell) not in self._names.known and is_training_loop(cell):
+                self._training.note_scaler(getattr(cell, "scale_sense", None))
+                return run()
+            if thread.module and not ((self._is_deep or self._scope) and recorder.is_active):
+                return run()
+            self._catch_up()
+            if (entered := self.enter(cell, args, kwargs)) is None:
+                return run()
+            try:
+                output = run()
+                self._catch_up()
+            except BaseException as error:
+                self.leave(entered, None, error)
+                raise
+            self.leave(entered, output, None)
+            return output
+
+        self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
+        return __call__
+
+    def _catch_up(self) -> None:
+        if self._recorder.is_active:
+            private.catch_up()
+
+    def _meet(self, module: Any, outer: Call | None) -> Named | None:
+        return self._names.meet(module, outer.site if outer else None)

@@ -1,0 +1,63 @@
+"""Sets up a launched rank: its device, MindSpore's scheduler on rank 0, and communication."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import mindspore as ms
+from mindspore import communication
+
+from probe.storage.errors import ProbeError
+
+from ..framework import BACKEND_MARGIN_S, Meeting
+from ..patches import Patches
+
+TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
+MAX_TIMEOUT_S = 2_000_000
+# It ends when rank 0 does, which holds the other end of its input.
+_SCHEDULER = """
+import os, sys, threading
+threading.Thread(target=lambda: (sys.stdin.buffer.raw.read(), os._exit(0)), daemon=True).start()
+import mindspore.communication
+mindspore.set_device("CPU")
+mindspore.communication.init()
+"""
+_schedulers: list[subprocess.Popen[bytes]] = []
+
+
+def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float) -> Patches:
+    timeout = str(int(min(timeout_s + BACKEND_MARGIN_S, MAX_TIMEOUT_S)))
+    os.environ |= {
+        "MS_SCHED_HOST": meeting.host,
+        "MS_SCHED_PORT": str(meeting.port),
+        "MS_WORKER_NUM": str(world_size),
+        "MS_WORKER_IP": _own_address(meeting),
+        "RANK_SIZE": str(world_size),
+    }
+    for name in ("MS_CPU_COMM_OP_TIMEOUT", "MS_NODE_TIMEOUT", "HCCL_EXEC_TIMEOUT"):
+        os.environ.setdefault(name, timeout)
+    if rank == 0:
+        if meeting.listener is not None:  # the scheduler must bind the port itself
+            os.close(meeting.listener)
+        environment = os.environ | {"MS_ROLE": "MS_SCHED"}
+        _schedulers.append(subprocess.Popen([sys.executable, "-c", _SCHEDULER], stdin=subprocess.PIPE, env=environment))
+    os.environ |= {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank), "RANK_ID": str(rank)}
+    ms.set_device(TARGETS[device], None if device == "cpu" else index)
+    communication.init()
+    if (given := communication.get_rank()) != rank:
+        raise ProbeError(
+            f"MindSpore has made rank {rank} its rank {given}. Start this job with msrun and probe.attach."
+        )
+    # The job's own `init` then finds all done.
+    patches = Patches()
+    for name in ("init_cluster", "init_hccl"):
+        patches.replace(communication.management, name, lambda *args, **kwargs: None)
+    return patches
+
+
+def _own_address(meeting: Meeting) -> str:
+    """That of the interface towards the scheduler. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in meeting.host else socket.AF_INET, socket.SOCK_DGRAM) as towards:
+        towards.connect((meeting.host, meeting.port))
+        return str(towards.getsockname()[0])

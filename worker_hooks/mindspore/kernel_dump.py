@@ -1,0 +1,139 @@
+"""Task `kernel`: has MindSpore dump the kernels of its graphs, and records what comes back as operators."""
+
+import csv
+import itertools
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probe.storage.numbers import Numbers
+from probe.storage.tensors import numpy_dtype
+
+from ..names import Names
+from ..patches import Patches
+from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Recorder
+
+VARIABLE = "MINDSPORE_DUMP_CONFIG"
+# Beyond this many steps, MindSpore dumps all, and the others are thrown away.
+MAX_STEPS_LISTED = 1000
+_SIDES = {"both": 0, "inputs": 1, "outputs": 2}
+_FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
+
+
+class Dumped(NamedTuple):
+    time_us: int
+    kind: str
+    kernel: str
+    role: str
+    slot: str
+    dtype: str
+    path: Path
+
+
+class KernelDump:
+    def __init__(self, recorder: Recorder, names: Names) -> None:
+        self._recorder, self._names = recorder, names
+        self._folder = Path(tempfile.mkdtemp(prefix="probe-kernels-"))
+        self._scopes: dict[str, list[str]] = {}
+
+    def install(self, patches: Patches) -> None:
+        """MindSpore reads the file once, at its first compile."""
+        capture, earlier = self._recorder.capture, os.environ.get(VARIABLE)
+        settings = {
+            "op_debug_mode": 0,
+            "dump_mode": 0,
+            "path": str(self._folder),
+            "net_name": "probe",
+            "iteration": _iterations(capture.steps, capture.first_step),
+            "saved_data": "tensor",
+            "input_output": _SIDES[capture.side],
+            "kernels": [],
+            "support_device": list(range(8)),
+        }
+        config = {"common_dump_settings": settings, "e2e_dump_settings": {"enable": True, "trans_flag": True}}
+        (path := self._folder / "config.json").write_text(json.dumps(config))
+        os.environ[VARIABLE] = str(path)
+        patches.on_undo(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+        patches.on_undo(lambda: os.environ.update({VARIABLE: earlier}) if earlier else os.environ.pop(VARIABLE, None))
+
+    def read_back(self, *, is_wanted: bool) -> None:
+        """All that has been dumped since the last time. The files are deleted."""
+        folders = list(self._folder.glob("rank_*/probe/*/*"))
+        dumped = sorted(each for folder in folders for each in _files(folder)) if is_wanted else []
+        if is_wanted and not dumped:
+            message = "MindSpore dumped no kernel of a graph. Enter attach before the first graph is compiled"
+            self._recorder.warn("kernels", message)
+        by_kernel: dict[str, list[Dumped]] = {}
+        for each in dumped:
+            by_kernel.setdefault(each.kernel, []).append(each)
+        # Kernels run side by side, but none begins before those that it depends on have ended.
+        for files in by_kernel.values():
+            self._record(files)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _record(self, files: list[Dumped]) -> None:
+        recorder, scope = self._recorder, self._scope(files[0].kernel)
+        is_update = any(part.startswith("optimizer-") for part in scope)
+        phase = BACKWARD if scope[0] == "Gradients" else OPTIMIZER if is_update else FORWARD
+        site = recorder.site("op", f"ops.{files[0].kind}", self._module(scope))
+        if site.is_selected and (recorder.wants_backward if phase == BACKWARD else recorder.wants_forward):
+            arguments = json.dumps({"args": [], "kwargs": {"kernel": "/".join(scope)}})
+            call = recorder.begin(site, phase, recorder.microbatch, 0, arguments)
+            for each in files:
+                recorder.record(call, each.role, each.slot, _load(each))
+
+    def _scope(self, kernel: str) -> list[str]:
+        """A file's name has underscores for the slashes, and the execution order has the name itself."""
+        if kernel not in self._scopes:
+            for path in self._folder.glob("rank_*/execution_order/ms_execution_order_*.csv"):
+                self._scopes |= {re.sub(r"[/.]", "_", line): line.split("/") for line in path.read_text().splitlines()}
+        return self._scopes.setdefault(kernel, [kernel])
+
+    def _module(self, scope: list[str]) -> str | None:
+        """Cells appear as `attribute-Class`, and the model is the one whose class names one."""
+        cells = [part.rpartition("-") for part in scope[:-1] if "-" in part]
+        models = {model.site.name for model in self._names.models}
+        first = next((index for index, (_, _, kind) in enumerate(cells) if kind in models), None)
+        if first is not None:
+            return ".".join([cells[first][2], *(attribute for attribute, _, _ in cells[first + 1 :])])
+        paths = (".".join([model, *(attribute for attribute, _, _ in cells)]) for model in sorted(models))
+        known = {named.site.name for named in self._names.known.values()}
+        return next((path for path in paths if path in known and cells), cells[-1][2] if cells else None)
+
+
+def _iterations(steps: Numbers, first_step: int) -> str:
+    """MindSpore counts the runs of each graph."""
+    listed = list(itertools.islice(itertools.chain(*steps.spans), MAX_STEPS_LISTED + 1))
+    chosen = sorted({step - first_step for step in listed if step >= first_step})
+    return "|".join(map(str, chosen)) if chosen and len(listed) <= MAX_STEPS_LISTED else "all"
+
+
+def _files(folder: Path) -> Iterator[Dumped]:
+    """A name that would be too long is a number, and `mapping.csv` has the real one."""
+    names = {}
+    if (mapping := folder / "mapping.csv").exists():
+        names = {row[0]: row[1] for row in csv.reader(mapping.read_text().splitlines()) if len(row) == 2}
+    for path in folder.glob("*.npy"):
+        if found := _FILE.fullmatch(names.get(path.name, path.name)):
+            yield Dumped(int(found[3]), found[1], found[2], found[4], found[5], (found[6] or "").lower(), path)
+
+
+def _load(dumped: Dumped) -> NDArray[Any]:
+    """numpy has no bfloat16, so the file's own description of one can't be taken at its word."""
+    if dumped.dtype != "bfloat16":
+        return np.load(dumped.path, mmap_mode="r")
+    content = dumped.path.read_bytes()
+    header, _, values = content[10:].partition(b"\n")
+    shape = [int(size) for size in re.findall(rb"\d+", header.partition(b"'shape'")[2])]
+    is_widened = len(values) == 4 * int(np.prod(shape))
+    array = np.frombuffer(values, np.float32 if is_widened else numpy_dtype("bfloat16")).reshape(shape)
+    return array.astype(numpy_dtype("bfloat16"))

@@ -1,0 +1,41 @@
+"""Every private MindSpore API that the adapter calls. Private attributes of cells and tensors are read where needed."""
+
+import mindspore as ms
+
+from probe.storage.errors import ProbeError
+
+OLDEST_VERSION = "2.10"
+# The compiled function that `amp`'s scalers give their scale and the loss.
+SCALE_LOSS = "_grad_scale_map"
+
+try:
+    from mindspore._c_expression import TensorPy as BaseTensor
+    from mindspore.graph import api
+    from mindspore.ops import primitive
+    from mindspore.ops.auto_generate import gen_ops_prim as generated_primitives
+
+    Executor, JitExecutor = api._PyNativeExecutor, api._JitExecutor
+    is_grad_enabled = api._pynative_executor.requires_grad
+    # True while operators are being traced into a graph, and not run.
+    is_traced = primitive.jit_context
+    _get_mode = ms.context._get_mode
+    _sync = api._pynative_executor.sync
+except (ImportError, AttributeError) as error:
+    raise ProbeError(
+        f"probe does not support MindSpore {ms.__version__} ({error}). "
+        f"Install MindSpore {OLDEST_VERSION} or later, or a newer rankprobe."
+    ) from None
+
+__all__ = ["BaseTensor", "generated_primitives"]
+
+
+def catch_up() -> None:
+    """Operators run behind Python's back, and an error is raised once, at the next wait.
+
+    So hooks wait here, outside their own guards, and the job gets the error that a read would have swallowed.
+    """
+    _sync()
+
+
+def is_graph_mode() -> bool:
+    return _get_mode() == ms.GRAPH_MODE

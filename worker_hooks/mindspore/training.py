@@ -1,0 +1,185 @@
+"""Follows the training loop: backward passes, updates, and the updates that a loss scaler skips."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from ..names import Named, Names
+from ..parameters import Parameters
+from ..patches import Patches
+from ..recorder import BACKWARD, OPTIMIZER, Call, Recorder
+from . import private
+from .updates import Updates
+
+
+class Training:
+    def __init__(self, recorder: Recorder, names: Names, parameters: Parameters, updates: Updates) -> None:
+        self._recorder, self._names, self._parameters, self._updates = recorder, names, parameters, updates
+        self._clock = recorder.clock
+        self.is_in_backward = False
+        # The parameter that holds the loss scale.
+        self._scaler: Any = None
+        self._scale: float | None = None
+        self._output: Any = None
+        self._num_backwards = 0
+        self.has_bad_gradients = False
+        recorder.step_listeners.append(self._reset)
+
+    def install(self, patches: Patches) -> None:
+        end_graph, grad, recorder = private.Executor.end_graph, private.Executor.grad, self._recorder
+
+        @functools.wraps(end_graph)
+        def end_forward(executor: Any, function: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+            self._output = output if recorder.is_active else None
+            return end_graph(executor, function, output, *args, **kwargs)
+
+        @functools.wraps(grad)
+        def run_backward(executor: Any, function: Any, operation: Any, weights: Any, *args: Any) -> Any:
+            run = functools.partial(grad, executor, function, operation, weights, *args)
+            if not recorder.is_on or self.is_in_backward:
+                return run()
+            return self._backward(weights, args[-1] if getattr(operation, "sens_param", False) else None, run)
+
+        patches.replace(private.Executor, "end_graph", end_forward)
+        patches.replace(private.Executor, "grad", run_backward)
+        patches.on_undo(self._reset)
+
+    def before_forward(self, named: Named) -> None:
+        """A model is called, outside any other cell."""
+        self._settle_skip()
+        if self._clock.repeats_inference(named):
+            self._names.look_for_optimizers()
+        self._recorder.microbatch = self._clock.forward(named, with_gradients=private.is_grad_enabled())
+        self._parameters.before_forward(named)
+
+    def note_scaler(self, scale: Any) -> None:
+        if isinstance(scale, private.BaseTensor) and scale.size == 1:
+            self._scaler = scale
+
+    def update(self, optimizer: Any, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        recorder, thread = self._recorder, self._recorder.thread
+        self._catch_up()
+        call = self._before_update(optimizer, arguments[0] if arguments else ())
+        outer = thread.call, thread.phase
+        thread.call, thread.phase = call or thread.call, OPTIMIZER
+        try:
+            result = run()
+            self._catch_up()
+        finally:
+            thread.call, thread.phase = outer
+        try:
+            if call is not None and recorder.is_active:
+                self._updates.record_results(call, optimizer)
+        except Exception as error:
+            recorder.fail("the results of updates", error)
+        self._clock.after_update(id(optimizer), skipped=False)
+        return result
+
+    def user_step(self) -> None:
+        self._settle_skip()
+        if self._clock.has_gradients and not self._clock.has_optimizer:
+            self._names.look_for_optimizers()
+        if self._clock.has_gradients and not self._clock.has_optimizer:
+            if self._recorder.is_active:
+                call = self._updates.begin(None, "update", "update by hand")
+                self._parameters.record_results(call, list(self._names.parameters()))
+            self._clock.after_update(None, skipped=False, may_end=False)
+        self._clock.user_step()
+
+    def finish(self) -> None:
+        self._settle_skip()
+        if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
+            self._recorder.warn_of_unseen_updates(self._num_backwards)
+
+    def _before_update(self, optimizer: Any, gradients: Any) -> Call | None:
+        try:
+            self._names.note_update(optimizer)
+            self._clock.before_update(id(optimizer))
+            if not self._recorder.is_active:
+                return None
+            call = self._updates.begin(optimizer, "update", f"{type(optimizer).__name__}.step")
+            self._record_scale(call)
+            self._updates.record_inputs(call, optimizer, gradients)
+        except Exception as error:
+            self._recorder.fail("the inputs of updates", error)
+            return None
+        return call
+
+    def _backward(self, weights: Any, seed: Any, run: Callable[[], Any]) -> Any:
+        recorder, thread = self._recorder, self._recorder.thread
+        self._catch_up()
+        call = self._before_backward(weights is not None, seed)
+        outer, thread.call, self.is_in_backward = thread.call, call or thread.call, True
+        try:
+            gradients = run()
+            self._catch_up()
+        except BaseException as error:
+            if call is not None:
+                recorder.note_raised(error, call)
+            raise
+        finally:
+            thread.call, self.is_in_backward = outer, False
+        try:
+            if call is not None and weights is not None and recorder.wants_backward:
+                self._record_gradients([weights] if isinstance(weights, ms.Parameter) else list(weights), gradients)
+        except Exception as error:
+            recorder.fail("gradients before their reduction", error)
+        return gradients
+
+    def _before_backward(self, is_training: bool, seed: Any) -> Call | None:
+        recorder, output, self._output = self._recorder, self._output, None
+        try:
+            if is_training:
+                self._clock.backward()
+                self._num_backwards += 1
+            if not recorder.is_active:
+                return None
+            self._scale = self._loss_scale()
+            site = recorder.site("backward", "backward" if is_training else "autograd.grad")
+            call = recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe()))
+            loss = next((each for _, each in recorder.walker.value(output)[0] if each.size == 1), None)
+            if loss is not None and site.is_selected:
+                if isinstance(seed, private.BaseTensor) and seed.size == 1:  # as if the loss itself had been scaled
+                    loss = np.asarray(float(loss.asnumpy().item()) * float(seed.asnumpy().item()), np.float32)
+                if not recorder.put(call, "loss" if is_training else "input", "0", loss):
+                    recorder.keeper.save_batches()
+        except Exception as error:
+            recorder.fail("losses", error)
+            return None
+        return call
+
+    def _record_gradients(self, weights: list[Any], gradients: Any) -> None:
+        """Those of the inputs come first, if they were asked for."""
+        recorder = self._recorder
+        found = [tensor for _, tensor in recorder.walker.value(gradients)[0]][-len(weights) :]
+        named = self._updates.named(weights, self)
+        for (site, _), gradient in reversed(list(zip(named, found, strict=True))) if len(found) == len(named) else ():
+            call = Call(-1, site, BACKWARD, recorder.microbatch, 0)
+            self.has_bad_gradients |= site.is_selected and not recorder.put(call, "local_grad", "", gradient)
+
+    def _settle_skip(self) -> None:
+        """MindSpore's loops skip an update by not calling the optimizer. A scale that has fallen tells of it too."""
+        if self._clock.has_gradients and not self._clock.is_manual and self._scaler is not None:
+            scale = self._loss_scale()
+            if self.has_bad_gradients or (scale and self._scale and scale < self._scale):
+                if self._recorder.is_active:
+                    self._record_scale(self._updates.begin(None, "skip", "skipped update"))
+                self._clock.skip()
+
+    def _loss_scale(self) -> float | None:
+        return None if self._scaler is None else float(self._scaler.asnumpy().item())
+
+    def _record_scale(self, call: Call) -> None:
+        if self._scale is not None:
+            self._recorder.record(call, "loss_scale", "", np.asarray(self._scale, np.float32))
+
+    def _catch_up(self) -> None:
+        if self._recorder.is_active:
+            private.catch_up()
+
+    def _reset(self) -> None:
+        self._output, self._num_backwards, self.has_bad_gradients, self._scale = None, 0, False, None

@@ -1,0 +1,57 @@
+"""Numbers and journals the ways in which a rank's tensors sit in their wholes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from probe.storage.schema import DECLARED_AXIS
+
+from .framework import Split
+from .kernels.blocks import Block, shard_blocks
+
+MAX_BLOCKS = 4096
+MAX_CACHED = 10_000
+
+# (start, length) pieces of one dim of the whole tensor, in the order in which the shard holds them.
+Spans = list[tuple[int, int]]
+
+
+class Placement(NamedTuple):
+    number: int
+    blocks: list[Block] | None
+
+
+class Placements:
+    def __init__(self, journal_row: Callable[..., int]) -> None:
+        self._row = journal_row
+        self._numbers = itertools.count(1)
+        self._known: dict[Any, Placement] = {}
+
+    def of_piece(self, shape: Sequence[int], split: Split) -> Placement:
+        known = self._known.get(key := (shape, split))
+        if known is None:
+            if len(self._known) >= MAX_CACHED:
+                self._known.clear()
+            dim = split.dim % len(shape)
+            whole = [size * len(split.ranks) if index == dim else size for index, size in enumerate(shape)]
+            offset = [size * split.piece if index == dim else 0 for index, size in enumerate(shape)]
+            spans = [[span] for span in zip(offset, shape, strict=True)]
+            known = self._known[key] = Placement(next(self._numbers), blocks_of(whole, spans))
+            self._row(
+                "placements",
+                placement=known.number,
+                mesh_shape=[len(split.ranks)],
+                mesh_axes=[DECLARED_AXIS],
+                mesh_ranks=list(split.ranks),
+                placements=[f"Shard({dim})"],
+                global_shape=whole,
+                offset=offset,
+            )
+        return known
+
+
+def blocks_of(shape: Sequence[int], spans: list[Spans] | None) -> list[Block] | None:
+    count = 1
+    for dim in spans or ():
+        count *= len(dim)
+    return shard_blocks(shape, spans) if spans is not None and count <= MAX_BLOCKS else None
