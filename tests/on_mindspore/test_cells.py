@@ -214,7 +214,8 @@ def test_a_step_that_is_compiled_whole(record):
     expected, run = train(), record(train)
     assert run.results == [expected] and run.ok and "inside a compiled graph is not recorded" in str(run)
     assert rows(run, "SELECT step FROM records WHERE name = 'Net.fc1.bias' AND role = 'updated'") == [(0,), (1,), (2,)]
-    assert verdict(record(lambda: train((1, 0)))) == ("overflow", 1, [0], "jit.train_step")
+    *found, where = verdict(record(lambda: train((1, 0))))
+    assert found == ["overflow", 1, [0]] and where.startswith("jit.train_step (test_cells.py")
 
 
 def python(executable, program, *args):

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class KernelDump:
         self._recorder, self._names = recorder, names
         self._folder = Path(tempfile.mkdtemp(prefix="probe-kernels-"))
         self._scopes: dict[str, list[str]] = {}
+        self._widened: set[int] = set()
 
     def install(self, patches: Patches) -> None:
         """MindSpore reads the file once, at its first compile."""
@@ -71,6 +73,7 @@ class KernelDump:
         if is_wanted and not dumped:
             message = "MindSpore dumped no kernel of a graph. Enter attach before the first graph is compiled"
             self._recorder.warn("kernels", message)
+        self._widened.clear()
         by_kernel: dict[str, list[Dumped]] = {}
         for each in dumped:
             by_kernel.setdefault(each.kernel, []).append(each)
@@ -85,18 +88,39 @@ class KernelDump:
         is_update = any(part.startswith("optimizer-") for part in scope)
         phase = BACKWARD if scope[0] == "Gradients" else OPTIMIZER if is_update else FORWARD
         site = recorder.site("op", f"ops.{files[0].kind}", self._module(scope))
+        arrays = self._load_all(files)
         if site.is_selected and (recorder.wants_backward if phase == BACKWARD else recorder.wants_forward):
             arguments = json.dumps({"args": [], "kwargs": {"kernel": "/".join(scope)}})
             call = recorder.begin(site, phase, recorder.microbatch, 0, arguments)
-            for each in files:
-                recorder.record(call, each.role, each.slot, _load(each))
+            for each, array in zip(files, arrays, strict=True):
+                recorder.record(call, each.role, each.slot, array)
+
+    def _load_all(self, files: list[Dumped]) -> list[NDArray[Any]]:
+        """A CPU runs some float16 kernels in float32, and half of each result is then dumped as if it were float16."""
+        arrays: list[NDArray[Any]] = []
+        for each in files:
+            array = _load(each)
+            if array.dtype == np.float16:
+                inputs = {
+                    earlier.dtype.name for file, earlier in zip(files, arrays, strict=False) if file.role == "input"
+                }
+                if each.role == "output" and each.kind != "Cast" and inputs & {"float32", "float16"} == {"float32"}:
+                    self._widened.add(zlib.crc32(array))
+                    self._recorder.warn("widened", "MindSpore dumps only half of some float16 kernels' results")
+                if self._widened and zlib.crc32(array) in self._widened:
+                    array = array.reshape(-1)[: array.size // 2 * 2].view(np.float32)
+            arrays.append(array)
+        return arrays
 
     def _scope(self, kernel: str) -> list[str]:
         """A file's name has underscores for the slashes, and the execution order has the name itself."""
         if kernel not in self._scopes:
             for path in self._folder.glob("rank_*/execution_order/ms_execution_order_*.csv"):
-                self._scopes |= {re.sub(r"[/.]", "_", line): line.split("/") for line in path.read_text().splitlines()}
-        return self._scopes.setdefault(kernel, [kernel])
+                for parts in (line.split("/") for line in path.read_text().splitlines()):
+                    self._scopes |= {"_".join(each).replace(".", "_"): each for each in (parts, parts[:-1])}
+            cell, _, last = kernel.rpartition("_")  # the casts that are put in last are not listed
+            self._scopes.setdefault(kernel, [*self._scopes.get(cell, ()), last])
+        return self._scopes[kernel]
 
     def _module(self, scope: list[str]) -> str | None:
         """Cells appear as `attribute-Class`, and the model is the one whose class names one."""
