@@ -46,7 +46,7 @@ bench: install $(PEER_VENV)/installed
 
 detection: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/detection.py
-	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe --models small distilgpt2
+	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe --models small
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

@@ -21,6 +21,10 @@ def ranks(values: Iterable[int]) -> str:
     return f"rank{'s' * (len(values) != 1)} {numbers(values)}"
 
 
+def steps(values: Sequence[int]) -> str:
+    return f"step{'s' * (len(values) != 1)} {numbers(values)}"
+
+
 def verb(values: Iterable[int], singular: str, plural: str) -> str:
     """The ranks as the subject of a verb."""
     values = set(values)

@@ -130,10 +130,8 @@ def main():
                 Bench(Probe() if options.tool == "probe" else Msprobe(), model, scratch),
                 twin_jobs.sites(model),
             )
-            # Most CPUs have no float16 arithmetic, and take minutes for one step of a pretrained model.
-            dtypes = [dtype for dtype in DTYPES if dtype != "fp16" or model in twin_jobs.LLAMAS]
-            seeds = range(options.first_seed, options.first_seed + math.ceil(options.pairs / len(dtypes)))
-            for dtype in dtypes:
+            seeds = range(options.first_seed, options.first_seed + math.ceil(options.pairs / len(DTYPES)))
+            for dtype in DTYPES:
                 num_alarms = sum(bench.reports(seed, dtype) for seed in seeds)
                 is_blind = num_alarms == len(seeds) > 0  # what fails every pair finds nothing
                 floors = " | ".join("-" if is_blind else bench.floor(dtype, shape, sites) for shape in options.shapes)

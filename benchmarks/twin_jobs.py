@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 LLAMAS = {"small": 2, "deep": 24}
 PRETRAINED = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -14,6 +15,7 @@ DTYPES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 SHAPES = ("scale", "noise", "offset", "one column", "scale in backward")
 BATCH, LENGTH = 2, 32
 LOSS_SCALE = 128.0
+PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
 
 class Fault(NamedTuple):
@@ -23,12 +25,25 @@ class Fault(NamedTuple):
     size: float
 
 
+class WideProducts(TorchDispatchMode):
+    """Multiplies 16-bit matrices as an accelerator does: in float32, rounding once. Many CPUs take 20 times as long."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in PRODUCTS and args[0].itemsize == 2:
+            return func(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 @functools.cache
 def pretrained(name):
+    """With its vocabulary cut down to that of the text, which is a chapter of Python's own manual."""
     model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED[name], dtype=torch.float32)
     text = pydoc_data.topics.topics["specialnames"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED[name])
-    return model.eval(), torch.tensor(tokenizer(" ".join(text.split()))["input_ids"])
+    used, tokens = torch.tensor(tokenizer(" ".join(text.split()))["input_ids"]).unique(return_inverse=True)
+    kept = model.get_input_embeddings().weight.detach()[used]
+    model.resize_token_embeddings(len(used)).weight.data.copy_(kept)
+    return model.eval(), tokens
 
 
 def make(name, seed):
@@ -75,7 +90,8 @@ def step(name, seed, dtype, fault, tool):
     model.set_attn_implementation("eager" if dtype == "fp32" else "sdpa")
     optimizer, cast = torch.optim.SGD(model.parameters(), lr=0.0), DTYPES.get(dtype)
     scaler = torch.amp.GradScaler("cpu", init_scale=LOSS_SCALE, enabled=dtype == "fp16")
-    with plant(model, fault) if fault else contextlib.nullcontext(), tool(model):
+    products = WideProducts() if cast else contextlib.nullcontext()
+    with plant(model, fault) if fault else contextlib.nullcontext(), products, tool(model):
         with torch.autocast("cpu", cast or torch.bfloat16, enabled=cast is not None):
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         scaler.scale(loss).backward()

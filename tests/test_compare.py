@@ -147,6 +147,11 @@ def test_the_causes_outside_the_model(record, reference):
     assert everything == ["weights", "data", "hyperparameters"]
 
 
+def test_a_shorter_batch_is_other_data_even_where_weights_are_rounded(record):
+    run = record(lambda: loop(seeded().bfloat16(), data=lambda step: batch(step)[:5].bfloat16()))
+    assert cause(probe.compare(run, record(loop))) == ("data", 0, "Net")
+
+
 def test_another_random_state_and_a_noise_floor(record):
     def run(seed, *changes):
         return record(lambda: train(lambda _: torch.manual_seed(seed), *changes, attention_dropout=0.01))
@@ -236,7 +241,7 @@ def test_experts_whose_tokens_move_with_rounding(record):
         train(lambda _: MixtralForCausalLM(config), autocast=autocast)
 
     comparison = probe.compare(record(lambda: run(BF16)), record(lambda: run(None)))
-    assert comparison.ok, str(comparison)
+    assert comparison.ok and "rounding has changed a choice" in str(comparison), str(comparison)
 
 
 def test_level_op_names_the_operator(record):

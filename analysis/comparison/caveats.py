@@ -21,13 +21,13 @@ def caveats(world: ComparedWorld) -> Iterator[Finding]:
             yield _finding("missing_records", "warning", "files", f"missing records in the {who}: {text}")
     if world.stop is not None:
         yield _finding("not_compared", "warning", "steps", world.stop[1], world.stop[0])
-    if world.too_far_from is not None and not world.suspects:
-        text = f"from step {world.too_far_from} on the runs have drifted so far apart that a fault could pass for noise"
-        yield _finding("not_compared", "warning", "steps", text, world.too_far_from)
+    for reason, steps in world.blurred.items() if not world.suspects else ():
+        text = f"a fault could pass for noise in {words.steps(steps)}: {reason}"
+        yield _finding("not_compared", "warning", "steps", text, steps[0])
     yield from _unmatched(world)
     for who, steps in zip(("run", "reference"), world.lone_steps, strict=True):
         if steps and world.steps:
-            text = f"only the {who} has values of step{'s' * (len(steps) > 1)} {words.numbers(steps)}"
+            text = f"only the {who} has values of {words.steps(steps)}"
             yield _finding("not_compared", "info", "steps", text, steps[0])
     if world.splits_batch:
         text = (
@@ -46,7 +46,7 @@ def caveats(world: ComparedWorld) -> Iterator[Finding]:
 
 def _too_little(world: ComparedWorld) -> str | None:
     if not world.steps:
-        own, others = (f"steps {words.numbers(steps)}" if steps else "no step" for steps in world.lone_steps)
+        own, others = (words.steps(steps) if steps else "no step" for steps in world.lone_steps)
         return f"the run has values of {own}, and the reference of {others}\ntry: record the same steps in both"
     if world.num_computed and world.num_matched >= MIN_OVERLAP * world.num_matchable:
         return None

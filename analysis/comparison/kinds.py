@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from .distance import Distance, is_identical, is_masked, measure, statistics_apart
 from .exact import Exact
-from .keys import ACTIVATION_ROLES
 from .limits import RESOLUTION, UNLIMITED, Limits
 from .tensor import Pair
 from .tolerance import Tolerance
@@ -67,13 +66,12 @@ def kind_of(pair: Pair, distance: Distance, limits: Limits) -> str:
 
 def _without_distance(pair: Pair, tolerance: Tolerance) -> str | None:
     run, reference = pair.run, pair.reference
-    is_activation = pair.key.role in ACTIVATION_ROLES
     masks = [is_masked(each) or (each.num_inf > 0 and not each.max and not each.num_nan) for each in (run, reference)]
     if any(masks) and (all(masks) or "bool" in (run.dtype, reference.dtype)) and run.num_nan == reference.num_nan:
         is_comparable = all(masks) and run.shape == reference.shape and not run.max and not reference.max
         return VALUES if is_comparable and run.num_zero != reference.num_zero else MASK
     if run.numel != reference.numel:
-        return INHERITED if is_activation and tolerance.forward and _is_rerouted(run.shape, reference.shape) else SHAPE
+        return INHERITED if tolerance.may_be_rerouted(pair) and _is_rerouted(run.shape, reference.shape) else SHAPE
     if (run.num_nan > 0, run.num_inf > 0) != (reference.num_nan > 0, reference.num_inf > 0):
         return NON_FINITE
     return None

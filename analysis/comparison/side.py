@@ -127,6 +127,12 @@ class Side:
                     positions[key] = position
         return positions
 
+    def named(self, role: str) -> dict[str, Tensor]:
+        """One tensor for each name, from whichever rank."""
+        return {
+            key.name: each for keyed in self.ranks.values() for key, each in keyed.tensors.items() if key.role == role
+        }
+
     def holders(self, key: Key) -> list[int]:
         """A module that spans stages takes its input on the first, and gives its output on the last."""
         numbers = [number for number, keyed in self.ranks.items() if key in keyed.tensors]

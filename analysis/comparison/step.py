@@ -84,23 +84,12 @@ class ComparedStep:
         return alignment.origin(bad.pair.run, lambda pair: self._judge_operator(pair, bad.limits.inherited).differs)
 
     def _missing_gradients(self) -> Suspect | None:
-        sides = {"run": self.pairing.run, "reference": self.pairing.reference}
-        held = [{key.name for key in side.order if key.role == "parameter"} for side in sides.values()]
-        trained = [
-            {
-                key.name: each
-                for keyed in side.ranks.values()
-                for key, each in keyed.tensors.items()
-                if key.role == "grad"
-            }
-            for side in sides.values()
-        ]
-        for lacking, own, others in zip(sides, trained, trained[::-1], strict=True):
-            names = [
-                each.name
-                for name, each in others.items()
-                if name not in own and each.size and name in held[0] & held[1]
-            ]
-            if names and own and not self.skipped_by:
-                return suspects.of_missing_gradients(self.pairing.run, self.number, names, lacking)
+        """If no gradient at all has a partner, one optimizer holds flattened copies."""
+        run, reference = self.pairing.run, self.pairing.reference
+        held = run.named("parameter").keys() & reference.named("parameter").keys()
+        gradients = {"run": run.named("grad"), "reference": reference.named("grad")}
+        for (lacking, own), others in zip(gradients.items(), reversed(gradients.values()), strict=True):
+            names = [each.name for name, each in others.items() if name not in own and each.size and name in held]
+            if names and own.keys() & others.keys() and not self.skipped_by:
+                return suspects.of_missing_gradients(run, self.number, names, lacking)
         return None

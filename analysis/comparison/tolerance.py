@@ -58,6 +58,12 @@ class Tolerance:
         self._last_size, self._loss, self._has_begun_backward = 1.0, 1.0, False
 
     def limits(self, pair: Pair, distance: Distance) -> Limits:
+        """Where one element is most of the norm, whatever it may do to the distance it may do to the norm."""
+        found = self._limits(pair, distance)
+        share = min(1.0, distance.concentration) ** 2
+        return found._replace(scale=max(found.scale, found.apart * share)) if share else found
+
+    def _limits(self, pair: Pair, distance: Distance) -> Limits:
         role = pair.key.role
         if role in WEIGHT_ROLES:
             return self._of_weight(pair)
@@ -97,6 +103,9 @@ class Tolerance:
         inherited = inherited or self._level(backward=is_backward)
         limit = in_backward(inherited) if is_backward else in_forward(inherited)
         return Limits(limit, self._scale_limit(distance, inherited, 0.0), inherited)
+
+    def may_be_rerouted(self, pair: Pair) -> bool:
+        return bool(self.forward) and pair.key.role in ACTIVATION_ROLES and not self._pairing.is_data(pair)
 
     def is_rounding(self, distance: Distance) -> bool:
         """Whether it would also pass if all before it were as close as rounding leaves things."""

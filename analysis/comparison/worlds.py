@@ -49,7 +49,8 @@ class ComparedWorld:
         self.splits_batch = False
         # The step at which the comparison ended early, and why.
         self.stop: tuple[int, str] | None = None
-        self.too_far_from: int | None = None
+        # The steps in which a fault could pass for noise, by the reason.
+        self.blurred: dict[str, list[int]] = {}
         self._namer, self._floors = Namer(names), floors
         self._history = History()
 
@@ -104,8 +105,10 @@ class ComparedWorld:
         is_start = number in (self.run.first_step, self.reference.first_step)
         tolerance = Tolerance(pairing, self._history, number, is_start=is_start)
         step = ComparedStep(number, pairing, tolerance, lambda key: self._floors.get((number, key)))
-        if tolerance.forward >= TOO_FAR and self.too_far_from is None and not self.suspects:
-            self.too_far_from = number
+        if tolerance.forward >= TOO_FAR:
+            self.blurred.setdefault("the runs have drifted far apart", []).append(number)
+        elif tolerance.has_rerouted:
+            self.blurred.setdefault("rounding has changed a choice, such as a token's expert", []).append(number)
         if len(step.skipped_by) == 1:
             who = "run" if step.skipped_by[0] is pairing.run else "reference"
             reason = f"the {who}'s loss scaler skipped its update, and the other's didn't. Start at a lower scale"
