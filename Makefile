@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test test-clusters test-mindspore lint wheel-check bench bench-gpu bench-scale soak accuracy detection install FORCE
+.PHONY: demo test test-slow test-clusters test-mindspore lint wheel-check bench bench-gpu bench-scale soak accuracy detection install FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
 
 test: install
-	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore
+	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore -m slow
 
 test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/clusters

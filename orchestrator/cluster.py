@@ -26,6 +26,7 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every listener on loopback
     "RAY_memory_monitor_refresh_ms": "0",  # Ray must not kill a rank that the kernel would have let live
+    "RAY_worker_niceness": "0",  # by default any other process on the host starves the ranks
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 

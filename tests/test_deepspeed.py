@@ -3,9 +3,12 @@
 import os
 import sys
 
+import pytest
 import torch
 from forked import run_ranks
 from jobs import batch, column, fingerprint, rank, rows, seeded, verdict
+
+pytestmark = pytest.mark.slow
 
 
 def train(stage, bad_step=None):

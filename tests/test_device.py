@@ -15,7 +15,7 @@ from probe.worker_hooks.kernels.statistics import Promise, Statistics
 from probe.worker_hooks.torch import device, device_rows, reader, triton_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 
 
 def pretend(patch, kernels):

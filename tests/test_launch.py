@@ -24,7 +24,13 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def alive(run):
-    return [each.keys.rank for each in run._stored.ranks if each.manifest.process_is_alive()]
+    """Ray takes a moment to carry out a kill."""
+    deadline = time.monotonic() + 30
+    while (
+        found := [each for each in run._stored.ranks if each.manifest.process_is_alive()]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return [each.keys.rank for each in found]
 
 
 def assert_same_offline(run):

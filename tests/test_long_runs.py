@@ -8,6 +8,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import probe
 from probe.storage import datasets, journal, sealer
 
+pytestmark = pytest.mark.slow
+
 STEPS = "SELECT DISTINCT step FROM records ORDER BY 1"
 ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
 

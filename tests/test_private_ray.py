@@ -8,8 +8,11 @@ import sys
 import time
 
 import psutil
+import pytest
 
 import probe
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import pathlib, sys, time

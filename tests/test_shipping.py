@@ -13,6 +13,8 @@ from probe.storage import journal, layout, manifest, sealer, stores
 from probe.storage.layout import RankFiles
 from probe.storage.mirror import Mirror
 
+pytestmark = pytest.mark.slow
+
 ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
 
 

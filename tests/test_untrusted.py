@@ -20,6 +20,8 @@ import probe
 from probe.storage import frames, parts, sealer
 from probe.worker_hooks.config import Capture
 
+pytestmark = pytest.mark.slow
+
 JSON = st.recursive(
     st.none()
     | st.booleans()

@@ -105,9 +105,9 @@ class KernelDump:
                     earlier.dtype.name for file, earlier in zip(files, arrays, strict=False) if file.role == "input"
                 }
                 if each.role == "output" and each.kind != "Cast" and inputs & {"float32", "float16"} == {"float32"}:
-                    self._widened.add(zlib.crc32(array))
+                    self._widened.add(zlib.crc32(array.tobytes()))
                     self._recorder.warn("widened", "MindSpore dumps only half of some float16 kernels' results")
-                if self._widened and zlib.crc32(array) in self._widened:
+                if self._widened and zlib.crc32(array.tobytes()) in self._widened:
                     array = array.reshape(-1)[: array.size // 2 * 2].view(np.float32)
             arrays.append(array)
         return arrays
