@@ -48,8 +48,10 @@ bench: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/launching.py
 
 detection: install $(PEER_VENV)/installed
-	$(BIN)/python benchmarks/detection.py
+	$(BIN)/python benchmarks/detection.py --models small deep distilgpt2
+	$(BIN)/python benchmarks/detection.py --models SmolLM2-135M --shapes scale --pairs 24
 	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe --models small
+	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe-warnings --models small
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

@@ -1,7 +1,7 @@
 """The detection floor of a comparison: the smallest planted error that is placed, and the false alarms beside it.
 
-With --tool msprobe, run it in msprobe's environment. That tool is credited with a fault if any row of the faulty module
-does not pass, and charged with a false alarm if any row of a healthy pair is an error.
+With --tool msprobe, run it in msprobe's environment. Its hooks run before a planted one, so it is credited with a fault
+if it marks any row of the enclosing MLP. A mark is an error, or with --tool msprobe-warnings a warning too.
 """
 
 import argparse
@@ -46,11 +46,11 @@ class Probe:
 class Msprobe:
     """It leaves hooks and state behind, so each use gets a process of its own."""
 
-    def __init__(self):
+    def __init__(self, marks):
         import msprobe.msprobe
         import msprobe.pytorch
 
-        self._main = msprobe.msprobe.main
+        self._main, self._marks = msprobe.msprobe.main, marks
 
     def record(self, folder, job):
         @contextlib.contextmanager
@@ -71,14 +71,14 @@ class Msprobe:
         csv.field_size_limit(1 << 30)
         with next(folder.glob("result/*.csv")).open() as file:
             rows = list(csv.DictReader(file))
-        if fault is None:
-            return any(row["Result"] == "error" for row in rows)
-        return any(row["Result"] != "pass" and f".{fault.module}." in row["NPU Name"] for row in rows)
+        inside = "" if fault is None else f".{fault.module.rpartition('.')[0]}."
+        return any(row["Result"] in self._marks and inside in row["NPU Name"] for row in rows)
 
 
 def in_child(function):
     def quietly():
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         function()
 
     process = multiprocessing.get_context("fork").Process(target=quietly)
@@ -112,9 +112,16 @@ class Bench:
         return f"{100 * SIZES[index]:g}%" if index < len(SIZES) else "none"
 
 
+TOOLS = {
+    "probe": Probe,
+    "msprobe": lambda: Msprobe(["error"]),
+    "msprobe-warnings": lambda: Msprobe(["error", "warning"]),
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tool", choices=["probe", "msprobe"], default="probe")
+    parser.add_argument("--tool", choices=TOOLS, default="probe")
     parser.add_argument("--models", nargs="+", default=[*twin_jobs.LLAMAS, *twin_jobs.PRETRAINED])
     parser.add_argument("--pairs", type=int, default=50, help="healthy pairs for each model")
     parser.add_argument("--first-seed", type=int, default=0)
@@ -127,7 +134,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for model in options.models:
             bench, sites = (
-                Bench(Probe() if options.tool == "probe" else Msprobe(), model, scratch),
+                Bench(TOOLS[options.tool](), model, scratch),
                 twin_jobs.sites(model),
             )
             seeds = range(options.first_seed, options.first_seed + math.ceil(options.pairs / len(DTYPES)))

@@ -96,7 +96,7 @@ def high_water_kb(pid):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", default=["102x50", "1024x50", "102x500"], help="ranks x steps")
+    parser.add_argument("--sizes", nargs="+", default=["10x50", "10x500", "102x50", "1024x50"], help="ranks x steps")
     parser.add_argument("--faults", nargs="+", default=streams.FAULTS, choices=streams.FAULTS)
     parser.add_argument("--modes", nargs="+", default=["live", "stored"], choices=["live", "stored"])
     parser.add_argument("--recordings", type=Path, help="a folder that keeps the recorded jobs for the next time")

@@ -93,7 +93,7 @@ class Tolerance:
             unseen = self._level(backward=True) if distance.residual is None else 0.0
             gradients[pair.key.name] = max(gradients.get(pair.key.name, 0.0), distance.apart, unseen)
         elif role in ACTIVATION_ROLES and not pair.run.is_float:
-            self.has_rerouted |= distance.apart > 0 and not self._pairing.is_data(pair)
+            self.has_rerouted |= distance.apart > RESOLUTION and not self._pairing.is_data(pair)
         elif role in ACTIVATION_ROLES and not self._is_out_of_line(pair):
             self._accept_activation(pair, distance)
 
