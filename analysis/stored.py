@@ -22,7 +22,7 @@ def diagnose(run: StoredRun) -> list[Finding]:
         try:
             found = _diagnose_world(ranks)
         except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
-            found = [_missing(f"the rows could not be judged ({_reason(error)})")]
+            found = [_missing(f"the rows could not be judged ({reason(error)})")]
         findings += [in_world(each, name) for each in found] if len(run.worlds) > 1 else found
     return by_severity(findings + about_files(run))
 
@@ -60,7 +60,7 @@ def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
         try:
             diagnosis.take(number, parcels.pack(segment.batch, again))
         except Exception as error:
-            diagnosis.ranks[number].damage.append(f"some of its rows make no sense ({_reason(error)})")
+            diagnosis.ranks[number].damage.append(f"some of its rows make no sense ({reason(error)})")
         diagnosis.advance()
 
     segments = {number: iter(rank.segments) for number, rank in by_number.items()}
@@ -77,5 +77,5 @@ def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
     return diagnosis.findings()
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"

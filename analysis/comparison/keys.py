@@ -67,10 +67,9 @@ class Keyed:
                 name, outer = self.rename(call["name"]), self.enclosing(seq)
                 if outer is not None and outer["seq"] in self.places:
                     turn = self.places[outer["seq"]][1]
-                    self.places[seq] = (name, turn, self._count(name, turn))
                 else:
                     turn = self.outermost[seq] = self._count(name)
-                    self.places[seq] = (name, turn, self._count(name, turn))
+                self.places[seq] = (name, turn, self._count(name, turn))
                 self._first_calls.setdefault(call["name"], seq)
 
     def _place_recomputes(self) -> None:

@@ -42,7 +42,7 @@ def compare(
         except ProbeError:
             raise
         except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
-            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            problem = stored.reason(error)
             raise ProbeError(f"the rows make no sense ({problem}). Run probe check on both runs.") from error
         found = [*(each.finding() for each in world.suspects), *caveats(world)]
         findings += [stored.in_world(each, name) for each in found] if len(run.worlds) > 1 else found

@@ -32,7 +32,7 @@ class Side:
             known += [names] if stages[number] == len(known) else []
         return stages
 
-    @property
+    @cached_property
     def num_stages(self) -> int:
         return max(self.stages.values()) + 1
 

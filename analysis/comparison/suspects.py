@@ -111,7 +111,7 @@ def of_tensor(scene: Scene, operator: tuple[Row, bool] | None) -> Suspect:
     elif role in FORWARD_ROLES and (note := _about_randomness(scene, operator)):
         cause, notes = "random state", [note]
     elif role == "grad" and _is_common_factor(scene):
-        where, subject, source = "all gradients", "every gradient", source
+        where, subject = "all gradients", "every gradient"
     if operator is not None:
         call, is_in_both = operator
         where = f"{call['name']} ({where})"
