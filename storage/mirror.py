@@ -88,7 +88,7 @@ class Mirror:
     def _ship_part(self, first: int, destination: Destination) -> None:
         files, keys = self._files, self._keys
         try:
-            num_segments = parts.read_index(Folder(files.root), keys.part("steps", first)).num_segments
+            num_segments = parts.count_segments(files, first)
         except DamagedFileError as error:
             raise OSError(str(error)) from None
         tables = [table for table in TABLES if files.part(table, first).exists()]

@@ -15,7 +15,7 @@ from . import layout
 from .errors import DamagedFileError
 from .layout import RankFiles
 from .schema import BULK_TABLES, TABLES, Batch, with_encoded_text
-from .stores import Store
+from .stores import Folder, Store
 
 MAX_SEGMENTS = 4096
 # What one row group may unpack to.
@@ -106,6 +106,11 @@ def _options(schema: pa.Schema, table: str) -> dict[str, Any]:
 def read_index(store: Store, key: Path) -> Index:
     with _opened(store, key, "steps") as file:
         return Index.model_validate(json.loads((file.metadata.metadata or {})[_INDEX_KEY]))
+
+
+def count_segments(files: RankFiles, first: int) -> int:
+    """Of a part among a rank's files on this host."""
+    return read_index(Folder(files.root), files.keys.part("steps", first)).num_segments
 
 
 def read_group(store: Store, key: Path, table: str, group: int) -> pa.Table:

@@ -35,8 +35,7 @@ def _count_segments(files: RankFiles) -> int:
     count = max(files.journal_segments(), default=-1) + 1
     for first in files.stored_parts()[-1:]:
         with contextlib.suppress(DamagedFileError):
-            index = parts.read_index(Folder(files.root), files.keys.part("steps", first))
-            count = max(count, first + index.num_segments)
+            count = max(count, first + parts.count_segments(files, first))
     return count
 
 

@@ -10,7 +10,6 @@ from .decoder import SegmentDecoder
 from .errors import DamagedFileError
 from .layout import RankFiles
 from .schema import Batch
-from .stores import Folder
 
 # A part grows with the run, so that a long run has few files and a short one is soon Parquet.
 MAX_SEGMENTS_PER_PART = 64
@@ -62,7 +61,7 @@ def seal_the_rest(files: RankFiles) -> None:
     """Of a rank that writes no more. A damaged segment stays as it is, for a reader to name."""
     for first in files.stored_parts()[-1:]:
         with contextlib.suppress(DamagedFileError):
-            _remove(files, first, parts.read_index(Folder(files.root), files.keys.part("steps", first)).num_segments)
+            _remove(files, first, parts.count_segments(files, first))
     for hidden in files.unfinished_files():
         hidden.unlink()
     sealer = Sealer(files, grows=False)
