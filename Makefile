@@ -6,28 +6,38 @@ BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test test-slow test-clusters test-mindspore lint wheel-check bench bench-gpu bench-scale soak accuracy detection install FORCE
+.PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-mindspore bench-gpu bench-scale soak accuracy detection install install-mindspore FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
 
 test: install
-	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore -m 'not slow'
+	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore --ignore tests/on_ascend -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore -m slow
+	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore --ignore tests/on_ascend -m slow
 
 test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/clusters
 
+# On real NPUs, in an environment with CANN, torch_npu, pytest-timeout and this package. Once for each overflow mode.
+test-ascend:
+	for mode in 1 0; do INF_NAN_MODE_ENABLE=$$mode $(PYTHON) -m pytest -q --confcutdir tests/on_ascend tests/on_ascend || exit; done
+
+test-ascend-double: install
+	PYTHONPATH=$(CURDIR)/tests/on_ascend/double $(BIN)/pytest -q --confcutdir tests/on_ascend tests/on_ascend
+
 # Its own environment has no torch. The test of a port runs its torch half in the main one.
-test-mindspore: install $(MINDSPORE_VENV)/dependencies
-	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --force-reinstall .
+test-mindspore: install install-mindspore
 	TORCH_PYTHON=$(abspath $(BIN)/python) $(MINDSPORE_VENV)/bin/pytest -q --confcutdir tests/on_mindspore tests/on_mindspore
+
+install-mindspore: $(MINDSPORE_VENV)/dependencies
+	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --force-reinstall .
 
 $(MINDSPORE_VENV)/dependencies: pyproject.toml
 	$(PYTHON) -m venv $(MINDSPORE_VENV)
 	$(MINDSPORE_VENV)/bin/pip install --quiet '.[mindspore]' pytest pytest-timeout 'setuptools>=77'
+	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps mindnlp==0.5.1
 	touch $@
 
 $(VENV)/minio:
@@ -52,6 +62,9 @@ detection: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/detection.py --models SmolLM2-135M --shapes scale --pairs 24
 	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe --models small
 	$(PEER_VENV)/bin/python benchmarks/detection.py --tool msprobe-warnings --models small
+
+bench-mindspore: install-mindspore
+	$(MINDSPORE_VENV)/bin/python benchmarks/overhead.py --steps 5 --rounds 3 $(BENCH_OPTIONS)
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

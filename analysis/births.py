@@ -26,6 +26,8 @@ class Account:
 
 def contents(record: Record) -> str:
     counts = {"NaN": record.num_nan, "+Inf": record.num_inf - record.num_neg_inf, "-Inf": record.num_neg_inf}
+    if record.num_zero is None:  # a summary tells only that there are some
+        return " and ".join(kind for kind, count in counts.items() if count)
     return f"{' and '.join(f'{count:,} {kind}' for kind, count in counts.items() if count)} of {record.numel:,}"
 
 
@@ -78,6 +80,14 @@ def account(birth: Birth, rank: Rank, ranks: dict[int, Rank]) -> Account:
     return _before(record, call, rank, source)
 
 
+def saturation(birth: Birth, rank: Rank, ranks: dict[int, Rank]) -> Account:
+    record, told = birth.record, account(birth, rank, ranks)
+    line = "the device raised its overflow flag there, and clamped the values, so they stay finite"
+    line += "" if record.min is None else f" (min {record.min:.5g}, max {record.max:.5g} in the next record)"
+    advice = "compute this part in bfloat16 or float32, and use a loss scaler that skips such steps"
+    return Account(told.where, told.source, [line], advice if record.kind == "op" else f"{advice}; {_ZOOM}")
+
+
 def _was_recorded(rank: Rank, number: int) -> bool:
     step = rank.step(number)
     return step is not None and step.has_records
@@ -86,7 +96,11 @@ def _was_recorded(rank: Rank, number: int) -> bool:
 def _own_source(rank: Rank, module: str) -> str | None:
     """Where a module's forward is defined, unless it is one of the framework's own layers."""
     row = rank.modules.get(module)
-    return row["source"] if row and not row["type"].startswith(("torch.", "mindspore.")) else None
+    return (
+        row["source"]
+        if row and not row["type"].startswith(("torch.", "mindspore.", "mindtorch.", "msadapter."))
+        else None
+    )
 
 
 def _in_and_out(record: Record, inputs: list[Record], what_in: str, what_out: str) -> str:

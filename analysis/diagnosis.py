@@ -13,6 +13,7 @@ from .gaps import gaps
 from .headroom import Headroom
 from .matching import Matcher
 from .mismatches import Mismatches
+from .notices import notices
 from .operation import Operation
 from .overflow import Overflows
 from .parcels import Parcel
@@ -107,5 +108,6 @@ class Diagnosis:
             *hangs.past_delays(self._after_stalls, self.ranks),
             *hangs.never_joined(open_matches, self.ranks),
             *map(Suspect, gaps(self.ranks, self._world_size if is_whole else 0)),
+            *map(Suspect, notices(self.ranks)),
         ]
         return rank_findings(suspects)

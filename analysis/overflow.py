@@ -9,8 +9,9 @@ from .finding import Finding, Severity, Suspect
 from .rank import Rank
 from .records import Record, column
 from .rounds import Round
+from .saturation import Saturations
 from .step import Step
-from .tracing import Birth, Routine, Tracer
+from .tracing import Birth, Routine, Tracer, nature_of
 
 MAX_FINDINGS = 5
 # A scaler halves its scale at each skip: from 2**32, this many take it below 1.
@@ -36,6 +37,7 @@ class Overflows:
     def __init__(self, ranks: dict[int, Rank]) -> None:
         self._ranks = ranks
         self._routine = Routine(ranks)
+        self._saturations = Saturations()
         self._found: list[Suspect] = []
         self._is_damaged = False
         self._streak: Streak | None = None
@@ -50,6 +52,10 @@ class Overflows:
         # Damage that is known goes on, as a rule on every rank, and one of them is proof enough.
         damage = list(itertools.islice(damaged, 1 if self._is_damaged else None))
         unapplied = [] if damage else [found for step in steps.values() if (found := _unapplied_gradient(step))]
+        saturated = self._saturations.first(steps)
+        if saturated and not damage and not unapplied:
+            is_skipped = steps[saturated[0].rank].ended_by in ("skip", "discard")
+            damage, unapplied = ([], saturated) if is_skipped else (saturated, [])
         if damage and not self._is_damaged and len(self._found) < MAX_FINDINGS:
             stored = [each for each in damage if each.role == "parameter"]
             suspect = self._describe(self._trace(stored or damage, steps), damage, steps)
@@ -115,6 +121,8 @@ class Overflows:
         return grown
 
     def _trace(self, damage: list[Record], steps: Round) -> list[Birth]:
+        if not damage[0].num_bad:  # saturated, so there is nothing to follow
+            return [Birth(nature_of(each), [each.rank], [each]) for each in damage]
         vouched = []
         for step in steps.values():
             loss_seq = step.digest.loss_seq
@@ -128,14 +136,14 @@ class Overflows:
         culprits = sorted({number for birth in found for number in birth.ranks})
         lead = Birth(found[0].nature, culprits, found[0].path)
         record, rank = lead.record, self._ranks[lead.record.rank]
-        told = births.account(lead, rank, self._ranks)
+        told = (births.account if record.num_bad else births.saturation)(lead, rank, self._ranks)
         step = steps.get(record.rank) or next(iter(steps.values()))
         updated = step.having("role", "updated")
         counts = (sum(1 for each in updated if each.num_bad), len(updated))
         message = words.lines(
             f"overflow at step {record.step}, born on {words.ranks(culprits)} in {told.where}",
             *told.lines,
-            births.spread(lead, self._ranks, damage, counts),
+            births.spread(lead, self._ranks, damage, counts) if record.num_bad else None,
             _limits_line(rank),
             f"try: {told.advice}",
         )

@@ -68,6 +68,8 @@ class Rank:
         # Events that tell of records that were not taken, and what was found damaged on disk.
         self.notes: list[Row] = []
         self.damage: list[str] = []
+        self.first_dump: Row | None = None
+        self.num_dumps = 0
         self.is_exhausted = False
         self._last_closed = -1
         self._counts: Counter[Group] = Counter()
@@ -194,8 +196,14 @@ class Rank:
         elif row["kind"] == "resume":
             self.stall = None
         elif row["kind"] == "replicas":
-            shared_event = self._shared.row(event, "members", "equal", "local")
+            shared_event = self._shared.row(
+                {"by": "DistributedDataParallel"} | event, "members", "equal", "local", "by"
+            )
             self._open(row["step"]).replica_events.append(shared_event)
+        elif row["kind"] == "saturated":
+            self._open(row["step"]).saturations.append(row["seq"])
+        elif row["kind"] == "kernel_dump":
+            self.first_dump, self.num_dumps = self.first_dump or event, self.num_dumps + 1
         elif len(self.notes) < MAX_NOTES:
             self.notes.append(event)
 

@@ -31,7 +31,7 @@ class Replicas:
         self._declared: dict[tuple[int, str], Hashable] = {}
         self._models: dict[int, int] = {}
         self._meshes: dict[int, tuple[int, dict[int, int]]] = {}
-        self._keeper = "DistributedDataParallel"
+        self._keeper = ""
         self._num_declared: Counter[Hashable] = Counter()
 
     def learn(self, steps: Round, sightings: list[Sighting]) -> None:
@@ -55,7 +55,7 @@ class Replicas:
     def _note_declaration(self, rank: int, event: Row) -> None:
         if id(event) not in self._models:  # ranks share the event's object
             self._models[id(event)] = hash((event["members"], tuple(map(words.without_model, event["equal"]))))
-        model, self._keeper = self._models[id(event)], event.get("by") or self._keeper
+        model, self._keeper = self._models[id(event)], event["by"]
         self._num_declared[rank, model] += 1
         for index, name in enumerate(event["equal"]):
             self._declared[rank, name] = (model, self._num_declared[rank, model], index)

@@ -48,6 +48,8 @@ class Step:
         self.time_ns: int | None = None
         self.operations: dict[int, Operation] = {}
         self.replica_events: list[Row] = []
+        # Where the device's overflow flag was found raised.
+        self.saturations: list[int] = []
         self.counts_at_end: Counter[Group] = Counter()
         self.num_rows = 0
         self._bulks: list[Bulk] = []

@@ -200,7 +200,7 @@ class Tracer:
         if cause is not None:
             return [cause]
         stored = self._stored_behind(record, trail)
-        return Birth("stored", [record.rank], [stored]) if stored else Birth(_nature(record), [record.rank])
+        return Birth("stored", [record.rank], [stored]) if stored else Birth(nature_of(record), [record.rank])
 
     @staticmethod
     def _may_feed(earlier: Record, record: Record) -> bool:
@@ -287,7 +287,7 @@ class Tracer:
             return birth
         for index, record in enumerate(birth.path):
             if not record.is_only_negative_infinity:
-                return Birth(_nature(record), [record.rank], birth.path[index:])
+                return Birth(nature_of(record), [record.rank], birth.path[index:])
         return birth
 
     def _is_mask(self, birth: Birth) -> bool:
@@ -311,7 +311,7 @@ class Tracer:
         return self.trail(record.rank).latest(record, is_received) is not None
 
 
-def _nature(record: Record) -> Nature:
+def nature_of(record: Record) -> Nature:
     return "call" if record.role in ("output", "updated", "state", "grad_input", "local_grad") else "code"
 
 

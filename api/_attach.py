@@ -44,7 +44,7 @@ def checked(output: Any, world: Any, capture: dict[str, Any]) -> tuple[Store, st
 @contextmanager
 def recording(store: Store, world: str | None, capture: Capture, framework: str | None) -> Iterator[None]:
     name = frameworks.in_use() if framework is None else check_choice("framework", framework, frameworks.FRAMEWORKS)
-    frameworks.check_task(name, capture.task)
+    frameworks.check_task(name, capture)
     if frameworks.is_scheduler():
         yield
         return

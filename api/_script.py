@@ -1,13 +1,13 @@
 """Runs an unmodified script as `python train.py` would."""
 
 import contextlib
-import importlib.abc
 import importlib.machinery
 import os
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+
+from .worker_hooks.imports import AfterImport
 
 
 def run_script(path: str, args: list[str]) -> None:
@@ -35,32 +35,3 @@ def record_script(
         run_script(path, args)
     if not hook.has_run:
         print(f"probe: {path} never imported {' or '.join(frameworks)}, so nothing was recorded", file=sys.stderr)
-
-
-class AfterImport(importlib.abc.MetaPathFinder):
-    """Of whichever of the modules comes first."""
-
-    def __init__(self, names: Sequence[str], then: Callable[[str], object]) -> None:
-        self.has_run = False
-        self._names, self._then = names, then
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self._names or self.has_run:
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
-        loader: Any = spec and spec.loader
-        if loader is not None:
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                is_first, self.has_run = not self.has_run, True
-                execute(module)
-                if is_first:
-                    self._then(name)
-
-            loader.exec_module = exec_module
-        return spec

@@ -16,6 +16,7 @@ from .storage import layout, manifest, parts
 from .storage.errors import OptionError
 from .storage.reader import StoredRun
 from .storage.stores import Store
+from .worker_hooks import framework as frameworks
 from .worker_hooks.config import Capture, check_choice
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ def launch(
         capture=options,
         resources=job.check_resources(resources_per_rank),
     )
+    frameworks.check_device(first.framework, first.device)
     job.check_ranks(options, first.num_ranks)
     zoom_options = job.check_zoom(zoom)
     zoom_call = job.pickle_call(train_fn, zoom_options["args"]) if zoom_options and "args" in zoom_options else None

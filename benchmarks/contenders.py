@@ -1,15 +1,14 @@
 """One measurement: a Llama trains for some steps under one tool. It runs in whichever environment has that tool."""
 
 import contextlib
+import importlib.util
 import json
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-from transformers import LlamaConfig, LlamaForCausalLM
-
+FRAMEWORK = "torch" if importlib.util.find_spec("torch") else "mindspore"
 # hidden, FFN, layers, heads, vocabulary, batch, length, steps
 MODELS = {"wide": (512, 1376, 4, 8, 4096, 2, 256, 10), "deep": (64, 176, 16, 4, 512, 2, 64, 60)}
 
@@ -80,7 +79,11 @@ TOOLS = {
 
 
 def make_training(size):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     hidden, ffn, layers, heads, vocabulary, batch, length, _ = MODELS[size]
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {"hidden_size": hidden, "intermediate_size": ffn, "num_hidden_layers": layers, "vocab_size": vocabulary}
     model = LlamaForCausalLM(LlamaConfig(num_attention_heads=heads, use_cache=False, **sizes))
@@ -109,8 +112,10 @@ def measure(model, train, tool, num_steps):
 
 
 def main(size, num_steps, output, *tools):
-    torch.set_num_threads(1)
-    model, train = make_training(size)
+    if FRAMEWORK == "torch":
+        model, train = make_training(size)
+    else:
+        model, train = importlib.import_module("mindspore_llama").make_training(*MODELS[size][:-1])
     train(2)
     if any(tool.startswith("probe") for tool in tools):
         measure(model, train, "probe, level module", 1)  # imports are no part of a step

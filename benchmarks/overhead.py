@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from contenders import MODELS, TOOLS
+from contenders import FRAMEWORK, MODELS, TOOLS
 
 
 def in_one_process(python, size, num_steps, tools):
@@ -36,12 +37,16 @@ def main():
     parser.add_argument("--peer-rounds", type=int, default=3)
     parser.add_argument("--peer-steps", type=int, default=60, help="a cap on the peers' steps, which take minutes")
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--steps", type=int, default=60, help="a cap on probe's steps")
+    parser.add_argument("--tools", default="", help="only those whose names match this regular expression")
     options = parser.parse_args()
     ours = [tool for tool in TOOLS if tool.startswith("probe")]
-    peers = [(sys.executable, "DebugMode with hashes")]
+    peers = [(sys.executable, "DebugMode with hashes")] if FRAMEWORK == "torch" else []
     peers += [(options.peer_python, tool) for tool in TOOLS if tool.startswith("msprobe") and options.peer_python]
+    ours = [tool for tool in ours if re.search(options.tools, tool)]
+    peers = [(python, tool) for python, tool in peers if re.search(options.tools, tool)]
     for size in options.models:
-        num_steps, ratios = MODELS[size][-1], defaultdict(list)
+        num_steps, ratios = min(MODELS[size][-1], options.steps), defaultdict(list)
         for turn in range(options.rounds):
             shift = turn % len(ours)  # whichever comes first meets a colder process
             found = list(in_one_process(sys.executable, size, num_steps, ours[shift:] + ours[:shift]))

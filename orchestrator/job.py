@@ -75,7 +75,7 @@ def check_hang_timeout(value: Any) -> float:
 
 def check_framework(name: Any, capture: Capture) -> str:
     framework.check_installed(check_choice("framework", name, framework.FRAMEWORKS))
-    framework.check_task(name, capture.task)
+    framework.check_task(name, capture)
     return str(name)
 
 

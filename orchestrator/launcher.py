@@ -14,6 +14,7 @@ from probe.storage import manifest
 from probe.storage.errors import ProbeError
 from probe.storage.manifest import Ending, State
 from probe.storage.stores import Folder
+from probe.worker_hooks import framework
 from probe.worker_hooks.communication import describe_error
 
 from . import placement, quarters
@@ -44,6 +45,7 @@ class Launched:
 class Launcher:
     def __init__(self, job: Job, announcer: Announcer | None) -> None:
         self._job = job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
+        framework.check_device(job.framework, job.device)
         self._announcer, self._home = announcer, quarters.home_folder(job)
         self._console = Console(self._home, job.num_ranks)
         self._crew = Crew(job)

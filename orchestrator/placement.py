@@ -74,6 +74,10 @@ def _check_room(job: Job, bundle: dict[str, float]) -> None:
         is_device = scarcest == RESOURCES.get(job.device) and bundle[scarcest] == 1
         has = f"{room(*bundle)} {scarcest}s" if is_device else f"{scarcest} for {room(*bundle)}"
         other = ', or use device="cpu"' if is_device else ", or ask for less" if job.resources else ""
+        if scarcest == "NPU" and not room("NPU"):
+            raise ProbeError(
+                'Ray finds no NPU. Install Ascend\'s driver and CANN, and source its set_env.sh, or use device="cpu".'
+            )
         raise ProbeError(
             f"{job.num_ranks} ranks were asked for, and the cluster has {has}. Lower num_ranks, add nodes{other}."
         )

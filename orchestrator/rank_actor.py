@@ -104,6 +104,7 @@ class RankActor:
             index=seat.device_index,
             meeting=seat.meeting if seat.rank == 0 else seat.meeting._replace(listener=None),
             timeout_s=job.hang_timeout_s,
+            capture=job.capture,
         )
         line = Line(coordinator, seat.rank, job.num_ranks)
         device = job.device if job.device == "cpu" else f"{job.device}:{seat.device_index}"

@@ -136,15 +136,15 @@ class SegmentDecoder:
         for dictionary in ("site", "port", "layout"):
             columns |= self._look_up("records", dictionary, packed)
         unread = columns["unread"].is_valid().to_numpy(zero_copy_only=False)
-        none_finite = np.isnan(packed["min"])
+        is_partial = unread | (packed["flags"] & frames.FLAG_SUMMARY != 0)
         for name in ("min", "max", "mean", "norm"):
-            columns[name] = pa.array(packed[name], mask=none_finite)
+            columns[name] = pa.array(packed[name], mask=np.isnan(packed[name]))
         for name in ("num_nan", "num_neg_inf", "num_zero", "hash"):
-            columns[name] = pa.array(packed[name], mask=unread)
+            columns[name] = pa.array(packed[name], mask=is_partial if name == "num_zero" else unread)
         return columns | {
             "call": pa.array(packed["call"], mask=packed["call"] < 0),
             "num_inf": pa.array(packed["num_pos_inf"] + packed["num_neg_inf"], mask=unread),
-            "sketch": _sketches(packed["sketch"], unread),
+            "sketch": _sketches(packed["sketch"], is_partial),
             "crc32": pa.array(packed["crc32"].astype(np.int64), mask=packed["flags"] & frames.FLAG_CRC32 == 0),
             "storage": pa.array(packed["storage"], mask=packed["storage"] == 0),
         }

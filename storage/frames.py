@@ -42,6 +42,8 @@ RECORD_DTYPE = np.dtype(
     ]
 )
 FLAG_CRC32 = 1
+# The statistics are a `Summary`.
+FLAG_SUMMARY = 2
 
 # The columns that a packed row refers to by number. Number 0 stands for nulls.
 DICTIONARIES = {

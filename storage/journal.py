@@ -108,8 +108,8 @@ class Journal:
         self._entries.append(("row", table, columns))
         return seq
 
-    def event(self, kind: str, **data: Any) -> int:
-        return self.row("events", time_ns=time.time_ns(), kind=kind, data=json.dumps(data))
+    def event(self, kind: str, seq: int | None = None, /, **data: Any) -> int:
+        return self.row("events", seq, time_ns=time.time_ns(), kind=kind, data=json.dumps(data))
 
     def commit(self, seq: int, step: int, next_step: int, *, is_urgent: bool = False) -> None:
         """Give `step` to the rows up to `seq`. Later ones count as `next_step` unless another commit follows.

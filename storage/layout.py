@@ -67,6 +67,9 @@ class RankFiles:
     def tensor(self, seq: int) -> Path:
         return self.folder("tensors") / f"{seq}.safetensors"
 
+    def kernel_dump(self, seq: int) -> Path:
+        return self.folder("kernels") / f"{seq}.tar"
+
     def log(self, stream: str) -> Path:
         return self.folder("logs") / f"{stream}.txt"
 

@@ -32,10 +32,11 @@ class Mirror:
         if destination is None:
             return
         manifest = files.manifest.read_bytes() if files.manifest.exists() else b""
-        for name in Folder(files.root).names(keys.folder("tensors")):
-            if name.endswith(".safetensors") and not name.startswith("."):
-                self._move(keys.folder("tensors") / name)
-                on_progress()
+        for top, suffix in (("tensors", ".safetensors"), ("kernels", ".tar")):
+            for name in Folder(files.root).names(keys.folder(top)):
+                if name.endswith(suffix) and not name.startswith("."):
+                    self._move(keys.folder(top) / name)
+                    on_progress()
         # Journals go first: one that is sealed meanwhile is then found as a part.
         segments = files.journal_segments()
         for segment in segments:
@@ -59,7 +60,7 @@ class Mirror:
         shipped = [files.log(stream) for stream in LOG_STREAMS if self._logs]
         for path in [*shipped, *([files.manifest] if self._destination else [])]:
             path.unlink(missing_ok=True)
-        for folder in (files.manifest.parent, *map(files.folder, (*TABLES, "journal", "logs"))):
+        for folder in (files.manifest.parent, *map(files.folder, (*TABLES, "journal", "logs", "kernels"))):
             # Other ranks may still be making theirs, so only this rank's own folders go.
             with contextlib.suppress(OSError):
                 folder.rmdir()

@@ -177,3 +177,8 @@ def test_the_native_path_writes_what_the_python_path_does(record, monkeypatch):
         tables.append(record(train, level="op").sql("SELECT * EXCLUDE (seq, call, storage) FROM records ORDER BY seq"))
         monkeypatch.setattr("probe.worker_hooks.kernels.bind_writers", lambda *state: None)
     assert tables[0].num_rows > 1000 and tables[0].equals(tables[1])
+
+
+def test_a_device_whose_package_is_missing(new_folder):
+    with pytest.raises(probe.ProbeError, match=r"^torch_npu is not installed.*pip install 'rankprobe\[npu\]'$"):
+        probe.ray.launch(print, 2, output=new_folder(), device="npu")

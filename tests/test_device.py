@@ -10,9 +10,9 @@ from jobs import batch, column, loop, rank, rows, seeded, verdict
 from test_kernel import assert_agree
 
 import probe
-from probe.worker_hooks.kernels import blocks
+from probe.worker_hooks.kernels import blocks, operators
 from probe.worker_hooks.kernels.statistics import Promise, Statistics
-from probe.worker_hooks.torch import device, device_rows, reader, triton_launches
+from probe.worker_hooks.torch import device, reader, triton_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
@@ -69,7 +69,7 @@ def settled(devices, promises):
 def test_the_same_counts_and_hash_as_the_c_kernel(monkeypatch, kernels, shares_launches):
     pretend(monkeypatch, kernels)
     monkeypatch.setattr(device, "ROWS_PER_PAGE", 7)
-    monkeypatch.setattr(device_rows, "CHUNK_NUMEL", 10_000)
+    monkeypatch.setattr(operators, "CHUNK_NUMEL", 10_000)
     tensors = [each for each in samples() if "float32" not in kernels or each.dtype != torch.float64]
     torch_reader = reader.TorchReader()
     with torch_reader.devices.sharing_launches() if shares_launches else torch.no_grad():
@@ -117,7 +117,7 @@ for kernel, dtype, is_dense in ((kernels.add_one, torch.bfloat16, False), (kerne
 def test_a_triton_that_fails_gives_way_to_operators(monkeypatch):
     pretend(monkeypatch, "triton")
     monkeypatch.setattr(triton_launches.TritonLaunches, "add_one", lambda *args: 1 / 0)
-    monkeypatch.setattr(device_rows, "CHUNK_NUMEL", 100)
+    monkeypatch.setattr(operators, "CHUNK_NUMEL", 100)
     tensor = torch.randn(350)
     assert_agree(Statistics.unpack(reader.TorchReader().read_now(tensor.to(DEVICE))[1]), on_host(tensor))
 

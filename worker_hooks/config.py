@@ -63,6 +63,31 @@ class Shards(pydantic.BaseModel, extra="forbid", frozen=True):
     stride: _Ranks = 1
 
 
+def _listed(value: Any) -> Any:
+    return [_word(each) for each in _one_or_many(value)] if isinstance(value, str | list | tuple) else value
+
+
+_Category = Literal["min", "max", "mean", "norm", "counts"]
+
+
+class Kernels(pydantic.BaseModel, extra="forbid", frozen=True):
+    """What MindSpore dumps under task `kernel`."""
+
+    names: _Globs = ()
+    data: Annotated[Literal["tensors", "statistics"], _Word] = "tensors"
+    categories: Annotated[tuple[_Category, ...], pydantic.BeforeValidator(_listed)] = ("min", "max", "mean", "norm")
+    only: Annotated[Literal["overflow", "exception"] | None, _Word] = None
+    synchronous: bool = True
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.only and self.data == "statistics":
+            raise ValueError(f"MindSpore dumps only tensors at an {self.only}. Leave out data")
+        if not {"min", "max"} <= set(self.categories) and "counts" not in self.categories:
+            raise ValueError("an overflow shows only in min and max, or in counts. Add them to categories")
+        return self
+
+
 def _from_dims(value: Any) -> Any:
     """The short form maps globs on parameters to dims."""
     if isinstance(value, Mapping) and "names" not in value:
@@ -90,6 +115,7 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     replicas: Annotated[tuple[Replicas, ...], pydantic.BeforeValidator(_one_or_many)] = ()
     not_replicas: _Globs = ()
     shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_from_dims)] = ()
+    kernels: Kernels = Kernels()
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], other_names: Iterable[str] = ()) -> Self:
@@ -104,6 +130,9 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
             if problem["loc"][0] in given:
                 raise OptionError(_explain(problem, [*cls.model_fields, "config", *other_names])) from None
             raise OptionError(f"{path}: {_explain(problem, list(cls.model_fields))}") from None
+
+
+_NESTED: dict[str, type[pydantic.BaseModel]] = {"shards": Shards, "replicas": Replicas, "kernels": Kernels}
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -123,7 +152,7 @@ def _explain(problem: Mapping[str, Any], names: list[str]) -> str:
     option, *inner = problem["loc"]
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         unknown = problem["loc"][-1]
-        known = (Shards if option == "shards" else Replicas).model_fields if inner else names
+        known = _NESTED[option].model_fields if inner else names
         return f"unknown option {unknown!r}. {suggest(unknown, known)}"
     if problem["type"] == "missing":
         return f"an entry of {option} has no {inner[-1]!r}. Add it."

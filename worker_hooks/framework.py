@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from probe.storage.errors import ProbeError
 
 if TYPE_CHECKING:
+    from .config import Capture
     from .recorder import Recorder
 
 FRAMEWORKS = ("torch", "mindspore")
+# Packages that run PyTorch code on MindSpore. They may be imported under the name `torch`.
+TORCH_LAYERS = ("msadapter", "mindtorch")
 # A back end must not give up before probe has diagnosed the hang.
 BACKEND_MARGIN_S = 120
 
@@ -109,6 +112,8 @@ class Adapter(Protocol):
 
 def in_use() -> str:
     """The first that is imported, or else installed."""
+    if any(name in sys.modules for name in TORCH_LAYERS):
+        return "mindspore"
     imported = [name for name in FRAMEWORKS if name in sys.modules]
     return next(iter(imported or filter(importlib.util.find_spec, FRAMEWORKS)), FRAMEWORKS[0])
 
@@ -118,14 +123,25 @@ def is_scheduler() -> bool:
     return os.environ.get("MS_ROLE") == "MS_SCHED"
 
 
-def check_task(framework: str, task: str) -> None:
-    if task == "kernel" and framework != "mindspore":
-        raise ProbeError(f'task="kernel" is for the graphs of MindSpore. With {framework}, use level="op".')
+def check_task(framework: str, capture: "Capture") -> None:
+    if capture.task != "kernel" or framework != "torch":
+        return
+    if importlib.util.find_spec("torch_npu") is None:
+        raise ProbeError('task="kernel" is for Ascend NPUs and the graphs of MindSpore. Here, use level="op".')
+    if not capture.include:
+        raise ProbeError('task="kernel" dumps chosen operators. Name one in include, as in include="npu_rms_norm".')
 
 
 def check_installed(framework: str) -> None:
     if importlib.util.find_spec(framework) is None:
         raise ProbeError(f"{framework} is not installed. Run: pip install 'rankprobe[{framework}]'")
+
+
+def check_device(framework: str, device: str) -> None:
+    if (framework, device) == ("torch", "npu") and importlib.util.find_spec("torch_npu") is None:
+        raise ProbeError("torch_npu is not installed. With Ascend's CANN in place, run: pip install 'rankprobe[npu]'")
+    if (framework, device) == ("mindspore", "cuda"):
+        raise ProbeError('MindSpore is built for Ascend and the CPU. Use device="npu" or "cpu".')
 
 
 def load(framework: str, part: str) -> Any:

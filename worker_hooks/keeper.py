@@ -1,15 +1,18 @@
 """Saves whole tensors, within the disk budget: on request, where an overflow is born, and for a bad batch."""
 
 import random
+import tarfile
 import threading
 from collections import deque
 from collections.abc import Hashable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from probe.storage import tensors
+from probe.storage.layout import appearing
 
 from .kernels.statistics import Statistics, is_finite
 from .values import Found
@@ -39,24 +42,44 @@ class Keeper:
         """Whether something must be saved the moment that a value turns out non-finite."""
         return self.wants_births or self._keeps_batches
 
+    @property
+    def has_room(self) -> bool:
+        return self._bytes_left >= 0
+
     def to_array(self, tensor: Any) -> NDArray[Any]:
         return tensor.copy() if isinstance(tensor, np.ndarray) else self._recorder.reader.to_array(tensor)
 
     def save(self, record: int, tensor: Any) -> None:
-        if self._bytes_left < 0:
+        if not self.has_room:
             return
         recorder, array = self._recorder, self.to_array(tensor)
-        self._bytes_left -= array.nbytes
-        if self._bytes_left < 0:
-            budget = self._capture.disk_budget_mb
-            message = f"no more tensors are saved: disk_budget_mb={budget:g} is used up. Statistics go on"
-            recorder.warn("budget", message)
-        elif recorder.journal.files is not None:
+        if not self._spend(array.nbytes):
+            return
+        if recorder.journal.files is not None:
             self._write(record, array)
         elif sum(held.nbytes for _, held in self._waiting) + array.nbytes <= MAX_WAITING_BYTES:
             self._waiting.append((record, array))
         else:
             recorder.warn("waiting", "some tensors from before this process knew its rank are not saved")
+
+    def save_dump(self, call: "Call", folder: Path) -> None:
+        """A vendor's own files on one call, as an archive. An operator that started no kernel has none."""
+        recorder, paths = self._recorder, sorted(path for path in folder.rglob("*") if path.is_file())
+        if paths and self._spend(sum(path.stat().st_size for path in paths)):
+            files = recorder.own_files()
+            with appearing(files.kernel_dump(call.seq)) as hidden, tarfile.open(hidden, "w") as archive:
+                for path in paths:
+                    archive.add(path, path.relative_to(folder))
+            key = files.keys.kernel_dump(call.seq).as_posix()
+            recorder.journal.event("kernel_dump", call=call.seq, name=call.site.name, module=call.site.module, path=key)
+
+    def _spend(self, num_bytes: int) -> bool:
+        self._bytes_left -= num_bytes
+        if not self.has_room:
+            budget = self._capture.disk_budget_mb
+            message = f"no more tensors are saved: disk_budget_mb={budget:g} is used up. Statistics go on"
+            self._recorder.warn("budget", message)
+        return self.has_room
 
     def save_waiting(self) -> None:
         """Write the tensors that were taken before the rank, and so their folder, was known."""

@@ -144,6 +144,8 @@ class Modules(abc.ABC):
                 self._circumstances.after_model(call, entered.random_state)
         except Exception as failure:
             recorder.fail("module outputs", failure)
+        if entered.outer_module is None and call.phase == FORWARD:
+            recorder.end_pass()
 
     def _record(self, call: Call, role: str, found: Found, first_node: int | None) -> Recorded:
         recorder, is_input = self._recorder, first_node is None

@@ -35,10 +35,10 @@ class Named:
 class Names(abc.ABC):
     """An adapter says what its framework's modules and optimizers look like."""
 
-    module_type: ClassVar[type]
-    optimizer_types: ClassVar[tuple[type, ...]]
-    # The method that a module computes in.
-    forward: ClassVar[str]
+    module_types: tuple[type, ...]
+    optimizer_types: tuple[type, ...]
+    # The method that a module computes in is the first of these that it has.
+    forward_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, recorder: Recorder) -> None:
         self.known: dict[int, Named] = {}
@@ -141,9 +141,9 @@ class Names(abc.ABC):
 
     def _search(self) -> list[Module]:
         self._has_looked_for_optimizers = True
-        found = live_instances(self.module_type, *self.optimizer_types)
+        found = live_instances(*self.module_types, *self.optimizer_types)
         self.optimizers.update(self.real_optimizers([each for each in found if isinstance(each, self.optimizer_types)]))
-        return [each for each in found if isinstance(each, self.module_type)]
+        return [each for each in found if isinstance(each, self.module_types)]
 
     def _expect_optimizers(self) -> None:
         """Only those of the models that run: a notebook still holds the optimizers of earlier attempts."""
@@ -216,7 +216,8 @@ class Names(abc.ABC):
         if name not in self._journalled and self.wrapped(module) is None:
             self._journalled.add(name)
             cls = self.class_of(module)
-            code = getattr(inspect.unwrap(getattr(cls, self.forward, cls)), "__code__", None)
+            forward = next((getattr(cls, each) for each in self.forward_names if hasattr(cls, each)), cls)
+            code = getattr(inspect.unwrap(forward), "__code__", None)
             self._recorder.journal.row(
                 "modules",
                 name=name,
@@ -238,7 +239,7 @@ class Names(abc.ABC):
     def _may_have_holder(self, module: Module) -> bool:
         """Whether some dict looks like another module's children. It costs a quarter of a search."""
         return any(
-            all(child is None or issubclass(type(child), self.module_type) for child in list(dict.values(referrer)))
+            all(child is None or issubclass(type(child), self.module_types) for child in list(dict.values(referrer)))
             for referrer in gc.get_referrers(module)
             if issubclass(type(referrer), dict)
         )

@@ -21,6 +21,12 @@ class Placement(NamedTuple):
     blocks: list[Block] | None
 
 
+class Mesh(NamedTuple):
+    shape: list[int]
+    axes: list[str] | None
+    ranks: list[int]
+
+
 class Placements:
     def __init__(self, journal_row: Callable[..., int]) -> None:
         self._row = journal_row
@@ -28,29 +34,33 @@ class Placements:
         self._known: dict[Any, Placement] = {}
 
     def of_piece(self, shape: Sequence[int], split: Split) -> Placement:
-        known = self._known.get(key := (shape, split))
-        if known is None:
-            if len(self._known) >= MAX_CACHED:
-                self._known.clear()
-            dim = split.dim % len(shape)
-            whole = [size * len(split.ranks) if index == dim else size for index, size in enumerate(shape)]
-            offset = [size * split.piece if index == dim else 0 for index, size in enumerate(shape)]
-            spans = [[span] for span in zip(offset, shape, strict=True)]
-            known = self._known[key] = Placement(next(self._numbers), blocks_of(whole, spans))
-            self._row(
-                "placements",
-                placement=known.number,
-                mesh_shape=[len(split.ranks)],
-                mesh_axes=[DECLARED_AXIS],
-                mesh_ranks=list(split.ranks),
-                placements=[f"Shard({dim})"],
-                global_shape=whole,
-                offset=offset,
-            )
+        if known := self._known.get(key := (shape, split)):
+            return known
+        dim = split.dim % len(shape)
+        whole = [size * len(split.ranks) if index == dim else size for index, size in enumerate(shape)]
+        spans = [[(size * split.piece if index == dim else 0, size)] for index, size in enumerate(shape)]
+        return self._add(
+            key, Mesh([len(split.ranks)], [DECLARED_AXIS], list(split.ranks)), [f"Shard({dim})"], whole, spans
+        )
+
+    def _add(self, key: Any, mesh: Mesh, kinds: list[str], whole: list[int], spans: list[Spans] | None) -> Placement:
+        if len(self._known) >= MAX_CACHED:
+            self._known.clear()
+        known = self._known[key] = Placement(next(self._numbers), _blocks_of(whole, spans))
+        self._row(
+            "placements",
+            placement=known.number,
+            mesh_shape=mesh.shape,
+            mesh_axes=mesh.axes,
+            mesh_ranks=mesh.ranks,
+            placements=kinds,
+            global_shape=whole,
+            offset=spans and [dim[0][0] if dim else size for dim, size in zip(spans, whole, strict=True)],
+        )
         return known
 
 
-def blocks_of(shape: Sequence[int], spans: list[Spans] | None) -> list[Block] | None:
+def _blocks_of(shape: Sequence[int], spans: list[Spans] | None) -> list[Block] | None:
     count = 1
     for dim in spans or ():
         count *= len(dim)

@@ -14,15 +14,17 @@ import numpy as np
 from probe.storage import frames
 from probe.storage.globs import Patterns
 from probe.storage.journal import Journal
+from probe.storage.layout import RankFiles
 from probe.storage.manifest import redact
 from probe.storage.schema import PHASES
+from probe.storage.summaries import Summary
 
 from . import kernels
 from .communication import Communication
 from .config import Capture, Shards
 from .framework import Layout, Place, Reader, Reading
 from .keeper import Keeper
-from .kernels.statistics import UNREAD, Promise, is_finite
+from .kernels.statistics import UNREAD, Promise, Statistics, is_finite
 from .shards import DeclaredShards, split_of
 from .stacks import Stacks
 from .steps import StepClock
@@ -85,12 +87,14 @@ class Recorder:
         self.journal = Journal(capture.first_step)
         self.stacks = Stacks(self.journal, framework_folders)
         self.walker = Walker(reader)
-        self.clock = StepClock(self.journal, capture.first_step, self._begin_step)
+        self.clock = StepClock(self.journal, capture.first_step, self._begin_step, self.fail)
         self.communication = Communication(self)
         self.keeper = Keeper(self)
         self.thread = Thread()
         self.microbatch = 0
         self.step_listeners: list[Callable[[], None]] = []
+        # When a model's forward or a backward pass returns to the training code.
+        self.after_pass: list[Callable[[], None]] = []
         # `is_on`: hooks follow the training. `is_active`: they also read tensors.
         self.is_on = True
         self.is_active = False
@@ -101,6 +105,8 @@ class Recorder:
         self.raised_in: tuple[int, Call] | None = None
         self.shards = DeclaredShards(capture.shards)
         self.find_place: Callable[[], Place | None] = lambda: None
+        # A process that does not know its rank by now is taken for a lone one.
+        self.own_files: Callable[[], RankFiles]
         self._place: Place | None = None
         self._num_pauses = 0
         self._reads_nothing = capture.task == "structure"
@@ -186,6 +192,14 @@ class Recorder:
             self.keeper.save(seq, tensor)
         return Written(seq, tensor, reading)
 
+    def record_summary(self, call: Call, role: str, slot: str, layout: Layout, summary: Summary) -> None:
+        journal = self.journal
+        numbers = (call.site.number, journal.ports[role, slot], journal.layouts[layout])
+        head = _pack_head(
+            journal.next_seq(), call.seq, *numbers, call.microbatch, call.phase, frames.FLAG_SUMMARY, 0, 0
+        )
+        journal.records.append(head + Statistics(*summary).pack())
+
     def append_late(self, heads: tuple[bytes, ...], packed: bytes) -> None:
         """A head ends in the storage id, which only a non-finite tensor keeps."""
         append, has_storage = self.journal.records.append, not is_finite(packed)
@@ -213,6 +227,13 @@ class Recorder:
         if is_in_backward:
             return RECOMPUTE if inside is not None and inside.phase == RECOMPUTE else BACKWARD
         return inside.phase if inside is not None else self.thread.phase
+
+    def end_pass(self) -> None:
+        try:
+            for action in self.after_pass:
+                action()
+        except Exception as error:
+            self.fail("the overflow flag", error)
 
     def warn_of_unseen_updates(self, num_backwards: int) -> None:
         message = f"{num_backwards} backward passes ran and no update was seen, so they count as one step"

@@ -61,7 +61,7 @@ class Session:
         recorder = self.recorder
         if place := self._place():
             self._join(place)
-        recorder.find_place = self._place
+        recorder.find_place, recorder.own_files = self._place, self._own_files
         recorder.communication.before_issue = self._flush
         recorder.step_listeners.append(self._after_step)
         try:
@@ -84,6 +84,7 @@ class Session:
         except Exception as failure:
             self.recorder.fail("the last step", failure)
         finally:
+            self.recorder.clock.fetch()
             self.adapter.uninstall()
             current = None
         if error is None or isinstance(error, KeyboardInterrupt):
@@ -125,6 +126,7 @@ class Session:
             journal.event("gap", reason="the device had not finished its last records")
         recorder.is_on = recorder.is_active = False
         recorder.step_listeners.clear()
+        recorder.clock.before_commit.clear()
         unmatched = {option: sorted(patterns.unmatched) for option, patterns in recorder.patterns.items()}
         unmatched["shards"] = sorted(recorder.shards.unmatched)
         if any(unmatched.values()):
@@ -188,6 +190,11 @@ class Session:
             except OSError as error:
                 say(f"nothing more is recorded, for the run can't be written: {error}")
                 self.recorder.is_on = self.recorder.is_active = False
+
+    def _own_files(self) -> RankFiles:
+        self._join(self._place() or Place(0, 1))
+        assert self._files is not None
+        return self._files
 
     def _flush(self) -> None:
         self._join_if_known(must=False)

@@ -1,5 +1,6 @@
 """Finds where steps end from what the training does: forward, backward, update, or the user's word."""
 
+import threading
 import time
 from collections.abc import Callable, Hashable
 
@@ -12,15 +13,19 @@ MIN_INFERENCE_STEPS = 16
 class StepClock:
     """Some ends show only later, so a sequence number is set aside at each place that may turn out to be one."""
 
-    def __init__(self, journal: Journal, first_step: int, on_step: Callable[[], None]) -> None:
+    def __init__(
+        self, journal: Journal, first_step: int, on_step: Callable[[], None], fail: Callable[[str, Exception], None]
+    ) -> None:
         self.step = first_step
         self.is_manual = False
         self.has_gradients = False
         self.is_held = False
         # An engine moves gradients away between microbatches, which is no discard.
         self.has_engine = False
+        # They may wait for a device, and journal what it has measured of the step.
+        self.before_commit: list[Callable[[], None]] = []
         self._journal = journal
-        self._on_step = on_step
+        self._on_step, self._fail = on_step, fail
         self._committed_step = first_step
         self._has_work = False
         self._is_training = False
@@ -158,7 +163,16 @@ class StepClock:
         for mark in ends:
             self._commit("inference", mark)
 
+    def fetch(self) -> None:
+        """Only the thread that trains may wait: the watching thread must still report a device that is stuck."""
+        for action in self.before_commit if not threading.current_thread().name.startswith("probe-") else ():
+            try:
+                action()
+            except Exception as error:
+                self._fail("a step on the device", error)
+
     def _commit(self, ended_by: str, mark: tuple[int, int]) -> None:
+        self.fetch()
         step = self._committed_step
         self._committed_step += 1
         self._journal.end_step(mark[0], step, time_ns=mark[1], ended_by=ended_by)

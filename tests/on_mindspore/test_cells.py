@@ -237,12 +237,13 @@ for number in range(4):
 
 def test_a_graph_dump_is_read_back_and_its_overflow_placed(new_folder, tmp_path):
     (tmp_path / "train.py").write_text(GRAPH_MODE)
-    done = python(
-        sys.executable, ["-m", "probe", "--task=kernel", "--steps=1-2", "-o"], folder := new_folder(), "train.py"
-    )
+    (tmp_path / "probe.toml").write_text('task = "kernel"\nkernels.names = ["Log", "MatMul", "Add", "Div", "SGD"]')
+    options = ["-m", "probe", "--config=probe.toml", "--steps=1-2", "-o"]
+    done = python(sys.executable, options, folder := new_folder(), "train.py")
     assert done.returncode == 0, done.stderr
     run = checked(probe.open(folder))
     assert verdict(run) == ("overflow", 2, [0], "ops.Log (Net.gate)")
+    assert rows(run, "SELECT * FROM calls WHERE name = 'ops.LayerNorm'") == []
     phases = rows(run, "SELECT DISTINCT step, phase FROM calls WHERE kind = 'op' ORDER BY ALL")
     assert phases == [(step, phase) for step in (1, 2) for phase in ("backward", "forward", "optimizer")]
 
@@ -280,3 +281,43 @@ def test_a_port_from_torch_compares_clean_and_a_wrong_epsilon_is_placed(record, 
     assert first["Net.norm.gamma"] == first["Net.fc1.weight"] == "identical"
     # MindSpore's default is 1e-7, and torch's 1e-5.
     assert verdict(probe.compare(record(lambda: loop(Net(1e-7))), original)) == ("difference", 0, [0], "Net.norm")
+
+
+# The layer in mindnlp 0.5.1 was made for MindSpore 2.7, whose generator took no arguments. Nothing else is replaced.
+TORCH_LAYER = """
+import sys, unittest.mock, numpy as np, mindspore as ms
+ms.ops.operations._inner_ops.Generator = lambda: unittest.mock.Mock(
+    set_device=lambda _: unittest.mock.Mock(return_value=[ms.Tensor(0)] * 3))
+import mindtorch, torch
+class Gate(torch.nn.Module):
+    def forward(self, x):
+        return torch.log(x + 9)
+class Descent(torch.optim.Optimizer):  # the layer's own have no kernels on a CPU
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            self.state[each]["last"] = each.grad
+            each.assign_value(each - 0.05 * each.grad)
+model = torch.nn.Sequential(torch.nn.Linear(8, 16), Gate(), torch.nn.Linear(16, 4))
+chance = np.random.default_rng(0)
+for each in model.parameters():
+    each.assign_value(ms.Tensor(chance.normal(0, 0.3, tuple(each.shape)), ms.float32))
+optimizer = Descent(model.parameters(), {"lr": 0.05})
+backward = torch.autograd.value_and_grad(lambda x: model(x).mean(), list(model.parameters()))
+for step in range(3):
+    model.zero_grad()
+    print(backward(torch.tensor(chance.normal(0, 100 if step == 2 else 1, (6, 8)).astype("float32"))).item())
+    optimizer.step()
+"""
+
+
+def test_pytorch_code_on_mindspore(new_folder, tmp_path):
+    (tmp_path / "train.py").write_text(TORCH_LAYER)
+    plain = python(sys.executable, ["train.py"])
+    probed = python(sys.executable, ["-m", "probe", "-o"], folder := new_folder(), "train.py")
+    assert (plain.returncode, probed.returncode, probed.stdout) == (0, 0, plain.stdout), plain.stderr + probed.stderr
+    run = checked(probe.open(folder))
+    assert verdict(run) == ("overflow", 2, [0], "Sequential.1 (train.py:7)") and len(run.findings) == 1
+    assert rows(run, "SELECT role FROM records WHERE name = 'Sequential.0.bias' AND step = 1 ORDER BY seq") == [
+        (each,) for each in ("local_grad", "parameter", "grad", "updated", "state")
+    ]
+    assert rows(run, "SELECT count(*) FROM records WHERE name = 'Sequential.1' AND role = 'grad_input'") == [(3,)]

@@ -100,8 +100,62 @@ def test_an_overflow(launch):
     assert "reached rank 0 through all_reduce" in str(run)
 
 
+def sliced():
+    import mindspore as ms
+    import numpy as np
+    from mindspore import communication, ops
+    from mindspore.parallel import _tensor
+    from mindspore.parallel.shard import Layout, _DistributedTensorInfo
+
+    from probe.worker_hooks import session
+
+    whole = ms.Tensor(np.random.default_rng(0).normal(0, 1, (4, 6)), ms.float32)
+    by_layout = ms.Tensor(_tensor._load_tensor(whole, [1, 2], [-1, 0]))
+    by_layout._dtensor_info = _DistributedTensorInfo(Layout((1, 2), ("dp", "mp"))("None", "mp"))
+    # A parallel graph does not compile on a CPU, so these are given as its compile leaves them.
+    group = communication.GlobalComm.WORLD_COMM_GROUP
+    layouts = {"rows": ([2], [0, -1], [2, 6], 0, 1, "", [4, 6]), "zero": ([2], [-1, -1], [2, 6], 0, 1, group, [4, 6])}
+    session.current.adapter.reader.placements.note(layouts)
+    slices = {
+        name: ms.Parameter(_tensor._load_tensor_by_layout(whole, layout, -1), name=name)
+        for name, layout in layouts.items()
+    }
+    probe.save("x", {"whole": whole, "by_layout": by_layout, **slices})
+    with pytest.raises(RuntimeError):  # mccl has no P2P
+        if communication.get_rank():
+            ops.Receive(7, 0, [4, 6], ms.float32)().asnumpy()
+        else:
+            ops.Send(7, 1)(whole).asnumpy()
+
+
+def test_slices_add_up_to_the_whole_and_a_send_meets_its_receive(cluster, new_folder):
+    run = checked(probe.ray.launch(sliced, 2, output=new_folder(), framework="mindspore"))
+    query = """SELECT slot, any_value(placements), sum(hash)::HUGEINT % (1::HUGEINT << 64) FROM records
+        JOIN placements USING (rank, placement) WHERE name = 'x' GROUP BY slot ORDER BY slot"""
+    ((whole,),) = rows(run, "SELECT DISTINCT hash FROM records WHERE slot = 'whole'")
+    assert rows(run, query) == [
+        ("by_layout", ["Replicate", "Shard(1)"], whole),
+        ("rows", ["Shard(0)"], whole),
+        ("zero", ["Shard(0)"], whole),
+    ]
+    assert rows(run, "SELECT op, match FROM aligned ORDER BY rank") == [
+        (op, "group mccl_world_group 0>1 tag 7 #1") for op in ("send", "recv")
+    ]
+
+
 def test_a_diverging_replica(launch):
     assert verdict(launch("divergence", 3)) == ("divergence", 2, [1], "Net.fc2.bias")
+
+
+def test_replicas_in_a_graph_are_kept_equal_by_its_reducer():
+    from probe.analysis.parcels import Parcel
+    from probe.analysis.rank import Rank, Shared
+    from probe.storage.manifest import RankManifest
+
+    event = '{"members": [0, 1], "equal": ["w"], "local": [], "by": "DistributedGradReducer"}'
+    rank = Rank(0, RankManifest(world_size=2), Shared())
+    rank.add(Parcel({"events": [{"step": 0, "seq": 0, "kind": "replicas", "data": event}]}, [], 0))
+    assert rank.open[0].replica_events[0]["by"] == "DistributedGradReducer"
 
 
 def test_a_hang_and_no_scheduler_is_left(launch):

@@ -67,6 +67,19 @@ class Promise(bytes):
                 take(result)
 
 
+class Measurement:
+    """A tensor that is measured in several rows."""
+
+    def __init__(self, promise: Promise, numels: list[int]) -> None:
+        self._promise, self._numels = promise, numels
+        self._parts: dict[int, bytes] = {}
+
+    def keep(self, index: int, packed: bytes) -> None:
+        self._parts[index] = packed
+        if len(self._parts) == len(self._numels):
+            self._promise.keep(combine((self._parts[index], numel) for index, numel in enumerate(self._numels)))
+
+
 def is_finite(packed: bytes) -> bool:
     return packed[_COUNTS] == _NO_COUNTS
 

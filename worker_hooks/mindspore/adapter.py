@@ -6,19 +6,21 @@ from typing import Any
 import mindspore as ms
 from mindspore import communication
 
-from ..framework import Place
+from ..framework import TORCH_LAYERS, Place
+from ..imports import when_imported
 from ..parameters import Parameters
 from ..patches import Patches
-from ..placements import Placements
 from ..recorder import Recorder
-from . import private
+from . import dump_settings, private
 from .cells import Cells
 from .collectives import Collectives
 from .graphs import Graphs
 from .kernel_dump import KernelDump
+from .layouts import Layouts
 from .names import MindSporeNames
 from .operators import Operators
 from .reader import MindSporeReader
+from .torch_layer import watch_layer
 from .training import Training
 from .updates import Updates
 
@@ -27,24 +29,28 @@ class Adapter:
     def __init__(self) -> None:
         self.reader = MindSporeReader()
         self.versions = {"mindspore": str(ms.__version__)}
-        self.folders = (os.path.dirname(ms.__file__) + os.sep,)
+        packages = os.path.dirname(ms.__path__[0])
+        self.folders = tuple(os.path.join(packages, name, "") for name in ("mindspore", *TORCH_LAYERS))
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
         patches, self._recorder = self._patches, recorder
-        self.reader.placements = Placements(recorder.journal.row)
+        self.reader.placements = Layouts(recorder.journal.row)
         names = MindSporeNames(recorder)
         parameters = Parameters(recorder, names)
         updates = Updates(recorder, names, parameters)
         training = self._training = Training(recorder, names, parameters, updates)
         collectives = Collectives(recorder, training)
-        dump = KernelDump(recorder, names) if recorder.capture.task == "kernel" else None
-        graphs = Graphs(recorder, names, parameters, updates, training, dump)
+        dump, place = None, recorder.find_place()
+        if recorder.capture.task == "kernel":
+            dump = KernelDump(recorder, names, dump_settings.prepare(recorder.capture, place and place.rank))
+        graphs = Graphs(recorder, names, parameters, updates, training, dump, self.reader.placements.note)
         cells = self._cells = Cells(recorder, names, training, collectives, graphs)
         for part in (training, collectives, graphs, cells):
             part.install(patches)
-        if dump is not None:
-            dump.install(patches)
+        self.reader.device.install(recorder, lambda: training.is_in_backward, patches)
+        for layer in TORCH_LAYERS:
+            when_imported(layer, lambda module: watch_layer(module, recorder, names, cells, training, patches), patches)
         if recorder.capture.level == "op":
             mode = Operators(recorder, cells, training).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))

@@ -31,7 +31,10 @@ class Cells(Modules):
         self.is_grad_enabled, self.is_traced, self.next_node = private.is_grad_enabled, private.is_traced, int
 
     def install(self, patches: Patches) -> None:
-        patches.replace(nn.Cell, "__call__", self._watching(nn.Cell.__call__))
+        self.watch(nn.Cell, patches)
+
+    def watch(self, module_type: Any, patches: Patches) -> None:
+        patches.replace(module_type, "__call__", self._watching(module_type.__call__))
 
     def _watching(self, original: Callable[..., Any]) -> Callable[..., Any]:
         recorder, thread = self._recorder, self._recorder.thread
@@ -42,24 +45,25 @@ class Cells(Modules):
             if not recorder.is_on or self._graphs.is_inside or private.is_traced():
                 return run()
             if isinstance(cell, OPTIMIZERS):
-                with self._graphs.of_framework():
-                    return self._training.update(cell, (*args, *kwargs.values()), run)
+                gradients = next(iter((*args, *kwargs.values())), ())
+                with self._graphs.of_framework(), self._training.updating(cell, gradients):
+                    return run()
             if isinstance(cell, nn.DistributedGradReducer):
                 with self._graphs.of_framework():
                     return self._collectives.reduce_gradients(cell, (*args, *kwargs.values()), run)
-            if private.is_graph_mode():
+            if private.is_graph_mode() and isinstance(cell, nn.Cell):
                 return self._graphs.run(cell, type(cell).__name__, args, kwargs, run)
             if id(cell) not in self._names.known and is_training_loop(cell):
                 self._training.note_scaler(getattr(cell, "scale_sense", None))
                 return run()
             if thread.module and not ((self._is_deep or self._scope) and recorder.is_active):
                 return run()
-            self._catch_up()
+            self._training.catch_up()
             if (entered := self.enter(cell, args, kwargs)) is None:
                 return run()
             try:
                 output = run()
-                self._catch_up()
+                self._training.catch_up()
             except BaseException as error:
                 self.leave(entered, None, error)
                 raise
@@ -68,10 +72,6 @@ class Cells(Modules):
 
         self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
         return __call__
-
-    def _catch_up(self) -> None:
-        if self._recorder.is_active:
-            private.catch_up()
 
     def _meet(self, module: Any, outer: Call | None) -> Named | None:
         return self._names.meet(module, outer.site if outer else None)

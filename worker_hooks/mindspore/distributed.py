@@ -10,10 +10,12 @@ from mindspore import communication
 
 from probe.storage.errors import ProbeError
 
+from ..config import Capture
 from ..framework import BACKEND_MARGIN_S, Meeting
 from ..patches import Patches
+from . import dump_settings
 
-TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
+TARGETS = {"cpu": "CPU", "npu": "Ascend"}
 MAX_TIMEOUT_S = 2_000_000
 # It ends when rank 0 does, which holds the other end of its input.
 _SCHEDULER = """
@@ -26,7 +28,9 @@ mindspore.communication.init()
 _schedulers: list[subprocess.Popen[bytes]] = []
 
 
-def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float) -> Patches:
+def join_group(
+    *, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float, capture: Capture
+) -> Patches:
     timeout = str(int(min(timeout_s + BACKEND_MARGIN_S, MAX_TIMEOUT_S)))
     os.environ |= {
         "MS_SCHED_HOST": meeting.host,
@@ -44,6 +48,8 @@ def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: 
         _schedulers.append(subprocess.Popen([sys.executable, "-c", _SCHEDULER], stdin=subprocess.PIPE, env=environment))
     os.environ |= {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank), "RANK_ID": str(rank)}
     ms.set_device(TARGETS[device], None if device == "cpu" else index)
+    if capture.task == "kernel":
+        dump_settings.prepare(capture, rank)
     communication.init()
     if (given := communication.get_rank()) != rank:
         raise ProbeError(

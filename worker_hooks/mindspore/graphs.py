@@ -32,9 +32,10 @@ class Graphs(threading.local):
         updates: Updates,
         training: Training,
         dump: KernelDump | None,
+        note_layouts: Callable[[Any], None],
     ) -> None:
         self._recorder, self._names, self._parameters, self._updates = recorder, names, parameters, updates
-        self._training, self._dump = training, dump
+        self._training, self._dump, self._note_layouts = training, dump, note_layouts
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()
         # Cells that are called while a graph is compiled or run are no calls of the job's.
         self.is_inside = False
@@ -49,6 +50,8 @@ class Graphs(threading.local):
             if not self._recorder.is_on or self.is_inside or private.is_traced() or (is_own and executor.obj is None):
                 if is_own and function.__name__ == private.SCALE_LOSS:
                     self._training.note_scaler(args[0])
+                if function.__name__ == private.ALL_FINITE:
+                    self._recorder.end_pass()
                 with self.of_framework():
                     return run()
             return self.run(function, f"jit.{function.__name__}", args[executor.obj is not None :], kwargs, run)
@@ -71,14 +74,29 @@ class Graphs(threading.local):
         except Exception as error:
             recorder.fail("the inputs of graphs", error)
             call, marks = None, {}
-        with self.of_framework():
-            output = run()
-        private.catch_up()
+        recorder.end_pass()  # a graph may look at the overflow flag
         try:
+            with self.of_framework():
+                output = run()
+            private.catch_up()
+        except Exception as error:
+            if call is not None:
+                recorder.note_raised(error, call)
+                self._read_back_after_error()
+            raise
+        try:
+            self._note_layouts(getattr(owner, "parameter_layout_dict", None))
             self._after(call, name, marks, output)
         except Exception as error:
             recorder.fail("the results of graphs", error)
         return output
+
+    def _read_back_after_error(self) -> None:
+        try:
+            if self._dump is not None:
+                self._dump.read_back(is_wanted=True)
+        except Exception as error:
+            self._recorder.fail("the kernels of a graph that failed", error)
 
     def _before(
         self, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -129,7 +147,7 @@ class Graphs(threading.local):
         if call is not None and call.site.is_selected and recorder.wants_outputs:
             found = recorder.walker.value(output)[0]
             recorder.record_all(call, "output", found)
-            losses = [(slot, each) for slot, each in found if each.size == 1] if updates else []
+            losses = [(slot, each) for slot, each in found if private.numel(each) == 1] if updates else []
             recorder.record_all(call, "loss", losses[:1])
         for optimizer, update in updates.items():
             recorder.clock.before_update(id(optimizer))
@@ -141,5 +159,5 @@ class Graphs(threading.local):
         """It changes with each update."""
         weights = list(self._names.trained_by(optimizer))
         counters = [each for key, each in vars(optimizer).get("_params", {}).items() if key.endswith("_step")]
-        readings = (self._recorder.reader.read(each)[1] for each in counters or weights[:1] + weights[-1:])
+        readings = (self._recorder.reader.read_now(each)[1] for each in counters or weights[:1] + weights[-1:])
         return sum(Statistics.unpack(packed).hash for packed in readings)

@@ -1,12 +1,9 @@
-"""Task `kernel`: has MindSpore dump the kernels of its graphs, and records what comes back as operators."""
+"""Task `kernel`: records what MindSpore has dumped of a graph's kernels, as operators."""
 
 import csv
-import itertools
 import json
-import os
 import re
 import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,17 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.storage.numbers import Numbers
+from probe.storage.summaries import Summary, summarise
 from probe.storage.tensors import numpy_dtype
 
+from ..framework import Layout
 from ..names import Names
-from ..patches import Patches
 from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Recorder
 
-VARIABLE = "MINDSPORE_DUMP_CONFIG"
-# Beyond this many steps, MindSpore dumps all, and the others are thrown away.
-MAX_STEPS_LISTED = 1000
-_SIDES = {"both": 0, "inputs": 1, "outputs": 2}
 _FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
 
 
@@ -36,42 +29,25 @@ class Dumped(NamedTuple):
     role: str
     slot: str
     dtype: str
-    path: Path
+    # A file with the tensor, or its line of `statistic.csv`.
+    content: Path | dict[str, str]
 
 
 class KernelDump:
-    def __init__(self, recorder: Recorder, names: Names) -> None:
-        self._recorder, self._names = recorder, names
-        self._folder = Path(tempfile.mkdtemp(prefix="probe-kernels-"))
+    def __init__(self, recorder: Recorder, names: Names, folder: Path) -> None:
+        self._recorder, self._names, self._folder = recorder, names, folder
         self._scopes: dict[str, list[str]] = {}
         self._widened: set[int] = set()
-
-    def install(self, patches: Patches) -> None:
-        """MindSpore reads the file once, at its first compile."""
-        capture, earlier = self._recorder.capture, os.environ.get(VARIABLE)
-        settings = {
-            "op_debug_mode": 0,
-            "dump_mode": 0,
-            "path": str(self._folder),
-            "net_name": "probe",
-            "iteration": _iterations(capture.steps, capture.first_step),
-            "saved_data": "tensor",
-            "input_output": _SIDES[capture.side],
-            "kernels": [],
-            "support_device": list(range(8)),
-        }
-        config = {"common_dump_settings": settings, "e2e_dump_settings": {"enable": True, "trans_flag": True}}
-        (path := self._folder / "config.json").write_text(json.dumps(config))
-        os.environ[VARIABLE] = str(path)
-        patches.on_undo(lambda: shutil.rmtree(self._folder, ignore_errors=True))
-        patches.on_undo(lambda: os.environ.update({VARIABLE: earlier}) if earlier else os.environ.pop(VARIABLE, None))
 
     def read_back(self, *, is_wanted: bool) -> None:
         """All that has been dumped since the last time. The files are deleted."""
         folders = list(self._folder.glob("rank_*/probe/*/*"))
-        dumped = sorted(each for folder in folders for each in _files(folder)) if is_wanted else []
-        if is_wanted and not dumped:
-            message = "MindSpore dumped no kernel of a graph. Enter attach before the first graph is compiled"
+        dumped = [each for folder in folders for each in (*_files(folder), *_lines(folder))] if is_wanted else []
+        dumped.sort(key=lambda each: each[:-1])
+        kernels = self._recorder.capture.kernels
+        if is_wanted and not dumped and not kernels.only:
+            message = "MindSpore dumped no kernel of a graph. Enter attach before communication.init and any compile"
+            message += ", and check the names in kernels" * bool(kernels.names)
             self._recorder.warn("kernels", message)
         self._widened.clear()
         by_kernel: dict[str, list[Dumped]] = {}
@@ -88,12 +64,15 @@ class KernelDump:
         is_update = any(part.startswith("optimizer-") for part in scope)
         phase = BACKWARD if scope[0] == "Gradients" else OPTIMIZER if is_update else FORWARD
         site = recorder.site("op", f"ops.{files[0].kind}", self._module(scope))
-        arrays = self._load_all(files)
+        arrays = self._load_all(files) if isinstance(files[0].content, Path) else []
         if site.is_selected and (recorder.wants_backward if phase == BACKWARD else recorder.wants_forward):
             arguments = json.dumps({"args": [], "kwargs": {"kernel": "/".join(scope)}})
             call = recorder.begin(site, phase, recorder.microbatch, 0, arguments)
-            for each, array in zip(files, arrays, strict=True):
-                recorder.record(call, each.role, each.slot, array)
+            for index, each in enumerate(files):
+                if isinstance(each.content, Path):
+                    recorder.record(call, each.role, each.slot, arrays[index])
+                else:
+                    recorder.record_summary(call, each.role, each.slot, *_summary(each.dtype, each.content))
 
     def _load_all(self, files: list[Dumped]) -> list[NDArray[Any]]:
         """A CPU runs some float16 kernels in float32, and half of each result is then dumped as if it were float16."""
@@ -134,13 +113,6 @@ class KernelDump:
         return next((path for path in paths if path in known and cells), cells[-1][2] if cells else None)
 
 
-def _iterations(steps: Numbers, first_step: int) -> str:
-    """MindSpore counts the runs of each graph."""
-    listed = list(itertools.islice(itertools.chain(*steps.spans), MAX_STEPS_LISTED + 1))
-    chosen = sorted({step - first_step for step in listed if step >= first_step})
-    return "|".join(map(str, chosen)) if chosen and len(listed) <= MAX_STEPS_LISTED else "all"
-
-
 def _files(folder: Path) -> Iterator[Dumped]:
     """A name that would be too long is a number, and `mapping.csv` has the real one."""
     names = {}
@@ -151,11 +123,33 @@ def _files(folder: Path) -> Iterator[Dumped]:
             yield Dumped(int(found[3]), found[1], found[2], found[4], found[5], (found[6] or "").lower(), path)
 
 
+def _lines(folder: Path) -> Iterator[Dumped]:
+    path = folder / "statistic.csv"
+    for row in csv.DictReader(path.read_text().splitlines()) if path.exists() else ():
+        kernel = row["Op Name"].replace("/", "_").replace(".", "_")
+        yield Dumped(int(row["Timestamp"]), row["Op Type"], kernel, row["IO"], row["Slot"], row["Data Type"], row)
+
+
+def _summary(dtype: str, row: dict[str, str]) -> tuple[Layout, Summary]:
+    def number(column: str) -> float | None:
+        try:
+            return float(row.get(column) or "")
+        except ValueError:  # a dtype that has no such statistic
+            return None
+
+    shape = tuple(int(size) for size in re.findall(r"\d+", row["Shape"]))
+    moments = [number(f"{name} Value") for name in ("Min", "Max", "Avg", "L2Norm")]
+    counts = [number(f"{name} Count") for name in ("NaN", "Positive Inf", "Negative Inf")]
+    summary = summarise(dtype, shape, moments, [None if each is None else int(each) for each in counts])
+    return Layout(dtype.lower(), shape, "npu"), summary
+
+
 def _load(dumped: Dumped) -> NDArray[Any]:
     """numpy has no bfloat16, so the file's own description of one can't be taken at its word."""
+    assert isinstance(dumped.content, Path)
     if dumped.dtype != "bfloat16":
-        return np.load(dumped.path, mmap_mode="r")
-    content = dumped.path.read_bytes()
+        return np.load(dumped.content, mmap_mode="r")
+    content = dumped.content.read_bytes()
     header, _, values = content[10:].partition(b"\n")
     shape = [int(size) for size in re.findall(rb"\d+", header.partition(b"'shape'")[2])]
     is_widened = len(values) == 4 * int(np.prod(shape))

@@ -1,4 +1,4 @@
-"""What MindSpore's cells and optimizers look like."""
+"""What MindSpore's cells and optimizers, and those of MSAdapter, look like."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,11 +20,13 @@ def is_training_loop(cell: Any) -> bool:
 
 
 def _cells(cell: Any) -> dict[str, Any]:
-    return vars(cell).get("_cells") or {}
+    return vars(cell).get("_cells") or vars(cell).get("_modules") or {}
 
 
 class MindSporeNames(Names):
-    module_type, optimizer_types, forward = nn.Cell, OPTIMIZERS, "construct"
+    module_types: tuple[type, ...] = (nn.Cell,)
+    optimizer_types: tuple[type, ...] = OPTIMIZERS
+    forward_names = ("construct", "forward")
 
     def children(self, module: Any) -> dict[str, Any]:
         if isinstance(module, OPTIMIZERS) or is_training_loop(module):
@@ -34,7 +36,7 @@ class MindSporeNames(Names):
     def held(self, module: Any, what: Held) -> Mapping[str, Any]:
         if isinstance(module, OPTIMIZERS) or is_training_loop(module):
             return {}
-        own = vars(module).get("_params") or {}
+        own = vars(module).get("_params") or vars(module).get("_parameters") or {}
         found = {key: each for key, each in own.items() if key.startswith(_STATISTICS) == (what == "buffers")}
         return found | (vars(module).get("_buffers") or {}) if what == "buffers" else found
 
@@ -49,4 +51,5 @@ class MindSporeNames(Names):
         return False
 
     def trained_by(self, optimizer: Any) -> Iterable[Any]:
-        return vars(optimizer).get("parameters", ())
+        own = vars(optimizer)
+        return own.get("parameters") or [each for group in own.get("param_groups", ()) for each in group["params"]]

@@ -107,11 +107,13 @@ def _described(
     members = list(communication.get_process_group_ranks(group))
     other = given.get("dst", given.get("src"))
     other = members[other] if isinstance(other, int) and 0 <= other < len(members) else None
-    is_p2p, sizes = op in ("send", "recv"), [each.size for each in inputs]
+    is_p2p, sizes = op in ("send", "recv"), [private.numel(each) for each in inputs]
     columns = {
         "dtype": next((dtype_name(each.dtype) for each in inputs + (outputs or [])), None),
         "input_numels": sizes,
-        "output_numels": sizes if outputs is None and op in _IN_PLACE else [each.size for each in outputs or ()],
+        "output_numels": sizes
+        if outputs is None and op in _IN_PLACE
+        else [private.numel(each) for each in outputs or ()],
         "reduce_op": given["op_type"].upper().replace("PROD", "PRODUCT") if given.get("op_type") else None,
         "root": None if is_p2p else other,
         "peer": other if is_p2p else None,

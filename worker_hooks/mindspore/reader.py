@@ -1,4 +1,4 @@
-"""Reads a MindSpore tensor where it lies, with no operator of MindSpore's, or says why it can't be read."""
+"""Reads a MindSpore tensor where it lies, or says why it can't be read."""
 
 import math
 from typing import Any
@@ -11,9 +11,9 @@ from probe.storage.tensors import numpy_dtype
 
 from ..framework import Layout, Reading, Split
 from ..kernels import blocks, dtypes, measure
-from ..kernels.statistics import UNREAD
-from ..placements import Placements
-from . import private
+from ..kernels.statistics import UNREAD, Promise
+from . import device, private
+from .layouts import Layouts
 
 _NAMES = {getattr(ms.dtype, name): name for name in (*dtypes.NAMES, *dtypes.COMPLEX_PARTS) if hasattr(ms.dtype, name)}
 
@@ -26,12 +26,18 @@ class MindSporeReader:
     tensor_type: type = private.BaseTensor
 
     def __init__(self) -> None:
-        self.placements = Placements(lambda *_, **__: 0)
+        self.placements = Layouts(lambda *_, **__: 0)
+        self.device = device.DeviceReader()
 
     def read(self, tensor: Any) -> Reading:
         return self.read_piece(tensor, None)
 
-    read_now = read
+    def read_now(self, tensor: Any) -> Reading:
+        layout, packed = self.read(tensor)
+        if isinstance(packed, Promise):
+            self.device.fetch()
+            packed = packed.result or UNREAD
+        return layout, packed
 
     def read_piece(self, tensor: Any, split: Split | None) -> Reading:
         if getattr(tensor, "has_init", False):  # reading it would draw its values, ahead of their turn
@@ -39,24 +45,28 @@ class MindSporeReader:
         name, shape = _NAMES.get(tensor.dtype), tuple(tensor.shape)
         if name is None:
             return self.describe(tensor, f"dtype {dtype_name(tensor.dtype)}"), UNREAD
-        placement = self.placements.of_piece(shape, split) if split and -len(shape) <= split.dim < len(shape) else None
-        _, first, positions = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
-        device = _device_of(tensor)
-        # On a device the tensor is copied to the host, and `copy` keeps that alive.
-        copy = None if device == "cpu" else np.ascontiguousarray(tensor.asnumpy())
-        address = tensor.data_ptr() if copy is None else copy.ctypes.data
-        strides = tuple(tensor.stride()) if copy is None else blocks.row_major_strides(shape)
+        placement = self.placements.of(tensor, shape)
+        if split and placement is None and -len(shape) <= split.dim < len(shape):
+            placement = self.placements.of_piece(shape, split)
+        _, first, positions = whole = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
+        place = _device_of(tensor)
+        layout = Layout(name, shape, place, placement and placement.number, placement is not None)
+        if place in device.MEASURED_IN_PLACE and name in device.DTYPES and math.prod(shape):
+            return layout, self.device.measure(tensor, whole)
+        # `copy` keeps the host's copy of a tensor alive.
+        copy = None if place == "cpu" else np.ascontiguousarray(tensor.asnumpy())
+        address = private.data_address(tensor) if copy is None else copy.ctypes.data
+        strides = tuple(private.strides_of(tensor)) if copy is None else blocks.row_major_strides(shape)
         if math.prod(shape) and not address:
             return self.describe(tensor, "freed storage"), UNREAD
-        layout = Layout(name, shape, device, placement and placement.number, placement is not None)
         if name in dtypes.COMPLEX_PARTS:
             strides, positions = ((*(2 * each for each in steps), 1) for steps in (strides, positions))
             name, shape, first = dtypes.COMPLEX_PARTS[name], (*shape, 2), 2 * first
         return layout, measure(dtypes.CODES[name], address, shape, strides, first, positions)
 
     def describe(self, tensor: Any, unread: str) -> Layout:
-        device = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
-        return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), device, unread=unread)
+        place = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
+        return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), place, unread=unread)
 
     def storage_id(self, tensor: Any) -> int:
         """Addresses are used again at once, so they would tie tensors together that have nothing in common."""
@@ -75,4 +85,4 @@ class MindSporeReader:
 
 
 def _device_of(tensor: Any) -> str:
-    return tensor.device.lower().replace("ascend", "npu").replace("gpu", "cuda")
+    return private.device_of(tensor).lower().replace("ascend", "npu").partition(":")[0]

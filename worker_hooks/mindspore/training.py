@@ -1,8 +1,9 @@
 """Follows the training loop: backward passes, updates, and the updates that a loss scaler skips."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore as ms
@@ -57,18 +58,19 @@ class Training:
         self._parameters.before_forward(named)
 
     def note_scaler(self, scale: Any) -> None:
-        if isinstance(scale, private.BaseTensor) and scale.size == 1:
+        if isinstance(scale, private.BaseTensor) and private.numel(scale) == 1:
             self._scaler = scale
 
-    def update(self, optimizer: Any, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def updating(self, optimizer: Any, gradients: Any) -> Iterator[None]:
         recorder, thread = self._recorder, self._recorder.thread
-        self._catch_up()
-        call = self._before_update(optimizer, arguments[0] if arguments else ())
+        self.catch_up()
+        call = self._before_update(optimizer, gradients)
         outer = thread.call, thread.phase
         thread.call, thread.phase = call or thread.call, OPTIMIZER
         try:
-            result = run()
-            self._catch_up()
+            yield
+            self.catch_up()
         finally:
             thread.call, thread.phase = outer
         try:
@@ -77,7 +79,6 @@ class Training:
         except Exception as error:
             recorder.fail("the results of updates", error)
         self._clock.after_update(id(optimizer), skipped=False)
-        return result
 
     def user_step(self) -> None:
         self._settle_skip()
@@ -111,18 +112,19 @@ class Training:
 
     def _backward(self, weights: Any, seed: Any, run: Callable[[], Any]) -> Any:
         recorder, thread = self._recorder, self._recorder.thread
-        self._catch_up()
+        self.catch_up()
         call = self._before_backward(weights is not None, seed)
         outer, thread.call, self.is_in_backward = thread.call, call or thread.call, True
         try:
             gradients = run()
-            self._catch_up()
+            self.catch_up()
         except BaseException as error:
             if call is not None:
                 recorder.note_raised(error, call)
             raise
         finally:
             thread.call, self.is_in_backward = outer, False
+            recorder.end_pass()
         try:
             if call is not None and weights is not None and recorder.wants_backward:
                 self._record_gradients([weights] if isinstance(weights, ms.Parameter) else list(weights), gradients)
@@ -141,9 +143,11 @@ class Training:
             self._scale = self._loss_scale()
             site = recorder.site("backward", "backward" if is_training else "autograd.grad")
             call = recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe()))
-            loss = next((each for _, each in recorder.walker.value(output)[0] if each.size == 1), None)
+            loss = next((each for _, each in recorder.walker.value(output)[0] if private.numel(each) == 1), None)
             if loss is not None and site.is_selected:
-                if isinstance(seed, private.BaseTensor) and seed.size == 1:  # as if the loss itself had been scaled
+                if (
+                    isinstance(seed, private.BaseTensor) and private.numel(seed) == 1
+                ):  # as if the loss itself had been scaled
                     loss = np.asarray(float(loss.asnumpy().item()) * float(seed.asnumpy().item()), np.float32)
                 if not recorder.put(call, "loss" if is_training else "input", "0", loss):
                     recorder.keeper.save_batches()
@@ -177,7 +181,7 @@ class Training:
         if self._scale is not None:
             self._recorder.record(call, "loss_scale", "", np.asarray(self._scale, np.float32))
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         if self._recorder.is_active:
             private.catch_up()
 

@@ -10,6 +10,7 @@ from ..names import Names
 from ..parameters import Parameter, Parameters
 from ..recorder import OPTIMIZER, Call, Recorder
 from . import private
+from .names import OPTIMIZERS
 
 _STATE_NAMES = {
     "moment1": "exp_avg",
@@ -52,9 +53,9 @@ class Updates:
     def record_results(self, call: Call, optimizer: Any) -> None:
         parameters = self.named(list(self._names.trained_by(optimizer)), optimizer)
         self._parameters.record_results(call, parameters)
-        for slot, tensors in _state(optimizer, len(parameters)):
+        for slot, tensors in _state(optimizer, [each for _, each in parameters]):
             for (site, _), tensor in zip(parameters, tensors, strict=True):
-                if site.is_selected:
+                if site.is_selected and isinstance(tensor, private.BaseTensor):
                     self._recorder.put(call, "state", slot, tensor, site)
         if self._recorder.clock.is_last_update(id(optimizer)):
             trained = {id(each) for other in self._names.optimizers for each in self._names.trained_by(other)}
@@ -64,10 +65,13 @@ class Updates:
             self._parameters.record(call, "buffer", self._names.buffers())
 
 
-def _state(optimizer: Any, num_parameters: int) -> Iterator[tuple[str, Sequence[Any]]]:
-    own = optimizer.parameters
+def _state(optimizer: Any, own: list[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    if not isinstance(optimizer, OPTIMIZERS):  # MSAdapter's
+        entries = {id(parameter): each for parameter, each in optimizer.state.items()}
+        for key in dict.fromkeys(key for each in entries.values() for key in each if key != "step"):
+            yield key, [entries.get(id(each), {}).get(key) for each in own]
     for key, value in vars(optimizer).items():
-        is_alike = isinstance(value, ms.ParameterTuple) and len(value) == num_parameters and value[0] is not own[0]
+        is_alike = isinstance(value, ms.ParameterTuple) and len(value) == len(own) and value[0] is not own[0]
         if is_alike and value[0].shape == own[0].shape and key != "stat":  # SGD's mark that it has run before
             yield _STATE_NAMES.get(key, key), value
 
@@ -86,7 +90,7 @@ def _settings(optimizer: Any) -> list[dict[str, Any]]:
 def _number(value: Any) -> Any:
     """None for what only running it would tell, such as a schedule."""
     if isinstance(value, private.BaseTensor):
-        return float(f"{float(value.asnumpy().item()):.7g}") if value.size == 1 else None
+        return float(f"{float(value.asnumpy().item()):.7g}") if private.numel(value) == 1 else None
     if isinstance(value, list | tuple):
         numbers = tuple(map(_number, value))
         return None if None in numbers else numbers

@@ -1,6 +1,7 @@
 """Puts the PyTorch hooks in place, and takes them all away again."""
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ import torch.distributed as dist
 
 from .. import kernels
 from ..framework import Layout, Place
+from ..imports import when_imported
 from ..patches import Patches
 from ..recorder import Recorder
 from . import private
+from .ascend import Ascend
 from .collectives import Collectives, current_phase
 from .device_writer import DeviceWriter
 from .gradients import Gradients
-from .graphs import watch_cuda_graphs
+from .graphs import watch_graphs
 from .modules import TorchModules
 from .names import TorchNames
 from .operators import Operators
@@ -27,8 +30,11 @@ from .training import Training
 class Adapter:
     def __init__(self) -> None:
         self.reader = TorchReader()
-        self.versions = {"torch": str(torch.__version__)}
-        self.folders = (os.path.dirname(torch.__file__) + os.sep,)
+        self.versions = {
+            name: str(sys.modules[name].__version__) for name in ("torch", "torch_npu") if name in sys.modules
+        }
+        folder = os.path.dirname(torch.__file__)
+        self.folders = (folder + os.sep, f"{folder}_npu{os.sep}")
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
@@ -48,9 +54,12 @@ class Adapter:
         patches.on_undo(parameters.remove_hooks)
         for part in (collectives, optimizers, self._training, modules):
             part.install(patches)
-        watch_cuda_graphs(recorder, self.reader.devices, patches)
-        if recorder.capture.level == "op":
+        watch_graphs(torch.cuda.CUDAGraph, recorder, self.reader.devices, patches)
+        ascend = Ascend(recorder, self.reader.devices, optimizers)
+        when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)
+        if recorder.capture.level == "op" or recorder.capture.task == "kernel":
             mode = Operators(recorder, modules, collectives)
+            mode.around = ascend.dumping if recorder.capture.task == "kernel" else None
             private.push_mode_at_bottom(mode)
             patches.on_undo(lambda: private.remove_mode(mode))
 

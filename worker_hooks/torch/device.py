@@ -4,20 +4,18 @@ import contextlib
 import functools
 import importlib.util
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ..kernels.statistics import Promise, combine
+from ..kernels.operators import NUM_FLOATS, NUM_INTEGERS, packed_rows
+from ..kernels.statistics import Measurement, Promise
 from ..recorder import say
 from . import private
-from .device_rows import NUM_FLOATS, NUM_INTEGERS, Piece, Rows, add_with_operators, chunks
+from .device_rows import Piece, Rows, add_with_operators, chunks
 
 if TYPE_CHECKING:
     from .triton_launches import Plan, TritonLaunches
@@ -30,19 +28,6 @@ WITHOUT_FLOAT64 = ("npu", "xpu")
 
 # What takes a row's statistics: a function, or the heads of the records that they complete.
 Taker = Callable[[bytes], object] | tuple[bytes, ...]
-
-
-class Measurement:
-    """A tensor that is measured in several rows."""
-
-    def __init__(self, promise: Promise, numels: list[int]) -> None:
-        self._promise, self._numels = promise, numels
-        self._parts: dict[int, bytes] = {}
-
-    def keep(self, index: int, packed: bytes) -> None:
-        self._parts[index] = packed
-        if len(self._parts) == len(self._numels):
-            self._promise.keep(combine((self._parts[index], numel) for index, numel in enumerate(self._numels)))
 
 
 @dataclass(eq=False)
@@ -80,6 +65,8 @@ class DeviceReader:
     def __init__(self) -> None:
         self.triton_failure: Exception | None = None
         self.append_records: Callable[[tuple[bytes, ...], bytes], None] = lambda heads, packed: None
+        # Around our own operators, which must not touch the device's overflow flag.
+        self.shielded: Callable[[torch.device], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._open: dict[Any, Page] = {}
         self._sent: list[Page] = []
         self._lock = threading.RLock()
@@ -98,7 +85,9 @@ class DeviceReader:
         return TritonLaunches()
 
     def is_capturing(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cuda and (self._is_still or private.is_capturing_cuda_graph())
+        if tensor.is_cuda:
+            return self._is_still or private.is_capturing_cuda_graph()
+        return self._is_still and not tensor.is_cpu
 
     def keep_still(self, is_still: bool) -> None:
         """While a CUDA graph is captured, even a query of an event, on any thread, would make the capture fail."""
@@ -185,7 +174,7 @@ class DeviceReader:
             return not self._is_still and query()
 
     def _add_parts(self, pieces: list[Piece], promise: Promise) -> None:
-        with private.unobserved():
+        with private.unobserved(), self.shielded(pieces[0].tensor.device):
             parts: list[tuple[Piece, Plan | None]] = []
             for piece in pieces:
                 plan = self.plan(piece)
@@ -273,7 +262,7 @@ class DeviceReader:
         self._sent.append(page)
 
     def _deliver_page(self, page: Page) -> None:
-        packed = _packed_rows(page)
+        packed = packed_rows(page.rows.floats.numpy(), page.rows.integers.numpy(), page.numels)
         content, size = packed.tobytes(), packed[0].nbytes
         for start, take in zip(range(0, len(content), size), page.takers, strict=True):
             if isinstance(take, tuple):
@@ -298,15 +287,3 @@ def _blank_rows(device: torch.device) -> Rows:
         for column, value in ((0, math.inf), (1, -math.inf), (4, 1.0)):
             floats[:, column].fill_(value)
         return Rows(floats, torch.zeros(ROWS_PER_PAGE, NUM_INTEGERS, dtype=torch.int64, device=device))
-
-
-def _packed_rows(page: Page) -> NDArray[np.int64]:
-    floats, integers = page.rows.floats.numpy().astype(np.float64), page.rows.integers.numpy()
-    num_finite = np.array(page.numels) - integers[:, :3].sum(1)
-    scale = floats[:, 4:5]
-    with np.errstate(all="ignore"):
-        sums = np.column_stack((floats[:, 2] / num_finite, np.sqrt(floats[:, 3]), floats[:, 5:])) * scale
-    sums = np.nan_to_num(sums, nan=0.0, posinf=sys.float_info.max, neginf=-sys.float_info.max)
-    moments = np.column_stack((floats[:, :2], sums[:, :2]))
-    moments[num_finite == 0] = math.nan
-    return np.column_stack((moments.view(np.int64), integers, np.ascontiguousarray(sums[:, 2:]).view(np.int64)))

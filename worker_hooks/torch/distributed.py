@@ -9,13 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..config import Capture
 from ..framework import BACKEND_MARGIN_S, Meeting
 from ..patches import Patches
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
-def join_group(*, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float) -> Patches:
+def join_group(
+    *, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float, capture: Capture
+) -> Patches:
     if device == "npu":
         import torch_npu  # noqa: F401
     if device != "cpu":

@@ -3,32 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..placements import MAX_CACHED, Placement, Placements, Spans, blocks_of
+from ..placements import Mesh, Placement, Placements, Spans
 
 
 class DTensorPlacements(Placements):
     def of(self, dtensor: Any) -> Placement:
         spec, local_shape = dtensor._spec, dtensor._local_tensor.shape
         key = (spec.mesh, spec.placements, spec.shape, local_shape, spec.shard_order)
-        known = self._known.get(key)
-        if known is None:
-            if len(self._known) >= MAX_CACHED:
-                self._known.clear()
-            mesh, spans = spec.mesh, _local_spans(spec)
-            if spans is not None and [_length(dim) for dim in spans] != list(local_shape):
-                spans = None
-            known = self._known[key] = Placement(next(self._numbers), blocks_of(spec.shape, spans))
-            self._row(
-                "placements",
-                placement=known.number,
-                mesh_shape=list(mesh.shape),
-                mesh_axes=mesh.mesh_dim_names and list(mesh.mesh_dim_names),
-                mesh_ranks=mesh.mesh.flatten().tolist(),
-                placements=[_text(placement) for placement in spec.placements],
-                global_shape=list(spec.shape),
-                offset=spans and [dim[0][0] if dim else size for dim, size in zip(spans, spec.shape, strict=True)],
-            )
-        return known
+        if known := self._known.get(key):
+            return known
+        own, spans = spec.mesh, _local_spans(spec)
+        if spans is not None and [_length(dim) for dim in spans] != list(local_shape):
+            spans = None
+        mesh = Mesh(list(own.shape), own.mesh_dim_names and list(own.mesh_dim_names), own.mesh.flatten().tolist())
+        return self._add(key, mesh, [_text(each) for each in spec.placements], list(spec.shape), spans)
 
 
 def _text(placement: Any) -> str:

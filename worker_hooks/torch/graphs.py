@@ -1,10 +1,8 @@
-"""Keeps out of the way while a CUDA graph is captured, and says that its replays go unrecorded."""
+"""Keeps out of the way while a CUDA or NPU graph is captured, and says that its replays go unrecorded."""
 
 import functools
 import weakref
 from typing import Any
-
-import torch
 
 from ..patches import Patches
 from ..recorder import Recorder
@@ -12,8 +10,7 @@ from . import private
 from .device import DeviceReader
 
 
-def watch_cuda_graphs(recorder: Recorder, devices: DeviceReader, patches: Patches) -> None:
-    graph_type = torch.cuda.CUDAGraph
+def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, patches: Patches) -> None:
     begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
     rows_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
     # Graphs in which there was nothing to record, such as those of compiled regions.
@@ -44,7 +41,8 @@ def watch_cuda_graphs(recorder: Recorder, devices: DeviceReader, patches: Patche
     @private.never_compiled
     def watched_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.is_active and graph not in hide_nothing:
-            recorder.warn("graphs", "what runs in the replay of a CUDA graph is not recorded, only what is around it")
+            kind = graph_type.__name__.replace("Graph", " graph")
+            recorder.warn("graphs", f"what runs in the replay of a {kind} is not recorded, only what is around it")
         return replay(graph, *args, **kwargs)
 
     for name, wrapper in (("capture_begin", capture_begin), ("capture_end", capture_end), ("replay", watched_replay)):

@@ -30,7 +30,7 @@ class TorchModules(Modules):
     ) -> None:
         super().__init__(recorder, names, gradients, Circumstances(recorder, settings.current), training.before_forward)
         self._collectives = collectives
-        self.is_in_backward = lambda: private.graph_task_id() != -1
+        self.is_in_backward = private.is_in_backward
         self.is_grad_enabled = torch.is_grad_enabled
         self.is_traced, self.next_node = private.tracing_state, private.sequence_number
 

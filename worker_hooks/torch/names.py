@@ -26,7 +26,7 @@ _ATTRIBUTES = {"parameters": "_parameters", "buffers": "_buffers"}
 
 
 class TorchNames(Names):
-    module_type, optimizer_types, forward = nn.Module, (torch.optim.Optimizer,), "forward"
+    module_types, optimizer_types, forward_names = (nn.Module,), (torch.optim.Optimizer,), ("forward",)
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)

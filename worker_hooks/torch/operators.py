@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -89,6 +91,8 @@ class Operators(private.TorchDispatchMode):
     def __init__(self, recorder: Recorder, modules: TorchModules, collectives: Collectives) -> None:
         super().__init__()
         self._recorder, self._modules, self._collectives = recorder, modules, collectives
+        # Around each selected operator that computes something.
+        self.around: Callable[[Call], AbstractContextManager[None]] | None = None
         self._operators: dict[int, Operator] = {}
         self._texts: dict[tuple[str, str | None, str | None], str] = {}
         self._origins: dict[int, Origin] = {}
@@ -120,8 +124,11 @@ class Operators(private.TorchDispatchMode):
             except Exception as error:
                 recorder.fail("operator inputs", error)
         try:
-            if torch.is_inference_mode_enabled():
-                output = private.call_with_view_tracking(func, args, kwargs)
+            if self.around and begun and not (begun[0].is_view or begun[0].allocates):
+                with self.around(begun[1]):
+                    output = private.call_operator(func, args, kwargs)
+            elif torch.is_inference_mode_enabled():
+                output = private.call_operator(func, args, kwargs)
             else:
                 output = func(*args, **kwargs)
         except BaseException as error:

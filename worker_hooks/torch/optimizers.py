@@ -52,7 +52,7 @@ class Optimizers:
     def install(self, patches: Patches) -> None:
         patches.on_undo(register_optimizer_step_pre_hook(private.never_traced(self._before)).remove)
         patches.on_undo(register_optimizer_step_post_hook(private.never_traced(self._after)).remove)
-        patches.replace(torch.amp.GradScaler, "step", self._watching_scaler(torch.amp.GradScaler.step))
+        self.watch_scaler(torch.amp.GradScaler, patches)
         for (owner, name), label in (
             (private.TOTAL_NORM, "total_norm"),
             (private.CLIP_BY_NORM, "clip_grad_norm_"),
@@ -61,6 +61,9 @@ class Optimizers:
             patches.replace(owner, name, self._clipping(getattr(owner, name), label))
 
         self._names.on_engine = lambda engine: self._hold_during_step(engine, patches)
+
+    def watch_scaler(self, scaler_type: Any, patches: Patches) -> None:
+        patches.replace(scaler_type, "step", self._watching_scaler(scaler_type.step))
 
     def _hold_during_step(self, engine: type, patches: Patches) -> None:
         """DeepSpeed steps its optimizer once per parameter group, and then gathers the weights."""

@@ -76,6 +76,10 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_in_backward() -> bool:
+    return graph_task_id() != -1
+
+
 def cuda_stream_handle(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
@@ -126,8 +130,10 @@ def _modes_above(mode: Any) -> Iterator[None]:
             _python_dispatch._push_mode(other)
 
 
-def call_with_view_tracking(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Under inference mode a composite operator reaches a mode whole, and picks other kernels without this key."""
+    if not torch.is_inference_mode_enabled():
+        return operator(*args, **kwargs)
     with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return operator(*args, **kwargs)
 

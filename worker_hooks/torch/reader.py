@@ -224,6 +224,8 @@ class TorchReader:
             states = {"torch": torch.get_rng_state()}
             if torch.cuda.is_initialized() and not private.is_capturing_cuda_graph():
                 states["cuda"] = torch.cuda.get_rng_state()
+            if (npu := getattr(torch, "npu", None)) and npu.is_initialized() and not npu.is_current_stream_capturing():
+                states["npu"] = npu.get_rng_state()
             return states
 
 

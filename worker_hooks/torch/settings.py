@@ -10,6 +10,8 @@ def current() -> dict[str, Any]:
     matmul, convolution = backends.cuda.matmul, backends.cudnn.conv  # type: ignore[attr-defined]
     if accelerator == "cpu":
         matmul, convolution = backends.mkldnn.matmul, backends.mkldnn.conv  # type: ignore[attr-defined]
+    if (npu := getattr(torch, "npu", None)) and npu.is_initialized():
+        accelerator = "npu"
     is_casting = torch.is_autocast_enabled(accelerator)
     return {
         "threads": torch.get_num_threads(),

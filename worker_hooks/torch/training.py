@@ -124,6 +124,7 @@ class Training:
 
     @private.never_compiled
     def _after_backward(self, is_training: bool) -> None:
+        self._recorder.end_pass()
         try:
             self._collectives.after_backward()
             self._check_for_compiled_regions()

@@ -1,0 +1,79 @@
+"""`torch.npu`."""
+
+import contextlib
+import json
+import os
+import types
+
+import torch
+
+from .device import state
+
+utils = types.SimpleNamespace(is_support_inf_nan=lambda: os.environ.get("INF_NAN_MODE_ENABLE") != "0")
+is_available = is_initialized = lambda: True
+_is_in_bad_fork = is_current_stream_capturing = lambda: False
+manual_seed_all = lambda seed: None  # noqa: E731
+device = stream = lambda which: contextlib.nullcontext()
+
+
+class Event:
+    def record(self, stream):
+        pass
+
+    def query(self):
+        return True
+
+    def synchronize(self):
+        state.num_waits += 1
+
+
+class NPUGraph:
+    capture_begin = capture_end = replay = lambda self: None
+
+
+def device_count():
+    return len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0").split(","))
+
+
+def set_device(index):
+    assert index < device_count()
+    state.index = index
+
+
+def current_device():
+    return state.index
+
+
+def current_stream(device=None):
+    return "stream"
+
+
+def synchronize(device=None):
+    state.num_waits += 1
+
+
+def get_rng_state(device="npu"):
+    return torch.get_rng_state()
+
+
+def set_rng_state(new_state, device="npu"):
+    torch.set_rng_state(new_state)
+
+
+def get_amp_supported_dtype():
+    return [torch.float16, torch.bfloat16]
+
+
+def init_dump():
+    assert state.dump is None
+    state.dump = {}
+
+
+def set_dump(cfg_file):
+    assert state.dump is not None
+    with open(cfg_file) as file:
+        state.dump = json.load(file)["dump"]
+
+
+def finalize_dump():
+    state.dump = None

@@ -1,0 +1,46 @@
+"""Fixtures that suites with a process of their own share with the main one."""
+
+import contextlib
+import itertools
+
+import pytest
+
+import probe
+
+
+@pytest.fixture
+def new_folder(tmp_path):
+    numbers = itertools.count()
+    return lambda: tmp_path / f"run-{next(numbers)}"
+
+
+@pytest.fixture
+def record(new_folder):
+    """Run a function under `probe.attach` in this process. A hook that fails is a failed test."""
+
+    def record(train_fn, *, raises=None, **capture):
+        folder = new_folder()
+        with pytest.raises(raises) if raises else contextlib.nullcontext(), probe.attach(folder, **capture):
+            result = train_fn()
+        return _opened(folder, [None if raises else result])
+
+    return record
+
+
+@pytest.fixture
+def record_ranks(new_folder):
+    from forked import run_ranks
+
+    def record_ranks(train_fn, num_ranks, **options):
+        folder = new_folder()
+        return _opened(folder, run_ranks(train_fn, num_ranks, folder, **options))
+
+    return record_ranks
+
+
+def _opened(folder, results):
+    run = probe.open(folder)
+    run.results = results
+    failures = run.sql("SELECT data->>'traceback' AS t FROM events WHERE (data->>'traceback') IS NOT NULL")
+    assert not failures.num_rows, failures["t"][0].as_py()
+    return run

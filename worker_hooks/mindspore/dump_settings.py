@@ -1,0 +1,69 @@
+"""Writes MindSpore's dump configuration. MindSpore reads it once: as communication starts, or at the first compile."""
+
+import atexit
+import functools
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+
+from probe.storage.numbers import Numbers
+
+from ..config import Capture
+from ..recorder import say
+
+VARIABLE = "MINDSPORE_DUMP_CONFIG"
+# Beyond this many steps, MindSpore dumps all, and the others are thrown away.
+MAX_STEPS_LISTED = 1000
+_SIDES = {"both": 0, "inputs": 1, "outputs": 2}
+_MODES = {None: 0, "overflow": 3, "exception": 4}
+_CATEGORIES = {"mean": ["avg"], "norm": ["l2norm"], "counts": ["nan count", "positive inf count", "negative inf count"]}
+
+
+@functools.cache
+def prepare(capture: Capture, rank: int | None) -> Path:
+    """Returns the folder that the dumps will appear in."""
+    folder, is_on_npu = Path(tempfile.mkdtemp(prefix="probe-kernels-")), ms.get_context("device_target") == "Ascend"
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    if not is_on_npu and (capture.kernels.only or capture.kernels.data == "statistics"):
+        say("on a CPU, MindSpore can dump only whole tensors of each kernel. probe takes its records from those")
+    if rank is None or rank in capture.ranks:
+        (path := folder / "config.json").write_text(json.dumps(settings(capture, folder, is_on_npu=is_on_npu)))
+        os.environ[VARIABLE] = str(path)
+    return folder
+
+
+def settings(capture: Capture, folder: Path, *, is_on_npu: bool) -> dict[str, Any]:
+    kernels = capture.kernels
+    only = kernels.only if is_on_npu else None
+    common = {
+        "op_debug_mode": _MODES[only],
+        "dump_mode": 1 if kernels.names and not only else 0,
+        "path": str(folder),
+        "net_name": "probe",
+        "iteration": "all" if only == "exception" else _iterations(capture.steps, capture.first_step),
+        "saved_data": "tensor",
+        "input_output": _SIDES[{None: capture.side, "overflow": "both", "exception": "inputs"}[only]],
+        "kernels": list(kernels.names),
+        "support_device": list(range(8)),
+    }
+    e2e: dict[str, Any] = {"enable": kernels.synchronous or not is_on_npu, "trans_flag": True}
+    if only == "overflow":
+        common["overflow_number"] = capture.max_overflows
+    if is_on_npu and kernels.data == "statistics":
+        categories = [each for name in kernels.categories for each in _CATEGORIES.get(name, [name])]
+        common |= {"saved_data": "statistic", "statistic_category": categories}
+        e2e["stat_calc_mode"] = "host" if "counts" in kernels.categories else "device"
+    return {"common_dump_settings": common, "e2e_dump_settings": e2e}
+
+
+def _iterations(steps: Numbers, first_step: int) -> str:
+    """MindSpore counts the runs of each graph."""
+    listed = list(itertools.islice(itertools.chain(*steps.spans), MAX_STEPS_LISTED + 1))
+    chosen = sorted({step - first_step for step in listed if step >= first_step})
+    return "|".join(map(str, chosen)) if chosen and len(listed) <= MAX_STEPS_LISTED else "all"

@@ -1,0 +1,36 @@
+"""PyTorch code on MindSpore. MSAdapter has MindSpore's tensors, and modules and optimizers like torch's."""
+
+import contextlib
+import sys
+from typing import Any
+
+from ..patches import Patches
+from ..recorder import Recorder
+from .cells import Cells
+from .names import MindSporeNames
+from .training import Training
+
+
+def watch_layer(
+    layer: Any, recorder: Recorder, names: MindSporeNames, cells: Cells, training: Training, patches: Patches
+) -> None:
+    under_way: list[contextlib.ExitStack] = []
+
+    def before_update(optimizer: Any, *_: Any) -> None:
+        if recorder.is_on:
+            under_way.append(stack := contextlib.ExitStack())
+            stack.enter_context(training.updating(optimizer, [each.grad for each in names.trained_by(optimizer)]))
+
+    def after_update(*_: Any) -> None:
+        if under_way:
+            under_way.pop().close()
+
+    try:
+        module_type, optimizers = layer.nn.Module, sys.modules[f"{layer.__name__}.optim.optimizer"]
+        patches.on_undo(optimizers.register_optimizer_step_pre_hook(before_update).remove)
+        patches.on_undo(optimizers.register_optimizer_step_post_hook(after_update).remove)
+        names.module_types += (module_type,)
+        names.optimizer_types += (optimizers.Optimizer,)
+        cells.watch(module_type, patches)
+    except (AttributeError, KeyError) as error:
+        recorder.fail(f"the modules of this version of {layer.__name__}", error)

@@ -1,0 +1,122 @@
+"""What is particular to torch_npu: its overflow flag, its loss scaler, its graphs, and the dump of one operator."""
+
+import contextlib
+import functools
+import json
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..overflow_flag import OverflowFlag
+from ..patches import Patches
+from ..recorder import Call, Recorder
+from . import private
+from .device import DeviceReader
+from .graphs import watch_graphs
+from .optimizers import Optimizers
+
+_DUMP_MODES = {"both": "all", "inputs": "input", "outputs": "output"}
+_FLOAT16_MAX = 65504.0
+
+
+class Ascend:
+    """It is installed once the job has imported torch_npu, and touches no NPU before the job has."""
+
+    def __init__(self, recorder: Recorder, devices: DeviceReader, optimizers: Optimizers) -> None:
+        self._recorder, self._devices, self._optimizers = recorder, devices, optimizers
+        self._torch_npu: Any = None
+        self._flags: dict[torch.device, OverflowFlag | None] = {}
+        self._dumped: set[Hashable] = set()
+        recorder.step_listeners.append(self._dumped.clear)
+
+    def install(self, torch_npu: Any, patches: Patches) -> None:
+        self._torch_npu = torch_npu
+        self._get, self._clear = torch_npu.npu_get_float_status, torch_npu.npu_clear_float_status
+        self._devices.shielded = self._shielded
+        for name in ("npu_get_float_status", "npu_clear_float_status"):
+            patches.replace(torch_npu, name, self._handing_back(getattr(torch_npu, name)))
+        patches.on_undo(self._recorder.end_pass)
+        self._optimizers.watch_scaler(torch_npu.npu.amp.GradScaler, patches)
+        watch_graphs(torch_npu.npu.NPUGraph, self._recorder, self._devices, patches)
+
+    @contextlib.contextmanager
+    def dumping(self, call: Call) -> Iterator[None]:
+        """Around an operator: its first call in each module, phase and step."""
+        key, recorder = (call.site.number, call.phase), self._recorder
+        is_on_npu = self._torch_npu is not None and self._torch_npu.npu.is_initialized()
+        if not is_on_npu or key in self._dumped or not recorder.keeper.has_room:
+            yield
+            return
+        self._dumped.add(key)
+        npu = self._torch_npu.npu
+        with tempfile.TemporaryDirectory(prefix="probe-kernels-") as folder:
+            npu.synchronize()  # unguarded, here and below: an error of the job's own may surface
+            has_begun = self._begin_dump(Path(folder))
+            try:
+                yield
+                npu.synchronize()
+            finally:
+                if has_begun:
+                    self._end_dump(call, Path(folder))
+
+    def _begin_dump(self, folder: Path) -> bool:
+        npu, has_begun = self._torch_npu.npu, False
+        settings = {"dump_path": str(folder), "dump_mode": _DUMP_MODES[self._recorder.capture.side], "dump_list": [{}]}
+        try:
+            (folder / "acl.json").write_text(json.dumps({"dump": settings | {"dump_op_switch": "on"}}))
+            npu.init_dump()
+            has_begun = True
+            npu.set_dump(str(folder / "acl.json"))
+        except Exception as error:
+            self._recorder.fail("kernel dumps", error)
+        return has_begun
+
+    def _end_dump(self, call: Call, folder: Path) -> None:
+        try:
+            self._torch_npu.npu.finalize_dump()
+            (folder / "acl.json").unlink()
+            self._recorder.keeper.save_dump(call, folder)
+        except Exception as error:
+            self._recorder.fail("kernel dumps", error)
+
+    def _shielded(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        if device not in self._flags:
+            saturates = device.type == "npu" and not self._torch_npu.npu.utils.is_support_inf_nan()
+            register = _Register(device, self._get, self._clear)
+            self._flags[device] = OverflowFlag(self._recorder, register, private.is_in_backward) if saturates else None
+        return flag.shielded() if (flag := self._flags[device]) else contextlib.nullcontext()
+
+    def _handing_back(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def with_flag(*args: Any, **kwargs: Any) -> Any:
+            self._recorder.end_pass()
+            return original(*args, **kwargs)
+
+        return with_flag
+
+
+class _Register:
+    def __init__(self, device: torch.device, get: Callable[..., Any], clear: Callable[..., Any]) -> None:
+        self._device, self._get, self._clear = device, get, clear
+
+    def get(self) -> torch.Tensor:
+        return (self._get(self._blank())[:1] != 0).float()
+
+    def clear(self) -> None:
+        self._clear(self._blank())
+
+    def overflow_if(self, status: torch.Tensor) -> None:
+        largest = status.half() * _FLOAT16_MAX
+        torch.add(largest, largest)
+
+    def fetch(self, statuses: list[torch.Tensor]) -> list[float]:
+        return torch.cat(statuses).cpu().tolist()
+
+    def unobserved(self) -> contextlib.AbstractContextManager[object]:
+        return private.unobserved()
+
+    def _blank(self) -> torch.Tensor:
+        return torch.zeros(8, dtype=torch.float32, device=self._device)
