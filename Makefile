@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-mindspore bench-gpu bench-scale soak accuracy detection install install-mindspore FORCE
+.PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
@@ -66,6 +66,10 @@ detection: install $(PEER_VENV)/installed
 bench-mindspore: install-mindspore
 	$(MINDSPORE_VENV)/bin/python benchmarks/overhead.py --steps 5 --rounds 3 $(BENCH_OPTIONS)
 
+bench-instruments: install
+	$(BIN)/python benchmarks/overhead.py --models wide --tools '10th|module'
+	$(BIN)/python benchmarks/overhead.py --tools self-check --steps 2 --rounds 1
+
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py
 
@@ -74,6 +78,9 @@ bench-scale: install
 
 soak: install
 	$(BIN)/python benchmarks/soak.py
+
+alarms: install
+	$(BIN)/python benchmarks/alarms.py
 
 accuracy: install
 	$(BIN)/python benchmarks/accuracy.py

@@ -74,7 +74,7 @@ def account(birth: Birth, rank: Rank, ranks: dict[int, Rank]) -> Account:
     if (record.phase == "backward" and record.role != "loss") or record.kind == "parameter":
         return _in_backward(record, rank)
     if birth.nature == "call":
-        source = _own_source(rank, record.name) or source
+        source = own_source(rank, record.name) or source
         line = _in_and_out(record, inputs_of(record, rank), "its input", "its output")
         return Account(words.place(record.name, words.line(source)), source, [line], _advice(record, _ZOOM))
     return _before(record, call, rank, source)
@@ -93,7 +93,7 @@ def _was_recorded(rank: Rank, number: int) -> bool:
     return step is not None and step.has_records
 
 
-def _own_source(rank: Rank, module: str) -> str | None:
+def own_source(rank: Rank, module: str) -> str | None:
     """Where a module's forward is defined, unless it is one of the framework's own layers."""
     row = rank.modules.get(module)
     return (
@@ -196,13 +196,13 @@ def _in_backward(record: Record, rank: Rank) -> Account:
     if record.role == "grad_output":
         parent = rank.modules.get(module, {}).get("parent")
         where = f"the backward of {f'{parent} after ' if parent else 'the code after '}{module}"
-        line, source = f"the gradient of {module}'s output has {contents(record)}", parent and _own_source(rank, parent)
+        line, source = f"the gradient of {module}'s output has {contents(record)}", parent and own_source(rank, parent)
     elif record.role == "grad_input":
         module = _common_user(record, rank) or module
-        where, source = f"the backward of {module}", _own_source(rank, module)
+        where, source = f"the backward of {module}", own_source(rank, module)
         line = _in_and_out(record, inputs_of(record, rank), "its output's gradient", "its input's gradient")
     elif record.kind == "parameter":
-        where, source = f"the gradient of {record.name}", _own_source(rank, module)
+        where, source = f"the gradient of {record.name}", own_source(rank, module)
         line = f"it has {contents(record)}, and every earlier record of the step was finite"
     else:
         where, source, line = f"the gradient given to {record.name}", None, f"it has {contents(record)}"
@@ -233,7 +233,7 @@ def _before(record: Record, call: Row | None, rank: Rank, source: str | None) ->
         return Account(words.place("the loss", words.line(source)), source, [line], _advice(record, advice))
     parent = call and rank.call(call["parent"])
     if parent and parent["kind"] == "module":
-        source = _own_source(rank, parent["name"]) or source
+        source = own_source(rank, parent["name"]) or source
         where = words.place(f"{parent['name']}'s own code, before {record.name}", words.line(source))
         line = f"what it passed to {record.name} has {contents(record)}, and every earlier record inside it was finite"
         return Account(where, source, [line], _advice(record, _ZOOM))

@@ -27,13 +27,14 @@ def rank_findings(suspects: list[Suspect]) -> list[Finding]:
     return causes + sorted(others, key=_order)
 
 
-def _order(finding: Finding) -> tuple[int, int, int, list[int], str]:
+def _order(finding: Finding) -> tuple[int, int, int, float, list[int], str]:
     kind = _KINDS.index(finding.kind) if finding.kind in _KINDS else len(_KINDS)
     step = 1 << 62 if finding.step is None else finding.step
     return (
         _SEVERITIES.index(finding.severity),
         step,
         kind,
+        -finding.evidence.get("excess", 0),
         finding.ranks,
         finding.where if finding.kind != "crash" else "",
     )

@@ -4,7 +4,7 @@ import gc
 
 from probe.storage.manifest import RankManifest
 
-from . import hangs
+from . import hangs, self_check
 from .causes import rank_findings
 from .crashes import crashes
 from .divergence import Divergences
@@ -13,6 +13,7 @@ from .gaps import gaps
 from .headroom import Headroom
 from .matching import Matcher
 from .mismatches import Mismatches
+from .monitors.trends import Trends
 from .notices import notices
 from .operation import Operation
 from .overflow import Overflows
@@ -39,7 +40,7 @@ class Diagnosis:
         self._world_size = 0
         self._matcher, self._mismatches = Matcher(), Mismatches()
         self._overflows, self._divergences = Overflows(self.ranks), Divergences()
-        self._headroom, self._stragglers = Headroom(), Stragglers()
+        self._headroom, self._stragglers, self._trends = Headroom(), Stragglers(), Trends()
         self._after_stalls: list[Operation] = []
         self._shared, self._rounds = Shared(), Rounds(self.ranks)
         # Every rank's steps before this one have been judged.
@@ -81,7 +82,7 @@ class Diagnosis:
     def advance(self) -> None:
         """Judge the steps that all ranks have sent."""
         while steps := self._rounds.next():
-            for check in (self._overflows, self._divergences, self._headroom, self._stragglers):
+            for check in (self._overflows, self._divergences, self._headroom, self._stragglers, self._trends):
                 check.check(steps)
             self.judged_step = min(step.number for step in steps.values()) + 1
             for step in steps.values():
@@ -92,6 +93,7 @@ class Diagnosis:
         graph = graph or WaitGraph(self.ranks)
         is_whole = all(rank.is_exhausted for rank in self.ranks.values())
         states = {rank.manifest.ending.state for rank in self.ranks.values()}
+        has_ended = is_whole and states == {"returned"}
         open_matches = self._matcher.open_matches() if is_whole else []
         for match in open_matches:
             self._mismatches.check_unfinished(match)
@@ -101,7 +103,9 @@ class Diagnosis:
         suspects = [
             *stuck,
             *crashes(graph, waiting_is_explained=is_explained),
-            *self._overflows.suspects(has_ended=is_whole and states == {"returned"}),
+            *self._overflows.suspects(has_ended=has_ended),
+            *self._trends.suspects(has_ended=has_ended),
+            *self_check.suspects({number: rank.checks for number, rank in self.ranks.items()}),
             *self._divergences.suspects(),
             *self._headroom.suspects,
             *self._stragglers.suspects.values(),

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
+from .monitors.sizes import Sizes, sizes_of
 from .records import COLUMNS, Columns
 
 Row = dict[str, Any]
@@ -46,6 +47,8 @@ class Digest(NamedTuple):
     backward_seq: int | None
     loss_seq: int | None
     parameters: Parameters
+    # Only under `monitors`.
+    sizes: Sizes | None = None
 
 
 @dataclass
@@ -81,15 +84,17 @@ class Parcel:
     num_records: int
 
 
-def pack(batch: Batch, reload: Callable[[], Batch] | None = None) -> Parcel:
+def pack(batch: Batch, reload: Callable[[], Batch] | None = None, *, with_sizes: bool = False) -> Parcel:
     """With `reload`, which reads the batch again, the parcel holds no bulk at all."""
-    rows = {table: batch[table].to_pylist() for table in batch if table not in (*BULK_TABLES, "tensors")}
+    rows = {table: batch[table].to_pylist() for table in batch if table not in (*BULK_TABLES, "tensors", "monitors")}
+    if "monitors" in batch:
+        rows["attention"] = batch["monitors"].filter(pc.field("tensor") == "attention").to_pylist()
     if "stacks" in rows:
         rows["stacks"] = [_without_frames(row) for row in rows["stacks"]]
     bulks = []
     for step, tables in by_step(batch).items():
         content = functools.partial(_step_of, reload, step, _last_seqs(tables)) if reload else compress(tables)
-        bulks.append(Bulk(step, digest(tables), content))
+        bulks.append(Bulk(step, digest(tables, with_sizes=with_sizes), content))
     return Parcel(rows, bulks, batch["records"].num_rows if "records" in batch else 0)
 
 
@@ -121,7 +126,7 @@ def compress(tables: Batch) -> Packed:
     return Packed(streams)
 
 
-def digest(tables: Batch) -> Digest:
+def digest(tables: Batch, *, with_sizes: bool = False) -> Digest:
     """Of tables of one chunk each, with encoded text."""
     records, calls = (tables.get(table, _empty(table)) for table in BULK_TABLES)
     is_bad = bad_mask(records)
@@ -142,6 +147,7 @@ def digest(tables: Batch) -> Digest:
         backward_seq=first_seq(calls, "name", "backward"),
         loss_seq=first_seq(records, "role", "loss"),
         parameters=_parameters(records),
+        sizes=sizes_of(records) if with_sizes else None,
     )
 
 

@@ -10,6 +10,7 @@ from probe.storage.manifest import RankManifest
 
 from .operation import Group, Operation
 from .parcels import Parcel, Row
+from .self_check import Checks
 from .step import Step, Unpacked
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class Rank:
         self.damage: list[str] = []
         self.first_dump: Row | None = None
         self.num_dumps = 0
+        self.checks = Checks()
         self.is_exhausted = False
         self._last_closed = -1
         self._counts: Counter[Group] = Counter()
@@ -93,8 +95,12 @@ class Rank:
         for bulk in parcel.bulks:
             parameters = bulk.digest.parameters
             bulk.digest = bulk.digest._replace(parameters=parameters._replace(names=shared.names(parameters.names)))
+            if sizes := bulk.digest.sizes:
+                bulk.digest = bulk.digest._replace(sizes=sizes._replace(keys=shared.names(sizes.keys)))
             if step := self._open(bulk.step) if bulk.step > self._last_closed else self.step(bulk.step):
                 step.add(bulk)
+        for row in rows.get("attention", ()):
+            self._open(row["step"]).attention.setdefault(row["name"], {})[row["metric"]] = row["value"]
         issued, completed = [], []
         ordered = [
             (row["seq"], table, row)
@@ -139,6 +145,10 @@ class Rank:
 
     def operation(self, seq: int) -> Operation | None:
         return next((step.operations[seq] for step in self.steps() if seq in step.operations), None)
+
+    @property
+    def is_monitored(self) -> bool:
+        return bool(self.manifest.config.get("monitors"))
 
     @property
     def has_lost_operations(self) -> bool:
@@ -202,6 +212,10 @@ class Rank:
             self._open(row["step"]).replica_events.append(shared_event)
         elif row["kind"] == "saturated":
             self._open(row["step"]).saturations.append(row["seq"])
+        elif row["kind"] == "trainable":
+            self._open(row["step"]).trainable = self._shared.once(names := frozenset(event["names"]), names)
+        elif row["kind"] in ("suspect", "checked", "altered"):
+            self.checks.note(event)
         elif row["kind"] == "kernel_dump":
             self.first_dump, self.num_dumps = self.first_dump or event, self.num_dumps + 1
         elif len(self.notes) < MAX_NOTES:

@@ -33,15 +33,46 @@ SELECT match, count(*) OVER (PARTITION BY world, members, match) AS num_joined,
     if(op IN ('send', 'recv'), 2, len(members)) AS num_expected, * EXCLUDE (match)
 FROM keyed
 """
-VIEWS = (*TABLES, "aligned", "findings")
+# `monitors`, with the whole tensor's figure beside each shard's. It is null if a shard is missing, or can't tell it.
+_SERIES = """
+WITH placed AS (
+    SELECT m.*, p.mesh_ranks, array_to_string(p.placements, ' ') AS kinds, len(p.mesh_ranks) AS size,
+        list_product(list_transform(p.mesh_shape, lambda n, i: if(p.placements[i] = 'Replicate', n, 1))) AS copies
+    FROM monitors m LEFT JOIN placements p USING (attempt, world, rank, placement)
+), parts AS (
+    SELECT world, step, name, tensor, slot, metric, mesh_ranks, CASE metric
+        WHEN 'norm' THEN sqrt(sum(value * value / copies))
+        WHEN 'zero_share' THEN sum(value * weight) / sum(weight)
+        WHEN 'headroom_bits' THEN min(value)
+        WHEN 'underflow_bits' THEN log2(sum(pow(2, least(value, 500) * 2) * weight) / sum(weight)) / 2
+        WHEN 'update_ratio' THEN sqrt(sum(pow(value * weight, 2)) / sum(weight * weight))
+    END AS whole
+    FROM placed WHERE kinds LIKE '%Shard%' AND kinds NOT LIKE '%Partial%'
+    GROUP BY world, step, name, tensor, slot, metric, mesh_ranks
+), present AS (
+    SELECT world, step, mesh_ranks, count(DISTINCT rank) = any_value(size) AS is_complete FROM placed
+    WHERE mesh_ranks IS NOT NULL GROUP BY world, step, mesh_ranks
+)
+SELECT attempt, world, rank, step, name, tensor, slot, metric,
+    CASE WHEN kinds LIKE '%Partial%' THEN NULL WHEN kinds LIKE '%Shard%' THEN if(is_complete, whole, NULL)
+    ELSE value END AS value, value AS local_value
+FROM placed LEFT JOIN parts USING (world, step, name, tensor, slot, metric, mesh_ranks)
+LEFT JOIN present USING (world, step, mesh_ranks)
+"""
+# Each with the tables that it is made from.
+_VIEWS = {
+    "aligned": (_ALIGNED, {"collectives", "completions", "groups", "stacks"}),
+    "series": (_SERIES, {"monitors", "placements"}),
+}
+VIEWS = (*TABLES, *_VIEWS, "findings")
 
 
 def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> pa.Table:
     if not isinstance(text, str) or not text.strip():
         raise ProbeError(f"give a query, such as: SELECT * FROM records LIMIT 5. The views are {', '.join(VIEWS)}.")
     named = set(re.findall(r"\w+", text.lower()))
-    if "aligned" in named:
-        named |= {"collectives", "completions", "groups", "stacks"}
+    views = named & _VIEWS.keys()
+    named = named.union(*(_VIEWS[view][1] for view in views))
     with duckdb.connect(
         config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
     ) as database:
@@ -52,8 +83,8 @@ def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> p
         if "findings" in named:
             database.register("findings", findings_table(findings()))
         try:
-            if "aligned" in named:
-                database.execute(f"CREATE VIEW aligned AS {_ALIGNED}")
+            for view in views:
+                database.execute(f"CREATE VIEW {view} AS {_VIEWS[view][0]}")
             result = database.sql(text)
             return pa.table({}) if result is None else result.to_arrow_table()
         except duckdb.Error as error:

@@ -50,6 +50,10 @@ class Step:
         self.replica_events: list[Row] = []
         # Where the device's overflow flag was found raised.
         self.saturations: list[int] = []
+        # By module, the monitors' figures.
+        self.attention: dict[str, dict[str, float]] = {}
+        # The parameters that want a gradient, if they have changed.
+        self.trainable: frozenset[str] | None = None
         self.counts_at_end: Counter[Group] = Counter()
         self.num_rows = 0
         self._bulks: list[Bulk] = []
@@ -78,7 +82,11 @@ class Step:
     def digest(self) -> Digest:
         if len(self._bulks) == 1:
             return self._bulks[0].digest
-        return parcels.digest(self.rank.unpacked.get(self)) if self._bulks else _no_digest()
+        return (
+            parcels.digest(self.rank.unpacked.get(self), with_sizes=self.rank.is_monitored)
+            if self._bulks
+            else _no_digest()
+        )
 
     @property
     def records(self) -> pa.Table:

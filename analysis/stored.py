@@ -58,7 +58,7 @@ def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
         again = None if segment.number is None else functools.partial(reload, number, segment.number)
         diagnosis.ranks[number].damage += segment.damage
         try:
-            diagnosis.take(number, parcels.pack(segment.batch, again))
+            diagnosis.take(number, parcels.pack(segment.batch, again, with_sizes=diagnosis.ranks[number].is_monitored))
         except Exception as error:
             diagnosis.ranks[number].damage.append(f"some of its rows make no sense ({reason(error)})")
         diagnosis.advance()

@@ -14,7 +14,7 @@ from .report import export, text
 from .storage.errors import OptionError
 from .storage.numbers import Numbers
 from .storage.reader import StoredRun
-from .worker_hooks.config import read_mapping
+from .worker_hooks.config_files import read_mapping
 
 RunOrPath = _run.Run | str | os.PathLike[str]
 

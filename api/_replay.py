@@ -1,4 +1,4 @@
-"""`probe replay`: are the inputs, the precision or the device to blame for an overflow?"""
+"""`probe replay`: are the inputs, the precision or the device to blame for an overflow? Does a suspect fail again?"""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow.dataset as ds
 
 from ._run import Run
+from .analysis.finding import Finding
 from .analysis.zoom import first_overflow
 from .storage.datasets import dataset
 from .storage.errors import ProbeError
@@ -19,7 +20,10 @@ _VERDICTS = {
     "precision": "the precision is to blame: in float64 the result is finite",
     "device": "the device is to blame: the same inputs give a finite result on this CPU",
     "not reproduced": "it did not reproduce on the same kind of device: suspect that hardware, or a race",
+    "operator": "the operator is to blame: it fails here too",
+    "passed": "it passes here: suspect the device that it ran on, or a rare race",
 }
+_CHECKS = {"repeat": "repeated", "oracle": "against float64", "gradient": "its backward against a finite difference"}
 
 
 @dataclass
@@ -36,8 +40,11 @@ class Replay:
 
 def replay(run: Run) -> Replay:
     overflow = first_overflow(run.findings)
+    suspect = next((each for each in run.findings if each.kind == "self_check" and "call" in each.evidence), None)
+    if suspect is not None:
+        return _check_again(run, suspect)
     if overflow is None:
-        raise ProbeError(f"{run.path} has no overflow to replay.")
+        raise ProbeError(f"{run.path} has no overflow to replay, and no suspect of a self-check.")
     birth = overflow.evidence["birth"]
     source = run._zoomed if overflow.evidence.get("zoom") == "reproduced" and run._zoomed else run
     rank = source._rank(birth["rank"], overflow.evidence.get("world"))
@@ -69,6 +76,27 @@ def replay(run: Run) -> Replay:
     else:
         blame = "precision" if is_finite_wide else "inputs"
     return Replay(overflow.where, blame, outcomes)
+
+
+def _check_again(run: Run, suspect: Finding) -> Replay:
+    rank, seq = run._rank(suspect.evidence["rank"], suspect.evidence.get("world")), suspect.evidence["call"]
+    calls = dataset(run._stored, "calls", [rank]).to_table(filter=ds.field("seq") == seq).to_pylist()
+    saved = saved_tensors(run._stored, rank, (ds.field("call") == seq) & (ds.field("role") == "suspect_input"))
+    if not calls or not saved:
+        raise ProbeError(f"the inputs of {suspect.where} were not saved. Run again with only it in include.")
+    adapter, device = framework.load("torch", "replay"), suspect.evidence["device"]
+    device = device if adapter.has_device(device) else "cpu"
+    arrays = {each.record["slot"]: each.load() for each in saved}
+    outcomes, has_failed = {}, False
+    for check, fault in adapter.check_again(
+        calls[0]["name"], json.loads(calls[0]["arguments"]), arrays, device
+    ).items():
+        is_fault = isinstance(fault, tuple)
+        text = (
+            f"off by {fault.error:.2g} of its size, with {fault.allowed:.2g} allowed" if is_fault else fault or "passed"
+        )
+        outcomes[f"{_CHECKS[check]}, on {device}"], has_failed = text, has_failed or is_fault
+    return Replay(suspect.where, "operator" if has_failed else "passed", outcomes)
 
 
 def _outcome(num_nan: int, num_inf: int) -> str:

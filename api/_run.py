@@ -51,7 +51,7 @@ class Run:
         return dataset(self._stored, "records")
 
     def sql(self, query: str) -> pa.Table:
-        """Run DuckDB SQL over the run's tables, and the views `aligned` and `findings`."""
+        """Run DuckDB SQL over the run's tables, and the views `aligned`, `series` and `findings`."""
         from .analysis import sql
 
         return sql.query(self._stored, lambda: self.findings, query)

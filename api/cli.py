@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import json
 import os
 import shlex
@@ -28,11 +29,14 @@ Script = Annotated[Path, typer.Argument(help="The training script, which every r
 ScriptArgs = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
 Output = Annotated[str | None, typer.Option("--output", "-o", help="A folder or URI for the run.")]
 Level = Annotated[str | None, typer.Option(help="step, module (default) or op.")]
-Task = Annotated[str | None, typer.Option(help="statistics (default), tensor, overflow, structure or kernel.")]
+Task = Annotated[
+    str | None, typer.Option(help="statistics (default), tensor, overflow, structure, self_check or kernel.")
+]
 Steps = Annotated[str | None, typer.Option(help="As in 3, 4-6, 100- or 'every 10'.")]
 Ranks = Annotated[str | None, typer.Option(help="As in 0,4-6.")]
 Globs = Annotated[list[str] | None, typer.Option(help="A glob on names. May be repeated.")]
 KeepSteps = Annotated[int | None, typer.Option(help="Store values of only the last N steps, and those around trouble.")]
+Monitors = Annotated[int | None, typer.Option(metavar="N", help="Take the monitors' series at every N-th step.")]
 Framework = Annotated[str | None, typer.Option(help="torch or mindspore. By default the one at hand.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of capture options.")]
 
@@ -65,6 +69,7 @@ def run(
     include: Globs = None,
     exclude: Globs = None,
     keep_steps: KeepSteps = None,
+    monitors: Monitors = None,
     config: Config = None,
     framework: Framework = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
@@ -86,7 +91,7 @@ def run(
             raise OptionError(f"{script} is not in {working_dir}. Give a folder that holds it as --working-dir.")
         path = path.resolve().relative_to(working_dir.resolve())
     capture = _given(level=level, task=task, steps=steps, ranks=ranks, include=include, exclude=exclude)
-    capture |= _given(keep_steps=keep_steps, config=config)
+    capture |= _given(keep_steps=keep_steps, monitors=monitors, config=config)
     try:
         finished = launch(
             _script.run_script,
@@ -123,6 +128,7 @@ def record(
     include: Globs = None,
     exclude: Globs = None,
     keep_steps: KeepSteps = None,
+    monitors: Monitors = None,
     config: Config = None,
     framework: Framework = None,
 ) -> None:
@@ -132,7 +138,7 @@ def record(
     from .worker_hooks.framework import FRAMEWORKS
 
     capture = _given(level=level, task=task, steps=steps, ranks=ranks, include=include, exclude=exclude)
-    capture |= _given(keep_steps=keep_steps, config=config)
+    capture |= _given(keep_steps=keep_steps, monitors=monitors, config=config)
     settings = _attach.checked(output or Path("probe-runs", _checked(script).stem), world, capture)
     if os.environ.get("RANK", "0") == "0":
         print(
@@ -206,14 +212,46 @@ def compare(
 
 
 @app.command()
-def replay(path: RunPath, as_json: AsJson = False, attempt: Attempt = None) -> None:
-    """Run the operator that overflowed again, and tell whether its inputs, its precision or the device is to blame."""
+def replay(
+    path: RunPath,
+    as_json: AsJson = False,
+    attempt: Attempt = None,
+    modules: Annotated[list[str] | None, typer.Option("--import", help="A module that defines the operator.")] = None,
+) -> None:
+    """Run the operator that overflowed, or that the self-check suspects, again on its saved inputs."""
     from . import _replay, _run
     from .report import text
 
+    sys.path.insert(0, "") if modules else None
+    for module in modules or ():
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise OptionError(f"can't import {module}: {error}. Give its dotted name, as in my_package.ops.") from None
     replayed = _replay.replay(_run.open(path, attempt=attempt))
     print(json.dumps(dataclasses.asdict(replayed), indent=2) if as_json else text.printable(str(replayed)))
     raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    path: RunPath,
+    form: Annotated[str, typer.Option("--format", help="tensorboard.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    ranks: Ranks = None,
+    attempt: Attempt = None,
+) -> None:
+    """Write a run for another tool: probe export runs/a --format tensorboard -o boards/a"""
+    from . import _export, _run
+    from .worker_hooks.config import Capture, check_choice
+
+    check_choice("--format", form, ("tensorboard",))
+    selected = Capture.from_options({"ranks": ranks}).ranks if ranks else None
+    try:
+        _export.to_tensorboard(_run.open(path, attempt=attempt), output, selected)
+    except OSError as error:
+        raise ProbeError(f"can't write {output}: {error.strerror or error}. Choose another place.") from None
+    print(f"wrote {output}")
 
 
 def main() -> None:

@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from . import _export
 from ._run import LaunchError, Run
 from .analysis import stored
 from .analysis import zoom as zoom_analysis
 from .analysis.finding import Finding, findings_table
 from .report import text
 from .storage import layout, manifest, parts
-from .storage.errors import OptionError
+from .storage.errors import OptionError, ProbeError
 from .storage.reader import StoredRun
 from .storage.stores import Store
 from .worker_hooks import framework as frameworks
@@ -101,6 +102,9 @@ def launch(
             run.findings = zoom_analysis.merge(run.findings, closer.findings)
     with contextlib.suppress(OSError):  # the findings can always be made again from the tables
         first.store.write(layout.findings_path(0), parts.encode_table(findings_table(run.findings)))
+    if options.monitors:
+        with contextlib.suppress(OSError, ProbeError):  # so can these, by `probe export`
+            _export.store_tensorboard(run)
     if launched.has_failed:
         raise LaunchError(text.failure(run.findings, str(run)), run)
     return run

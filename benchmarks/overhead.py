@@ -38,7 +38,11 @@ def main():
     parser.add_argument("--peer-steps", type=int, default=60, help="a cap on the peers' steps, which take minutes")
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--steps", type=int, default=60, help="a cap on probe's steps")
-    parser.add_argument("--tools", default="", help="only those whose names match this regular expression")
+    parser.add_argument(
+        "--tools",
+        default="^(?!.*(self-check|10th|monitors))",
+        help="only those whose names match this regular expression",
+    )
     options = parser.parse_args()
     ours = [tool for tool in TOOLS if tool.startswith("probe")]
     peers = [(sys.executable, "DebugMode with hashes")] if FRAMEWORK == "torch" else []

@@ -26,6 +26,7 @@ class Line:
         self._coordinator, self._rank = coordinator, rank
         self._pause_s, self._sent_at_s = num_ranks / EMPTY_CALLS_PER_S, 0.0
         self._reply: Any = None
+        self._is_monitored = False
 
     def is_ready(self, *, wait: bool) -> bool:
         if self._reply is not None:
@@ -39,8 +40,9 @@ class Line:
         return True
 
     def send(self, batch: Batch, manifest: RankManifest | None) -> None:
+        self._is_monitored |= bool(manifest and manifest.config.get("monitors"))
         if not self.has_failed and (batch or manifest or time.monotonic() >= self._sent_at_s + self._pause_s):
-            self.send_parcel(pickle.dumps(parcels.pack(batch)), manifest)
+            self.send_parcel(pickle.dumps(parcels.pack(batch, with_sizes=self._is_monitored)), manifest)
 
     def send_parcel(self, pickled: bytes, manifest: RankManifest | None) -> None:
         """Left to Ray, a parcel's arrays would pin its object store for as long as the step is kept."""

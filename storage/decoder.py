@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from . import frames
+from . import frames, series
 from .errors import DamagedFileError
 from .schema import PHASES, SKETCH_SIZE, TABLES, Batch, with_encoded_text
 
@@ -20,7 +20,9 @@ _MALFORMED = (ValueError, TypeError, AttributeError, LookupError, OverflowError,
 class SegmentDecoder:
     """Follows a segment as it grows. `damage` says why, if it had to stop early."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, derives_series: bool = True) -> None:
+        self._derives = derives_series
+        self._series_every = 0
         self._columns: dict[str, tuple[int, NDArray[Any], dict[str, pa.Array]]] = {}
         self.damage: str | None = None
         self.unread_bytes = 0
@@ -65,6 +67,8 @@ class SegmentDecoder:
                 seq, step, self._open_step = fields
                 self._has_news = True
                 self._commits.append((max(seq, self._commits[-1][0]) if self._commits else seq, step))
+            elif kind == "series":
+                self._series_every = int(fields[0])
             elif kind == "begin":
                 self._open_step = fields[0]
             else:
@@ -104,6 +108,9 @@ class SegmentDecoder:
                 for row, step in zip(ready, steps[np.searchsorted(bounds, [row["seq"] for row in ready])], strict=True):
                     row.setdefault("step", int(step))
                 batch[table] = pa.Table.from_pylist(ready, TABLES[table])
+        if self._series_every and self._derives and "records" in batch:
+            derived = series.derive(batch["records"], self._series_every)
+            batch["monitors"] = pa.concat_tables([derived, *filter(None, [batch.get("monitors")])])
         return batch
 
     def _look_up(self, table: str, dictionary: str, packed: NDArray[Any]) -> dict[str, pa.Array]:

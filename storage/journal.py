@@ -85,6 +85,7 @@ class Journal:
         self._num_rows_taken = 0
         self._segment_step = self._open_step = step
         self._carried: list[Any] = []
+        self._settings: list[Any] = []
         self._descriptor: int | None = None
         self._size = 0
         self._gap: dict[str, Any] | None = None
@@ -102,6 +103,11 @@ class Journal:
 
     def open(self, files: RankFiles) -> None:
         self.files = files
+
+    def derive_series(self, every: int) -> None:
+        """Have whoever decodes this journal derive the monitors' series at every n-th step."""
+        self._settings = [("series", every)]
+        self._entries += self._settings
 
     def row(self, table: str, seq: int | None = None, /, **columns: Any) -> int:
         columns["seq"] = seq = self.next_seq() if seq is None else seq
@@ -167,7 +173,7 @@ class Journal:
         self._num_rows_taken += len(records) + len(calls)
         if not (records or calls or entries):
             return False
-        preamble = [] if self._size else [("begin", self._segment_step), *self._carried]
+        preamble = [] if self._size else [("begin", self._segment_step), *self._settings, *self._carried]
         if self._gap:
             gap = {"seq": self._gap.get("seq", 0), "time_ns": time.time_ns(), "kind": "gap"}
             preamble.append(("row", "events", gap | {"data": json.dumps(self._gap)}))

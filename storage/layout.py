@@ -12,6 +12,7 @@ from .schema import TABLES
 
 MANIFEST = Path("manifest.json")
 ZOOM = Path("zoom")
+TENSORBOARD = Path("tensorboard")
 CLAIM_NAME = "group.json"
 DEFAULT_WORLD = "default"
 WORLD_NAME = "[A-Za-z][A-Za-z0-9_.-]{0,79}"

@@ -105,6 +105,7 @@ TABLES = {
     "stacks": _table(stack=_INT, source=_TEXT, frames=_TEXTS),
     "tensors": _table(record=_INT, dtype=_TEXT, num_bytes=_INT),
     "events": _table(time_ns=_INT, kind=_TEXT, data=_TEXT),
+    "monitors": _table(name=_TEXT, tensor=_TEXT, slot=_TEXT, metric=_TEXT, value=_FLOAT, weight=_FLOAT, placement=_INT),
     # Last, because a segment counts as stored once its part of this table exists.
     "steps": _table(time_ns=_INT, ended_by=_TEXT),
 }

@@ -12,6 +12,8 @@ from jobs import column, rows
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import probe
+
 
 class Sink(nn.Module):
     def forward(self, *args, **kwargs):

@@ -1,20 +1,18 @@
 """What to capture: one typed configuration, from keyword arguments or a file."""
 
 import difflib
-import json
-import os
-import tomllib
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import yaml
 
 from probe.storage.errors import OptionError
 from probe.storage.numbers import Numbers
 
-MAX_FILE_BYTES = 1 << 20
+from .config_files import read_mapping
+
+_EMPTY = ("", "~", "null")
 
 
 def _one_or_many(value: Any) -> Any:
@@ -88,6 +86,65 @@ class Kernels(pydantic.BaseModel, extra="forbid", frozen=True):
         return self
 
 
+_Argument = Annotated[str, pydantic.BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+class Attention(pydantic.BaseModel, extra="forbid", frozen=True):
+    """Modules, or a function by its dotted path, that take Q and K. An argument is named by its position or keyword."""
+
+    names: _Globs = ()
+    function: Annotated[str, pydantic.StringConstraints(pattern=r"^\w+(\.\w+)+$")] | None = None
+    layout: Annotated[
+        Literal["b,h,s,d", "b,s,h,d", "s,b,h,d"],
+        pydantic.BeforeValidator(lambda value: ",".join(filter(str.isalpha, str(value).lower()))),
+    ] = "b,h,s,d"
+    query: _Argument = "0"
+    key: _Argument = "1"
+    mask: _Argument | None = None
+    # Whether True hides a key, as in Megatron, or shows it, as in torch.
+    mask_hides: bool = False
+    causal: bool = False
+    scale: Annotated[float, _Number] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.names and not self.function:
+            raise ValueError("an entry of attention needs the names of modules, or a function")
+        return self
+
+
+def _attention(value: Any) -> Any:
+    word = _word(value)
+    return None if word in (None, False, "false") else () if word in (True, "true") else _one_or_many(value)
+
+
+class Monitors(pydantic.BaseModel, extra="forbid", frozen=True):
+    every: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] = 10
+    spectra: bool = True
+    # The framework's own are found unaided. False leaves out all.
+    attention: Annotated[tuple[Attention, ...] | None, pydantic.BeforeValidator(_attention)] = ()
+
+
+def _monitors(value: Any) -> Any:
+    """The short forms are true, false and a number of steps."""
+    word = _word(value)
+    if word is True or word in ("true", "yes", "on"):
+        return {}
+    if word is None or word is False or word in ("false", "no", "off"):
+        return None
+    return (
+        {"every": word.removeprefix("every ") if isinstance(word, str) else word}
+        if isinstance(word, int | str)
+        else value
+    )
+
+
+class SelfCheck(pydantic.BaseModel, extra="forbid", frozen=True):
+    oracle: Annotated[Literal["precision", "cpu"], _Word] = "precision"
+    perturb: bool = True
+    fix: _Globs = ()
+
+
 def _from_dims(value: Any) -> Any:
     """The short form maps globs on parameters to dims."""
     if isinstance(value, Mapping) and "names" not in value:
@@ -97,7 +154,9 @@ def _from_dims(value: Any) -> Any:
 
 class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     level: Annotated[Literal["step", "module", "op"], _Word] = "module"
-    task: Annotated[Literal["statistics", "tensor", "overflow", "structure", "kernel"], _Word] = "statistics"
+    task: Annotated[Literal["statistics", "tensor", "overflow", "structure", "self_check", "kernel"], _Word] = (
+        "statistics"
+    )
     steps: _Numbers = Numbers.parse(None)
     ranks: _Numbers = Numbers.parse(None)
     include: _Globs = ()
@@ -116,6 +175,22 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     not_replicas: _Globs = ()
     shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_from_dims)] = ()
     kernels: Kernels = Kernels()
+    monitors: Annotated[Monitors | None, pydantic.BeforeValidator(_monitors)] = None
+    self_check: SelfCheck = SelfCheck()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _imply_level(cls, options: Any) -> Any:
+        return options | {"level": "op"} if _word(options.get("task")) == "self_check" else options
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        for option, task in (("kernels", "kernel"), ("self_check", "self_check")):
+            if self.task != task and getattr(self, option) != type(self).model_fields[option].default:
+                raise OptionError(f'{option} has no effect without task="{task}". Set that too.')
+        if self.monitors and self.task == "structure":
+            raise OptionError('monitors need values, and task="structure" reads none. Leave one of them out.')
+        return self
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], other_names: Iterable[str] = ()) -> Self:
@@ -123,16 +198,27 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
         given = dict(options)
         path = given.pop("config", None)
         from_file = {} if path is None else read_mapping(path, "config", 'option names to values, as in: level = "op"')
+        # An option that a YAML file leaves empty keeps its default.
+        from_file = {key: each for key, each in from_file.items() if each not in _EMPTY or key not in cls.model_fields}
         try:
             return cls.model_validate(from_file | given)
         except pydantic.ValidationError as error:
             problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+            if not problem["loc"]:
+                raise problem["ctx"]["error"] from None
             if problem["loc"][0] in given:
                 raise OptionError(_explain(problem, [*cls.model_fields, "config", *other_names])) from None
             raise OptionError(f"{path}: {_explain(problem, list(cls.model_fields))}") from None
 
 
-_NESTED: dict[str, type[pydantic.BaseModel]] = {"shards": Shards, "replicas": Replicas, "kernels": Kernels}
+_NESTED: dict[str, type[pydantic.BaseModel]] = {
+    "shards": Shards,
+    "replicas": Replicas,
+    "kernels": Kernels,
+    "monitors": Monitors,
+    "attention": Attention,
+    "self_check": SelfCheck,
+}
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -152,90 +238,16 @@ def _explain(problem: Mapping[str, Any], names: list[str]) -> str:
     option, *inner = problem["loc"]
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         unknown = problem["loc"][-1]
-        known = _NESTED[option].model_fields if inner else names
+        known = _NESTED["attention" if "attention" in inner[:-1] else option].model_fields if inner else names
         return f"unknown option {unknown!r}. {suggest(unknown, known)}"
     if problem["type"] == "missing":
         return f"an entry of {option} has no {inner[-1]!r}. Add it."
+    option = ".".join([option, *(each for each in inner if isinstance(each, str))]) if option in _NESTED else option
     shown = repr(problem["input"]) if isinstance(problem["input"], str | int | float | None) else "this value"
     if problem["type"] == "literal_error":
-        choices = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
         return f"{option} can't be {shown[:80]}. {suggest(problem['input'], choices)}"
     if option == "scope":
         return "scope takes two names, the first and the last module to record, as in ['blocks.2', 'blocks.5']."
     reason = problem["msg"].removeprefix("Value error, ")
     return f"{option} can't be {shown[:80]}: {reason[0].lower()}{reason[1:]}."
-
-
-def read_mapping(given: Any, option: str, content_text: str) -> dict[str, Any]:
-    """The file that is given as `option`. `content_text` says what it maps to what."""
-    if not isinstance(given, str | os.PathLike):
-        raise OptionError(f"{option} must be the path of a TOML, YAML or JSON file, not a {type(given).__name__}.")
-    path = Path(given).expanduser()
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
-        raise OptionError(f"{path}: a configuration file's name must end in .toml, .yaml, .yml or .json.")
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        text = _decode(raw)
-        content = parse(text) if text.strip() else None
-    except OSError as error:
-        raise OptionError(f"can't read {path}: {error.strerror}. Check the path given as {option}.") from None
-    except RecursionError:
-        raise OptionError(f"can't read {path}: it is nested too deeply. Options are at most 3 levels deep.") from None
-    except (ValueError, yaml.YAMLError) as error:
-        raise OptionError(f"can't read {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
-        raise OptionError(f"{path} must map {content_text}.")
-    return content or {}
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        # JSON's rule for telling UTF-8, -16 and -32 apart holds for any text that starts in ASCII.
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").lstrip("\ufeff").rstrip("\x1a\0")
-
-
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    mapping: dict[Any, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"{key!r} is set twice. Remove one.")
-        mapping[key] = value
-    return mapping
-
-
-def _parse_json(text: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_unique)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{error}. JSON allows no comments and no comma after the last item; YAML does.") from None
-
-
-def _parse_yaml(text: str) -> Any:
-    root = yaml.compose(text, yaml.SafeLoader)
-    if isinstance(root, yaml.MappingNode):
-        _unique((str(key.value), None) for key, _ in root.value if isinstance(key, yaml.ScalarNode))
-    # Scalars stay text until validation: YAML would read the steps 010 as eight, and 1:30 as ninety.
-    return _with_nulls(yaml.load(text, yaml.BaseLoader))
-
-
-def _with_nulls(content: Any) -> Any:
-    """An option that is left empty keeps its default."""
-    if not isinstance(content, dict):
-        return content
-    is_empty = ("", "~", "null")
-    return {key: value for key, value in content.items() if value not in is_empty or key not in Capture.model_fields}
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-    ".json": _parse_json,
-}

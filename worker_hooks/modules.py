@@ -11,7 +11,7 @@ from probe.storage.globs import matches
 from .circumstances import Circumstances
 from .kernels.statistics import is_finite
 from .names import Held, Module, Named, Names
-from .recorder import FORWARD, RECOMPUTE, Call, Recorder, Written
+from .recorder import FORWARD, RECOMPUTE, Call, Recorder, SideEffectError, Written
 from .values import Found
 
 # Whether a side of a call was finite, and its tensors if an overflow may have to be saved.
@@ -59,6 +59,10 @@ class Modules(abc.ABC):
         self._circumstances, self._before_model = circumstances, before_model
         self._is_deep = recorder.capture.level != "step"
         self._scope = recorder.capture.scope
+        # Whether inner modules are followed, recorded or not. For fix mode that is so in every step.
+        self.follows_all = self._is_deep or bool(self._scope or recorder.capture.monitors)
+        self.follows_always = bool(recorder.capture.self_check.fix)
+        self.on_enter: Callable[[Named, Module, tuple[Any, ...], dict[str, Any]], None] | None = None
         self.wrapper_code: Any = None
 
     def stack(self, frame: FrameType | None) -> int:
@@ -71,6 +75,8 @@ class Modules(abc.ABC):
     def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
         recorder, thread = self._recorder, self._recorder.thread
         outer = thread.module
+        if thread.is_aside:
+            raise SideEffectError("it calls a module")
         try:
             named = self._names.known.get(id(module)) or self._meet(module, outer)
             if named is None:
@@ -105,6 +111,8 @@ class Modules(abc.ABC):
             recorder.fail("module inputs", error)
             return None
         thread.call = thread.module = call
+        if self.on_enter is not None:
+            self.on_enter(named, module, args, kwargs)
         return entered
 
     def save(self, name: str, value: Any, phase: int) -> None:

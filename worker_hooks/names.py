@@ -71,6 +71,15 @@ class Names(abc.ABC):
         """A wrapper leaves no trace in a name."""
         return None
 
+    def forward_name(self, cls: type) -> str:
+        return next((each for each in self.forward_names if hasattr(cls, each)), "__call__")
+
+    def weight_of(self, module: Module) -> Any:
+        """Never by `getattr`, which would run a parametrization. FSDP1 leaves a plain attribute."""
+        weight = vars(module).get("weight")
+        own = self.held(module, "parameters")
+        return own.get("weight", own.get("embedding_table")) if not hasattr(weight, "shape") else weight
+
     def class_of(self, module: Module) -> type:
         return type(module)
 
@@ -216,7 +225,7 @@ class Names(abc.ABC):
         if name not in self._journalled and self.wrapped(module) is None:
             self._journalled.add(name)
             cls = self.class_of(module)
-            forward = next((getattr(cls, each) for each in self.forward_names if hasattr(cls, each)), cls)
+            forward = getattr(cls, self.forward_name(cls), cls)
             code = getattr(inspect.unwrap(forward), "__code__", None)
             self._recorder.journal.row(
                 "modules",

@@ -50,7 +50,7 @@ class Pump:
         capture = recorder.capture
         self._retention = Retention(capture.keep_steps, capture.first_step) if capture.keep_steps else None
         self._segment = 0
-        self._decoder = SegmentDecoder()
+        self._decoder = SegmentDecoder(derives_series=False)
         self._sealer: sealer.Sealer | None = None
         # Finished segments with their last steps, until it is known which of their rows are kept.
         self._unsealed: deque[tuple[int, int]] = deque()
@@ -109,7 +109,7 @@ class Pump:
             with contextlib.suppress(OSError, DamagedFileError):  # sealing will meet it again, and say so
                 last_step = self._retention.look_at(sealer.decode(files, self._segment)) if self._retention else 0
             self._unsealed.append((self._segment, last_step))
-            self._segment, self._decoder = self._segment + 1, SegmentDecoder()
+            self._segment, self._decoder = self._segment + 1, SegmentDecoder(derives_series=False)
 
     def _seal(self, files: RankFiles, *, must_finish: bool) -> None:
         retention, orders = self._retention, self._sink.orders if self._sink else Orders()

@@ -72,6 +72,12 @@ class Thread(threading.local):
     call: Call | None = None
     module: Call | None = None
     phase = USER
+    # It runs an operator again for the self-check, which must leave no trace.
+    is_aside = False
+
+
+class SideEffectError(Exception):
+    """What is being run again would reach beyond its own copies."""
 
 
 class Written(NamedTuple):
@@ -102,8 +108,11 @@ class Recorder:
         self.wants_inputs, self.wants_outputs = capture.side != "outputs", capture.side != "inputs"
         self.wants_forward, self.wants_backward = capture.direction != "backward", capture.direction != "forward"
         self.patterns = {name: Patterns(getattr(capture, name) or ()) for name in (*_FILTERS, "scope")}
+        # By option, what the user has named and nothing has matched so far.
+        self.unmatched = {option: each.unmatched for option, each in self.patterns.items()}
         self.raised_in: tuple[int, Call] | None = None
         self.shards = DeclaredShards(capture.shards)
+        self.unmatched["shards"] = self.shards.unmatched
         self.find_place: Callable[[], Place | None] = lambda: None
         # A process that does not know its rank by now is taken for a lone one.
         self.own_files: Callable[[], RankFiles]

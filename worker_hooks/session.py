@@ -127,8 +127,7 @@ class Session:
         recorder.is_on = recorder.is_active = False
         recorder.step_listeners.clear()
         recorder.clock.before_commit.clear()
-        unmatched = {option: sorted(patterns.unmatched) for option, patterns in recorder.patterns.items()}
-        unmatched["shards"] = sorted(recorder.shards.unmatched)
+        unmatched = {option: sorted(globs) for option, globs in recorder.unmatched.items()}
         if any(unmatched.values()):
             journal.event("unmatched", patterns=unmatched)
         recorder.clock.close()

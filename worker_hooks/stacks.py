@@ -49,6 +49,9 @@ class Stacks:
             self._numbers[known] = number
         return number
 
+    def source(self, number: int) -> str | None:
+        return self._stacks[number][1]
+
     def describe(self, lines: Iterable[tuple[FrameType, int]]) -> tuple[list[str], str | None]:
         """Frames as text without probe's own, and the innermost line that is not the framework's."""
         texts, source = [], None

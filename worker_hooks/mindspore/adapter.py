@@ -11,7 +11,7 @@ from ..imports import when_imported
 from ..parameters import Parameters
 from ..patches import Patches
 from ..recorder import Recorder
-from . import dump_settings, private
+from . import dump_settings, monitors, private
 from .cells import Cells
 from .collectives import Collectives
 from .graphs import Graphs
@@ -20,6 +20,7 @@ from .layouts import Layouts
 from .names import MindSporeNames
 from .operators import Operators
 from .reader import MindSporeReader
+from .self_check import Checks
 from .torch_layer import watch_layer
 from .training import Training
 from .updates import Updates
@@ -51,8 +52,11 @@ class Adapter:
         self.reader.device.install(recorder, lambda: training.is_in_backward, patches)
         for layer in TORCH_LAYERS:
             when_imported(layer, lambda module: watch_layer(module, recorder, names, cells, training, patches), patches)
+        if recorder.capture.monitors:
+            monitors.install(recorder, self.reader, names, cells, patches)
         if recorder.capture.level == "op":
-            mode = Operators(recorder, cells, training).__enter__()
+            checks = cells.checks = Checks(recorder, self.reader) if recorder.capture.task == "self_check" else None
+            mode = Operators(recorder, cells, training, checks).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
 
     def finish(self) -> None:

@@ -16,11 +16,13 @@ from .collectives import Collectives
 from .gradients import Gradients
 from .graphs import Graphs
 from .names import OPTIMIZERS, MindSporeNames, is_training_loop
+from .self_check import Checks
 from .training import Training
 
 
 class Cells(Modules):
     gradients: Gradients
+    checks: Checks | None = None
 
     def __init__(
         self, recorder: Recorder, names: MindSporeNames, training: Training, collectives: Collectives, graphs: Graphs
@@ -56,13 +58,13 @@ class Cells(Modules):
             if id(cell) not in self._names.known and is_training_loop(cell):
                 self._training.note_scaler(getattr(cell, "scale_sense", None))
                 return run()
-            if thread.module and not ((self._is_deep or self._scope) and recorder.is_active):
+            if thread.module and not (self.follows_all and (recorder.is_active or self.follows_always)):
                 return run()
             self._training.catch_up()
             if (entered := self.enter(cell, args, kwargs)) is None:
                 return run()
             try:
-                output = run()
+                output = self.checks.run_cell(cell, args, run) if self.checks and not kwargs else run()
                 self._training.catch_up()
             except BaseException as error:
                 self.leave(entered, None, error)

@@ -74,7 +74,7 @@ class Graphs(threading.local):
         except Exception as error:
             recorder.fail("the inputs of graphs", error)
             call, marks = None, {}
-        recorder.end_pass()  # a graph may look at the overflow flag
+        recorder.end_pass()  # a graph may look at the overflow flag, and its compiler at wrapped functions
         try:
             with self.of_framework():
                 output = run()

@@ -10,6 +10,7 @@ from ..recorder import BACKWARD, Call, Recorder, Written
 from ..values import Found
 from . import primitives, private
 from .cells import Cells
+from .self_check import Checks
 from .training import Training
 
 _ALLOCATING = ("Empty", "EmptyLike", "NewEmpty")
@@ -25,14 +26,16 @@ _OVERWRITING = (
 
 
 class Operators(ms.MsDispatchMode):
-    def __init__(self, recorder: Recorder, cells: Cells, training: Training) -> None:
+    def __init__(self, recorder: Recorder, cells: Cells, training: Training, checks: Checks | None) -> None:
         super().__init__()
-        self._recorder, self._cells, self._training = recorder, cells, training
+        self._recorder, self._cells, self._training, self._checks = recorder, cells, training, checks
 
     def __ms_dispatch__(self, func: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         recorder = self._recorder
-        if not recorder.is_active or primitives.is_communication(func.name) or private.is_traced():
+        if primitives.is_communication(func.name) or private.is_traced() or not recorder.is_on:
             return func(*args)
+        if not recorder.is_active:
+            return self._run(None, func, args)
         private.catch_up()
         try:
             # A classic primitive comes as itself, its name and its arguments.
@@ -41,9 +44,9 @@ class Operators(ms.MsDispatchMode):
             recorder.fail("operator inputs", error)
             begun = None
         if begun is None:
-            return func(*args)
+            return self._run(None, func, args)
         try:
-            output = func(*args)
+            output = self._run(begun[0], func, args)
             private.catch_up()
         except BaseException as error:
             recorder.note_raised(error, begun[0])
@@ -53,6 +56,9 @@ class Operators(ms.MsDispatchMode):
         except Exception as error:
             recorder.fail("operator outputs", error)
         return output
+
+    def _run(self, call: Call | None, func: Any, args: tuple[Any, ...]) -> Any:
+        return self._checks.run_operator(call, func, args) if self._checks else func(*args)
 
     def _before(self, name: str, args: tuple[Any, ...]) -> tuple[Call, list[Written]] | None:
         recorder, inside = self._recorder, self._recorder.thread.module

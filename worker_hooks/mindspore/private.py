@@ -13,6 +13,8 @@ from probe.storage.errors import ProbeError
 OLDEST_VERSION = "2.10"
 # The compiled function that `amp`'s scalers give their scale and the loss.
 SCALE_LOSS = "_grad_scale_map"
+# What `nn.MultiheadAttention` and the transformer layers compute with.
+ATTENTION = "mindspore.ops.function.nn_func._scaled_dot_product_attention"
 ALL_FINITE = "_all_finite"
 
 try:

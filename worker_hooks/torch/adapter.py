@@ -12,7 +12,7 @@ from ..framework import Layout, Place
 from ..imports import when_imported
 from ..patches import Patches
 from ..recorder import Recorder
-from . import private
+from . import monitors, private
 from .ascend import Ascend
 from .collectives import Collectives, current_phase
 from .device_writer import DeviceWriter
@@ -24,6 +24,7 @@ from .operators import Operators
 from .optimizers import Optimizers
 from .parameters import TorchParameters
 from .reader import PLAIN_TYPES, TorchReader, dtype_name
+from .self_check import Checks
 from .training import Training
 
 
@@ -57,9 +58,16 @@ class Adapter:
         watch_graphs(torch.cuda.CUDAGraph, recorder, self.reader.devices, patches)
         ascend = Ascend(recorder, self.reader.devices, optimizers)
         when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)
+        if recorder.capture.monitors:
+            monitors.install(recorder, self.reader, names, modules, patches)
         if recorder.capture.level == "op" or recorder.capture.task == "kernel":
             mode = Operators(recorder, modules, collectives)
-            mode.around = ascend.dumping if recorder.capture.task == "kernel" else None
+            if recorder.capture.task == "kernel":
+                mode.instead = ascend.run_operator
+            elif recorder.capture.task == "self_check":
+                checks = Checks(recorder, self.reader, modules)
+                checks.install(patches)
+                mode.instead = checks.run_operator
             private.push_mode_at_bottom(mode)
             patches.on_undo(lambda: private.remove_mode(mode))
 

@@ -42,8 +42,12 @@ class Ascend:
         self._optimizers.watch_scaler(torch_npu.npu.amp.GradScaler, patches)
         watch_graphs(torch_npu.npu.NPUGraph, self._recorder, self._devices, patches)
 
+    def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
+        with self._dumping(call) if call else contextlib.nullcontext():
+            return private.call_operator(func, args, kwargs)
+
     @contextlib.contextmanager
-    def dumping(self, call: Call) -> Iterator[None]:
+    def _dumping(self, call: Call) -> Iterator[None]:
         """Around an operator: its first call in each module, phase and step."""
         key, recorder = (call.site.number, call.phase), self._recorder
         is_on_npu = self._torch_npu is not None and self._torch_npu.npu.is_initialized()

@@ -17,7 +17,7 @@ from probe.storage.schema import REFUSED
 from .. import stacks
 from ..communication import Pending, describe_error
 from ..patches import Patches
-from ..recorder import BACKWARD, Call, Recorder
+from ..recorder import BACKWARD, Call, Recorder, SideEffectError
 from ..values import Found
 from . import device, private
 from .reader import awaited_part, dtype_name
@@ -120,6 +120,8 @@ class Collectives:
 
     def _run(self, op: str, keys: list[str], run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
         recorder = self._recorder
+        if recorder.thread.is_aside:
+            raise SideEffectError("it communicates")
         # A back end written in Python may be made of other collectives.
         if not recorder.is_on or getattr(self._inside, "collective", False):
             return run()

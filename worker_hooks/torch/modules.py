@@ -36,13 +36,17 @@ class TorchModules(Modules):
 
     def install(self, patches: Patches) -> None:
         original, recorder, thread = nn.Module.__call__, self._recorder, self._recorder.thread
-        enter, leave, is_deep = self.enter, self.leave, self._is_deep or bool(self._scope)
+        enter, leave, follows_all, always = self.enter, self.leave, self.follows_all, self.follows_always
         is_compiling = torch.compiler.is_compiling
 
         @functools.wraps(original)
         @private.transparent
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not recorder.is_on or (thread.module and not (is_deep and recorder.is_active)):
+            if (
+                is_compiling()
+                or not recorder.is_on
+                or (thread.module and not (follows_all and (recorder.is_active or always)))
+            ):
                 return original(module, *args, **kwargs)
             entered = enter(module, args, kwargs)
             if entered is None:

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +49,11 @@ class Operator(NamedTuple):
     # Its tensors are all positional arguments of their own.
     is_flat: bool = False
 
+    @property
+    def computes(self) -> bool:
+        only_moves = self.is_view or self.allocates or self.name.endswith(("set_", "resize_as_"))
+        return self.is_recorded and not only_moves and self.workspace is None
+
 
 # The forward operator that made an autograd node: its module, microbatch, stack and call.
 Origin = tuple[str | None, int, int, int]
@@ -68,7 +72,7 @@ def _describe(function: Any) -> Operator:
             mutated |= {str(index), argument.name}
             if argument.is_out or (index == 0 and name in _OVERWRITING):
                 overwritten |= {str(index), argument.name}
-    is_view = function.is_view or name in ("_unsafe_view", "_reshape_alias")
+    is_view = function.is_view or torch.Tag.inplace_view in function.tags or name in ("_unsafe_view", "_reshape_alias")
     kinds = [(str(argument.type), argument.kwarg_only) for argument in schema.arguments]
     return Operator(
         function,
@@ -91,8 +95,8 @@ class Operators(private.TorchDispatchMode):
     def __init__(self, recorder: Recorder, modules: TorchModules, collectives: Collectives) -> None:
         super().__init__()
         self._recorder, self._modules, self._collectives = recorder, modules, collectives
-        # Around each selected operator that computes something.
-        self.around: Callable[[Call], AbstractContextManager[None]] | None = None
+        # A task's own way to run each operator that computes something. It gets a call for those that are selected.
+        self.instead: Callable[[str, Call | None, Any, Any, Any], Any] | None = None
         self._operators: dict[int, Operator] = {}
         self._texts: dict[tuple[str, str | None, str | None], str] = {}
         self._origins: dict[int, Origin] = {}
@@ -124,9 +128,8 @@ class Operators(private.TorchDispatchMode):
             except Exception as error:
                 recorder.fail("operator inputs", error)
         try:
-            if self.around and begun and not (begun[0].is_view or begun[0].allocates):
-                with self.around(begun[1]):
-                    output = private.call_operator(func, args, kwargs)
+            if self.instead and (operator := self._operator(func)).computes and not private.is_being_traced():
+                output = self.instead(operator.name, begun and begun[1], func, args, kwargs)
             elif torch.is_inference_mode_enabled():
                 output = private.call_operator(func, args, kwargs)
             else:
@@ -144,8 +147,7 @@ class Operators(private.TorchDispatchMode):
 
     def _before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
         recorder = self._recorder
-        # By id, since an operator's hash is a call into Python. `Operator` keeps it alive.
-        operator = self._operators.get(id(func)) or self._operators.setdefault(id(func), _describe(func))
+        operator = self._operator(func)
         if not operator.is_recorded or private.is_being_traced():
             return None
         begun = self._begin(operator, args, kwargs)
@@ -157,6 +159,10 @@ class Operators(private.TorchDispatchMode):
         if recorder.wants_inputs:
             recorder.record_all(call, "input", found)
         return operator, call, [], []
+
+    def _operator(self, func: Any) -> Operator:
+        """By id, since an operator's hash is a call into Python. `Operator` keeps it alive."""
+        return self._operators.get(id(func)) or self._operators.setdefault(id(func), _describe(func))
 
     def _needs_care(self) -> bool:
         return bool(self._uninitialised or self._recorder.communication.pending or self._recorder.keeper.wants_births)

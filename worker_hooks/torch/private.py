@@ -31,11 +31,13 @@ try:
     # The older one makes a lazily cloned tensor take its copy.
     data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
     without_torch_function = torch._C.DisableTorchFunction
+    without_autocast = torch._C._DisableAutocast
     has_function_modes = torch._C._is_torch_function_mode_enabled
     RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
     TOTAL_NORM = (torch.nn.utils.clip_grad, "_get_total_norm")
     CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
     NEW_GROUP = (dist.distributed_c10d, "_new_process_group_helper")
+    FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
     FUTURE_WAIT = (torch._C.Future, "wait")
     for _owner, _name in (RUN_BACKWARD, TOTAL_NORM, CLIP_BY_NORM, NEW_GROUP):
         getattr(_owner, _name)
@@ -78,6 +80,11 @@ def unobserved() -> Iterator[None]:
 
 def is_in_backward() -> bool:
     return graph_task_id() != -1
+
+
+def bound_apply(function_type: Any) -> Callable[..., Any]:
+    """The native end of a `Function`'s `apply`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function_type)
 
 
 def cuda_stream_handle(index: int) -> int:

@@ -186,6 +186,13 @@ class TorchReader:
             raise _Unreadable("inside a CUDA graph capture")
         return tensor
 
+    def is_plain(self, tensor: torch.Tensor) -> bool:
+        """Whether operators can be run on it as it is, and mean what they say."""
+        try:
+            return tensor.layout == torch.strided and not tensor.is_nested and self._values(tensor) is tensor
+        except _Unreadable:
+            return False
+
     def storage_id(self, tensor: Any) -> int:
         if type(tensor) in PLAIN_TYPES and tensor.is_cuda and not private.has_function_modes():
             try:

@@ -1,4 +1,4 @@
-"""Runs a recorded operator again. Nothing in a run is ever executed as code: it only names a built-in operator."""
+"""Runs a recorded operator again. Nothing in a run is ever executed as code: it only names an operator."""
 
 from typing import Any
 
@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from probe.storage.errors import ProbeError
 
 from ..kernels.statistics import Statistics
+from ..self_check.judge import CannotRunError, Judge
 from ..values import Walker
+from .aside import Replayable, tensors_in, to_tensor
 from .reader import TorchReader
 
+NUM_REPEATS = 20
 # The built-in operators that touch files or the terminal.
 _FORBIDDEN = ("from_file", "save", "_print", "warn")
 _NAMED_TYPES = {"dtype": torch.dtype, "memory_format": torch.memory_format, "layout": torch.layout}
@@ -26,12 +29,69 @@ def run_operator(
     name: str, arguments: dict[str, Any], arrays: dict[str, NDArray[Any]], device: str, *, in_float64: bool
 ) -> list[Statistics]:
     """The statistics of what the operator returns or writes."""
+    operator, (args, kwargs) = _find(name, arrays), _rebuild(name, arguments, arrays, device, in_float64)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            result = operator(*args, **kwargs)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        how = " in float64" * in_float64
+        raise ProbeError(f"{name} can't be replayed on {device}{how}: {str(error).splitlines()[0]}") from None
+    reader = TorchReader()
+    found = Walker(reader).value(args[0] if result is None else result)[0]
+    return [Statistics.unpack(reader.read(tensor)[1]) for _, tensor in found]
+
+
+def check_again(name: str, arguments: dict[str, Any], arrays: dict[str, NDArray[Any]], device: str) -> dict[str, Any]:
+    """By check: its fault, None if it passed, or why it could not be made."""
+    operator, call = _find(name, arrays), _rebuild(name, arguments, arrays, device, False)
+    for tensor in tensors_in(call):
+        tensor.requires_grad_(tensor.is_floating_point())
+    subject = Replayable(name, operator, call, TorchReader())
+    subject.results_of = lambda output, given: tensors_in(given[0][0] if output is None else output)
+    subject.keep_random_state()
+    judge = Judge(subject)
+    found: dict[str, Any] = {}
+    checks = {
+        "repeat": lambda: next(
+            filter(None, (judge.repeat(subject.run(subject.inputs), is_random=False) for _ in range(NUM_REPEATS))), None
+        ),
+        "oracle": lambda: judge.accuracy(subject.run(subject.inputs)),
+        "gradient": judge.gradient,
+    }
+    for check in list(checks)[: 2 if name.startswith("aten.") else None]:
+        try:
+            with np.errstate(all="ignore"):
+                found[check] = checks[check]()
+        except CannotRunError as reason:
+            found[check] = str(reason).partition("\n")[0]
+    return found
+
+
+def _find(name: str, arrays: dict[str, NDArray[Any]]) -> Any:
     namespace, _, short = name.partition(".")
+    functions = {
+        each.__name__: each
+        for each in torch.autograd.Function.__subclasses__()
+        if not each.__module__.startswith("torch.")
+    }
+    if namespace == "function" and short in functions:
+        return functions[short].apply
     is_known = f"{namespace}::{short}" in {each.partition(".")[0] for each in torch._C._dispatch_get_all_op_names()}
     if not is_known or short in _FORBIDDEN or namespace in ("c10d", "_c10d_functional") or not arrays:
-        raise ProbeError(f"{name} can't be replayed here: only torch's own operators on tensors can.")
+        raise ProbeError(
+            f"{name} can't be replayed here: only torch's own operators on tensors can, "
+            "and those of a module that is given with --import."
+        )
+    return getattr(getattr(torch.ops, namespace), short)
+
+
+def _rebuild(
+    name: str, arguments: dict[str, Any], arrays: dict[str, NDArray[Any]], device: str, in_float64: bool
+) -> tuple[list[Any], dict[str, Any]]:
     device = device.partition(":")[0]
-    tensors = {slot: _to_tensor(array, device, in_float64) for slot, array in arrays.items()}
+    tensors = {
+        slot: _widened(to_tensor(array, torch.device("cpu")), in_float64).to(device) for slot, array in arrays.items()
+    }
 
     def build(value: Any, slot: str) -> Any:
         if isinstance(value, list):
@@ -49,23 +109,10 @@ def run_operator(
             )  # type: ignore[operator]
         raise ProbeError(f"{name} can't be replayed: its argument {slot} was not saved.")
 
-    args = build(arguments["args"], "")
-    kwargs = {key: build(value, key) for key, value in arguments.get("kwargs", {}).items()}
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            result = getattr(getattr(torch.ops, namespace), short)(*args, **kwargs)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        how = " in float64" * in_float64
-        raise ProbeError(f"{name} can't be replayed on {device}{how}: {str(error).splitlines()[0]}") from None
-    reader = TorchReader()
-    found = Walker(reader).value(args[0] if result is None else result)[0]
-    return [Statistics.unpack(reader.read(tensor)[1]) for _, tensor in found]
+    return build(arguments["args"], ""), {key: build(value, key) for key, value in arguments.get("kwargs", {}).items()}
 
 
-def _to_tensor(array: NDArray[Any], device: str, in_float64: bool) -> torch.Tensor:
-    dtype = getattr(torch, array.dtype.name)
-    raw = torch.from_numpy(array.reshape(-1).view(np.uint8).copy())
-    tensor = raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape, dtype=dtype)
+def _widened(tensor: torch.Tensor, in_float64: bool) -> torch.Tensor:
     if in_float64 and (tensor.is_floating_point() or tensor.is_complex()):
-        tensor = tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-    return tensor.to(device)
+        return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    return tensor

@@ -6,20 +6,26 @@ import torch
 
 
 def current() -> dict[str, Any]:
-    backends, accelerator = torch.backends, "cuda" if torch.cuda.is_initialized() else "cpu"
-    matmul, convolution = backends.cuda.matmul, backends.cudnn.conv  # type: ignore[attr-defined]
-    if accelerator == "cpu":
-        matmul, convolution = backends.mkldnn.matmul, backends.mkldnn.conv  # type: ignore[attr-defined]
-    if (npu := getattr(torch, "npu", None)) and npu.is_initialized():
-        accelerator = "npu"
+    npu = getattr(torch, "npu", None)
+    accelerator = "cuda" if torch.cuda.is_initialized() else "npu" if npu and npu.is_initialized() else "cpu"
     is_casting = torch.is_autocast_enabled(accelerator)
     return {
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "autocast": str(torch.get_autocast_dtype(accelerator)).removeprefix("torch.") if is_casting else None,
-        "float32 matmul": _precision(matmul),
-        "float32 convolution": _precision(convolution),
+        **precisions(accelerator),
     }
+
+
+def precisions(device: str) -> dict[str, str]:
+    """What products of float32 are really computed in."""
+    backends: Any = torch.backends
+    pair = (
+        (backends.cuda.matmul, backends.cudnn.conv)
+        if device == "cuda"
+        else (backends.mkldnn.matmul, backends.mkldnn.conv)
+    )
+    return {"float32 matmul": _precision(pair[0]), "float32 convolution": _precision(pair[1])}
 
 
 def _precision(backend: Any) -> str:

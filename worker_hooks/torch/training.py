@@ -46,7 +46,7 @@ class Training:
         @functools.wraps(original)
         @private.transparent
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            if not recorder.is_on or torch.compiler.is_compiling():
+            if not recorder.is_on or torch.compiler.is_compiling() or recorder.thread.is_aside:
                 return original(roots, *args, **kwargs)
             is_training = bool(kwargs.get("accumulate_grad"))
             call = self._before_backward(roots, args[0] if args else (), is_training)

@@ -1,0 +1,1 @@
+"""Trouble while every value is still finite."""

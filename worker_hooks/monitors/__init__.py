@@ -1,0 +1,1 @@
+"""The monitors that read tensors of their own accord: spectra and attention."""
