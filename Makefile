@@ -67,8 +67,8 @@ bench-mindspore: install-mindspore
 	$(MINDSPORE_VENV)/bin/python benchmarks/overhead.py --steps 5 --rounds 3 $(BENCH_OPTIONS)
 
 bench-instruments: install
-	$(BIN)/python benchmarks/overhead.py --models wide --tools '10th|module'
-	$(BIN)/python benchmarks/overhead.py --tools self-check --steps 2 --rounds 1
+	$(BIN)/python benchmarks/overhead.py --models wide --tools '10th|module' --rounds 3
+	$(BIN)/python benchmarks/overhead.py --tools self-check --steps 1 --rounds 1
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

@@ -26,7 +26,7 @@ class Account:
 
 def contents(record: Record) -> str:
     counts = {"NaN": record.num_nan, "+Inf": record.num_inf - record.num_neg_inf, "-Inf": record.num_neg_inf}
-    if record.num_zero is None:  # a summary tells only that there are some
+    if record.num_zero is None and max(counts.values()) <= 1:  # a summary may tell only that there are some
         return " and ".join(kind for kind, count in counts.items() if count)
     return f"{' and '.join(f'{count:,} {kind}' for kind, count in counts.items() if count)} of {record.numel:,}"
 
@@ -110,7 +110,7 @@ def _in_and_out(record: Record, inputs: list[Record], what_in: str, what_out: st
         return out
     if held := [each for each in floats if each.num_bad]:
         return f"{what_in} held {contents(held[0])}, which looks intended (a mask or a mark); {out}"
-    ranges = [f"min {each.min:.3g}, max {each.max:.3g}" for each in floats if each.min is not None]
+    ranges = [f"min {each.min:.3g}, max {each.max:.3g}" for each in floats if None not in (each.min, each.max)]
     if len(floats) > 1:
         return f"{what_in}{'s' * what_in.endswith('input')} were finite ({'; '.join(ranges[:3])}); {out}"
     return f"{what_in} was finite{f' ({ranges[0]})' if ranges else ''}; {out}"
@@ -124,13 +124,16 @@ def _advice(record: Record, otherwise: str) -> str:
 
 def _in_operator(birth: Birth, call: Row, rank: Rank, source: str | None) -> Account:
     record = birth.record
-    node = json.loads(call["arguments"] or "{}").get("node")
+    arguments = json.loads(call["arguments"] or "{}")
+    node = arguments.get("node")
     inside = record.module
     if record.phase == "optimizer" and (update := rank.call(call["parent"])):
         updated = next((each.name for each in birth.path if each.kind == "parameter"), None)
         inside = ", ".join(filter(None, (update["name"], updated)))
     phase = f"backward{f' of {node}' if node else ''}" if record.phase == "backward" else None
-    where = words.place(record.name, phase, inside or rank.functions.get(call["stack"]), words.line(source))
+    where = words.place(
+        arguments.get("entry", record.name), phase, inside or rank.functions.get(call["stack"]), words.line(source)
+    )
     if record.phase == "user":
         where += _heading_for(birth, rank)
     if record.name == "aten.lift_fresh":

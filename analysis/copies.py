@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from probe.storage.schema import DUMPED
+
 from .parcels import PARAMETER_ROLES
 from .records import Record, detached
 from .step import Step
@@ -79,7 +81,8 @@ class Copies:
             after = before if updated is None else updated
             if after is not None and (copy := known.get(name)) is not None:
                 is_new = name in new
-                previous = copy.hash if copy.seen_at == number - 1 and not is_new else None
+                is_next = copy.seen_at == number - 1 and not is_new and step.ended_by != DUMPED
+                previous = copy.hash if is_next else None
                 before = previous if before is None else before
                 sightings.append(Sighting(copy, step, is_new, previous, before, grad, updated, after, line))
                 copy.hash, copy.seen_at = after, number

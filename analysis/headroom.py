@@ -25,7 +25,8 @@ class Headroom:
             for record in step.where(large_float16_mask(step.records)) if step.digest.has_large_float16 else ():
                 if record.kind == "collective":
                     continue
-                size = max(record.max, -record.min if record.min > MASK_FROM else 0)
+                low = record.min or 0
+                size = max(record.max or 0, -low if low > MASK_FROM else 0)
                 is_new = step.number > self._first_step
                 start = self._first.setdefault(
                     (record.name, record.module), (step.number, LARGE_FLOAT16 if is_new else size)

@@ -1,10 +1,13 @@
 """Decides which non-finite values are real damage, and reports where they were born."""
 
 import bisect
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
-from . import births, words
+from probe.storage.schema import DUMPED
+
+from . import births, dumps, words
 from .finding import Finding, Severity, Suspect
 from .rank import Rank
 from .records import Record, column
@@ -39,6 +42,7 @@ class Overflows:
         self._routine = Routine(ranks)
         self._saturations = Saturations()
         self._found: list[Suspect] = []
+        self._in_doubt: Suspect | None = None
         self._is_damaged = False
         self._streak: Streak | None = None
         self._stuck_streak: Streak | None = None
@@ -63,6 +67,8 @@ class Overflows:
                 self._found.append(suspect)
         elif unapplied:
             self._extend_streak(unapplied, steps)
+        if not damage and not self._found and any(step.ended_by == DUMPED for step in steps.values()):
+            self._doubt(unapplied, steps)
         if any(step.has_records for step in steps.values()):
             self._is_damaged = bool(damage)
             if not damage and not unapplied:
@@ -73,8 +79,20 @@ class Overflows:
     def suspects(self, *, has_ended: bool) -> list[Suspect]:
         streak = self._stuck_streak or (self._streak if has_ended else None)
         if streak is None or streak.length < MIN_SKIPS_AT_END or streak.latest is None:
-            return self._found
+            return self._found or list(filter(None, [self._in_doubt]))
         return [*self._found, self._never_recovers(streak, streak.latest)]
+
+    def _doubt(self, unapplied: list[Record], steps: Round) -> None:
+        """In a dump, gradients count as skipped once a later step is finite."""
+        loose = unapplied or [found for step in steps.values() if (found := dumps.loose_end(step))]
+        if not loose and any(step.backward_seq is not None for step in steps.values()):
+            self._in_doubt = self._streak = None
+        elif loose and self._in_doubt is None:
+            finding = self._describe(self._trace(loose, steps), loose, steps).finding
+            doubt = "whether a loss scaler skipped these gradients" if unapplied else "whether this did any damage"
+            head, _, advice = finding.message.rpartition("\ntry: ")
+            message = f"{head}\nthe dump does not show {doubt}\ntry: {advice}"
+            self._in_doubt = Suspect(dataclasses.replace(finding, severity="warning", message=message))
 
     def _first_damage(self, step: Step) -> Record | None:
         grown = self._grown(step)
@@ -89,7 +107,9 @@ class Overflows:
         is_healthy = not loss and not gradient and step.backward_seq is not None
         outputs = (each for each in step.bad_as("output") if _is_model_output(each, step))
         output = next((each for each in outputs if not (is_healthy and _was_trained_on(each, step))), None)
-        return min(filter(None, (*grown.values(), loss, gradient, output)), key=lambda record: record.seq, default=None)
+        found = filter(None, (*grown.values(), loss, gradient, output))
+        dumped = dumps.damage(step) if step.ended_by == DUMPED else None
+        return min(found, key=lambda record: record.seq, default=dumped)
 
     def _grown(self, step: Step) -> dict[str, Record]:
         """By role, the first that is stored and has more non-finite elements than when last seen.
@@ -144,7 +164,7 @@ class Overflows:
             f"overflow at step {record.step}, born on {words.ranks(culprits)} in {told.where}",
             *told.lines,
             births.spread(lead, self._ranks, damage, counts) if record.num_bad else None,
-            _limits_line(rank),
+            _limits_line(rank, lead),
             f"try: {told.advice}",
         )
         evidence = {
@@ -174,6 +194,7 @@ class Overflows:
 
     def _never_recovers(self, streak: Streak, latest: Suspect) -> Suspect:
         is_searching = (streak.scale or 0) >= MIN_SCALE_STILL_SEARCHING and not self._has_updated
+        is_searching |= self._in_doubt is not None and streak.length < MAX_SKIPS
         severity: Severity = "warning" if is_searching and not streak.is_unrelated_to_scale else "error"
         found, scales = latest.finding, f" while the loss scale fell from {streak.first_scale} to {streak.scale}"
         message = words.lines(
@@ -192,6 +213,8 @@ class Overflows:
 
 
 def _unapplied_gradient(step: Step) -> Record | None:
+    if step.ended_by == DUMPED:
+        return dumps.gradient(step)
     if step.ended_by not in ("skip", "discard", "update"):
         return None
     roles = ("grad", "local_grad", "grad_input", "grad_output") if step.ended_by != "update" else ()
@@ -214,6 +237,7 @@ def _is_model_output(record: Record, step: Step) -> bool:
     call, prefix = step.call(record.call), f"{record.name}."
     parent = call and step.call(call["parent"]) if call and call["parent"] is not None else None
     has_parameters = any(row["parameters"] and f"{name}.".startswith(prefix) for name, row in step.rank.modules.items())
+    has_parameters |= step.ended_by == DUMPED and "." not in record.name  # a monitor's files name no parameter
     return has_parameters and (parent is None or parent["kind"] != "module")
 
 
@@ -224,8 +248,12 @@ def _was_trained_on(output: Record, step: Step) -> bool:
     return any(record.role == "grad_output" for record in step.having("call", output.call))
 
 
-def _limits_line(rank: Rank) -> str | None:
+def _limits_line(rank: Rank, birth: Birth) -> str | None:
     config = rank.manifest.config
+    if rank.manifest.imported_from and birth.nature in ("code", "stored"):
+        has_before = rank.step(birth.record.step - 1) is not None or birth.record.step == 0
+        unseen = "updates and DDP's all-reduce" if has_before else "the step before"
+        return f"the dump does not have {unseen}, so it may have begun earlier, or on another rank"
     filters = [key for key in ("include", "exclude", "scope") if config.get(key)]
     filters += [key for key in ("direction", "side") if config.get(key, "both") != "both"]
     return (

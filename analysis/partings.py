@@ -67,6 +67,9 @@ def explain(sightings: list[Sighting], basis: str, was_equal: bool, steps: Round
             why = f"{words.ranks(changed)} changed it outside the optimizer, between two updates"
             advice = "look for code that writes weights on some ranks only; if there is none, test that rank's memory"
             return parting("outside", why, advice, changed)
+        if was_equal and sightings[0].step.rank.manifest.imported_from:
+            why = "they were equal in the step before, so an update since has parted them; the dump does not have it"
+            return parting("unrecorded", why, "record the job with probe, which sees gradients and updates", [])
         why = "they already differed before this step's update; the steps before were not recorded or not compared"
         return parting("unrecorded", why, "record the earlier steps too", [])
     skipped = [rank for rank, each in by_rank.items() if each.updated is None]

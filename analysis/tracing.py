@@ -298,7 +298,9 @@ class Tracer:
             return True
         if record.kind == "op" and birth.nature == "call":
             return any(word in record.name for word in _FILLING)
-        return not self._routine.has_history and record.num_bad >= MIN_MASKED_SHARE * record.numel > 1
+        return not self._routine.has_history and (
+            record.num_zero is None or record.num_bad >= MIN_MASKED_SHARE * record.numel > 1
+        )
 
     def _follows_receipt(self, birth: Birth) -> bool:
         """Whether the rank had been handed non-finite values before, in the same step."""

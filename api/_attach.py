@@ -12,7 +12,7 @@ from .storage.errors import OptionError
 from .storage.stores import Store
 from .worker_hooks import framework as frameworks
 from .worker_hooks import session
-from .worker_hooks.config import Capture, check_choice
+from .worker_hooks.config import Capture, check_choice, output_of
 from .worker_hooks.homes import Employer, JoinedHome
 from .worker_hooks.recorder import say
 
@@ -27,7 +27,7 @@ def attach(
     `world` names this rank's group of workers, in a job that has several with a default process group each.
     `framework` is "torch" or "mindspore". It is needed only where both are imported, and torch is not the one.
     """
-    with recording(*checked(output, world, capture), framework):
+    with recording(*checked(output_of(output, capture), world, capture), framework):
         yield
 
 

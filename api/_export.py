@@ -5,8 +5,10 @@ from pathlib import Path
 
 from ._run import Run
 from .report import tensorboard
+from .report.progress import progress
 from .storage import layout
 from .storage.errors import ProbeError
+from .storage.msprobe import exporter
 from .storage.numbers import Numbers
 
 # TensorBoard draws a line for each, so by default it gets the first few and those that findings single out.
@@ -22,6 +24,19 @@ def to_tensorboard(run: Run, folder: Path, ranks: Numbers | None = None) -> list
     if not series.num_rows:
         raise ProbeError(f"{run.path} has no series of those ranks. Record with monitors=True, or --monitors 10.")
     return tensorboard.write(series, folder)
+
+
+def to_msprobe(run: Run, folder: Path, ranks: Numbers | None = None) -> None:
+    if folder.is_dir() and any(folder.iterdir()):
+        raise ProbeError(f"{folder} is not empty, and two dumps must not mix. Choose a new folder.")
+    chosen = [rank for rank in run._stored.ranks if ranks is None or rank.keys.rank in ranks]
+    count = 0
+    with progress("writing the dump", len(chosen)) as advance:
+        for rank in chosen:
+            count += exporter.export(rank, folder / rank.keys.world if len(run._stored.worlds) > 1 else folder)
+            advance(1)
+    if not count:
+        raise ProbeError(f'{run.path} has no module or operator of those ranks. Record at level "module" or "op".')
 
 
 def store_tensorboard(run: Run) -> None:

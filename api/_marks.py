@@ -1,7 +1,7 @@
 """Optional calls inside training code. They do nothing when no probe is on."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +28,21 @@ def step() -> None:
 
 def save(name: str, value: Any) -> None:
     """Record and save whole each tensor in `value`, however nested, and later its gradient."""
+    save_value(name, value, with_gradient=True)
+
+
+def save_value(name: str, value: Any, *, with_gradient: bool) -> None:
     if (session := _session()) and session.recorder.is_active:
         try:
-            session.adapter.user_save(str(name), value)
+            session.adapter.modules.save(str(name), value, with_gradient=with_gradient)
         except Exception as error:
             session.recorder.fail("probe.save", error)
+
+
+def call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (session := _session()) and session.recorder.is_active:
+        return session.adapter.modules.call_function(name, function, args, kwargs)
+    return function(*args, **kwargs)
 
 
 @contextmanager

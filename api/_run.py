@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from numpy.typing import NDArray
 
+from . import _import
 from .analysis import stored, zoom
 from .analysis.finding import Finding
 from .report import text
@@ -31,7 +32,7 @@ class Run:
     def __init__(self, stored_run: StoredRun, results: list[Any] | None = None) -> None:
         self._stored = stored_run
         #: A folder, or a URI without its credentials and options.
-        self.path: Any = stored_run.store.path
+        self.path: Any = getattr(stored_run.store, "source", stored_run.store.path)
         #: What `train_fn` returned, by rank. It is not stored, so an opened run has none.
         self.results: list[Any] = results or []
 
@@ -145,8 +146,8 @@ class LaunchError(ProbeError):
 
 
 def open(path: str | os.PathLike[str], *, attempt: int | None = None) -> Run:
-    """Open a run's latest attempt, or the given one. It needs neither Ray nor a framework, and writes nothing."""
+    """Open a run's latest attempt, the given one, or an msprobe dump. It needs no framework, and writes nothing."""
     if not isinstance(path, str | os.PathLike):
         raise ProbeError(f"path must be a run's folder or URI, not a {type(path).__name__}.")
     address = re.sub(rf"/{re.escape(layout.MANIFEST.name)}(?=$|\?)", "/", f"{os.fspath(path)}")
-    return Run(StoredRun(stores.at("." if address == layout.MANIFEST.name else address), attempt))
+    return Run(StoredRun(_import.opened(stores.at("." if address == layout.MANIFEST.name else address)), attempt))

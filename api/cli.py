@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -134,12 +135,12 @@ def record(
 ) -> None:
     """Record a script in this process. The word may be left out: torchrun --nproc-per-node 8 -m probe train.py"""
     from . import _attach
-    from .worker_hooks.config import check_choice
+    from .worker_hooks.config import check_choice, output_of
     from .worker_hooks.framework import FRAMEWORKS
 
     capture = _given(level=level, task=task, steps=steps, ranks=ranks, include=include, exclude=exclude)
     capture |= _given(keep_steps=keep_steps, monitors=monitors, config=config)
-    settings = _attach.checked(output or Path("probe-runs", _checked(script).stem), world, capture)
+    settings = _attach.checked(output_of(output, capture) or Path("probe-runs", _checked(script).stem), world, capture)
     if os.environ.get("RANK", "0") == "0":
         print(
             f"probe: recording. For the verdict, now or later: probe check {shlex.quote(str(settings[0]))}",
@@ -236,7 +237,7 @@ def replay(
 @app.command()
 def export(
     path: RunPath,
-    form: Annotated[str, typer.Option("--format", help="tensorboard.")],
+    form: Annotated[str, typer.Option("--format", help="msprobe or tensorboard.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     ranks: Ranks = None,
     attempt: Attempt = None,
@@ -245,13 +246,25 @@ def export(
     from . import _export, _run
     from .worker_hooks.config import Capture, check_choice
 
-    check_choice("--format", form, ("tensorboard",))
+    writers: dict[str, Callable[..., object]] = {"msprobe": _export.to_msprobe, "tensorboard": _export.to_tensorboard}
+    write = writers[check_choice("--format", form, tuple(writers))]
     selected = Capture.from_options({"ranks": ranks}).ranks if ranks else None
     try:
-        _export.to_tensorboard(_run.open(path, attempt=attempt), output, selected)
+        write(_run.open(path, attempt=attempt), output, selected)
     except OSError as error:
         raise ProbeError(f"can't write {output}: {error.strerror or error}. Choose another place.") from None
     print(f"wrote {output}")
+
+
+@app.command("import")
+def import_dump(
+    dump: Annotated[str, typer.Argument(help="A folder that msprobe wrote.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="A new folder for the run.")],
+) -> None:
+    """Convert an msprobe dump to a run, which opens much faster: probe import dump_path -o runs/a"""
+    from . import _import
+
+    print(f"wrote {_import.convert(dump, output)}")
 
 
 def main() -> None:

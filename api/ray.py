@@ -18,7 +18,7 @@ from .storage.errors import OptionError, ProbeError
 from .storage.reader import StoredRun
 from .storage.stores import Store
 from .worker_hooks import framework as frameworks
-from .worker_hooks.config import Capture, check_choice
+from .worker_hooks.config import Capture, check_choice, output_of
 
 if TYPE_CHECKING:
     from .orchestrator.launcher import Launched
@@ -64,6 +64,7 @@ def launch(
     """
     options = Capture.from_options(capture, inspect.signature(launch).parameters)
 
+    output = output_of(output, capture)
     from .orchestrator import cluster, job
     from .orchestrator.announcer import Announcer
     from .orchestrator.launcher import Launcher

@@ -72,7 +72,7 @@ TOOLS = {
     "probe, no step selected": with_probe(steps=10**9),
     "probe, every 10th step": with_probe(steps="every 10"),
     "probe, every 10th step, all monitors": with_probe(steps="every 10", monitors=10),
-    "probe, level module, all monitors": with_probe(monitors=10),
+    "probe, level module, all monitors at every step": with_probe(monitors=1),
     "probe, self-check": with_probe(task="self_check"),
     "probe, self-check, unperturbed": with_probe(task="self_check", self_check={"perturb": False}),
     "DebugMode with hashes": with_debug_mode,

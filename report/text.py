@@ -36,6 +36,8 @@ def comparison(compared: "Compared", run: StoredRun, reference: StoredRun) -> st
     blocks = _blocks(compared.findings)
     if not any(each.severity == "error" for each in compared.findings):
         headline = "bit-identical" if compared.is_identical else "no difference beyond rounding"
+        if compared.is_identical and any(rank.manifest.imported_from for rank in run.ranks):
+            headline = "identical as dumped"
         steps = words.steps(compared.steps)
         blocks.insert(0, f"{headline} in {words.count(compared.table.num_rows, 'tensor')} of {steps}")
     return printable("\n".join([*blocks, f"run: {run.store}", f"reference: {reference.store}"]))

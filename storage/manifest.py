@@ -71,6 +71,8 @@ class RankManifest(pydantic.BaseModel):
     num_segments: int | None = None
     unwritten: str | None = None
     ending: Ending = Ending()
+    # The tool whose files these rows were made from.
+    imported_from: str | None = None
 
     @pydantic.field_validator("config")
     @classmethod
@@ -138,7 +140,7 @@ def check_run(store: Store) -> None:
         is_missing = isinstance(store, Folder) and not store.path.is_dir()
         problem = "is not a folder" if is_missing else f"has no {layout.MANIFEST}"
         raise (ProbeError if is_missing else DamagedFileError)(
-            f"{store} {problem}. Give the folder that was the `output` of a probe run."
+            f"{store} {problem}. Give the folder that was the `output` of a probe run, or an msprobe dump."
         )
     header = read_json(store, layout.MANIFEST)
     if header.get("format") != "probe" or not isinstance(header.get("format_version"), int):

@@ -18,6 +18,9 @@ REFUSED = "refused: "
 # The only mesh axis of a placement that the user has declared for a plain tensor.
 DECLARED_AXIS = "declared"
 
+# How an imported step ends: nothing tells whether an update followed.
+DUMPED = "dump"
+
 # Each table's rows from one rank, by table name. A table with no rows may be absent.
 Batch = dict[str, pa.Table]
 

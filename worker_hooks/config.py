@@ -1,13 +1,16 @@
 """What to capture: one typed configuration, from keyword arguments or a file."""
 
 import difflib
+import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from probe.storage.errors import OptionError
+from probe.storage.msprobe import config as msprobe_config
 from probe.storage.numbers import Numbers
 
 from .config_files import read_mapping
@@ -198,6 +201,11 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
         given = dict(options)
         path = given.pop("config", None)
         from_file = {} if path is None else read_mapping(path, "config", 'option names to values, as in: level = "op"')
+        if msprobe_config.is_msprobes(from_file):
+            try:
+                from_file = msprobe_config.translate(from_file)
+            except OptionError as error:
+                raise OptionError(f"{path}: {error}") from None
         # An option that a YAML file leaves empty keeps its default.
         from_file = {key: each for key, each in from_file.items() if each not in _EMPTY or key not in cls.model_fields}
         try:
@@ -219,6 +227,15 @@ _NESTED: dict[str, type[pydantic.BaseModel]] = {
     "attention": Attention,
     "self_check": SelfCheck,
 }
+
+
+def output_of(given: Any, options: Mapping[str, Any]) -> Any:
+    """The output that is given, or else the `dump_path` of an msprobe configuration."""
+    path = options.get("config")
+    dump_path = None if path is None else read_mapping(path, "config", "options to values").get("dump_path")
+    if given is not None and dump_path and os.path.abspath(str(given)) != os.path.abspath(str(dump_path)):
+        print(f"probe: the output that is given takes the place of dump_path in {path}", file=sys.stderr)
+    return (dump_path or None) if given is None else given
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

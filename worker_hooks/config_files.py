@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from probe.storage.errors import OptionError
+from probe.storage.texts import decode
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -27,7 +28,7 @@ def read_mapping(given: Any, option: str, content_text: str) -> dict[str, Any]:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        text = _decode(raw)
+        text = decode(raw)
         content = parse(text) if text.strip() else None
     except OSError as error:
         raise OptionError(f"can't read {path}: {error.strerror}. Check the path given as {option}.") from None
@@ -38,15 +39,6 @@ def read_mapping(given: Any, option: str, content_text: str) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise OptionError(f"{path} must map {content_text}.")
     return content or {}
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        # JSON's rule for telling UTF-8, -16 and -32 apart holds for any text that starts in ASCII.
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").lstrip("\ufeff").rstrip("\x1a\0")
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

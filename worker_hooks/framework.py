@@ -12,6 +12,7 @@ from probe.storage.errors import ProbeError
 
 if TYPE_CHECKING:
     from .config import Capture
+    from .modules import Modules
     from .recorder import Recorder
 
 FRAMEWORKS = ("torch", "mindspore")
@@ -92,6 +93,8 @@ class Adapter(Protocol):
     versions: dict[str, str]
     # Frames in these folders are never the user's source line.
     folders: tuple[str, ...]
+    # Once it is installed.
+    modules: "Modules"
 
     def install(self, recorder: "Recorder") -> None: ...
 
@@ -106,8 +109,6 @@ class Adapter(Protocol):
         """The first proposal of any rank of the default group, without waiting for one. None if there is no group."""
 
     def user_step(self) -> None: ...
-
-    def user_save(self, name: str, value: Any) -> None: ...
 
 
 def in_use() -> str:

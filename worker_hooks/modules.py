@@ -90,7 +90,7 @@ class Modules(abc.ABC):
                 self._before_model(named)
             microbatch = outer.microbatch if outer else recorder.microbatch
             if self._scope and self._is_scope_end(0, site.name):
-                recorder.in_scope = True
+                recorder.enter_scope(True)
             is_recorded = site.is_selected and recorder.in_scope and (self._is_deep or outer is None)
             inputs = state = None
             if recorder.is_active:
@@ -115,15 +115,39 @@ class Modules(abc.ABC):
             self.on_enter(named, module, args, kwargs)
         return entered
 
-    def save(self, name: str, value: Any, phase: int) -> None:
+    def call_function(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Record a function of the user's as an operator, with the gradients at its borders."""
+        recorder, inside, call = self._recorder, self._recorder.thread.module, None
+        try:
+            site = recorder.site("op", name, inside.site.name if inside else None)
+            if site.is_selected and recorder.in_scope and not self.is_traced():
+                found, arguments = recorder.walker.arguments(args, kwargs)
+                phase, stack = recorder.phase(self.is_in_backward()), recorder.stacks.number(sys._getframe())
+                call, first_node = recorder.begin(site, phase, recorder.microbatch, stack, arguments), self.next_node()
+                self._record(call, "input", found, None)
+        except Exception as error:
+            recorder.fail(f"the inputs of {name}", error)
+        output = function(*args, **kwargs)
+        try:
+            if call is not None:
+                self._record(call, "output", recorder.walker.value(output)[0], first_node)
+        except Exception as error:
+            recorder.fail(f"the outputs of {name}", error)
+        return output
+
+    def save(self, name: str, value: Any, *, with_gradient: bool) -> None:
         """`probe.save`."""
+        if self.is_traced():
+            return
         recorder = self._recorder
-        inside = recorder.thread.module
+        inside, phase = recorder.thread.module, recorder.phase(self.is_in_backward())
         site = recorder.site("saved", name, inside.site.name if inside else None)._replace(is_saved=True)
         found, text = recorder.walker.value(value)
         call = recorder.begin(site, phase, recorder.microbatch, recorder.stacks.number(sys._getframe()), text)
         recorder.record_all(call, "value", found)
-        if self.is_grad_enabled():
+        if with_gradient and self.is_grad_enabled():
             self.gradients.watch(call, "gradient", found, with_parameters=True)
 
     @abc.abstractmethod
@@ -139,7 +163,7 @@ class Modules(abc.ABC):
         thread.call, thread.module = entered.outer_call, entered.outer_module
         try:
             if self._scope and self._is_scope_end(1, call.site.name):
-                recorder.in_scope = False
+                recorder.enter_scope(False)
             if error is not None:
                 recorder.note_raised(error, call)
             elif entered.inputs is not None and recorder.is_active:

@@ -104,7 +104,8 @@ class Recorder:
         # `is_on`: hooks follow the training. `is_active`: they also read tensors.
         self.is_on = True
         self.is_active = False
-        self.in_scope = capture.scope is None
+        self.in_scope = self._is_inside_scope = capture.scope is None
+        self.holds_calls = False
         self.wants_inputs, self.wants_outputs = capture.side != "outputs", capture.side != "inputs"
         self.wants_forward, self.wants_backward = capture.direction != "backward", capture.direction != "forward"
         self.patterns = {name: Patterns(getattr(capture, name) or ()) for name in (*_FILTERS, "scope")}
@@ -138,6 +139,15 @@ class Recorder:
     def pause(self, change: int) -> None:
         self._num_pauses += change
         self.refresh()
+
+    def enter_scope(self, is_inside: bool) -> None:
+        self._is_inside_scope = is_inside
+        self.in_scope = is_inside and not self.holds_calls
+
+    def hold_calls(self, is_held: bool) -> None:
+        """While they are held, no module or operator is recorded, and all else is."""
+        self.holds_calls = is_held
+        self.enter_scope(self._is_inside_scope)
 
     def site(self, kind: str, name: str, module: str | None = None) -> Site:
         site = self._sites.get(key := (kind, name, module))

@@ -29,6 +29,11 @@ def caveats(world: ComparedWorld) -> Iterator[Finding]:
         if steps and world.steps:
             text = f"only the {who} has values of {words.steps(steps)}"
             yield _finding("not_compared", "info", "steps", text, steps[0])
+    if any(rank.stored.manifest.imported_from for each in (world.run, world.reference) for rank in each.ranks.values()):
+        text = (
+            "where a dump has neither tensors nor checksums, a change that keeps min, max, mean and norm can't be seen"
+        )
+        yield _finding("imported", "info", "dump", text)
     if world.splits_batch:
         text = (
             "the batch is split differently, so activations are compared by their statistics, and not their gradients"

@@ -76,6 +76,7 @@ def _by_statistics(run: Tensor, reference: Tensor, size: float) -> float:
     if run.mean is not None and reference.mean is not None:
         gaps.append(abs(run.mean - reference.mean) * math.sqrt(run.numel))
     if run.norm is not None and reference.norm is not None:
-        gaps += [abs(run.norm - reference.norm), abs((run.min or 0) - (reference.min or 0))]
-        gaps.append(abs((run.max or 0) - (reference.max or 0)))
+        gaps.append(abs(run.norm - reference.norm))
+    ends = ((run.min, reference.min), (run.max, reference.max))
+    gaps += [abs(own - other) for own, other in ends if own is not None and other is not None]
     return max(gaps) / size

@@ -1,9 +1,12 @@
 """Names each tensor of one rank's step in a way that wrappers and recomputes don't change."""
 
+import dataclasses
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
+
+from probe.storage.schema import DUMPED
 
 from ..parcels import Row
 from .names import Rename
@@ -34,11 +37,20 @@ class Keyed:
         self._first_calls: dict[str, int] = {}
         self._place_calls()
         self._place_recomputes()
+        # A dump of operators alone has nothing else to compare, and there the job's own calls are named.
+        self.has_only_operators = step.ended_by == DUMPED and all(
+            each["kind"] != "module" for each in step.calls.values()
+        )
+        if self.has_only_operators:
+            self._place_operators()
         for tensor in step.tensors:
             if tensor.kind == "parameter":
                 self._add_of_parameter(tensor)
             elif tensor.kind == "clip":
                 self._add_counted(tensor, "clip", "total_norm", (1, self._after(tensor.seq), 1))
+            elif tensor.call in self.places and tensor.kind == "op" and tensor.phase == "backward":
+                role = "grad_output" if tensor.role == "input" else "grad_input"
+                self._add_of_call(dataclasses.replace(tensor, role=role))
             elif tensor.call in self.places and tensor.role in ACTIVATION_ROLES:
                 self._add_of_call(tensor)
 
@@ -71,6 +83,13 @@ class Keyed:
                     turn = self.outermost[seq] = self._count(name)
                 self.places[seq] = (name, turn, self._count(name, turn))
                 self._first_calls.setdefault(call["name"], seq)
+
+    def _place_operators(self) -> None:
+        operators = [call for call in self.step.calls.values() if call["kind"] == "op" and call["phase"] != "recompute"]
+        self.outermost = {call["seq"]: 0 for call in operators[:1]}
+        for call in operators:
+            place = self.places.get(call["forward_call"])
+            self.places[call["seq"]] = place or (call["name"], 0, self._count(call["name"], call["phase"]))
 
     def _place_recomputes(self) -> None:
         """Under reentrant checkpointing, gradients belong to the recompute. Its input tells which call it repeats."""

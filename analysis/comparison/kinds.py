@@ -12,6 +12,7 @@ from .tolerance import Tolerance
 
 IDENTICAL, ROUNDING, DTYPE, MASK, INHERITED = "identical", "rounding", "dtype", "mask", "inherited"
 FACTOR, ORDER, VALUES, SHAPE, NON_FINITE = "factor", "order", "values", "shape", "non-finite"
+CHECKSUM = "checksum"
 HARMLESS = (IDENTICAL, ROUNDING, DTYPE, MASK, INHERITED)
 MAX_CHANGE_OF_LENGTH = 0.25
 
@@ -66,9 +67,12 @@ def kind_of(pair: Pair, distance: Distance, limits: Limits) -> str:
 
 def _without_distance(pair: Pair, tolerance: Tolerance) -> str | None:
     run, reference = pair.run, pair.reference
+    if run.has_only_checksum:
+        return CHECKSUM
     masks = [is_masked(each) or (each.num_inf > 0 and not each.max and not each.num_nan) for each in (run, reference)]
     if any(masks) and (all(masks) or "bool" in (run.dtype, reference.dtype)) and run.num_nan == reference.num_nan:
         is_comparable = all(masks) and run.shape == reference.shape and not run.max and not reference.max
+        is_comparable &= not (run.is_summary or reference.is_summary)
         return VALUES if is_comparable and run.num_zero != reference.num_zero else MASK
     if run.numel != reference.numel:
         return INHERITED if tolerance.may_be_rerouted(pair) and _is_rerouted(run.shape, reference.shape) else SHAPE

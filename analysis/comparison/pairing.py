@@ -58,7 +58,9 @@ class Pairing:
         for key in sorted(partners, key=position):
             found = list(map(_without_layout, self._pair(key, own[key], others[partners[key]])))
             self.num_matched += 1
-            if found:
+            if any(each.run.has_only_checksum != each.reference.has_only_checksum for each in found):
+                self._leave(self.run, own[key][0], "one has only a checksum")
+            elif found:
                 yield found
             elif _sample(self.run, own[key][0]).numel > 1:  # such as the loss of one piece of the batch
                 self._leave(self.run, own[key][0], _SPLIT_UNKNOWN)
@@ -85,7 +87,8 @@ class Pairing:
         """Where one run evaluates in between and the other doesn't, only the turns that train are counted."""
         is_same = self.run.num_turns == self.reference.num_turns and not self.splits_batch
         numbers = {turn: 0 if self.splits_batch else index for index, turn in enumerate(side.trained_turns)}
-        has_local_gradients = self.is_rank_by_rank and self._shards_alike and len(side.ranks) > 1
+        has_local_gradients = self.is_rank_by_rank and self._shards_alike
+        has_local_gradients &= len(side.ranks) > 1 or (self.run.is_dump and self.reference.is_dump)
         found: dict[Key, Turns] = defaultdict(list)
         for key in side.order:
             is_left_out = key.role == "local_grad" and not has_local_gradients

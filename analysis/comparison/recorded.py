@@ -100,6 +100,9 @@ class RankStep:
         for table in self._tables("records"):
             table = table.filter(pc.is_null(table["unread"])).combine_chunks()
             columns = Columns(table)
+            columns["num_zero"] = table["num_zero"].fill_null(0).to_pylist()
+            if table["shape"].null_count:
+                columns["shape"] = [shape or [] for shape in columns["shape"]]
             lists = (columns[name] for name in _COLUMNS)
             found += map(Tensor, [self.rank.number] * table.num_rows, *lists)
         return sorted(found, key=lambda tensor: tensor.seq)

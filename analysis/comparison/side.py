@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
 
+from probe.storage.schema import DUMPED
+
 from . import wholes
 from .keys import BACKWARD_ROLES, FORWARD_ROLES, Keyed, Position
 from .recorded import RecordedRank
@@ -19,6 +21,10 @@ class Side:
         self.ranks = dict(sorted(ranks.items()))
         self.recorded: dict[int, RecordedRank] = {number: each.step.rank for number, each in self.ranks.items()}
         self.first = next(iter(self.ranks.values()))
+
+    @property
+    def is_dump(self) -> bool:
+        return self.first.step.ended_by == DUMPED
 
     @cached_property
     def stages(self) -> dict[int, int]:

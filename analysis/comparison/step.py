@@ -34,7 +34,7 @@ class ComparedStep:
                 keyed, pairing.reference.ranks[rank], (pairing.run.loss_scale, pairing.reference.loss_scale)
             )
             for rank, keyed in pairing.run.ranks.items()
-            if pairing.is_rank_by_rank and not self.skipped_by
+            if pairing.is_rank_by_rank and not self.skipped_by and not keyed.has_only_operators
         }
 
     def suspects(self) -> Iterator[tuple[int, Suspect]]:

@@ -168,6 +168,8 @@ def _how(bad: Judged, pairing: Pairing) -> str:
     if bad.difference == kinds.NON_FINITE:
         counts = [f"{each.num_nan:,} NaN and {each.num_inf:,} Inf" for each in (run, reference)]
         return f"has {counts[0]} in the run, and {counts[1]} in the reference"
+    if bad.difference == kinds.CHECKSUM:
+        return "has another checksum; the dumps have no statistics to tell whether that is more than rounding"
     if distance is None:
         return (
             f"masks {run.numel - run.num_zero:,} elements, and the reference's {reference.numel - reference.num_zero:,}"

@@ -75,7 +75,16 @@ class Tensor:
     @property
     def size(self) -> float:
         """The norm. That of a sum of parts is known only roughly."""
-        return self.norm if self.norm is not None else math.hypot(*self.sketch or ())
+        return self.norm if self.norm is not None else math.hypot(*self.sketch) if self.sketch else self.peak
+
+    @property
+    def is_summary(self) -> bool:
+        """Another tool has taken its statistics, in its own dtype."""
+        return self.sketch is None and all(each.sketch is None and each.hash is not None for each in self.records)
+
+    @property
+    def has_only_checksum(self) -> bool:
+        return self.is_summary and self.min is self.max is None and not (self.num_nan or self.num_inf)
 
     @property
     def rms(self) -> float:

@@ -22,6 +22,7 @@ class History:
     """The distances that one step hands on to the next, by parameter or buffer."""
 
     step: int | None = None
+    is_exact: bool = True
     weights: dict[str, float] = field(default_factory=dict)
     gradients: dict[str, float] = field(default_factory=dict)
 
@@ -44,7 +45,8 @@ class Tolerance:
 
     def __init__(self, pairing: Pairing, history: History, step: int, *, is_start: bool) -> None:
         self._pairing, self._history, self._is_start = pairing, history, is_start
-        if history.step != step - 1:
+        # An update that is not seen may have amplified any difference.
+        if history.step != step - 1 or ((pairing.run.is_dump or pairing.reference.is_dump) and not history.is_exact):
             history.weights.clear()
         history.step = step
         self.rounding = max(RESOLUTION, pairing.run.rounding, pairing.reference.rounding)
@@ -60,6 +62,9 @@ class Tolerance:
     def limits(self, pair: Pair, distance: Distance) -> Limits:
         """Where one element is most of the norm, whatever it may do to the distance it may do to the norm."""
         found = self._limits(pair, distance)
+        if pair.run.is_float and (pair.run.is_summary or pair.reference.is_summary):
+            blur = 2 * max(_rounding_of(pair), RESOLUTION * math.sqrt(pair.run.numel))
+            found = found._replace(apart=found.apart + blur, scale=found.scale + blur)
         share = min(1.0, distance.concentration) ** 2
         return found._replace(scale=max(found.scale, found.apart * share)) if share else found
 
@@ -85,6 +90,7 @@ class Tolerance:
 
     def accept(self, pair: Pair, distance: Distance, limits: Limits) -> None:
         role, gradients = pair.key.role, self._history.gradients
+        self._history.is_exact &= distance.is_identical
         if pair.run.hash is not None and pair.reference.hash is not None:
             self._accepted[pair.run.hash, pair.reference.hash] = limits
         if role in (*WEIGHT_ROLES, "updated", "updated buffer"):
@@ -246,7 +252,7 @@ class Tolerance:
         reference = self._pairing.reference
         for keyed in reference.one_of_each_stage:
             for key, tensor in keyed.tensors.items():
-                if key.role == "grad":
+                if key.role == "grad" or (key.role == "local_grad" and reference.is_dump):
                     size = tensor.rms * self._pairing.factor(reference, key, tensor.rank)
                     sizes[tensor.module] = max(sizes[tensor.module], size)
         return sizes

@@ -1,7 +1,6 @@
 """Puts the MindSpore hooks in place, and takes them all away again."""
 
 import os
-from typing import Any
 
 import mindspore as ms
 from mindspore import communication
@@ -35,7 +34,7 @@ class Adapter:
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
-        patches, self._recorder = self._patches, recorder
+        patches = self._patches
         self.reader.placements = Layouts(recorder.journal.row)
         names = MindSporeNames(recorder)
         parameters = Parameters(recorder, names)
@@ -46,7 +45,7 @@ class Adapter:
         if recorder.capture.task == "kernel":
             dump = KernelDump(recorder, names, dump_settings.prepare(recorder.capture, place and place.rank))
         graphs = Graphs(recorder, names, parameters, updates, training, dump, self.reader.placements.note)
-        cells = self._cells = Cells(recorder, names, training, collectives, graphs)
+        cells = self.modules = Cells(recorder, names, training, collectives, graphs)
         for part in (training, collectives, graphs, cells):
             part.install(patches)
         self.reader.device.install(recorder, lambda: training.is_in_backward, patches)
@@ -76,7 +75,3 @@ class Adapter:
     def user_step(self) -> None:
         if not private.is_traced():
             self._training.user_step()
-
-    def user_save(self, name: str, value: Any) -> None:
-        if not private.is_traced():
-            self._cells.save(name, value, self._recorder.phase(self._training.is_in_backward))

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from ..patches import Patches
 from ..recorder import Recorder
 from . import monitors, private
 from .ascend import Ascend
-from .collectives import Collectives, current_phase
+from .collectives import Collectives
 from .device_writer import DeviceWriter
 from .gradients import Gradients
 from .graphs import watch_graphs
@@ -39,12 +38,12 @@ class Adapter:
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
-        patches, self._recorder = self._patches, recorder
+        patches = self._patches
         names, collectives = TorchNames(recorder), Collectives(recorder, self.reader.devices)
         gradients, parameters = Gradients(recorder), TorchParameters(recorder, names, self.reader.devices)
         optimizers = Optimizers(recorder, names, parameters)
         self._training = Training(recorder, names, parameters, optimizers, collectives)
-        modules = self._modules = TorchModules(recorder, names, gradients, self._training, collectives)
+        modules = self.modules = TorchModules(recorder, names, gradients, self._training, collectives)
         self.reader.journal_placements(recorder.journal.row)
         recorder.journal.late = self.reader.devices
         self.reader.devices.append_records = recorder.append_late
@@ -105,6 +104,3 @@ class Adapter:
 
     def user_step(self) -> None:
         self._training.user_step()
-
-    def user_save(self, name: str, value: Any) -> None:
-        self._modules.save(name, value, current_phase(self._recorder))

@@ -208,7 +208,7 @@ class Operators(private.TorchDispatchMode):
         if node is not None:
             number = node._sequence_nr()
             origin = self._origins.get(number) or self._earlier_origins.get(number)
-        if not recorder.wants_backward or (origin is None and recorder.capture.scope):
+        if not recorder.wants_backward or (origin is None and (recorder.capture.scope or recorder.holds_calls)):
             return None
         module, microbatch, stack, forward_call = origin or (None, recorder.microbatch, self._backward_stack(), -1)
         site = recorder.site("op", operator.name, module)

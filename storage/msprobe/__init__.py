@@ -1,0 +1,1 @@
+"""msprobe's dumps and configuration, read and written from their format."""
