@@ -1,7 +1,9 @@
 """Damage in another tool's dump, which shows neither the update nor whether a loss scaler skipped it."""
 
+from .rank import Rank
 from .records import Record
 from .step import Step
+from .tracing import Birth
 
 
 def gradient(step: Step) -> Record | None:
@@ -29,3 +31,22 @@ def loose_end(step: Step) -> Record | None:
 def _last_result(step: Step, *, nan_only: bool) -> Record | None:
     found = (each for each in reversed(step.bad_as("output", "value")) if not each.is_only_negative_infinity)
     return next((each for each in found if each.num_nan or not nan_only or each.dtype == "float16"), None)
+
+
+def first_births(found: list[Birth], ranks: dict[int, Rank]) -> list[Birth]:
+    """Collectives that a dump lacks hand values on unseen, so that they seem to be born again on other ranks."""
+    places = [(birth, _place(birth.record, ranks[birth.record.rank])) for birth in found]
+    # What enters a stage of a pipeline comes from the one before.
+    places = [(birth, place) for birth, place in places if place] or places
+    first = min(place for _, place in places)
+    return [birth for birth, place in places if place == first]
+
+
+def _place(record: Record, rank: Rank) -> int:
+    """Its number among the records of its step, or 0 for an input of the first call."""
+    step = rank.step(record.step)
+    if step is None:
+        return 0
+    seqs = step.records["seq"].to_numpy()
+    calls = step.records["call"].filter(seqs <= record.seq).unique()
+    return 0 if len(calls) == 1 and record.role == "input" else int((seqs <= record.seq).sum())

@@ -150,7 +150,8 @@ class Overflows:
                 early = step.bad[: bisect.bisect_left(column(step.bad, "seq"), loss_seq)]
                 vouched += [each for each in early if each.kind != "collective"]
         self._routine.vouch(vouched)
-        return Tracer(self._ranks, self._routine).births(damage)
+        found = Tracer(self._ranks, self._routine).births(damage)
+        return dumps.first_births(found, self._ranks) if steps[damage[0].rank].ended_by == DUMPED else found
 
     def _describe(self, found: list[Birth], damage: list[Record], steps: Round) -> Suspect:
         culprits = sorted({number for birth in found for number in birth.ranks})

@@ -73,6 +73,8 @@ class RankManifest(pydantic.BaseModel):
     ending: Ending = Ending()
     # The tool whose files these rows were made from.
     imported_from: str | None = None
+    # Whether those files may be of some of the job's ranks only, so that `world_size` is only the least it can be.
+    may_have_peers: bool = False
 
     @pydantic.field_validator("config")
     @classmethod

@@ -29,10 +29,8 @@ def caveats(world: ComparedWorld) -> Iterator[Finding]:
         if steps and world.steps:
             text = f"only the {who} has values of {words.steps(steps)}"
             yield _finding("not_compared", "info", "steps", text, steps[0])
-    if any(rank.stored.manifest.imported_from for each in (world.run, world.reference) for rank in each.ranks.values()):
-        text = (
-            "where a dump has neither tensors nor checksums, a change that keeps min, max, mean and norm can't be seen"
-        )
+    if world.has_summaries:
+        text = "where a dump has only statistics, a change that keeps min, max, mean and norm can't be placed"
         yield _finding("imported", "info", "dump", text)
     if world.splits_batch:
         text = (
@@ -66,7 +64,8 @@ def _too_little(world: ComparedWorld) -> str | None:
 
 
 def _missing(world: RecordedWorld) -> list[str]:
-    absent = set(range(world.size)) - world.ranks.keys()
+    is_dump = any(rank.stored.manifest.imported_from for rank in world.ranks.values())
+    absent = set() if is_dump else set(range(world.size)) - world.ranks.keys()
     found = [f"nothing was recorded on {words.ranks(absent)}"] if absent else []
     found += [f"rank {rank.number}: {text}" for rank in world.ranks.values() for text in rank.damage]
     failed = [n for n, rank in world.ranks.items() if rank.stored.manifest.ending.state in ("raised", "died")]

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+from .. import words
 from ..parcels import Row
 from .keys import Keyed
 from .pairing import ONLY_IN_REFERENCE, ONLY_IN_RUN, Unmatched
@@ -92,7 +93,9 @@ class Alignment:
         for side, operators, reason in ((0, own, ONLY_IN_RUN), (1, others, ONLY_IN_REFERENCE)):
             taken = {both[side] for both in indices}
             left = (each.call for index, each in enumerate(operators) if index not in taken)
-            self.unmatched += [Unmatched(f"{call['name']} ({call['module']})", "output", "", reason) for call in left]
+            self.unmatched += [
+                Unmatched(words.place(call["name"], call["module"]), "output", "", reason) for call in left
+            ]
 
 
 def _by_place(keyed: Keyed) -> dict[Hashable, list[Operator]]:

@@ -9,7 +9,7 @@ from probe.storage.errors import ProbeError
 from probe.storage.numbers import Numbers
 from probe.storage.reader import StoredRank, StoredRun
 
-from .. import stored
+from .. import stored, words
 from ..finding import Finding
 from . import table
 from .caveats import caveats
@@ -31,7 +31,10 @@ def compare(
 ) -> Compared:
     name_map, worlds, findings = NameMap(names), [], []
     for name, own, others in _worlds(run, reference):
-        floors = {}
+        floors, (own, others, left_out) = {}, _dumped_in_both(own, others)
+        if left_out:
+            message = f"nothing is compared on {words.ranks(left_out)}, which only one of the two has"
+            findings.append(Finding("not_compared", "warning", None, left_out, "ranks", None, message))
         try:
             if noise is not None:
                 healthy = ComparedWorld(name, _partner(noise, name), others, NameMap(names), {})
@@ -71,6 +74,21 @@ def _worlds(run: StoredRun, reference: StoredRun) -> list[tuple[str, list[Stored
         own, others = (", ".join(each.worlds) for each in (run, reference))
         raise ProbeError(f"the run has the worlds {own}, and the reference {others}. Name them alike in attach.")
     return found
+
+
+def _dumped_in_both(
+    own: list[StoredRank], others: list[StoredRank]
+) -> tuple[list[StoredRank], list[StoredRank], list[int]]:
+    """And the ranks left out. A dump of some ranks is not a job with fewer."""
+    numbers = [{rank.keys.rank for rank in ranks} for ranks in (own, others)]
+    is_partial = any(
+        ranks[0].manifest.may_have_peers and (len(ranks) == 1 or len(ranks) < ranks[0].manifest.world_size)
+        for ranks in (own, others)
+    )
+    if not is_partial or not (common := numbers[0] & numbers[1]):
+        return own, others, []
+    own, others = ([rank for rank in ranks if rank.keys.rank in common] for ranks in (own, others))
+    return own, others, sorted(numbers[0] ^ numbers[1])
 
 
 def _partner(noise: StoredRun, name: str) -> list[StoredRank]:

@@ -46,7 +46,7 @@ class ComparedWorld:
         self.differences: Counter[str] = Counter()
         self.num_matched = self.num_matchable = self.num_computed = 0
         self.first_cast: Judged | None = None
-        self.splits_batch = False
+        self.splits_batch = self.has_summaries = False
         # The step at which the comparison ended early, and why.
         self.stop: tuple[int, str] | None = None
         # The steps in which a fault could pass for noise, by the reason.
@@ -150,6 +150,10 @@ class ComparedWorld:
         self.num_matchable += pairing.num_matchable
         self.num_computed += sum(each.pair.key.role not in (*WEIGHT_ROLES, "input") for each in step.judged)
         self.splits_batch |= pairing.splits_batch
+        if pairing.run.is_dump or pairing.reference.is_dump:
+            self.has_summaries |= any(
+                each.pair.run.is_summary or each.pair.reference.is_summary for each in step.judged
+            )
         self.first_cast = self.first_cast or next((each for each in step.judged if each.difference == DTYPE), None)
 
     def _follow(self, judged: Judged) -> None:

@@ -32,6 +32,10 @@ class Piece(NamedTuple):
         return self.files[0].suffix == ".csv"
 
     @property
+    def names_rank(self) -> bool:
+        return _RANK.search(self.folder.name) is not None
+
+    @property
     def num_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files)
 

@@ -158,4 +158,5 @@ def _manifest(header: dict[str, Any], pieces: list[Piece], first_step: int, num_
         else {"level": _LEVELS.get(header.get("level", ""), "op")}
     )
     ending = Ending(state="returned", time_ns=time.time_ns())
-    return RankManifest(world_size=1, config=config, num_segments=num_segments, ending=ending, imported_from=TOOL)
+    origin: dict[str, Any] = {"imported_from": TOOL, "may_have_peers": pieces[0].names_rank}
+    return RankManifest(world_size=1, config=config, num_segments=num_segments, ending=ending, **origin)
