@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
-.PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
+.PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
@@ -14,7 +14,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore --ignore tests/on_ascend -m 'not slow'
 
-test-slow: install
+test-slow: install $(VENV)/peer
 	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore --ignore tests/on_ascend -m slow
 
 test-clusters: install $(VENV)/minio
@@ -38,6 +38,11 @@ $(MINDSPORE_VENV)/dependencies: pyproject.toml
 	$(PYTHON) -m venv $(MINDSPORE_VENV)
 	$(MINDSPORE_VENV)/bin/pip install --quiet '.[mindspore]' pytest pytest-timeout 'setuptools>=77'
 	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps mindnlp==0.5.1
+	touch $@
+
+# The real msprobe, kept off the environment's path. Tests give it to the processes that need it.
+$(VENV)/peer: $(VENV)/dependencies
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ mindstudio-probe==26.2.0
 	touch $@
 
 $(VENV)/minio:
@@ -69,6 +74,9 @@ bench-mindspore: install-mindspore
 bench-instruments: install
 	$(BIN)/python benchmarks/overhead.py --models wide --tools '10th|module' --rounds 3
 	$(BIN)/python benchmarks/overhead.py --tools self-check --steps 1 --rounds 1
+
+bench-import: install $(PEER_VENV)/installed
+	$(BIN)/python benchmarks/importing.py --peer-python $(PEER_VENV)/bin/python
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

@@ -258,5 +258,5 @@ def spread(birth: Birth, ranks: dict[int, Rank], damage: list[Record], num_param
     if num_bad:
         parts.append(f"{num_bad:,} of {words.count(num_all, 'parameter')}")
     elif (last := birth.path[-1]) is not birth.record or not parts:
-        parts.append("the loss" if last.role == "loss" else f"the {last.role} of {last.name}")
+        parts.append("the loss" if last.role == "loss" else f"the {words.role(last.role)} of {last.name}")
     return f"reached {', then '.join(parts)}"

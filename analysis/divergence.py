@@ -168,7 +168,7 @@ def _follow(divergence: Divergence, sightings: dict[Copy, Sighting]) -> None:
         for seen in sets:
             versions = list({each.after: each for each in seen if each.line is not None}.values())[:16]
             found = [sketches(each.step).get(each.seq("updated", "parameter")) for each in versions]
-            pairs = [(norm, sketch) for norm, sketch in filter(None, found) if norm is not None]
+            pairs = [(norm, sketch) for norm, sketch in filter(None, found) if norm is not None and sketch]
             if len(pairs) > 1 and len({len(sketch) for _, sketch in pairs}) == 1:
                 squares = math.hypot(squares, max(math.dist(pairs[0][1], sketch) for _, sketch in pairs))
                 norms = math.hypot(norms, max(norm for norm, _ in pairs))

@@ -251,8 +251,9 @@ def _was_trained_on(output: Record, step: Step) -> bool:
 
 def _limits_line(rank: Rank, birth: Birth) -> str | None:
     config = rank.manifest.config
-    if rank.manifest.imported_from and birth.nature in ("code", "stored"):
-        has_before = rank.step(birth.record.step - 1) is not None or birth.record.step == 0
+    has_before = rank.step(birth.record.step - 1) is not None or birth.record.step == 0
+    is_inside = has_before and birth.nature == "code" and "." in (birth.record.module or "")
+    if rank.manifest.imported_from and birth.nature in ("code", "stored") and not is_inside:
         unseen = "updates and DDP's all-reduce" if has_before else "the step before"
         return f"the dump does not have {unseen}, so it may have begun earlier, or on another rank"
     filters = [key for key in ("include", "exclude", "scope") if config.get(key)]

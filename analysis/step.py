@@ -73,7 +73,7 @@ class Step:
     def unpack(self) -> Batch:
         return {table: _joined(table, self._pieces(table)) for table in BULK_TABLES}
 
-    def sketches(self) -> dict[int | None, tuple[float | None, list[float]]]:
+    def sketches(self) -> dict[int | None, tuple[float | None, list[float] | None]]:
         """The parameters' norms and sketches, by `seq`."""
         rows = (row for piece in self._pieces("sketches") for row in piece.to_pylist())
         return {row["seq"]: (row["norm"], row["sketch"]) for row in rows}

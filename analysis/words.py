@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 
 MAX_SPANS = 12
+_ROLES = {"grad_input": "input's gradient", "grad_output": "output's gradient", "state": "optimizer state"}
+_ROLES |= dict.fromkeys(("grad", "local_grad", "model_grad"), "gradient") | {"updated": "updated value"}
 
 
 def numbers(values: Iterable[int]) -> str:
@@ -42,6 +44,11 @@ def some(names: Sequence[str], limit: int = 3) -> str:
 def line(source: str | None) -> str | None:
     """A source line without its folder."""
     return source and os.path.basename(source)
+
+
+def role(name: str) -> str:
+    """Of a record, as in "the output's gradient of Net.head"."""
+    return _ROLES.get(name, name)
 
 
 def place(name: str, *details: str | None) -> str:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import os
 import random
 import shlex
@@ -128,6 +129,7 @@ class PrecisionDebugger:
                 _attach.recording(store, world, capture.model_copy(update={"first_step": cls._step}), None)
             )
             atexit.register(cls._finish)
+            multiprocessing.util.Finalize(None, cls._finish, exitpriority=0)  # a forked rank runs no exit handlers
             if session.current and os.environ.get("RANK", "0") == "0":
                 say(f"recording. For the verdict, now or later: probe check {shlex.quote(str(store))}")
         return session.current.recorder if session.current else None

@@ -60,12 +60,12 @@ def _too_little(world: ComparedWorld) -> str | None:
     ]
     computed = "" if world.num_computed else ", and none that the training computed"
     counts = f"{world.num_matched:,} of {world.num_matchable:,} tensors have a partner{computed}"
-    return words.lines(counts, *examples, "try: map the run's names to the reference's with names")
+    levels = "dump both at one level, or " * (world.run.is_dump or world.reference.is_dump)
+    return words.lines(counts, *examples, f"try: {levels}map the run's names to the reference's with names")
 
 
 def _missing(world: RecordedWorld) -> list[str]:
-    is_dump = any(rank.stored.manifest.imported_from for rank in world.ranks.values())
-    absent = set() if is_dump else set(range(world.size)) - world.ranks.keys()
+    absent = set() if world.is_dump else set(range(world.size)) - world.ranks.keys()
     found = [f"nothing was recorded on {words.ranks(absent)}"] if absent else []
     found += [f"rank {rank.number}: {text}" for rank in world.ranks.values() for text in rank.damage]
     failed = [n for n, rank in world.ranks.items() if rank.stored.manifest.ending.state in ("raised", "died")]

@@ -26,6 +26,8 @@ class Unmatched(NamedTuple):
 
 
 ONLY_IN_RUN, ONLY_IN_REFERENCE = "only in the run", "only in the reference"
+# A smaller factor is more likely a sum in place of a mean.
+_MIN_LOSS_SCALE_BITS = 6.5
 _SPLIT_UNKNOWN = "the pieces don't add up to one size"
 
 
@@ -43,6 +45,8 @@ class Pairing:
         self.unmatched: list[Unmatched] = []
         # Of the keys that could have a partner: how many the run with fewer has, and how many have found one.
         self.num_matchable = self.num_matched = 0
+        for side, other in ((run, reference), (reference, run)):
+            side.loss_scale = _dumped_loss_scale(side, other) or side.loss_scale
         self._gradient_scales = {run: _gradient_scale(run, reference), reference: _gradient_scale(reference, run)}
 
     def pairs(self) -> Iterator[list[Pair]]:
@@ -92,6 +96,8 @@ class Pairing:
         found: dict[Key, Turns] = defaultdict(list)
         for key in side.order:
             is_left_out = key.role == "local_grad" and not has_local_gradients
+            # A dump has one module's share of an input's gradient, and a run the whole.
+            is_left_out |= key.role == "grad_input" and self.run.is_dump != self.reference.is_dump
             if is_left_out or (self.splits_batch and key.role in _OF_ONE_BATCH_PIECE) or not side.holders(key):
                 continue
             if is_same or key.role not in ACTIVATION_ROLES or key.role == "loss":
@@ -189,3 +195,15 @@ def _gradient_scale(side: Side, other: Side) -> float:
     ratio = math.log(statistics.median(own) / statistics.median(others))
     options = ((mine, theirs) for mine in (1.0, side.loss_scale) for theirs in (1.0, other.loss_scale))
     return min(options, key=lambda both: abs(ratio - math.log(both[0] / both[1])))[0]
+
+
+def _dumped_loss_scale(side: Side, other: Side) -> float | None:
+    """A dump has no loss scale. In float16, gradients that are all a large power of two apart give it away."""
+    if not side.is_dump or all(tensor.dtype != "float16" for tensor in side.first.step.tensors):
+        return None
+    pairs = (
+        (own, other.first.tensors.get(key)) for key, own in side.first.tensors.items() if key.role == "grad_output"
+    )
+    bits = [math.log2(own.rms / theirs.rms) for own, theirs in pairs if theirs and own.size and theirs.size]
+    typical = statistics.median(bits) + math.log2(other.loss_scale) if bits else 0
+    return 2.0 ** round(typical) if typical > _MIN_LOSS_SCALE_BITS else None

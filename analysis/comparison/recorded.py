@@ -127,6 +127,7 @@ class RecordedWorld:
     def __init__(self, ranks: list[StoredRank]) -> None:
         self.ranks = {rank.keys.rank: RecordedRank(rank) for rank in ranks}
         self.size = max((rank.manifest.world_size for rank in ranks), default=0)
+        self.is_dump = any(rank.manifest.imported_from for rank in ranks)
         self.first_step = min((rank.manifest.config.get("first_step", 0) for rank in ranks), default=0)
 
     def next_number(self) -> int | None:

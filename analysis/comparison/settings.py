@@ -69,7 +69,7 @@ def configuration(run: RecordedWorld, reference: RecordedWorld) -> list[Changed]
     return [
         Changed(name, _shown(own.get(name, {"absent"})), _shown(others.get(name, {"absent"})))
         for name in dict.fromkeys([*own, *others])
-        if own.get(name) != others.get(name)
+        if own.get(name) != others.get(name) and (run.is_dump == reference.is_dump or name in own.keys() & others)
     ]
 
 

@@ -14,7 +14,7 @@ from .kinds import Judged
 from .pairing import Pairing
 from .settings import Changed
 from .side import Side
-from .tensor import Pair
+from .tensor import Pair, Tensor
 
 _ROLE_WORDS = {
     "input": "its input",
@@ -161,13 +161,18 @@ def _consumers(scene: Scene) -> list[str]:
     return [name for name in names if not any(other.startswith(f"{name}.") for other in names)][::-1]
 
 
+def _non_finite(tensor: Tensor) -> str:
+    if tensor.is_summary:  # it tells only whether there are any
+        return "NaN" if tensor.num_nan else "Inf" if tensor.num_inf else "only finite values"
+    return f"{tensor.num_nan:,} NaN and {tensor.num_inf:,} Inf"
+
+
 def _how(bad: Judged, pairing: Pairing) -> str:
     run, reference, distance = bad.pair.run, bad.pair.reference, bad.distance
     if bad.difference == kinds.SHAPE:
         return f"has {_size(run)} in the run, and {_size(reference)} in the reference"
     if bad.difference == kinds.NON_FINITE:
-        counts = [f"{each.num_nan:,} NaN and {each.num_inf:,} Inf" for each in (run, reference)]
-        return f"has {counts[0]} in the run, and {counts[1]} in the reference"
+        return f"has {_non_finite(run)} in the run, and {_non_finite(reference)} in the reference"
     if bad.difference == kinds.CHECKSUM:
         return "has another checksum; the dumps have no statistics to tell whether that is more than rounding"
     if distance is None:

@@ -54,6 +54,9 @@ class Calls:
             )
             self._record(call, "value", content)
         elif entry.part == "parameters_grad":
+            # A module's backward is listed after its parameters' gradients, though what it was given came first.
+            if backward := self._entries.get(entry.key.replace(".parameters_grad", ".backward")):
+                self._enter(backward, 0)
             for key, gradients in content.items():
                 for _, tensor in entries.tensors(gradients):
                     rows.record(self._of_parameter(entry, key, None, "backward"), "local_grad", "", tensor)

@@ -1,10 +1,12 @@
-"""The monitors and the self-check."""
+"""The monitors, the self-check and msprobe's calls."""
 
 import mindspore as ms
 import numpy as np
 import pytest
-from cell_jobs import Net, batch, loop, rows
+from cell_jobs import Net, batch, loop, rows, verdict
 from mindspore import nn, ops
+
+import probe
 
 
 def figures(run, name, tensor):
@@ -67,3 +69,22 @@ def test_a_float16_sum_is_found_and_fixed(record):
     run = record(compute, task="self_check")
     assert run.results == [2048] and run.findings[0].where.startswith("ops.CumSum"), str(run)
     assert record(compute, task="self_check", self_check={"fix": "CumSum"}).results == [3000]
+
+
+def test_msprobes_calls(tmp_path):
+    from probe.msprobe import PrecisionDebugger, seed_all
+
+    seed_all(1)
+    debugger, model = PrecisionDebugger(level="L0", dump_path=tmp_path / "run"), Net()
+
+    def next_step(step):
+        if step:
+            debugger.stop()
+            debugger.step()
+        debugger.start(model)
+
+    try:
+        loop(model, before=next_step, spoilt_at=(1, 0))
+    finally:
+        debugger._finish()
+    assert verdict(probe.open(tmp_path / "run"))[:3] == ("overflow", 1, [0])

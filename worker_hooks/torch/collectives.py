@@ -38,6 +38,8 @@ _OPS = {
 }
 # A callback that runs while the interpreter shuts down aborts the process, so leaving waits this long for them.
 DRAIN_S = 2.0
+# Nothing tells when a back end's thread has let go of its last tensors.
+SETTLE_S = 0.05
 # An operation that nobody waits for lets go of its tensors after this many steps.
 MAX_STEPS_PENDING = 2
 
@@ -64,7 +66,7 @@ class Collectives:
         self._issued: dict[int, Issued] = {}
         self._by_work: dict[int, Issued] = {}
         self._inside = threading.local()
-        self._graph_task = -1
+        self._graph_task, self._has_used_callbacks = -1, False
         self._new_group_parameters = inspect.signature(getattr(*private.NEW_GROUP))
         recorder.step_listeners.append(self._evict)
 
@@ -82,6 +84,7 @@ class Collectives:
         private.add_kernel(functional, torch.ops._c10d_functional.wait_tensor.default, self._wait_tensor)
         patches.replace(dist.Work, "wait", self._waiting_for_work(dist.Work.wait))
         patches.replace(*private.FUTURE_WAIT, self._waiting_for_future(getattr(*private.FUTURE_WAIT)))
+        patches.replace(dist.ProcessGroup, "shutdown", self._shutting_down(dist.ProcessGroup.shutdown))
         patches.replace(*private.NEW_GROUP, self._making_group(getattr(*private.NEW_GROUP)))
 
     def is_in_flight(self, tensor: torch.Tensor) -> bool:
@@ -202,7 +205,7 @@ class Collectives:
             return
         # A device's future is done once the work is enqueued, and reading then would make the host wait.
         if issued.device.type not in device.STREAMED:
-            issued.has_callback = True
+            issued.has_callback = self._has_used_callbacks = True
             issued.future.add_done_callback(functools.partial(self._on_done, issued.pending.call.seq))
 
     @private.never_compiled
@@ -315,10 +318,24 @@ class Collectives:
             if issued.pending.step + MAX_STEPS_PENDING <= self._recorder.clock.step and not issued.has_callback:
                 self._let_go(issued)
 
-    def _drain(self) -> None:
+    def _shutting_down(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def shutdown(group: Any) -> Any:
+            self._await_callbacks()
+            return original(group)
+
+        return shutdown
+
+    def _await_callbacks(self) -> None:
+        """A group that DDP frees joins gloo's threads with the GIL held, and they need it after our callbacks."""
         deadline = time.monotonic() + DRAIN_S
         while any(each.has_callback for each in list(self._issued.values())) and time.monotonic() < deadline:
             time.sleep(0.005)
+        if self._has_used_callbacks:
+            time.sleep(SETTLE_S)
+        self._has_used_callbacks = False
+
+    def _drain(self) -> None:
+        self._await_callbacks()
         for issued in list(self._issued.values()):
             self._let_go(issued)
 
