@@ -35,6 +35,8 @@ def steps_of(paths: tuple[Path, ...], damage: list[str]) -> Iterator[tuple[int, 
             step = entries.number(cells["step"])
             if step is None or not 0 <= step < 1 << 40:
                 damage.append(f"{path} has {cells['step'][:40]!r} for a step")
+            elif not (cells.get("name") or cells.get("module_name")):
+                damage.append(f"{path} has a line with no name")
             else:
                 by_step[int(step)].append((cells.get("scope") or folders.kind_of(path), cells))
     yield from sorted(by_step.items())
