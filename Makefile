@@ -3,7 +3,7 @@ VENV ?= .venv
 PEER_VENV ?= .venv-msprobe
 MINDSPORE_VENV ?= .venv-mindspore
 BIN := $(VENV)/bin
-PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi'))
+PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi' -o -path '*/assets/*'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 
 .PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
@@ -77,6 +77,9 @@ bench-instruments: install
 
 bench-import: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/importing.py --peer-python $(PEER_VENV)/bin/python
+
+bench-report: install
+	$(BIN)/python benchmarks/report.py
 
 bench-gpu: install
 	$(BIN)/python benchmarks/gpu.py

@@ -40,5 +40,9 @@ class Suspect:
     seqs: dict[int, int] = field(default_factory=dict)
 
 
+def has_error(findings: list[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
 def findings_table(findings: list[Finding]) -> pa.Table:
     return pa.Table.from_pylist([vars(each) | {"evidence": json.dumps(each.evidence)} for each in findings], FINDINGS)

@@ -52,7 +52,7 @@ def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
 
     @functools.lru_cache(NUM_SEGMENTS_CACHED)
     def reload(number: int, segment: int) -> Batch:
-        return by_number[number].segments.read(segment, BULK_TABLES).batch
+        return by_number[number].segments.read(segment, dict.fromkeys(BULK_TABLES)).batch
 
     def take(number: int, segment: Segment) -> None:
         again = None if segment.number is None else functools.partial(reload, number, segment.number)

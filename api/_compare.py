@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from . import _run
+from . import _pages, _run
 from .analysis.comparison import runs
-from .analysis.finding import Finding
+from .analysis.finding import Finding, has_error
 from .report import export, text
 from .storage.errors import OptionError
 from .storage.numbers import Numbers
@@ -34,11 +34,23 @@ class Comparison:
     @property
     def ok(self) -> bool:
         """Enough was compared, and it differs by no more than rounding."""
-        return not any(finding.severity == "error" for finding in self.findings)
+        return not has_error(self.findings)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write `table` to a .parquet, .csv or .xlsx file."""
         return export.export(self.table, path)
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Write the page, and return its path. By default it is `comparison.html` in the run."""
+        from .report.page import pages
+
+        parts = (self._compared, self._run, self._reference)
+        return _pages.write(lambda: pages.of_comparison(*parts), path, self._run, "comparison")
+
+    def _repr_html_(self) -> str:
+        from .report.page import pages
+
+        return pages.comparison_in_notebook(self._compared, self._run, self._reference)
 
     def __repr__(self) -> str:
         return text.comparison(self._compared, self._run, self._reference)

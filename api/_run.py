@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from numpy.typing import NDArray
 
-from . import _import
+from . import _import, _pages
 from .analysis import stored, zoom
-from .analysis.finding import Finding
+from .analysis.finding import Finding, has_error
 from .report import text
 from .storage import layout, stores
 from .storage.datasets import dataset
@@ -35,6 +35,7 @@ class Run:
         self.path: Any = getattr(stored_run.store, "source", stored_run.store.path)
         #: What `train_fn` returned, by rank. It is not stored, so an opened run has none.
         self.results: list[Any] = results or []
+        self._report_path: Any = None
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -45,7 +46,7 @@ class Run:
     @property
     def ok(self) -> bool:
         """No error was found. Warnings, such as one about missing records, leave this true."""
-        return not any(finding.severity == "error" for finding in self.findings)
+        return not has_error(self.findings)
 
     def records(self) -> ds.Dataset:
         """One row per observed tensor."""
@@ -56,6 +57,10 @@ class Run:
         from .analysis import sql
 
         return sql.query(self._stored, lambda: self.findings, query)
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Write the page, one HTML file that needs no network, and return its path. By default it goes into the run."""
+        return self._write_report(path)
 
     def tensor(
         self,
@@ -114,7 +119,21 @@ class Run:
         return batch
 
     def __repr__(self) -> str:
-        return text.verdict(self.findings, self._stored)
+        return text.verdict(self.findings, self._stored, self._report_path)
+
+    def _repr_html_(self) -> str:
+        from .report.page import pages
+
+        return pages.run_in_notebook(self._stored, self.findings)
+
+    def _write_report(self, path: str | os.PathLike[str] | None, max_segments: int | None = None) -> Any:
+        from .report.page import pages
+
+        stored_run = self._stored
+        self._report_path = _pages.write(
+            lambda: pages.of_run(stored_run, self.findings, max_segments), path, stored_run, "report"
+        )
+        return self._report_path
 
     @property
     def _zoomed(self) -> "Run | None":

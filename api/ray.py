@@ -18,12 +18,17 @@ from .storage.errors import OptionError, ProbeError
 from .storage.reader import StoredRun
 from .storage.stores import Store
 from .worker_hooks import framework as frameworks
+from .worker_hooks.communication import describe_error
 from .worker_hooks.config import Capture, check_choice, output_of
+from .worker_hooks.recorder import say
 
 if TYPE_CHECKING:
     from .orchestrator.launcher import Launched
 
 __all__ = ["launch"]
+
+# About 8 GB of records. The end of a job does not wait for more to be read.
+MAX_SEGMENTS_DRAWN = 2000
 
 
 def launch(
@@ -106,6 +111,10 @@ def launch(
     if options.monitors:
         with contextlib.suppress(OSError, ProbeError):  # so can these, by `probe export`
             _export.store_tensorboard(run)
+    try:
+        run._write_report(None, MAX_SEGMENTS_DRAWN)
+    except Exception as error:  # the job's results matter more
+        say(text.printable(f"no report was written: {describe_error(error)}"))
     if launched.has_failed:
         raise LaunchError(text.failure(run.findings, str(run)), run)
     return run

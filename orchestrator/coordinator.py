@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from probe.analysis import hangs
 from probe.analysis.diagnosis import Diagnosis, collect_garbage_rarely
-from probe.analysis.finding import Finding
+from probe.analysis.finding import Finding, has_error
 from probe.analysis.waits import WaitGraph
 from probe.storage.manifest import RankManifest, State
 from probe.worker_hooks.pump import Orders
@@ -46,7 +46,7 @@ class Coordinator:
         graph = WaitGraph(ranks)
         findings, long_wait = diagnosis.findings(graph), hangs.long_wait(graph)
         self._orders = self._orders._replace(
-            has_error=any(each.severity == "error" for each in findings),
+            has_error=has_error(findings),
             steps_of_findings=tuple(step for each in findings for step in _steps_of(each)),
             judged_step=diagnosis.judged_step,
         )

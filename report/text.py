@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 from probe.analysis import words
-from probe.analysis.finding import Finding
+from probe.analysis.finding import Finding, has_error
 from probe.storage.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -20,27 +20,39 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def verdict(findings: list[Finding], run: StoredRun) -> str:
-    blocks = _blocks(findings)
-    if not any(each.severity == "error" for each in findings):
-        has_gaps = any(each.kind == "missing_records" for each in findings)
-        scope = "what was recorded of " * has_gaps + f"{words.count(len(run.ranks), 'rank')}"
-        scope += f" in {len(run.worlds)} worlds" * (len(run.worlds) > 1)
-        blocks.insert(0, f"no error found in {scope}{_progress(run)}")
-    others = words.numbers(set(run.attempts) - {run.attempt})
-    attempt = f" (attempt {run.attempt}; it also has {others})" if others else ""
-    return printable("\n".join([*blocks, f"run: {run.store}{attempt}"]))
+def verdict(findings: list[Finding], run: StoredRun, report: object = None) -> str:
+    last = [f"run: {address(run)}", f"report: {report}" if report else None]
+    return printable(words.lines(all_clear(findings, run), *_blocks(findings), *last))
 
 
 def comparison(compared: "Compared", run: StoredRun, reference: StoredRun) -> str:
-    blocks = _blocks(compared.findings)
-    if not any(each.severity == "error" for each in compared.findings):
-        headline = "bit-identical" if compared.is_identical else "no difference beyond rounding"
-        if compared.is_identical and any(rank.manifest.imported_from for rank in run.ranks):
-            headline = "identical as dumped"
-        steps = words.steps(compared.steps)
-        blocks.insert(0, f"{headline} in {words.count(compared.table.num_rows, 'tensor')} of {steps}")
-    return printable("\n".join([*blocks, f"run: {run.store}", f"reference: {reference.store}"]))
+    last = [f"run: {run.store}", f"reference: {reference.store}"]
+    return printable(words.lines(all_alike(compared, run), *_blocks(compared.findings), *last))
+
+
+def all_clear(findings: list[Finding], run: StoredRun) -> str | None:
+    """The headline of a run with no error."""
+    if has_error(findings):
+        return None
+    has_gaps = any(each.kind == "missing_records" for each in findings)
+    scope = "what was recorded of " * has_gaps + f"{words.count(len(run.ranks), 'rank')}"
+    scope += f" in {len(run.worlds)} worlds" * (len(run.worlds) > 1)
+    return f"no error found in {scope}{_progress(run)}"
+
+
+def all_alike(compared: "Compared", run: StoredRun) -> str | None:
+    """The headline of a comparison with no error."""
+    if has_error(compared.findings):
+        return None
+    headline = "bit-identical" if compared.is_identical else "no difference beyond rounding"
+    if compared.is_identical and any(rank.manifest.imported_from for rank in run.ranks):
+        headline = "identical as dumped"
+    return f"{headline} in {words.count(compared.table.num_rows, 'tensor')} of {words.steps(compared.steps)}"
+
+
+def address(run: StoredRun) -> str:
+    others = words.numbers(set(run.attempts) - {run.attempt})
+    return f"{run.store} (attempt {run.attempt}; it also has {others})" if others else str(run.store)
 
 
 def _blocks(findings: list[Finding]) -> list[str]:
@@ -55,8 +67,9 @@ def _progress(run: StoredRun) -> str:
 
 
 def as_json(findings: list[Finding]) -> str:
-    is_ok = not any(each.severity == "error" for each in findings)
-    return json.dumps({"ok": is_ok, "findings": [dataclasses.asdict(each) for each in findings]}, indent=2)
+    return json.dumps(
+        {"ok": not has_error(findings), "findings": [dataclasses.asdict(each) for each in findings]}, indent=2
+    )
 
 
 def failure(findings: list[Finding], verdict_text: str) -> str:

@@ -30,7 +30,7 @@ def dataset(run: StoredRun, table: str, ranks: list[StoredRank] | None = None) -
             for source in rank.segments.sources():
                 if isinstance(source, Part):
                     builder.add_part(rank, source)
-                elif table in (batch := rank.segments.read(source, (table,)).batch):
+                elif table in (batch := rank.segments.read(source, {table: None}).batch):
                     builder.add_rows(rank.keys, batch[table])
     except OSError as error:
         raise ProbeError(f"can't read {run.store}: {error}. Check that it can be reached.") from None

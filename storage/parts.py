@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -113,10 +113,10 @@ def count_segments(files: RankFiles, first: int) -> int:
     return read_index(Folder(files.root), files.keys.part("steps", first)).num_segments
 
 
-def read_group(store: Store, key: Path, table: str, group: int) -> pa.Table:
+def read_group(store: Store, key: Path, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
     """The text of the bulk's tables is dictionary-encoded."""
     with _opened(store, key, table) as file:
-        return _read(file, table, group)
+        return _read(file, table, group, columns)
 
 
 def read_all(store: Store, key: Path, table: str) -> Iterator[pa.Table]:
@@ -133,11 +133,12 @@ def stored_bytes(store: Store, key: Path, table: str) -> int:
         return sum(_checked_size(file.metadata.row_group(group)) for group in range(file.num_row_groups))
 
 
-def _read(file: pq.ParquetFile, table: str, group: int) -> pa.Table:
+def _read(file: pq.ParquetFile, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
     _checked_size(file.metadata.row_group(group))
-    rows = file.read_row_group(group, TABLES[table].names, use_threads=False)
+    rows = file.read_row_group(group, columns or TABLES[table].names, use_threads=False)
     rows.validate(full=True)
-    return rows.cast(with_encoded_text(table))
+    schema = with_encoded_text(table)
+    return rows.cast(pa.schema(map(schema.field, columns)) if columns else schema)
 
 
 def _checked_size(group: pq.RowGroupMetaData) -> int:

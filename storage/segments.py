@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,9 @@ from .stores import Store
 
 MAX_JOURNAL_BYTES = 1 << 30
 _JOURNAL_NAME = re.compile(r"([0-9]{1,12})\.journal(?:\.([0-9]{1,12}))?")
+# By table, its columns, or None for all.
+Wanted = Mapping[str, Sequence[str] | None]
+_EVERYTHING: Wanted = dict.fromkeys(TABLES)
 
 
 @dataclass
@@ -45,7 +48,10 @@ class Segments:
         self.damaged_files: set[Path] = set()
 
     def __iter__(self) -> Iterator[Segment]:
-        """In order, with a description of whatever is damaged or missing."""
+        return self.select(_EVERYTHING)
+
+    def select(self, wanted: Wanted) -> Iterator[Segment]:
+        """In order, with a description of whatever is damaged or missing. A segment may have more than is wanted."""
         try:
             sources = self.sources()
         except OSError as error:
@@ -61,7 +67,7 @@ class Segments:
                 following, is_exact = first + 1, False
             else:
                 following, is_exact = source + 1 if isinstance(source, int) else source.end, True
-                yield from map(self.read, range(first, following))
+                yield from (self.read(number, wanted) for number in range(first, following))
         if following < self._expected and is_exact:
             yield self._missing(following)
 
@@ -78,16 +84,19 @@ class Segments:
                 following = part.end if part and is_usable else number + 1
         return found
 
-    def read(self, number: int, tables: tuple[str, ...] = tuple(TABLES)) -> Segment:
+    def count(self) -> int:
+        return max((each + 1 if isinstance(each, int) else each.end for each in self.sources()), default=0)
+
+    def read(self, number: int, wanted: Wanted = _EVERYTHING) -> Segment:
         """A running rank's segment may move between a listing and the read, so a failure gets a second look."""
-        segment = self._read(number, tables)
+        segment = self._read(number, wanted)
         if segment.damage and not self._is_finished:
             try:
                 self._parts.clear()
                 self._list()
             except OSError:
                 return segment
-            return self._read(number, tables)
+            return self._read(number, wanted)
         return segment
 
     def _list(self) -> None:
@@ -109,17 +118,17 @@ class Segments:
                     except DamagedFileError as error:
                         self._parts[first] = Part(store, first, str(error))
 
-    def _read(self, number: int, tables: tuple[str, ...]) -> Segment:
+    def _read(self, number: int, wanted: Wanted) -> Segment:
         first = max((each for each in self._parts if each <= number), default=None)
         part = None if first is None else self._parts[first]
         if part is None or number >= part.end or isinstance(part.listing, str):
             return self._from_journal(number)
         segment = Segment(number)
-        for table in tables:
+        for table, columns in wanted.items():
             if (offset := number - part.first) in (groups := part.listing.row_groups.get(table, [])):
                 key = self._keys.part(table, part.first)
                 try:
-                    segment.batch[table] = parts.read_group(part.store, key, table, groups.index(offset))
+                    segment.batch[table] = parts.read_group(part.store, key, table, groups.index(offset), columns)
                 except DamagedFileError as error:
                     segment.damage.append(str(error))
                     self.damaged_files.add(key)

@@ -1,5 +1,6 @@
 """Ranks written straight as tables, for what depends on time."""
 
+import numpy as np
 import pyarrow as pa
 
 from probe.analysis.diagnosis import Diagnosis
@@ -36,3 +37,23 @@ def timed_all_reduces(delay_s, num_ranks=4, num_steps=12):
             )
         ranks.append(rows)
     return ranks
+
+
+def noisy_batch(rank, steps, names, odd=None):
+    """Every name's output and gradient at every step. `odd` is a rank, a step and a factor for the last name."""
+    chance, count = np.random.default_rng(rank), len(steps) * len(names) * 2
+    step_of, values = np.repeat(steps, len(names) * 2), chance.lognormal(0, 0.1, count)
+    name_of, is_gradient = np.tile(np.repeat(np.arange(len(names)), 2), len(steps)), np.arange(count) % 2
+    if odd and odd[0] == rank:
+        values[(step_of == odd[1]) & (name_of == len(names) - 1)] *= odd[2]
+
+    def encoded(indices, texts):
+        return pa.DictionaryArray.from_arrays(indices.astype("int32"), texts)
+
+    zeros = np.zeros(count, int)
+    records = {"step": step_of, "name": encoded(name_of, names), "placement": pa.nulls(count, pa.int64())}
+    records |= {"kind": encoded(is_gradient, ["module", "parameter"]), "role": encoded(is_gradient, ["output", "grad"])}
+    records |= {"min": -values, "max": values, "mean": values, "norm": values, "hash": zeros.astype("uint64")}
+    records |= {"num_nan": np.isnan(values).astype(int), "num_inf": zeros, "num_neg_inf": zeros}
+    ends = {"step": steps, "time_ns": (1e9 * (1 + steps + chance.random(len(steps)) / 10)).astype(int)}
+    return {"records": pa.table(records), "steps": pa.table(ends)}

@@ -1,0 +1,1 @@
+"""A run or a comparison as one HTML file, which needs no server and no network."""
