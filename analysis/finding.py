@@ -1,6 +1,7 @@
 """What probe has to say about a run."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -42,6 +43,16 @@ class Suspect:
 
 def has_error(findings: list[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
+
+
+def is_news(finding: Finding) -> bool:
+    """Whether to tell of it while the job runs, when records may only be late."""
+    return finding.severity != "info" and finding.kind != "missing_records"
+
+
+def identity(finding: Finding) -> Hashable:
+    """More ranks and more evidence may join a finding, and it is still the same one."""
+    return finding.kind, finding.severity, finding.step, finding.where if finding.kind != "hang" else None
 
 
 def findings_table(findings: list[Finding]) -> pa.Table:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from probe.storage.datasets import dataset
 from probe.storage.errors import ProbeError
 from probe.storage.reader import StoredRun
-from probe.storage.schema import TABLES
+from probe.storage.schema import FINDINGS, TABLES, with_partition
 
 from .finding import Finding, findings_table
 
@@ -67,23 +67,33 @@ _VIEWS = {
 VIEWS = (*TABLES, *_VIEWS, "findings")
 
 
+def views() -> pa.Table:
+    with duckdb.connect() as database:
+        for table in TABLES:
+            database.register(table, with_partition(table).empty_table())
+        columns = {view: database.sql(text).columns for view, (text, _) in _VIEWS.items()}
+    columns = {table: with_partition(table).names for table in TABLES} | columns | {"findings": FINDINGS.names}
+    return pa.table({"view": list(columns), "columns": [", ".join(each) for each in columns.values()]})
+
+
 def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> pa.Table:
     if not isinstance(text, str) or not text.strip():
         raise ProbeError(f"give a query, such as: SELECT * FROM records LIMIT 5. The views are {', '.join(VIEWS)}.")
     named = set(re.findall(r"\w+", text.lower()))
-    views = named & _VIEWS.keys()
-    named = named.union(*(_VIEWS[view][1] for view in views))
+    wanted = named & _VIEWS.keys()
+    named = named.union(*(_VIEWS[view][1] for view in wanted))
     with duckdb.connect(
         config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
     ) as database:
-        for table, schema in TABLES.items():
+        for table in TABLES:
             database.register(
-                table, dataset(run, table) if table in named or "tables" in named else schema.empty_table()
+                table,
+                dataset(run, table) if table in named or "tables" in named else with_partition(table).empty_table(),
             )
         if "findings" in named:
             database.register("findings", findings_table(findings()))
         try:
-            for view in views:
+            for view in wanted:
                 database.execute(f"CREATE VIEW {view} AS {_VIEWS[view][0]}")
             result = database.sql(text)
             return pa.table({}) if result is None else result.to_arrow_table()

@@ -11,6 +11,7 @@ from . import _pages, _run
 from .analysis.comparison import runs
 from .analysis.finding import Finding, has_error
 from .report import export, text
+from .report.progress import reading
 from .storage.errors import OptionError
 from .storage.numbers import Numbers
 from .storage.reader import StoredRun
@@ -30,6 +31,7 @@ class Comparison:
         self.table: pa.Table = compared.table
         #: One row per tensor that has no partner, with the reason.
         self.unmatched: pa.Table = compared.unmatched
+        self._report_path: Any = None
 
     @property
     def ok(self) -> bool:
@@ -37,7 +39,7 @@ class Comparison:
         return not has_error(self.findings)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write `table` to a .parquet, .csv or .xlsx file."""
+        """Write `table` to a .parquet, .csv, .json or .xlsx file."""
         return export.export(self.table, path)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Any:
@@ -45,7 +47,8 @@ class Comparison:
         from .report.page import pages
 
         parts = (self._compared, self._run, self._reference)
-        return _pages.write(lambda: pages.of_comparison(*parts), path, self._run, "comparison")
+        self._report_path = _pages.write(lambda: pages.of_comparison(*parts), path, self._run, "comparison")
+        return self._report_path
 
     def _repr_html_(self) -> str:
         from .report.page import pages
@@ -53,7 +56,7 @@ class Comparison:
         return pages.comparison_in_notebook(self._compared, self._run, self._reference)
 
     def __repr__(self) -> str:
-        return text.comparison(self._compared, self._run, self._reference)
+        return text.comparison(self._compared, self._run, self._reference, self._report_path)
 
 
 def compare(
@@ -77,7 +80,8 @@ def compare(
         raise OptionError(f"steps can't be {steps!r:.80}: {error}.") from None
     own, other = _stored(run), _stored(reference)
     healthy = None if noise is None else _stored(noise)
-    return Comparison(runs.compare(own, other, healthy, dict(_flat(names or {})), selected), own, other)
+    with reading("comparing the runs", own.ranks):
+        return Comparison(runs.compare(own, other, healthy, dict(_flat(names or {})), selected), own, other)
 
 
 def _stored(run: RunOrPath) -> StoredRun:

@@ -3,43 +3,69 @@
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ._run import Run
-from .report import tensorboard
-from .report.progress import progress
+from .report import perfetto, tensorboard
+from .report.progress import reading
 from .storage import layout
-from .storage.errors import ProbeError
+from .storage.errors import OptionError, ProbeError
 from .storage.msprobe import exporter
 from .storage.numbers import Numbers
 
 # TensorBoard draws a line for each, so by default it gets the first few and those that findings single out.
 MAX_DEFAULT_RANKS = 8
+_ALL = Numbers.parse(None)
 
 
-def to_tensorboard(run: Run, folder: Path, ranks: Numbers | None = None) -> list[Path]:
+def to_perfetto(run: Run, path: Path, ranks: Numbers | None = None, steps: Numbers = _ALL) -> None:
+    if path.suffix.lower() != ".json":
+        raise OptionError(f"a trace can't be {path}. Give a file's name that ends in .json.")
+    calls, ends = (
+        _having(_having(run.sql(query), "rank", ranks or _ALL), "step", steps)
+        for query in (perfetto.CALLS, perfetto.STEPS)
+    )
+    if not calls.num_rows + ends.num_rows:
+        raise ProbeError(f"{run.path} has no times of those ranks and steps. A dump has none at all.")
+    chosen = (rank for rank in run._stored.ranks if rank.keys.rank in (ranks or _ALL))
+    perfetto.write(calls, ends, {(rank.keys.world, rank.keys.rank): rank.manifest.host for rank in chosen}, path)
+
+
+def to_tensorboard(run: Run, folder: Path, ranks: Numbers | None = None, steps: Numbers = _ALL) -> list[Path]:
     numbers = sorted({rank.keys.rank for rank in run._stored.ranks})
     if ranks is None:
         culprits = [number for each in run.findings if each.severity != "info" for number in each.ranks[:2]]
         numbers = [*numbers[:MAX_DEFAULT_RANKS], *culprits[:MAX_DEFAULT_RANKS]]
-    series = run.sql(tensorboard.query(number for number in numbers if ranks is None or number in ranks))
+    series = _having(run.sql(tensorboard.query(each for each in numbers if each in (ranks or _ALL))), "step", steps)
     if not series.num_rows:
-        raise ProbeError(f"{run.path} has no series of those ranks. Record with monitors=True, or --monitors 10.")
+        raise ProbeError(
+            f"{run.path} has no series of those ranks and steps. Record with monitors=True, or --monitors 10."
+        )
     return tensorboard.write(series, folder)
 
 
-def to_msprobe(run: Run, folder: Path, ranks: Numbers | None = None) -> None:
+def to_msprobe(run: Run, folder: Path, ranks: Numbers | None = None, steps: Numbers = _ALL) -> None:
     if folder.is_dir() and any(folder.iterdir()):
         raise ProbeError(f"{folder} is not empty, and two dumps must not mix. Choose a new folder.")
-    chosen = [rank for rank in run._stored.ranks if ranks is None or rank.keys.rank in ranks]
-    count = 0
-    with progress("writing the dump", len(chosen)) as advance:
-        for rank in chosen:
-            count += exporter.export(rank, folder / rank.keys.world if len(run._stored.worlds) > 1 else folder)
-            advance(1)
+    chosen, has_worlds = (
+        [rank for rank in run._stored.ranks if rank.keys.rank in (ranks or _ALL)],
+        len(run._stored.worlds) > 1,
+    )
+    with reading("writing the dump", chosen):
+        count = sum(exporter.export(rank, steps, folder / rank.keys.world if has_worlds else folder) for rank in chosen)
     if not count:
-        raise ProbeError(f'{run.path} has no module or operator of those ranks. Record at level "module" or "op".')
+        raise ProbeError(
+            f'{run.path} has no module or operator of those ranks and steps. Record at level "module" or "op".'
+        )
 
 
 def store_tensorboard(run: Run) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for path in to_tensorboard(run, Path(folder)):
             run._stored.store.upload(layout.TENSORBOARD / path.relative_to(folder), path)
+
+
+def _having(table: pa.Table, column: str, numbers: Numbers) -> pa.Table:
+    chosen = [each for each in table[column].unique().to_pylist() if each in numbers]
+    return table.filter(pc.is_in(table[column], pa.array(chosen, table[column].type)))

@@ -15,6 +15,7 @@ from . import _import, _pages
 from .analysis import stored, zoom
 from .analysis.finding import Finding, has_error
 from .report import text
+from .report.progress import reading
 from .storage import layout, stores
 from .storage.datasets import dataset
 from .storage.errors import ProbeError
@@ -40,7 +41,8 @@ class Run:
     @cached_property
     def findings(self) -> list[Finding]:
         """Errors first, and the root cause at index 0."""
-        findings, closer = stored.diagnose(self._stored), self._zoomed
+        with reading("judging the run", self._stored.ranks):
+            findings, closer = stored.diagnose(self._stored), self._zoomed
         return zoom.merge(findings, stored.diagnose(closer._stored)) if closer else findings
 
     @property

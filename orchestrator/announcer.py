@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from probe.analysis.finding import Finding
+from probe.analysis.finding import Finding, identity, is_news
 from probe.report.text import printable
 from probe.worker_hooks.communication import describe_error
 from probe.worker_hooks.recorder import say
@@ -15,7 +15,7 @@ class Announcer:
 
     def announce(self, findings: list[Finding], show: Callable[[str], None]) -> None:
         for finding in self._new(findings):
-            if finding.severity != "info" and finding.kind != "missing_records":
+            if is_news(finding):
                 show(finding.message.partition("\n")[0])
             self._call_back(finding)
 
@@ -25,7 +25,7 @@ class Announcer:
             self._call_back(finding)
 
     def _new(self, findings: list[Finding]) -> list[Finding]:
-        keyed = {_identity(each): each for each in findings}
+        keyed = {identity(each): each for each in findings}
         new = [finding for key, finding in keyed.items() if key not in self._told]
         self._told.update(keyed)
         return new
@@ -36,8 +36,3 @@ class Announcer:
                 self._callback(finding)
         except Exception as error:
             say(printable(f"on_finding raised {describe_error(error)}. The job goes on"))
-
-
-def _identity(finding: Finding) -> Hashable:
-    """More ranks and more evidence may join a finding, and it is still the same one."""
-    return finding.kind, finding.severity, finding.step, finding.where if finding.kind != "hang" else None

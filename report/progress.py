@@ -3,7 +3,9 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+from probe.storage.reader import StoredRank
 
 # Work that is over sooner shows nothing.
 AFTER_S = 1.0
@@ -13,7 +15,7 @@ LINE_EVERY_S = 10.0
 @contextlib.contextmanager
 def progress(what: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes how much more is done."""
-    done, bar, is_terminal = 0.0, None, sys.stderr.isatty()
+    done, bar, is_terminal = 0.0, None, sys.stderr is not None and sys.stderr.isatty()
     due_s = time.monotonic() + (AFTER_S if is_terminal else LINE_EVERY_S)
 
     def advance(amount: float) -> None:
@@ -35,3 +37,16 @@ def progress(what: str, total: float) -> Iterator[Callable[[float], None]]:
 
     with contextlib.ExitStack() as stack:
         yield advance
+
+
+@contextlib.contextmanager
+def reading(what: str, ranks: Sequence[StoredRank]) -> Iterator[None]:
+    """For one pass over these ranks."""
+    with progress(what, sum(rank.manifest.num_segments or rank.segments.count() for rank in ranks)) as advance:
+        for rank in ranks:
+            rank.segments.on_progress = lambda: advance(1)
+        try:
+            yield
+        finally:
+            for rank in ranks:
+                rank.segments.on_progress = None

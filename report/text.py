@@ -25,8 +25,8 @@ def verdict(findings: list[Finding], run: StoredRun, report: object = None) -> s
     return printable(words.lines(all_clear(findings, run), *_blocks(findings), *last))
 
 
-def comparison(compared: "Compared", run: StoredRun, reference: StoredRun) -> str:
-    last = [f"run: {run.store}", f"reference: {reference.store}"]
+def comparison(compared: "Compared", run: StoredRun, reference: StoredRun, report: object = None) -> str:
+    last = [f"run: {run.store}", f"reference: {reference.store}", f"report: {report}" if report else None]
     return printable(words.lines(all_alike(compared, run), *_blocks(compared.findings), *last))
 
 

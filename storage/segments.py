@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +46,8 @@ class Segments:
         self._parts: dict[int, Part] = {}
         self._journals: dict[int, list[tuple[Store, dict[int, str]]]] = {}
         self.damaged_files: set[Path] = set()
+        # Called for each segment that a pass over all of them reads.
+        self.on_progress: Callable[[], None] | None = None
 
     def __iter__(self) -> Iterator[Segment]:
         return self.select(_EVERYTHING)
@@ -67,7 +69,10 @@ class Segments:
                 following, is_exact = first + 1, False
             else:
                 following, is_exact = source + 1 if isinstance(source, int) else source.end, True
-                yield from (self.read(number, wanted) for number in range(first, following))
+                for number in range(first, following):
+                    yield self.read(number, wanted)
+                    if self.on_progress:
+                        self.on_progress()
         if following < self._expected and is_exact:
             yield self._missing(following)
 
@@ -85,7 +90,10 @@ class Segments:
         return found
 
     def count(self) -> int:
-        return max((each + 1 if isinstance(each, int) else each.end for each in self.sources()), default=0)
+        try:
+            return max((each + 1 if isinstance(each, int) else each.end for each in self.sources()), default=0)
+        except OSError:
+            return 0
 
     def read(self, number: int, wanted: Wanted = _EVERYTHING) -> Segment:
         """A running rank's segment may move between a listing and the read, so a failure gets a second look."""

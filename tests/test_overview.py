@@ -15,7 +15,7 @@ NUM_RANKS, NUM_STEPS = 130, 1500
 def overview_of(odd, findings=(), names=("Net",), max_values=10**6, num_ranks=NUM_RANKS):
     builder = world.Builder(list(range(num_ranks)), 0, NUM_STEPS - 1, list(findings))
     for rank in range(num_ranks):
-        builder.add_rank(rank, [noisy_batch(rank, np.arange(NUM_STEPS), list(names), odd)], lambda _: None)
+        builder.add_rank(rank, [noisy_batch(rank, np.arange(NUM_STEPS), list(names), odd)])
     return builder.overview(max_values)
 
 

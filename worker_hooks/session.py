@@ -55,6 +55,7 @@ class Session:
         self._lock = threading.RLock()
         self._closing = threading.Lock()
         self._ending: Ending | None = None
+        self._has_withdrawn = False
 
     def start(self) -> None:
         global current
@@ -75,6 +76,8 @@ class Session:
     def close(self, error: BaseException | None = None) -> Ending:
         """Called by the training thread when its code has returned or raised."""
         global current
+        if self._has_withdrawn:
+            return Ending(state="returned")
         if isinstance(error, SystemExit) and not error.code:
             error = None
         try:
@@ -102,6 +105,19 @@ class Session:
             call=call.seq if call and call.seq >= 0 else None,
             where=_where(call.site.name, call.site.module) if call else None,
         )
+
+    def withdraw(self) -> bool:
+        """Stop without a trace, unless this process is known to be a rank. It has turned out to only start them."""
+        global current
+        with self._lock:
+            if self._manifest is not None:
+                return False
+            self.recorder.is_on = self.recorder.is_active = False
+            self._has_withdrawn = True
+        self._pump.stop()
+        self.adapter.uninstall()
+        current = None
+        return True
 
     def end(self, state: State, **details: object) -> Ending:
         """Finish the files. Any thread may call this, and the first one decides how the rank ended."""
@@ -163,7 +179,7 @@ class Session:
 
     def _join(self, place: Place) -> None:
         with self._lock:
-            if self._manifest is not None:
+            if self._manifest is not None or self._has_withdrawn:
                 return
             self._manifest = RankManifest(
                 world_size=place.world_size,

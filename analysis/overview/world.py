@@ -1,6 +1,6 @@
 """Reads one world's ranks, one after the other, into an overview."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +36,12 @@ class Overview(NamedTuple):
     topology: Topology
 
 
-def of_stored(
-    ranks: list[StoredRank], findings: list[Finding], max_values: int, on_segment: Callable[[int], None]
-) -> Overview:
+def of_stored(ranks: list[StoredRank], findings: list[Finding], max_values: int) -> Overview:
     first = min(rank.manifest.config.get("first_step", 0) for rank in ranks)
     builder = Builder([rank.keys.rank for rank in ranks], first, max(first, *map(_last_step, ranks)), findings)
     for rank in ranks:
         segments = rank.segments.select(figures.WANTED)
-        builder.add_rank(rank.keys.rank, (segment.batch for segment in segments), on_segment)
+        builder.add_rank(rank.keys.rank, (segment.batch for segment in segments))
     return builder.overview(max_values)
 
 
@@ -70,7 +68,7 @@ class Builder:
         self._parted = next((each.evidence["replicas"][0] for each in findings if each.kind == "divergence"), None)
         self._digests: dict[int, NDArray[np.uint64]] = {}
 
-    def add_rank(self, rank: int, batches: Iterable[Batch], on_batch: Callable[[int], None]) -> None:
+    def add_rank(self, rank: int, batches: Iterable[Batch]) -> None:
         totals = figures.Totals()
         self._topology.next_rank()
         for batch in batches:
@@ -88,7 +86,6 @@ class Builder:
                 digests = self._digests.setdefault(rank, np.zeros(self._columns.num_cells, np.uint64))
                 np.add.at(digests, self._columns.cells(steps), hashes | np.uint64(1))
             self._topology.add(batch, records)
-            on_batch(1)
         for name, steps, values in totals.figures():
             self._grids[name].add(rank, steps, values)
 

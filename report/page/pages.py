@@ -14,7 +14,7 @@ from probe.analysis.overview import depth, world
 from probe.storage.reader import StoredRank, StoredRun
 
 from .. import text
-from ..progress import progress
+from ..progress import reading
 from . import packing, verdict
 
 if TYPE_CHECKING:
@@ -34,10 +34,10 @@ def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = N
     if max_segments is not None and num_segments > max_segments:
         worlds, notes = {}, ["This run is large, so its charts are left to the command probe report."]
     overviews = {}
-    with progress("drawing the run", num_segments) as advance:
+    with reading("drawing the run", [rank for ranks in worlds.values() for rank in ranks]):
         for name, ranks in worlds.items():
             try:
-                overviews[name] = world.of_stored(ranks, _of_world(findings, name), MAX_VALUES // len(worlds), advance)
+                overviews[name] = world.of_stored(ranks, _of_world(findings, name), MAX_VALUES // len(worlds))
             except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
                 notes.append(f"The rows of world {name} could not be drawn ({stored.reason(error)}).")
     return of_overviews(run, findings, overviews, notes)

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from ..layout import appearing
+from ..numbers import Numbers
 from ..reader import StoredRank
 
 Row = dict[str, Any]
 _KINDS = ("module", "op", "collective")
 
 
-def export(rank: StoredRank, folder: Path) -> int:
+def export(rank: StoredRank, steps: Numbers, folder: Path) -> int:
     """Returns the number of steps that had something to write."""
     is_mindspore, count = "mindspore" in rank.manifest.versions, 0
     known = _Known(is_mindspore)
     for step, calls, records in _steps(rank, known):
         data, stacks, parents = _Step(known, calls, records).files()
-        if data:
+        if data and step in steps:
             level = "mix" if any(call["kind"] == "op" for call in calls) else "L0"
             header = {"task": "statistics", "level": level, "framework": "mindspore" if is_mindspore else "pytorch"}
             contents = {"dump": header | {"dump_data_dir": None, "data": data}, "stack": stacks, "construct": parents}

@@ -16,6 +16,10 @@ from ..patches import Patches
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
+def num_devices() -> int:
+    return torch.accelerator.device_count()
+
+
 def join_group(
     *, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float, capture: Capture
 ) -> Patches:
