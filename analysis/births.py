@@ -178,7 +178,10 @@ def _in_collective(birth: Birth, rank: Rank, ranks: dict[int, Rank], source: str
         return Account(f"or before {place}", source, lines, "record those ranks too")
     if birth.nature == "code":
         line = f"it held {contents(record)}, and every earlier record of the step was finite"
-        return Account(f"the input of {place}", source, [line], _advice(record, _ZOOM))
+        where = f"the input of {place}"
+        if operation and (module := operation.row["module"]):
+            where = words.place(f"{module}'s own code, before {operation.title}", words.line(source))
+        return Account(where, source, [line], _advice(record, _ZOOM))
     if birth.nature == "reduction":
         largest = max(
             (abs(value) for each in inputs_of(record, rank) for value in (each.min, each.max) if value), default=0

@@ -111,7 +111,7 @@ class Diagnosis:
             *self._stragglers.suspects.values(),
             *hangs.past_delays(self._after_stalls, self.ranks),
             *hangs.never_joined(open_matches, self.ranks),
-            *map(Suspect, gaps(self.ranks, self._world_size if is_whole else 0)),
+            *map(Suspect, gaps(self.ranks, self._world_size if is_whole else 0, self.num_records > 0)),
             *map(Suspect, notices(self.ranks)),
         ]
         return rank_findings(suspects)

@@ -11,7 +11,7 @@ from .rank import Rank
 MAX_FINDINGS = 20
 
 
-def gaps(ranks: dict[int, Rank], world_size: int) -> list[Finding]:
+def gaps(ranks: dict[int, Rank], world_size: int, has_records: bool) -> list[Finding]:
     found: dict[tuple[Severity, str, str], list[tuple[int, int | None]]] = defaultdict(list)
     for number in range(world_size):
         if number not in ranks:
@@ -19,6 +19,9 @@ def gaps(ranks: dict[int, Rank], world_size: int) -> list[Finding]:
     for number, rank in sorted(ranks.items()):
         for severity, where, text, step in _of_rank(rank):
             found[severity, where, text].append((number, step))
+    if world_size and not (found or has_records) and all(map(_did_nothing, ranks.values())):
+        text = "the job called no module, optimizer or collective while probe was on"
+        found["warning", "job", text] = [(number, None) for number in ranks]
     findings = []
     for (severity, where, text), places in list(found.items())[:MAX_FINDINGS]:
         numbers = sorted({number for number, _ in places})
@@ -27,6 +30,10 @@ def gaps(ranks: dict[int, Rank], world_size: int) -> list[Finding]:
         message = f"missing records on {words.ranks(numbers)}{since}: {text}"
         findings.append(Finding("missing_records", severity, step, numbers, where, None, message))
     return findings + _unmatched(ranks)
+
+
+def _did_nothing(rank: Rank) -> bool:
+    return rank.manifest.ending.state == "returned" and not (rank.modules or rank.calls_made)
 
 
 def _of_rank(rank: Rank) -> list[tuple[Severity, str, str, int | None]]:

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import re
 import shutil
 import sys
 import time
@@ -13,6 +14,7 @@ from probe.storage.layout import DEFAULT_WORLD, RankFiles
 MAX_BYTES_PER_TURN = 1 << 20
 # A longer line is shown in pieces.
 MAX_LINE_LENGTH = 1 << 16
+_CURSOR_UP = re.compile(r"\x1b\[\d*A")
 
 
 class Tail:
@@ -31,8 +33,10 @@ class Tail:
         *lines, self._rest = self._rest.split("\n")
         if self._rest and (to_the_end or len(self._rest) > MAX_LINE_LENGTH):
             lines, self._rest = [*lines, self._rest], ""
-        # A progress bar redraws its line, and only its last state is worth showing.
-        return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+        # A progress bar redraws its line, and only its last state is worth showing. One that moves the cursor up
+        # would write over another rank's line.
+        shown = ((line, _CURSOR_UP.sub("", line).rstrip("\r").rpartition("\r")[2]) for line in lines)
+        return [last for line, last in shown if last.strip() or not _CURSOR_UP.search(line)]
 
 
 class Console:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sysconfig
 from collections.abc import Iterable
 from types import CodeType, FrameType
@@ -13,6 +14,8 @@ MAX_FRAMES = 200
 MAX_STACKS = 50_000
 _PROBE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAUNCHER_FOLDERS = (_PROBE_FOLDER, os.path.join(sysconfig.get_path("purelib"), "ray") + os.sep)
+# These only pass on what the user's code asks for, so the line that asks says more than theirs.
+_RELAYS = re.compile(r"-packages/(accelerate|lightning|lightning_\w+|pytorch_lightning|torchmetrics)/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -65,7 +68,8 @@ class Stacks:
 
     def _is_library(self, path: str) -> bool:
         standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-        return standard or path.startswith((*self._framework_folders, "<frozen", "<eval_with_key"))
+        is_framework = path.startswith((*self._framework_folders, "<frozen", "<eval_with_key"))
+        return standard or is_framework or _RELAYS.search(path) is not None
 
 
 def is_launcher(path: str) -> bool:

@@ -82,7 +82,8 @@ def _configuration(world: RecordedWorld) -> dict[str, set[str]]:
             manifest.versions,
             *rank.settings,
         ]
-        entries.append({f"the option {name}": value for name, value in manifest.config.items()})
+        # `shards` only tells how to compare two layouts.
+        entries.append({f"the option {name}": value for name, value in manifest.config.items() if name != "shards"})
         for name, value in (item for entry in entries for item in entry.items()):
             found[name].add("off" if value is None else _text(value))
     return dict(found)

@@ -18,7 +18,7 @@ NAME = "distilbert/distilgpt2"
 class Fault(TrainerCallback):
     def on_step_begin(self, args, state, control, model, **_):
         if (args.process_index, state.global_step) == (1, 2):
-            model.transformer.h[3].mlp.act.forward = lambda x: x * torch.rsqrt(x)
+            model.transformer.h[3].mlp.act.register_forward_hook(lambda _, inputs, output: output.sqrt())
 
 
 parser = argparse.ArgumentParser()

@@ -95,5 +95,15 @@ def number(value: Any) -> float | None:
         return None
 
 
+def shape(value: Any) -> list[int] | None:
+    """Such a tool may also have made the sizes floats, or text."""
+    if value is None:
+        return None
+    sizes = [size if type(size) is int else number(size) for size in value] if type(value) is list else [None]
+    if any(size is None or not 0 <= size < 1 << 62 or size % 1 for size in sizes):
+        raise ValueError("a shape is no list of sizes")
+    return [int(size or 0) for size in sizes]
+
+
 def _is_plain(value: Any) -> bool:
     return type(value) is dict and len(value) == 2 and "value" in value and type(value.get("type")) is str

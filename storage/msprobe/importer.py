@@ -120,6 +120,9 @@ def _read(piece: Piece, damage: list[str]) -> Step:
     listed = []
     for path in piece.files:
         content = files.read_json(path, damage)
+        if _was_sorted(content):
+            damage.append(f"{path} was saved with sorted keys, which loses the order of the calls. Get the original")
+            continue
         data = content.pop("data", None)
         if not isinstance(data, dict) and not damage:
             damage.append(f"{path} has no object named data")
@@ -136,6 +139,13 @@ def _read(piece: Piece, damage: list[str]) -> Step:
         names, frames = value if is_grouped else ([key], value if type(value) is list else [])
         stacks |= dict.fromkeys(map(str, names), tuple(map(str, frames)))
     return Step(header, listed, files.read_json(piece.folder / "construct.json", damage), stacks)
+
+
+def _was_sorted(content: dict[str, Any]) -> bool:
+    """msprobe itself writes `task` first and `data` last."""
+    data = content.get("data")
+    has_order = "task" in content and isinstance(data, dict) and len(data) > 1
+    return has_order and all(list(each) == sorted(each) for each in (content, content["data"]))
 
 
 def _replicas(dump: dict[int, list[Piece]]) -> dict[int, dict[str, object]]:

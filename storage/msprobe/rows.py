@@ -83,9 +83,7 @@ class Rows:
         return self._stacks.get(key)
 
     def record(self, call: Call, role: str, slot: str, tensor: Row, unread: str | None = None) -> None:
-        dtype, shape = entries.dtype_name(tensor["dtype"]), tensor["shape"]
-        if not (shape is None or all(type(size) is int and 0 <= size < 1 << 62 for size in shape)):
-            raise ValueError("a shape is no list of sizes")
+        dtype, shape = entries.dtype_name(tensor["dtype"]), entries.shape(tensor["shape"])
         seq, checksum = self._next_seq(), tensor.get("md5") or None
         moments = [entries.number(tensor.get(key)) for key in ("Min", "Max", "Mean", "Norm")]
         if unread is None and moments == [None] * 4 and not checksum and shape != [0] and "counts" not in tensor:
@@ -103,7 +101,7 @@ class Rows:
             else (statistics[4], statistics[5] + statistics[6], statistics[6], num_zero, statistics[8])
         )
         crc32 = int(checksum, 16) if isinstance(checksum, str) and re.fullmatch("[0-9a-f]{8}", checksum) else None
-        placement = self._placement(tensor, shape) if "placements" in tensor else None
+        placement = self._placement(tensor, shape) if "placements" in tensor and shape is not None else None
         self._records.append(
             (
                 *(self.step, seq, call.microbatch, call.seq, call.phase, call.kind, call.name, call.module, role, slot),
