@@ -39,6 +39,7 @@ def check(requirement, folder):
         [folder / "env/bin/probe", "check", *folder.glob("probe-runs/*")], capture_output=True, text=True
     )
     assert checked.returncode == 1 and EXPECTED in checked.stdout, checked
+    assert EXPECTED in next(folder.glob("probe-runs/*/report.html")).read_text()
     print(f"ok: {requirement}")
 
 

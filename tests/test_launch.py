@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 
@@ -13,6 +12,7 @@ import pytest
 import ray
 import torch
 import torch.distributed as dist
+from commands import program
 from jobs import batch, column, fingerprint, loop, rank, seeded, verdict
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -247,26 +247,16 @@ def test_an_address_where_no_ray_listens_is_refused():
         _check_reachable("head-node")
 
 
-def test_probe_run_joins_the_ray_in_ray_address(tmp_path):
-    import subprocess
-
+def test_probe_run_joins_the_ray_in_ray_address_and_takes_torchruns_flags(tmp_path):
+    (tmp_path / "job").mkdir()
     (tmp_path / "helper.py").write_text("WORD = 'beside'")
-    (tmp_path / "train.py").write_text("import sys, helper\nprint(helper.WORD, __name__, sys.argv[1:])\nsys.exit(0)")
-    command = [
-        sys.executable,
-        "-m",
-        "probe",
-        "run",
-        "-n",
-        "1",
-        "-o",
-        tmp_path / "run",
-        tmp_path / "train.py",
-        "-n",
-        "5",
-    ]
+    (tmp_path / "job/train.py").write_text(
+        "import sys, helper\nprint(helper.WORD, __name__, sys.argv[1:])\nprint('bar\\r\\x1b[A')\nsys.exit(0)"
+    )
+    flags = ["--standalone", "--nnodes=1", "--nproc_per_node", 2, "--master-port", 1, "-o", "run"]
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("[rank 0] beside __main__ ['-n', '5']\nno error found in 1 rank\n")
+    done = program("run", *flags, "-m", "job.train", "-n", 5, env=environment, cwd=tmp_path)
+    assert done.returncode == 0 and "have no effect here" in done.stderr, done.stderr
+    assert "[rank 1] beside __main__ ['-n', '5']\n[rank 1] bar\n" in done.stdout and "of 2 ranks\n" in done.stdout
+    assert done.stdout.endswith(f"report: {tmp_path}/run/report.html\n") and (tmp_path / "run/report.html").exists()
     assert ray.is_initialized()

@@ -118,6 +118,19 @@ def test_a_monitors_gradient_before_the_reduction_names_the_rank(tmp_path):
     assert column(run, "SELECT value FROM series WHERE metric = 'min'") == [-1.5]
 
 
+@pytest.mark.parametrize("size", [float, str])
+def test_sizes_that_another_tool_saved_as_floats_or_text(tmp_path, size):
+    write(tmp_path, {"Torch.abs.0.forward": call([], [tensor(shape=map(size, (4, 8)))])})
+    assert column(probe.open(tmp_path), "SELECT shape FROM records") == [[4, 8]]
+
+
+def test_a_file_whose_keys_were_sorted_places_nothing(tmp_path):
+    path = write(tmp_path, {"Torch.log.0.forward": call([tensor()], [tensor(NAN)])} | ending_in(NAN)) / "dump.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    run = probe.open(tmp_path)
+    assert run.ok and "was saved with sorted keys" in str(run)
+
+
 def test_an_empty_dump_is_not_called_clean(tmp_path):
     write(tmp_path, {})
     assert "in what was recorded" in str(probe.open(tmp_path))

@@ -92,7 +92,7 @@ def test_journals_with_good_checksums_and_any_content(copy_of):
     root, chance = copy_of("journal"), random.Random(1)
     (path,) = root.glob("journal/*/*/rank=1/*")
     content = path.read_bytes()
-    for _ in range(120):
+    for number in range(120):
         found = list(frames.read(io.BytesIO(content)))
         entries, calls, records = found[index := chance.randrange(len(found))]
         if records and chance.random() < 0.3:
@@ -101,16 +101,18 @@ def test_journals_with_good_checksums_and_any_content(copy_of):
             entries = replace_a_value(entries, chance)
         found[index] = (entries, calls, records)
         path.write_bytes(b"".join(frames.encode(*frame) for frame in found))
-        assert str(read_everything(root))
+        run = read_everything(root)
+        assert str(run) and (number % 3 or run.report().exists())
 
 
 def test_manifests_with_any_content(copy_of):
     root, chance = copy_of("parquet"), random.Random(2)
     (path,) = root.glob("manifest/*/*/rank=1.json")
     content = path.read_bytes()
-    for _ in range(60):
+    for number in range(60):
         path.write_text(json.dumps(replace_a_value(json.loads(content), chance)))
-        assert str(read_everything(root))
+        run = read_everything(root)
+        assert str(run) and (number % 3 or run.report().exists())
 
 
 @settings(max_examples=200)
