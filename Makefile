@@ -5,17 +5,21 @@ MINDSPORE_VENV ?= .venv-mindspore
 BIN := $(VENV)/bin
 PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi' -o -path '*/assets/*'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
+ONE_HOST := $(addprefix --ignore tests/,clusters stories on_mindspore on_ascend)
 
-.PHONY: demo test test-slow test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
+.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
 
 demo: install
 	$(BIN)/python examples/overflow.py
 
 test: install
-	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore --ignore tests/on_ascend -m 'not slow'
+	$(BIN)/pytest -q $(ONE_HOST) -m 'not slow'
 
 test-slow: install $(VENV)/peer
-	$(BIN)/pytest -q --ignore tests/clusters --ignore tests/on_mindspore --ignore tests/on_ascend -m slow
+	$(BIN)/pytest -q $(ONE_HOST) -m slow
+
+test-manual: install
+	$(BIN)/pytest -q tests/stories
 
 test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/clusters

@@ -8,8 +8,10 @@ import tempfile
 import venv
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+from manual import CHECKOUT, PAGES, blocks
+
 EXPECTED = "overflow at step 2, born on rank 5 in Model.gate"
+IN_README = blocks("", PAGES[:1])[0].partition("run: ")[0]
 INSPECT = """
 import sys, probe
 from probe.worker_hooks import kernels
@@ -34,7 +36,7 @@ def check(requirement, folder):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-c", INSPECT, folder=folder)
     shutil.copy(CHECKOUT / "examples/overflow.py", folder)
-    assert EXPECTED in run(python, "overflow.py", folder=folder)
+    assert IN_README in run(python, "overflow.py", folder=folder)
     checked = subprocess.run(
         [folder / "env/bin/probe", "check", *folder.glob("probe-runs/*")], capture_output=True, text=True
     )

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import pty
+import socket
 import subprocess
 import sys
 from typing import NamedTuple
@@ -36,8 +37,15 @@ def command(*args):
     return Done(ended.value.code, out.buffer.getvalue().decode(errors="surrogateescape"), err.getvalue())
 
 
-def program(*args, **options):
-    return subprocess.run([*PROBE, *map(str, args)], capture_output=True, text=True, **options)
+def program(*args, through=PROBE, **options):
+    return subprocess.run([*through, *map(str, args)], capture_output=True, text=True, **options)
+
+
+def torchrun(*args):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    line = [sys.executable, "-m", "torch.distributed.run", f"--master-port={port}", *map(str, args)]
+    return subprocess.run(line, capture_output=True, text=True)
 
 
 def on_a_terminal(*args):

@@ -1,6 +1,7 @@
 """The findings as the page's templates want them."""
 
 import linecache
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ class Told(NamedTuple):
     headline: str
     lines: list[str]
     advice: str | None
+    # Relative to the working directory, if it is below that.
+    source: str | None
     # The lines around the source line: number, text, and whether it is the one.
     code: list[tuple[int, str, bool]]
 
@@ -28,7 +31,9 @@ def told(findings: list[Finding]) -> list[Told]:
     for finding in findings[:MAX_FINDINGS]:
         body, _, advice = printable(finding.message).partition("\ntry: ")
         headline, *lines = body.split("\n")
-        found.append(Told(finding, headline, lines, advice or None, _code(finding.source)))
+        code = _code(finding.source)
+        source = os.path.relpath(finding.source) if finding.source and code else finding.source
+        found.append(Told(finding, headline, lines, advice or None, source, code))
     return found
 
 
