@@ -18,7 +18,7 @@ _ADVICE = {
     "operation": "make every rank of the group take the same path: look for a branch on the rank or on local data",
     "size": "pad to a size that all ranks agree on, or exchange the sizes first",
     "dtype": "cast to one dtype on every rank before the call",
-    "reduce op": "pass the same op on every rank, and make the calls in one order: sort a dict or set that you loop over",
+    "reduce op": "pass the same op on every rank, and make the calls in one order: sort the keys of a dict or set",
     "root": "pass the same global rank as the root on every rank",
     "splits": "exchange the split sizes first, so that each rank expects what is sent to it",
 }
