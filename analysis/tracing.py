@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from probe.storage.schema import REDUCING_OPS
+
 from .operation import Operation
 from .rank import Rank
 from .records import Record, column
@@ -16,7 +18,6 @@ Nature = Literal["call", "code", "stored", "reduction", "unseen"]
 
 STORED_ROLES = ("initial", "parameter", "weight", "buffer")
 _IGNORED_ROLES = ("overwritten", "hyperparameter", "random_state")
-_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _FILLING = ("fill", "full", "where", "scalar_tensor", "lift_fresh", "index_put", "triu", "tril", "pad")
 # A mask hides a good part of a tensor, and an overflow at first hits few elements.
 MIN_MASKED_SHARE = 1 / 8
@@ -261,7 +262,7 @@ class Tracer:
                 for number, call in _senders(operation)[1].items()
             )
             inputs = self._sent[id(operation.match)] = [each for records in sent for each in records]
-        if same := operation.op not in _REDUCING and [each for each in inputs if each.hash == record.hash]:
+        if same := operation.op not in REDUCING_OPS and [each for each in inputs if each.hash == record.hash]:
             return same
         if inputs:
             # Every receiver leads to the same senders, and one of them is enough to get there.
@@ -275,7 +276,7 @@ class Tracer:
         routine = [number for number, call in calls.items() if self.trail(number).takes_only_routine(call)]
         if routine:
             return Birth("call", routine)
-        return Birth("reduction", senders) if operation.op in _REDUCING else Birth("call", [record.rank])
+        return Birth("reduction", senders) if operation.op in REDUCING_OPS else Birth("call", [record.rank])
 
     def _is_recorded(self, operation: Operation) -> bool:
         step = self._ranks[operation.rank].step(operation.step)

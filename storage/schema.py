@@ -10,6 +10,7 @@ SKETCH_SIZE = 16
 # The order is part of the journal's format.
 PHASES = ("user", "forward", "recompute", "backward", "clip", "optimizer")
 P2P_OPS = ("send", "recv")
+REDUCING_OPS = ("all_reduce", "reduce", "reduce_scatter")
 BULK_TABLES = ("records", "calls")
 
 # A completion's error starts with this if the operation never began.

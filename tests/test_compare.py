@@ -1,6 +1,7 @@
 """Two runs of one process each: what may differ, and what must be found."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -386,3 +387,11 @@ def test_names_stay_text_in_every_export(record, tmp_path):
     assert [(cell.value, cell.data_type, cell.hyperlink) for cell in found] == [(name, "s", None) for name in names]
     with pytest.raises(probe.ProbeError, match=r"ends in \.parquet"):
         comparison.export(tmp_path / "t.xls")
+
+
+def test_a_clean_comparison_says_how_wide_its_limits_have_become(record, reference):
+    comparison = probe.compare(record(lambda: train(autocast=BF16)), reference)
+    (told,) = (each.message for each in comparison.findings if each.where == "limits")
+    first, widest = map(float, re.findall(r"([\d.]+)% at step", told))
+    assert comparison.ok and first < 1 < widest and f"{first:g}% at step 0" in told
+    assert "could be scaled" not in str(probe.compare(record(with_other_threads), reference))

@@ -133,3 +133,7 @@ def _stored_items(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
         return dict.items(mapping)
     stored = getattr(mapping, "__dict__", {}).get("data")  # UserDict, as in Hugging Face's BatchEncoding
     return stored.items() if type(stored) is dict else ()
+
+
+def numbered(tensors: list[Any]) -> Found:
+    return [(str(index), tensor) for index, tensor in enumerate(tensors)]

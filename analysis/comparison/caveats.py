@@ -1,6 +1,9 @@
 """Says what a comparison has not seen, so that silence never reads as agreement."""
 
+import statistics
 from collections.abc import Iterator
+
+import pyarrow.compute as pc
 
 from .. import words
 from ..finding import Finding, Severity
@@ -11,6 +14,8 @@ from .worlds import ComparedWorld
 
 MIN_OVERLAP = 0.5
 MAX_DAMAGE_SHOWN = 3
+# Few would expect a clean comparison to let a larger error pass.
+WIDE_LIMIT = 0.01
 
 
 def caveats(world: ComparedWorld) -> Iterator[Finding]:
@@ -24,6 +29,8 @@ def caveats(world: ComparedWorld) -> Iterator[Finding]:
     for reason, steps in world.blurred.items() if not world.suspects else ():
         text = f"a fault could pass for noise in {words.steps(steps)}: {reason}"
         yield _finding("not_compared", "warning", "steps", text, steps[0])
+    if not world.suspects and (wide := _wide_limits(world)):
+        yield _finding("not_compared", "info", "limits", wide)
     yield from _unmatched(world)
     for who, steps in zip(("run", "reference"), world.lone_steps, strict=True):
         if steps and world.steps:
@@ -62,6 +69,21 @@ def _too_little(world: ComparedWorld) -> str | None:
     counts = f"{world.num_matched:,} of {world.num_matchable:,} tensors have a partner{computed}"
     levels = "dump both at one level, or " * (world.run.is_dump or world.reference.is_dump)
     return words.lines(counts, *examples, f"try: {levels}map the run's names to the reference's with names")
+
+
+def _wide_limits(world: ComparedWorld) -> str | None:
+    """By the median limit on the modules' outputs, in the first step and in the one where it is widest."""
+    is_judged = (pc.field("kind") == "module") & (pc.field("role") == "output") & (pc.field("distance") > 0)
+    limits = {
+        rows["step"][0].as_py(): statistics.median(rows["factor_limit"].to_pylist())
+        for table in world.tables
+        if (rows := table.filter(is_judged & pc.field("factor_limit").is_valid())).num_rows
+    }
+    if not limits or max(limits.values()) < WIDE_LIMIT:
+        return None
+    steps = dict.fromkeys((min(limits), max(limits, key=limits.__getitem__)))
+    sizes = ", and ".join(f"{100 * limits[step]:.2g}% at step {step}" for step in steps)
+    return f"a module's output could be scaled by about {sizes}, and pass for rounding"
 
 
 def _missing(world: RecordedWorld) -> list[str]:

@@ -1,12 +1,11 @@
 """Pairs one tensor across layouts, where plain tensors don't say whether they are copies, pieces or partial sums."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from . import wholes
 from .keys import ACTIVATION_ROLES
-from .tensor import Key, Pair, Tensor
+from .tensor import Key, Pair, Tensor, sketch_distance
 
 MAX_VERSIONS_TRIED = 16
 
@@ -31,7 +30,7 @@ def _copies_or_terms(key: Key, ones: list[Tensor], theirs: list[Tensor]) -> Iter
     mine = wholes.distinct(ones)
     may_add_up = key.role in (*ACTIVATION_ROLES, "grad")
     own, others = (_readings(versions, may_add_up) for versions in (mine, theirs))
-    one, other = min(((a, b) for a in own for b in others), key=lambda both: _apart(*both))
+    one, other = min(((a, b) for a in own for b in others), key=lambda both: sketch_distance(*both))
     if one.joined_as == "terms":
         yield Pair(key, one, other, one.ranks)
         return
@@ -43,10 +42,6 @@ def _copies_or_terms(key: Key, ones: list[Tensor], theirs: list[Tensor]) -> Iter
 def _readings(versions: list[Tensor], may_add_up: bool) -> list[Tensor]:
     total = wholes.summed(versions) if may_add_up and len(versions) > 1 else None
     return versions[:MAX_VERSIONS_TRIED] + ([replace(total, joined_as="terms")] if total else [])
-
-
-def _apart(one: Tensor, other: Tensor) -> float:
-    return math.dist(one.sketch, other.sketch) if one.sketch and other.sketch else math.inf
 
 
 def _made_up(pieces: list[Tensor], everything: list[Tensor], others: list[Tensor]) -> list[Tensor]:

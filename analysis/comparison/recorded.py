@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from probe.storage.reader import StoredRank
-from probe.storage.schema import Batch
+from probe.storage.schema import REDUCING_OPS, Batch
 
 from ..parcels import Row, by_step
 from ..records import Columns
@@ -66,7 +66,7 @@ class RecordedRank:
         for row in rows("steps"):
             self._step(row["step"]).ended_by = row["ended_by"]
         for row in rows("collectives", "step", "seq", "op"):
-            if row["op"] in ("all_reduce", "reduce_scatter", "reduce"):
+            if row["op"] in REDUCING_OPS:
                 self._step(row["step"]).reductions.append(row["seq"])
         steps = by_step(batch)
         for number, tables in steps.items():

@@ -122,3 +122,7 @@ class Pair:
     @property
     def rms(self) -> float:
         return max(self.run.rms, self.reference.rms)
+
+
+def sketch_distance(one: Tensor, other: Tensor) -> float:
+    return math.dist(one.sketch, other.sketch) if one.sketch and other.sketch else math.inf

@@ -11,7 +11,7 @@ from .distance import Distance
 from .keys import ACTIVATION_ROLES, BACKWARD_ROLES, FORWARD_ROLES, WEIGHT_ROLES
 from .limits import EXACT, MIN_GAIN, RESOLUTION, SHARED, UNLIMITED, Limits, in_backward, in_forward
 from .pairing import Pairing
-from .tensor import ROUNDING, Pair, Tensor
+from .tensor import ROUNDING, Pair, sketch_distance
 
 # The roles of what a module gives out, which its caller sees. What it takes in is seen by the module itself.
 _LEAVING = ("output", "grad_input")
@@ -175,7 +175,7 @@ class Tolerance:
             return UNLIMITED
         old, old_distance = before
         inherited = old_distance.apart * old_distance.size / distance.size
-        move = max(_moved(old.run, pair.run), _moved(old.reference, pair.reference)) / distance.size
+        move = max(sketch_distance(old.run, pair.run), sketch_distance(old.reference, pair.reference)) / distance.size
         share = min(laws.amplified(max(gradient, RESOLUTION, self._drift), laws.UPDATE_ROOTS), laws.MAX_MOVES)
         share = laws.MAX_MOVES if gradient and len(pair.run.shape) < 2 else share
         return Limits(inherited + share * move + 4 * _rounding_of(pair), math.inf, inherited)
@@ -269,7 +269,3 @@ def _sharpness(scope: Scope) -> float:
 
 def _rounding_of(pair: Pair) -> float:
     return max(RESOLUTION, ROUNDING.get(pair.run.dtype, 0.0), ROUNDING.get(pair.reference.dtype, 0.0))
-
-
-def _moved(before: Tensor, after: Tensor) -> float:
-    return math.dist(before.sketch, after.sketch) if before.sketch and after.sketch else math.inf

@@ -43,7 +43,6 @@ class ComparedWorld:
         self.steps: list[int] = []
         # Those that only the run has, and only the reference.
         self.lone_steps: tuple[list[int], list[int]] = ([], [])
-        self.differences: Counter[str] = Counter()
         self.num_matched = self.num_matchable = self.num_computed = 0
         self.first_cast: Judged | None = None
         self.splits_batch = self.has_summaries = False
@@ -53,6 +52,7 @@ class ComparedWorld:
         self.blurred: dict[str, list[int]] = {}
         self._namer, self._floors = Namer(names), floors
         self._history = History()
+        self._num_rows, self._has_differed = 0, False
 
     def compare(self, selected: Numbers) -> None:
         for step in self._compared_steps(selected):
@@ -64,7 +64,7 @@ class ComparedWorld:
         for step in self._compared_steps(selected):
             # One draw of the noise may be near zero, so the largest so far counts. Weights have only their own.
             apart = scale = 0.0
-            self.differences["noise"] += len(step.judged)
+            self._num_rows += len(step.judged)
             for key, distance in ((each.pair.key, each.distance) for each in step.judged if each.distance):
                 own = (distance.apart,) * 2
                 if key.role not in WEIGHT_ROLES:
@@ -90,10 +90,10 @@ class ComparedWorld:
             if not own or not others:
                 if any(each.ended_by != "exit" for each in (own or others).values()):
                     self.lone_steps[not own].append(number)
-            elif self.differences.total() >= MAX_IDENTICAL_ROWS and _are_identical(own, others):
+            elif self._num_rows >= MAX_IDENTICAL_ROWS and _are_identical(own, others):
                 self.steps.append(number)
                 self._history.step = number
-            elif self.differences.total() >= MAX_ROWS:
+            elif self._num_rows >= MAX_ROWS:
                 reason = f"the limit of {MAX_ROWS:,} tensors was reached. Choose later ones with steps"
                 self.stop = (number, f"nothing is compared from step {number} on: {reason}")
             else:
@@ -137,10 +137,10 @@ class ComparedWorld:
                 status = "consequence"
                 self._follow(each)
             rows.append(table.row(self.name, step.number, each, status))
-        self.differences.update(each.difference for each in step.judged)
+        self._has_differed |= any(each.difference != IDENTICAL for each in step.judged)
         for each in step.judged_operators():
             rows.append(table.row(self.name, step.number, each, "unjudged" if each.differs else "ok"))
-            self.differences["operator"] += 1
+        self._num_rows += len(rows)
         self.tables.append(table.table(rows))
         self.steps.append(step.number)
         self.unmatched.update(
@@ -164,7 +164,7 @@ class ComparedWorld:
 
     @property
     def is_identical(self) -> bool:
-        return self.differences.keys() <= {IDENTICAL, "operator"} and self.num_computed > 0
+        return not self._has_differed and self.num_computed > 0
 
 
 def _are_identical(own: dict[int, RankStep], others: dict[int, RankStep]) -> bool:

@@ -15,7 +15,7 @@ from probe.storage.schema import REFUSED
 from ..communication import Pending, describe_error
 from ..patches import Patches
 from ..recorder import Recorder
-from ..values import Found
+from ..values import numbered
 from . import primitives, private
 from .primitives import Described
 from .training import Training
@@ -77,7 +77,7 @@ class Collectives:
             raise
         for described, each in issued:
             if described.outputs is None:
-                each.outputs = _slots(primitives.tensors_in(result))
+                each.outputs = numbered(primitives.tensors_in(result))
         handle = result[-1] if isinstance(result, tuple) and result and hasattr(result[-1], "wait") else None
         if is_on_cpu or handle is None:
             self._complete(pending, private.catch_up)
@@ -90,7 +90,7 @@ class Collectives:
         group = self._communication.group(name, members, str(communication.GlobalComm.BACKEND), None)
         phase = self._recorder.phase(self._training.is_in_backward)
         pending = self._communication.issue(
-            op, group, _slots(inputs), _slots(outputs or []), phase, sys._getframe(), **columns
+            op, group, numbered(inputs), numbered(outputs or []), phase, sys._getframe(), **columns
         )
         pending.issued_at = None
         return pending
@@ -126,7 +126,3 @@ class Collectives:
 
 def _describe_generated(name: str, signature: inspect.Signature, *args: Any, **kwargs: Any) -> list[Described]:
     return primitives.of_generated(name, signature.bind(*args, **kwargs).arguments)
-
-
-def _slots(tensors: list[Any]) -> Found:
-    return [(str(index), tensor) for index, tensor in enumerate(tensors)]

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from ..names import Named, Names
+from ..loop import Loop
+from ..names import Names
 from ..parameters import Parameters
 from ..patches import Patches
 from ..recorder import BACKWARD, OPTIMIZER, Call, Recorder
@@ -17,18 +17,16 @@ from . import private
 from .updates import Updates
 
 
-class Training:
+class Training(Loop):
     def __init__(self, recorder: Recorder, names: Names, parameters: Parameters, updates: Updates) -> None:
-        self._recorder, self._names, self._parameters, self._updates = recorder, names, parameters, updates
-        self._clock = recorder.clock
+        super().__init__(recorder, names, parameters, private.is_grad_enabled)
+        self._updates = updates
         self.is_in_backward = False
         # The parameter that holds the loss scale.
         self._scaler: Any = None
         self._scale: float | None = None
         self._output: Any = None
-        self._num_backwards = 0
         self.has_bad_gradients = False
-        recorder.step_listeners.append(self._reset)
 
     def install(self, patches: Patches) -> None:
         end_graph, grad, recorder = private.Executor.end_graph, private.Executor.grad, self._recorder
@@ -48,14 +46,6 @@ class Training:
         patches.replace(private.Executor, "end_graph", end_forward)
         patches.replace(private.Executor, "grad", run_backward)
         patches.on_undo(self._reset)
-
-    def before_forward(self, named: Named) -> None:
-        """A model is called, outside any other cell."""
-        self._settle_skip()
-        if self._clock.repeats_inference(named):
-            self._names.look_for_optimizers()
-        self._recorder.microbatch = self._clock.forward(named, with_gradients=private.is_grad_enabled())
-        self._parameters.before_forward(named)
 
     def note_scaler(self, scale: Any) -> None:
         if isinstance(scale, private.BaseTensor) and private.numel(scale) == 1:
@@ -81,20 +71,13 @@ class Training:
         self._clock.after_update(id(optimizer), skipped=False)
 
     def user_step(self) -> None:
-        self._settle_skip()
-        if self._clock.has_gradients and not self._clock.has_optimizer:
-            self._names.look_for_optimizers()
-        if self._clock.has_gradients and not self._clock.has_optimizer:
-            if self._recorder.is_active:
-                call = self._updates.begin(None, "update", "update by hand")
-                self._parameters.record_results(call, list(self._names.parameters()))
-            self._clock.after_update(None, skipped=False, may_end=False)
-        self._clock.user_step()
+        self._settle()
+        super().user_step()
 
-    def finish(self) -> None:
-        self._settle_skip()
-        if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
-            self._recorder.warn_of_unseen_updates(self._num_backwards)
+    def _record_update_by_hand(self) -> None:
+        if self._recorder.is_active:
+            call = self._updates.begin(None, "update", "update by hand")
+            self._parameters.record_results(call, list(self._names.parameters()))
 
     def _before_update(self, optimizer: Any, gradients: Any) -> Call | None:
         try:
@@ -141,16 +124,13 @@ class Training:
             if not recorder.is_active:
                 return None
             self._scale = self._loss_scale()
-            site = recorder.site("backward", "backward" if is_training else "autograd.grad")
-            call = recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe()))
+            call = self._begin_backward(is_training)
             loss = next((each for _, each in recorder.walker.value(output)[0] if private.numel(each) == 1), None)
-            if loss is not None and site.is_selected:
-                if (
-                    isinstance(seed, private.BaseTensor) and private.numel(seed) == 1
-                ):  # as if the loss itself had been scaled
+            if loss is not None and call.site.is_selected:
+                # A seed counts as if the loss itself had been scaled.
+                if isinstance(seed, private.BaseTensor) and private.numel(seed) == 1:
                     loss = np.asarray(float(loss.asnumpy().item()) * float(seed.asnumpy().item()), np.float32)
-                if not recorder.put(call, "loss" if is_training else "input", "0", loss):
-                    recorder.keeper.save_batches()
+                self._record_root(call, is_training, 0, loss)
         except Exception as error:
             recorder.fail("losses", error)
             return None
@@ -165,7 +145,7 @@ class Training:
             call = Call(-1, site, BACKWARD, recorder.microbatch, 0)
             self.has_bad_gradients |= site.is_selected and not recorder.put(call, "local_grad", "", gradient)
 
-    def _settle_skip(self) -> None:
+    def _settle(self) -> None:
         """MindSpore's loops skip an update by not calling the optimizer. A scale that has fallen tells of it too."""
         if self._clock.has_gradients and not self._clock.is_manual and self._scaler is not None:
             scale = self._loss_scale()
@@ -186,4 +166,5 @@ class Training:
             private.catch_up()
 
     def _reset(self) -> None:
-        self._output, self._num_backwards, self.has_bad_gradients, self._scale = None, 0, False, None
+        super()._reset()
+        self._output, self.has_bad_gradients, self._scale = None, False, None

@@ -18,7 +18,7 @@ from .. import stacks
 from ..communication import Pending, describe_error
 from ..patches import Patches
 from ..recorder import BACKWARD, Call, Recorder, SideEffectError
-from ..values import Found
+from ..values import Found, numbered
 from . import device, private
 from .reader import awaited_part, dtype_name
 
@@ -169,7 +169,9 @@ class Collectives:
         inputs = [] if op == "broadcast" and not is_root else inputs
         outputs = [] if op == "reduce" and not is_root else outputs
         phase = current_phase(self._recorder)
-        pending = self._communication.issue(op, group_id, _slots(inputs), _slots(outputs), phase, _caller(), **columns)
+        pending = self._communication.issue(
+            op, group_id, numbered(inputs), numbered(outputs), phase, _caller(), **columns
+        )
         if private.graph_task_id() != -1:
             self._expect_wait_after_backward(pending)
         storages = {self._recorder.reader.storage_id(tensor) for tensor in outputs}
@@ -370,10 +372,6 @@ def _tensors(given: dict[str, Any], prefix: str) -> list[torch.Tensor]:
 
     keys = [key for key in given if key.startswith(prefix) and not key.endswith("split_sizes")]
     return [tensor for key in keys for tensor in flatten(given[key])]
-
-
-def _slots(tensors: list[torch.Tensor]) -> Found:
-    return [(str(index), tensor) for index, tensor in enumerate(tensors)]
 
 
 def _describe(

@@ -1,15 +1,15 @@
 """Follows the training loop: backward passes, gradients that are discarded, and updates made by hand."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
 
 from ..kernels.statistics import Statistics
+from ..loop import Loop
 from ..names import Named
 from ..patches import Patches
-from ..recorder import BACKWARD, Call, Recorder
+from ..recorder import Call, Recorder
 from . import private
 from .collectives import Collectives
 from .names import TorchNames
@@ -20,7 +20,10 @@ from .parameters import TorchParameters, gradient_of
 MAX_BACKWARDS_WITHOUT_UPDATE = 512
 
 
-class Training:
+class Training(Loop):
+    _names: TorchNames
+    _parameters: TorchParameters
+
     def __init__(
         self,
         recorder: Recorder,
@@ -29,16 +32,13 @@ class Training:
         optimizers: Optimizers,
         collectives: Collectives,
     ) -> None:
-        self._recorder, self._names, self._parameters = recorder, names, parameters
+        super().__init__(recorder, names, parameters, torch.is_grad_enabled)
         self._optimizers, self._collectives = optimizers, collectives
-        self._clock = recorder.clock
         # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
         self._sentinel: Any = None
         self._gradient_version = 0
         self._weight_hash: int | None = None
-        self._num_backwards = 0
         self._num_earlier_graphs = private.num_compiled_graphs()
-        recorder.step_listeners.append(self._reset)
 
     def install(self, patches: Patches) -> None:
         original, recorder = getattr(*private.RUN_BACKWARD), self._recorder
@@ -67,27 +67,15 @@ class Training:
         patches.on_undo(self._reset)
 
     def before_forward(self, named: Named) -> None:
-        """A model is called, outside any other module."""
         self._optimizers.forget_failed_update()
-        self._settle_gradients()
-        if self._clock.repeats_inference(named):
-            self._names.look_for_optimizers()
-        self._recorder.microbatch = self._clock.forward(named, with_gradients=torch.is_grad_enabled())
-        self._parameters.before_forward(named)
+        super().before_forward(named)
 
     def finish(self) -> None:
-        self._settle_gradients()
+        super().finish()
         self._check_for_compiled_regions()
-        if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
-            self._recorder.warn_of_unseen_updates(self._num_backwards)
 
-    def user_step(self) -> None:
-        if self._clock.has_gradients and not self._clock.has_optimizer:
-            self._names.look_for_optimizers()
-        if self._clock.has_gradients and not self._clock.has_optimizer:
-            self._parameters.record_update_by_hand()
-            self._clock.after_update(None, skipped=False, may_end=False)
-        self._clock.user_step()
+    def _record_update_by_hand(self) -> None:
+        self._parameters.record_update_by_hand()
 
     def _check_for_compiled_regions(self) -> None:
         num_graphs = private.num_compiled_graphs()
@@ -104,18 +92,15 @@ class Training:
             if private.graph_task_id() != -1 or private.is_being_traced() or private.functorch_level() is not None:
                 return None
             if is_training:
-                self._settle_gradients()
+                self._settle()
                 self._clock.backward()
                 self._parameters.before_backward()
-            site = recorder.site("backward", "backward" if is_training else "autograd.grad")
-            if not recorder.is_active:
-                return Call(-1, site, BACKWARD, recorder.microbatch, 0)
-            call = recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe(2)))
-            for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)):
-                if site.is_selected and isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
-                    if not recorder.put(call, "loss" if is_training else "input", str(index), root):
-                        recorder.keeper.save_batches()
-                elif site.is_selected and gradient is not None:
+            call = self._begin_backward(is_training)
+            is_wanted = recorder.is_active and call.site.is_selected
+            for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)) if is_wanted else ():
+                if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
+                    self._record_root(call, is_training, index, root)
+                elif gradient is not None:
                     recorder.record(call, "input", str(index), gradient)
             return call
         except Exception as error:
@@ -144,7 +129,7 @@ class Training:
                 self._gradient_version = self._sentinel.grad._version
                 self._weight_hash = None if self._clock.has_optimizer else self._weights_hash()
 
-    def _settle_gradients(self) -> None:
+    def _settle(self) -> None:
         """End the step if its gradients have been applied by hand, or thrown away."""
         sentinel = self._sentinel
         if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_busy:
@@ -179,4 +164,5 @@ class Training:
         return not (statistics.norm > 0 or statistics.num_nan or statistics.num_pos_inf or statistics.num_neg_inf)
 
     def _reset(self) -> None:
-        self._sentinel, self._num_backwards = None, 0
+        super()._reset()
+        self._sentinel = None
