@@ -50,3 +50,9 @@ def load(store: Store, key: Path, dtype: str) -> NDArray[Any]:
     if dtype in _COMPLEX_PARTS:
         return array.view(dtype)[..., 0]
     return array
+
+
+def float_limits(dtype: np.dtype[Any]) -> np.finfo[Any]:
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)

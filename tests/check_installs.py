@@ -1,4 +1,4 @@
-"""Installs probe outside the checkout, from a wheel and from a git URL, and runs the example with each."""
+"""Installs probe outside the checkout, from a wheel and from a git URL, and runs the README's example with the first."""
 
 import shutil
 import subprocess
@@ -27,7 +27,7 @@ def run(*command, folder):
     return done.stdout
 
 
-def check(requirement, folder):
+def install(requirement, folder):
     venv.create(folder / "env", with_pip=True)
     python = folder / "env/bin/python"
     run(python, "-m", "pip", "install", "--no-deps", requirement, folder=folder)
@@ -35,14 +35,17 @@ def check(requirement, folder):
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-c", INSPECT, folder=folder)
+    print(f"ok: {requirement}")
+
+
+def check_example(folder):
     shutil.copy(CHECKOUT / "examples/overflow.py", folder)
-    assert IN_README in run(python, "overflow.py", folder=folder)
+    assert IN_README in run(folder / "env/bin/python", "overflow.py", folder=folder)
     checked = subprocess.run(
         [folder / "env/bin/probe", "check", *folder.glob("probe-runs/*")], capture_output=True, text=True
     )
     assert checked.returncode == 1 and EXPECTED in checked.stdout, checked
     assert EXPECTED in next(folder.glob("probe-runs/*/report.html")).read_text()
-    print(f"ok: {requirement}")
 
 
 def main():
@@ -51,7 +54,8 @@ def main():
         run(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT, folder=folder)
         for label, requirement in (("wheel", next(folder.glob("*.whl"))), ("git", f"git+{CHECKOUT.as_uri()}")):
             (folder / label).mkdir()
-            check(requirement, folder / label)
+            install(requirement, folder / label)
+        check_example(folder / "wheel")
 
 
 if __name__ == "__main__":

@@ -146,6 +146,14 @@ assert not {{"ray", "torch"}} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_rank_does_not_wait_for_libraries_that_it_does_not_need():
+    script = """
+import sys, probe.orchestrator.rank_actor, probe.worker_hooks.torch.adapter
+assert not {"duckdb", "jinja2", "ml_dtypes", "plotly", "tensorboardX", "typer"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_name_cannot_steer_the_terminal(record):
     model = nn.Sequential()
     model.add_module("\x1b[2J'; DROP TABLE records; --", nn.Linear(8, 2))

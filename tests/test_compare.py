@@ -385,7 +385,7 @@ def test_names_stay_text_in_every_export(record, tmp_path):
     header, *cells = openpyxl.load_workbook(comparison.export(tmp_path / "t.xlsx")).active.rows
     found = [row[[cell.value for cell in header].index("name")] for row in cells]
     assert [(cell.value, cell.data_type, cell.hyperlink) for cell in found] == [(name, "s", None) for name in names]
-    with pytest.raises(probe.ProbeError, match=r"ends in \.parquet"):
+    with pytest.raises(probe.ProbeError, match=r"ends in \.csv, "):
         comparison.export(tmp_path / "t.xls")
 
 

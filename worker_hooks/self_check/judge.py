@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from probe.storage.tensors import float_limits
 
 Array = NDArray[Any]
 # A result may be this many roundings off as a whole, and this many at its worst element.
@@ -53,7 +54,7 @@ def is_float(array: Array) -> bool:
 
 
 def roundoff(array: Array) -> float:
-    return float(ml_dtypes.finfo(array.dtype).eps) / 2
+    return float(float_limits(array.dtype).eps) / 2
 
 
 class Judge:
@@ -197,7 +198,7 @@ class _Difference:
     """Of one output from the right one, over the elements where the right one fits the dtype."""
 
     def __init__(self, own: Array, right: Array, unit: float) -> None:
-        limits, right = ml_dtypes.finfo(own.dtype), right.astype(np.float64)
+        limits, right = float_limits(own.dtype), right.astype(np.float64)
         self._is_counted = abs(right) < float(limits.max) * (1 - unit)
         right = np.where(self._is_counted, right, 0)
         error = np.nan_to_num(np.where(self._is_counted, own.astype(np.float64) - right, 0), nan=np.inf, posinf=np.inf)
