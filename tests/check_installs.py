@@ -1,4 +1,4 @@
-"""Installs probe outside the checkout, from a wheel and from a git URL, and runs the README's example with the first."""
+"""Installs probe outside the checkout, from a wheel and from a git URL, and runs the example with the first."""
 
 import shutil
 import subprocess
