@@ -52,7 +52,7 @@ def load(store: Store, key: Path, dtype: str) -> NDArray[Any]:
     return array
 
 
-def float_limits(dtype: np.dtype[Any]) -> np.finfo[Any]:
+def float_limits(dtype: np.dtype[Any]) -> "np.finfo[Any]":
     import ml_dtypes
 
     return ml_dtypes.finfo(dtype)
