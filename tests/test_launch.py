@@ -118,6 +118,7 @@ def test_zoom_names_the_operator_and_replay_blames_its_inputs(tmp_path):
     assert replay(probe.open(run.path)).blame == "inputs"
 
 
+@pytest.mark.slow
 def test_zoom_says_when_the_fault_does_not_come_again(tmp_path):
     def train():
         is_first = not (tmp_path / "ran").exists()

@@ -248,6 +248,7 @@ def test_leaving_attach_removes_every_hook(record_ranks, tmp_path):
     assert run_ranks(train, 1) == [(13, True)]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_steps(record):
     sizes = {}
 

@@ -168,7 +168,10 @@ def train_compiled(how, backend):
 
 @pytest.mark.parametrize(
     ("how", "backend"),
-    [("model", "inductor"), *((how, "aot_eager") for how in ("part", "function", "graph break", "optimizer"))],
+    [
+        pytest.param("model", "inductor", marks=pytest.mark.slow),
+        *((how, "aot_eager") for how in ("part", "function", "graph break", "optimizer")),
+    ],
 )
 def test_compile_makes_the_same_graphs(record, how, backend):
     job = functools.partial(train_compiled, how, backend)
