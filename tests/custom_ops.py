@@ -28,6 +28,23 @@ def running_mean(x: torch.Tensor) -> torch.Tensor:
     return total / len(x)
 
 
+def _mean_in_half(x):
+    total = torch.zeros(x.shape[1:], dtype=torch.float16)
+    for row in x:
+        total += row.half()
+    return (total / len(x)).to(x.dtype)
+
+
+def _spread(ctx, g):
+    return (g / len(ctx.saved_tensors[0])).expand_as(ctx.saved_tensors[0])
+
+
+@torch.library.custom_op("custom::half_mean", mutates_args=())
+def half_mean(x: torch.Tensor) -> torch.Tensor:
+    """It adds up in float16, whatever it is given."""
+    return _mean_in_half(x)
+
+
 @torch.library.custom_op("custom::cube", mutates_args=())
 def cube(x: torch.Tensor) -> torch.Tensor:
     return x**3
@@ -44,9 +61,15 @@ def variance(x: torch.Tensor) -> torch.Tensor:
 
 
 _with_backward(flaky, lambda ctx, g: 2 * g)
-_with_backward(running_mean, lambda ctx, g: (g / len(ctx.saved_tensors[0])).expand_as(ctx.saved_tensors[0]))
+_with_backward(running_mean, _spread)
+_with_backward(half_mean, _spread)
 _with_backward(cube, lambda ctx, g: 2 * ctx.saved_tensors[0] ** 2 * g)
 _with_backward(softsign, lambda ctx, g: g / (1 + ctx.saved_tensors[0].abs()) ** 2)
+
+
+class HalfMean(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), _mean_in_half(x))[1])
+    backward = staticmethod(_spread)
 
 
 class WrongSilu(torch.autograd.Function):

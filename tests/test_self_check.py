@@ -1,3 +1,5 @@
+import ctypes
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -83,25 +85,66 @@ def test_an_operator_that_fails_only_nearby_is_unstable(record):
     assert [check for check, _ in suspects(run)] == ["perturbed"] and run.ok, str(run)
 
 
-def pooled():
-    """The last loss of learning a mean of 3,000 rows in float16."""
+def pooled(mean, dtype):
+    """The last loss of learning a mean of 300 rows. After the first, the others are too small for a float16 sum."""
     weight, target = nn.Parameter(torch.full((8,), 0.5)), torch.full((8,), 2.0)
-    rows, optimizer = torch.ones(3000, 8), torch.optim.SGD([weight], 2.0)
-    for _ in range(6):
+    rows, optimizer = torch.ones(300, 8), torch.optim.SGD([weight], 4.0)
+    rows[0] = 4096
+    for _ in range(2):
         optimizer.zero_grad()
-        loss = F.mse_loss(custom_ops.running_mean((rows * weight).half()).float(), target)
+        loss = F.mse_loss(mean((rows * weight).to(dtype)).float() / rows.mean(0), target)
         loss.backward()
         optimizer.step()
     return loss.item()
 
 
-def test_a_float16_sum_is_found_and_fix_mode_restores_the_loss(record):
-    run = record(pooled, task="self_check", steps=1, self_check={"perturb": False}, include="custom.*")
-    assert [check for check, _ in suspects(run)] == ["oracle"] and run.results == [pooled()] and pooled() > 0.3, str(
-        run
-    )
-    fixed = record(pooled, task="self_check", steps=99, self_check={"fix": "custom.running_mean"})
-    assert fixed.results[0] < 0.003 and "this run was altered" in str(fixed)
+@pytest.mark.parametrize(
+    ("name", "mean", "dtype"),
+    [
+        ("custom.running_mean", custom_ops.running_mean, torch.float16),
+        ("custom.half_mean", custom_ops.half_mean, torch.float32),
+        ("function.HalfMean", custom_ops.HalfMean.apply, torch.float32),
+    ],
+)
+def test_a_float16_sum_is_found_and_fix_mode_restores_the_loss(record, name, mean, dtype):
+    train = functools.partial(pooled, mean, dtype)
+    run = record(train, task="self_check", steps=0, self_check={"perturb": False}, include=name)
+    assert [check for check, _ in suspects(run)] == ["oracle"] and run.results == [train()], str(run)
+    assert _replay.replay(run).blame == "operator"
+    fixed = record(train, task="self_check", steps=99, self_check={"fix": name})
+    assert fixed.results[0] < 1e-5 < 1e-3 < train() and "this run was altered" in str(fixed)
+
+
+def by_a_kernel_of_its_own(x):
+    narrow, result = x.half(), torch.zeros_like(x, dtype=torch.float16)
+    ctypes.memmove(result.data_ptr(), narrow.data_ptr(), 2 * x.numel())
+    return result * 3
+
+
+NARROW_ON_PURPOSE = {
+    "cast": lambda x: x.bfloat16(),
+    "product": lambda x: (x.bfloat16() @ x.bfloat16().T).relu(),
+    "autocast": torch.autocast("cpu")(lambda x: F.linear(F.gelu(F.linear(x, x)), x)),
+    "long formula": lambda x: functools.reduce(lambda y, _: (y * 0.9).tanh(), range(10), x.half()),
+    "wide sum": lambda x: sum(x.half().float()),
+    "quantised": lambda x: (x.half() * 16).round() / 16,
+    "residue": lambda x: x - x.half(),
+    "bits": lambda x: (x.half().view(torch.int16) & 0x7FFF).view(torch.float16),
+    "in place": lambda x: torch.mul(x.half().t_().add_(1), 2, out=torch.empty(0, dtype=torch.float16)),
+    "kernel": by_a_kernel_of_its_own,
+}
+
+
+@pytest.mark.parametrize("name", NARROW_ON_PURPOSE)
+def test_narrowing_on_purpose_is_no_alarm(record, name):
+    def compute():
+        narrow = lambda x: NARROW_ON_PURPOSE[name](x).to(x.dtype)  # noqa: E731
+        operator = torch.library.custom_op("custom::narrow", narrow, mutates_args=(), schema="(Tensor x) -> Tensor")
+        return operator(torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).tolist()
+
+    run = record(compute, task="self_check", include="custom.*")
+    assert [each.message for each in run.findings] == ["self-check ran 1 call again"], str(run)
+    assert run.results == [compute()]
 
 
 def test_what_has_side_effects_is_not_run_again(record_ranks):

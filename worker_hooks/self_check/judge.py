@@ -26,8 +26,10 @@ class CannotRunError(Exception):
 
 class Subject(Protocol):
     inputs: list[Array]
-    # The unit roundoff of the narrowest arithmetic that it may use inside, apart from its tensors' dtypes.
-    inner_roundoff: float
+
+    @property
+    def inner_roundoff(self) -> float:
+        """That of the narrowest arithmetic that it may use inside, apart from its tensors' dtypes."""
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """As the job ran it."""

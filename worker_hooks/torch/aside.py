@@ -1,19 +1,22 @@
 """Runs an operator again where the job can't notice: on a thread of its own, and on copies."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..recorder import SideEffectError, Thread
 from ..self_check.judge import Array, CannotRunError
 from . import private, settings
+from .arguments import tensors_in, written_by
 from .device import WITHOUT_FLOAT64
 from .reader import TorchReader
+from .shadows import Shadows
 
 T = TypeVar("T")
 _NARROW_PRODUCTS = {"tf32": 2.0**-11, "bfloat16": 2.0**-8}
@@ -61,11 +64,19 @@ class Replayable:
         roundoffs = [0.0] if self._is_built_in or self._autocast is None else [torch.finfo(self._autocast).eps / 2]
         if not self._is_built_in or any(word in name for word in _PRODUCTS):
             roundoffs += [_NARROW_PRODUCTS.get(each, 0.0) for each in settings.precisions(kind).values()]
-        self.inner_roundoff = max(roundoffs)
+        self._roundoff_by_settings = max(roundoffs)
         self._generators = [each for each in leaves if isinstance(each, torch.Generator)]
         self._random_state: list[torch.Tensor] | None = None
         # Which of the call's results count, from what it returns and its arguments afterwards.
         self.results_of: Callable[[Any, Any], list[torch.Tensor]] = lambda output, arguments: tensors_in(output)
+
+    @functools.cached_property
+    def inner_roundoff(self) -> float:
+        if self._is_built_in:
+            return self._roundoff_by_settings
+        with self._as_in_the_job(), Shadows(torch.float32, self._function) as shadows:
+            results = self._call(self._tensors(self.inputs, None), None)
+        return max(self._roundoff_by_settings, shadows.meant_roundoff(results))
 
     def keep_random_state(self) -> None:
         """Before the job's own call."""
@@ -76,10 +87,7 @@ class Replayable:
         return before is not None and not all(map(torch.equal, before, self._get_random_state()))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        with (
-            torch.no_grad(),
-            torch.autocast(self.device.type, self._autocast) if self._autocast else contextlib.nullcontext(),
-        ):
+        with self._as_in_the_job():
             return [self._reader.to_array(each) for each in self._call(self._tensors(inputs, None), None)]
 
     def oracle(self, inputs: Sequence[Array]) -> list[Array]:
@@ -89,12 +97,12 @@ class Replayable:
     def widely(self, inputs: Sequence[Array]) -> list[torch.Tensor]:
         """In float64, or else in float32 if that is wider or on another device."""
         try:
-            return self._call(self._tensors(inputs, torch.float64), torch.float64)
+            return self._call_widely(inputs, torch.float64)
         except CannotRunError:
             is_narrow = any(each.itemsize < 4 and "float" in each.dtype.name for each in self.inputs)
             if not is_narrow and not (self._is_oracle_on_cpu and self.device.type != "cpu"):
                 raise
-            return self._call(self._tensors(inputs, torch.float32), torch.float32)
+            return self._call_widely(inputs, torch.float32)
 
     def pull_back(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
         tensors = self._tensors(inputs, torch.float64)
@@ -125,6 +133,14 @@ class Replayable:
             tensors.append(torch.empty_permuted(values.shape, order, dtype=dtype, device=device).copy_(values))
         return tensors
 
+    def _call_widely(self, inputs: Sequence[Array], wide: torch.dtype) -> list[torch.Tensor]:
+        tensors = self._tensors(inputs, wide)
+        if self._is_built_in:
+            return self._call(tensors, wide)
+        with Shadows(wide, self._function) as shadows:
+            results = self._call(tensors, wide)
+        return list(map(shadows.result, results))
+
     def _call(self, tensors: list[torch.Tensor], wide: torch.dtype | None) -> list[torch.Tensor]:
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, torch.device) and wide and self._is_oracle_on_cpu:
@@ -136,6 +152,12 @@ class Replayable:
         args, kwargs = arguments = tree_unflatten(list(map(filled, self._leaves)), self._tree)
         with self._confined(tensors):
             return self.results_of(self._function(*args, **kwargs), arguments)
+
+    @contextlib.contextmanager
+    def _as_in_the_job(self) -> Iterator[None]:
+        autocast = torch.autocast(self.device.type, self._autocast) if self._autocast else contextlib.nullcontext()
+        with torch.no_grad(), autocast:
+            yield
 
     @contextlib.contextmanager
     def _confined(self, own: list[torch.Tensor]) -> Iterator[None]:
@@ -185,18 +207,6 @@ class _OnlyOwnTensors(private.TorchDispatchMode):
         if not func.is_view and not written:
             self._own |= {each.untyped_storage()._cdata: each.untyped_storage() for each in tensors_in(output)}
         return output
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
-
-
-def written_by(operator: Any, arguments: Any) -> list[torch.Tensor]:
-    args, kwargs = arguments
-    is_written = (
-        (at, each) for at, each in enumerate(operator._schema.arguments) if each.alias_info and each.alias_info.is_write
-    )
-    return tensors_in([args[at] if at < len(args) else kwargs.get(each.name) for at, each in is_written])
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Every private torch API that the adapter calls. Private attributes of modules and tensors are read where needed."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -143,6 +144,12 @@ def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return operator(*args, **kwargs)
     with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return operator(*args, **kwargs)
+
+
+def call_kernel(operator: Any, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Past the modes, which then see the operators that the kernel calls."""
+    keys = functools.reduce(lambda one, other: one | other, map(torch._C._dispatch_keys, tensors))
+    return operator.redispatch(keys & _BELOW_BACKEND_SELECT, *args, **kwargs)
 
 
 def add_kernel(library: torch.library.Library, operator: Any, kernel: Callable[..., Any]) -> None:

@@ -11,7 +11,8 @@ from probe.storage.errors import ProbeError
 from ..kernels.statistics import Statistics
 from ..self_check.judge import CannotRunError, Judge
 from ..values import Walker
-from .aside import Replayable, tensors_in, to_tensor
+from .arguments import tensors_in
+from .aside import Replayable, to_tensor
 from .reader import TorchReader
 
 NUM_REPEATS = 20

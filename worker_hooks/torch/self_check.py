@@ -13,11 +13,13 @@ from ..recorder import Call, Recorder
 from ..self_check.checker import Checker, Traits
 from ..self_check.judge import CannotRunError
 from . import private
-from .aside import Aside, Replayable, tensors_in, written_by
+from .arguments import tensors_in, written_by
+from .aside import Aside, Replayable
 from .collectives import current_phase
 from .device import WITHOUT_FLOAT64
 from .modules import TorchModules
 from .reader import PLAIN_TYPES, TorchReader
+from .shadows import Shadows
 
 # They have several right answers, or answers that are about the dtype itself.
 _WITHOUT_ORACLE = ("linalg", "svd", "eig", "lu_", "nextafter", "frexp", "unique", "hist", "quantize")
@@ -179,4 +181,12 @@ def _widely(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def cast(value: Any, dtype: torch.dtype) -> Any:
         return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, value)
 
-    return cast(run(*cast(args, wide), **cast(kwargs, wide)), first.dtype)
+    args, kwargs = cast((args, kwargs), wide)
+    with Shadows(wide) as shadows:
+        output = run(*args, **kwargs)
+    handed_on = cast(output, first.dtype)
+    with private.unobserved():
+        for own, result in zip(tensors_in(handed_on), tensors_in(output), strict=True):
+            if (right := shadows.result(result)) is not result:
+                own.data = right.to(own.dtype)
+    return handed_on
