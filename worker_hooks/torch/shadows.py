@@ -66,7 +66,7 @@ class Shadows(private.TorchDispatchMode):
             wide = self._run_widely(func, arguments)
         does_count = not num_roundings or any(word in func.name() for word in _ACCUMULATING)
         for own, right in zip(results, wide, strict=False):
-            if _floats_in(own) and own.shape == right.shape:
+            if _is_plain_float(own) and own.shape == right.shape:
                 self._keep(own, right, max(1, num_roundings + (does_count and own.dtype in _NARROW)))
         return output
 
@@ -95,9 +95,9 @@ class Shadows(private.TorchDispatchMode):
         return shadow.num_roundings if shadow else 0
 
     def _shadow(self, tensor: torch.Tensor) -> _Shadow | None:
-        if not _floats_in(tensor) or (shadow := self._shadows.get(storage := tensor.untyped_storage())) is None:
+        if not _is_plain_float(tensor) or (shadow := self._shadows.get(tensor.untyped_storage())) is None:
             return None
-        is_same = shadow.dtype == tensor.dtype and len(shadow.seen) == storage.nbytes() // tensor.element_size()
+        is_same = shadow.dtype == tensor.dtype and len(shadow.seen) == _storage_length(tensor)
         return shadow if is_same else None
 
     def _widened(self, leaf: Any) -> Any:
@@ -105,7 +105,7 @@ class Shadows(private.TorchDispatchMode):
             return self._wide if leaf in _FLOATS else leaf
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        if not _floats_in(leaf):
+        if not _is_plain_float(leaf):
             return leaf.clone()
         own = leaf.to(self._wide, copy=True)
         if (shadow := self._shadow(leaf)) is None:
@@ -117,10 +117,8 @@ class Shadows(private.TorchDispatchMode):
     def _keep(self, tensor: torch.Tensor, wide: torch.Tensor, num_roundings: int) -> None:
         with private.unobserved():
             if (shadow := self._shadow(tensor)) is None:
-                storage = tensor.untyped_storage()
-                whole = tensor.as_strided([storage.nbytes() // tensor.element_size()], [1], 0)
-                seen = whole.to(self._wide, copy=True)
-                shadow = self._shadows[storage] = _Shadow(tensor.dtype, seen, seen.clone())
+                seen = tensor.as_strided([_storage_length(tensor)], [1], 0).to(self._wide, copy=True)
+                shadow = self._shadows[tensor.untyped_storage()] = _Shadow(tensor.dtype, seen, seen.clone())
             _part(shadow.wide, tensor).copy_(wide)
             _part(shadow.seen, tensor).copy_(tensor)
         shadow.num_roundings = max(shadow.num_roundings, num_roundings)
@@ -134,10 +132,18 @@ def _is_repeatable(func: Any) -> bool:
     return not {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
 
 
+def _is_plain_float(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in PLAIN_TYPES or tensor.dtype not in _FLOATS:
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested and not private.is_functorch_wrapper(tensor)
+
+
 def _floats_in(value: Any) -> list[torch.Tensor]:
-    floats = (each for each in tensors_in(value) if type(each) in PLAIN_TYPES and each.dtype in _FLOATS)
-    dense = (each for each in floats if each.layout == torch.strided and not each.is_nested)
-    return [each for each in dense if not private.is_functorch_wrapper(each)]
+    return list(filter(_is_plain_float, tensors_in(value)))
+
+
+def _storage_length(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
 def _storages(tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
