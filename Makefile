@@ -3,13 +3,12 @@ VENV ?= .venv
 PEER_VENV ?= .venv-msprobe
 MINDSPORE_VENV ?= .venv-mindspore
 BIN := $(VENV)/bin
-PACKAGE_FILES := $(sort $(shell find api analysis orchestrator report storage worker_hooks -name '*.py' -o -name '*.pyi' -o -path '*/assets/*'))
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
-ONE_HOST := $(addprefix --ignore tests/,clusters stories on_mindspore on_ascend)
+ONE_HOST := $(addprefix --ignore tests/,cluster integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale soak alarms accuracy detection install install-mindspore FORCE
+.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale soak alarms accuracy detection install install-mindspore
 
-demo: install
+demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
 
 test: install
@@ -19,21 +18,21 @@ test-slow: install $(VENV)/peer
 	$(BIN)/pytest -q $(ONE_HOST) -m slow
 
 test-manual: install
-	$(BIN)/pytest -q tests/stories
+	$(BIN)/pytest -q tests/integration/docs_examples
 
 test-clusters: install $(VENV)/minio
-	$(BIN)/pytest -q tests/clusters
+	$(BIN)/pytest -q tests/cluster
 
 # On real NPUs, in an environment with CANN, torch_npu, pytest-timeout and this package. Once for each overflow mode.
 test-ascend:
-	for mode in 1 0; do INF_NAN_MODE_ENABLE=$$mode $(PYTHON) -m pytest -q --confcutdir tests/on_ascend tests/on_ascend || exit; done
+	for mode in 1 0; do INF_NAN_MODE_ENABLE=$$mode $(PYTHON) -m pytest -q --confcutdir tests/hardware/on_ascend tests/hardware/on_ascend || exit; done
 
 test-ascend-double: install
-	PYTHONPATH=$(CURDIR)/tests/on_ascend/double $(BIN)/pytest -q --confcutdir tests/on_ascend tests/on_ascend
+	PYTHONPATH=$(CURDIR)/tests/hardware/on_ascend/double $(BIN)/pytest -q --confcutdir tests/hardware/on_ascend tests/hardware/on_ascend
 
 # Its own environment has no torch. The test of a port runs its torch half in the main one.
 test-mindspore: install install-mindspore
-	TORCH_PYTHON=$(abspath $(BIN)/python) $(MINDSPORE_VENV)/bin/pytest -q --confcutdir tests/on_mindspore tests/on_mindspore
+	TORCH_PYTHON=$(abspath $(BIN)/python) $(MINDSPORE_VENV)/bin/pytest -q --confcutdir tests/integration/on_mindspore tests/integration/on_mindspore
 
 install-mindspore: $(MINDSPORE_VENV)/dependencies
 	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --force-reinstall .
@@ -45,7 +44,7 @@ $(MINDSPORE_VENV)/dependencies: pyproject.toml
 	touch $@
 
 # The real msprobe, kept off the environment's path. Tests give it to the processes that need it.
-$(VENV)/peer: $(VENV)/dependencies
+$(VENV)/peer: $(VENV)/dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ mindstudio-probe==26.2.0
 	touch $@
 
@@ -55,11 +54,11 @@ $(VENV)/minio:
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd $(VENV) && bin/mypy --config-file $(CURDIR)/pyproject.toml -p probe
+	$(BIN)/mypy src/probe
 	$(BIN)/lint-imports --no-cache
 
 wheel-check: install
-	$(BIN)/python tests/check_installs.py
+	$(BIN)/python tests/helpers/check_installs.py
 
 bench: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/kernel.py
@@ -106,18 +105,18 @@ $(PEER_VENV)/installed:
 	$(PEER_VENV)/bin/pip install --quiet mindstudio-probe==26.2.0 'transformers>=5.27,<6'
 	touch $@
 
-install: $(VENV)/installed
+install: $(VENV)/installed $(VENV)/dev
 
-$(VENV)/dependencies: pyproject.toml
+$(VENV)/torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0 'setuptools>=77'
-	$(BIN)/pip install --quiet -e '.[dev]' --config-settings editable_mode=strict
 	touch $@
 
-# The editable install links file by file, so it is redone when the list of files changes.
-$(VENV)/files: $(VENV)/dependencies FORCE
-	@echo $(PACKAGE_FILES) | cmp -s - $@ || echo $(PACKAGE_FILES) > $@
+# All that the demo needs. Only a change to the C files or the dependencies calls for it again.
+$(VENV)/installed: $(VENV)/torch pyproject.toml $(NATIVE_FILES)
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
 
-$(VENV)/installed: $(VENV)/dependencies $(VENV)/files $(NATIVE_FILES)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . --config-settings editable_mode=strict
+$(VENV)/dev: pyproject.toml | $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

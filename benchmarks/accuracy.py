@@ -6,11 +6,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 
 def main():
-    import planted
+    import fault_injection
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200, help="half of them are healthy")
@@ -18,9 +18,9 @@ def main():
     options = parser.parse_args()
     counts = Counter()
     for seed in range(options.first_seed, options.first_seed + options.runs):
-        plan = planted.make_plan(seed)
+        plan = fault_injection.make_plan(seed)
         with tempfile.TemporaryDirectory() as folder:
-            wrong, run = planted.judge(plan, folder)
+            wrong, run = fault_injection.judge(plan, folder)
             is_warned = not plan.fault and any(each.severity == "warning" for each in run.findings)
             if wrong or is_warned:
                 print(f"{wrong or 'warning'}: {plan}\n{run}\n", flush=True)

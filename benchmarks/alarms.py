@@ -8,8 +8,8 @@ import torch
 
 import probe
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from prose import learn, passages, small_llama
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
+from text_data import learn, passages, small_llama
 
 # seed, learning rate, batch, hidden size, dtype
 JOBS = [

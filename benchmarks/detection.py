@@ -18,10 +18,10 @@ import tempfile
 from pathlib import Path
 
 import contenders
+import reference_jobs
 import torch
 import transformers
-import twin_jobs
-from twin_jobs import DTYPES, SHAPES, Fault
+from reference_jobs import DTYPES, SHAPES, Fault
 
 SIZES = [round(digit * 10.0**power, 8) for power in range(-5, 0) for digit in (1, 2, 5)] + [1.0, 2.0]
 FAULT_SEED = 1
@@ -94,9 +94,9 @@ class Bench:
     def reports(self, seed, dtype, fault=None):
         reference, folder = self._scratch / f"{self._model}-{seed}", self._scratch / "twin"
         if not reference.exists():
-            self._tool.record(reference, functools.partial(twin_jobs.step, self._model, seed, None, None))
+            self._tool.record(reference, functools.partial(reference_jobs.step, self._model, seed, None, None))
         shutil.rmtree(folder, ignore_errors=True)
-        self._tool.record(folder, functools.partial(twin_jobs.step, self._model, seed, dtype, fault))
+        self._tool.record(folder, functools.partial(reference_jobs.step, self._model, seed, dtype, fault))
         return self._tool.judge(folder, reference, fault)
 
     def floor(self, dtype, shape, sites):
@@ -122,7 +122,7 @@ TOOLS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tool", choices=TOOLS, default="probe")
-    parser.add_argument("--models", nargs="+", default=[*twin_jobs.LLAMAS, *twin_jobs.PRETRAINED])
+    parser.add_argument("--models", nargs="+", default=[*reference_jobs.LLAMAS, *reference_jobs.PRETRAINED])
     parser.add_argument("--pairs", type=int, default=50, help="healthy pairs for each model")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--shapes", nargs="*", default=SHAPES, choices=SHAPES)
@@ -135,7 +135,7 @@ def main():
         for model in options.models:
             bench, sites = (
                 Bench(TOOLS[options.tool](), model, scratch),
-                twin_jobs.sites(model),
+                reference_jobs.sites(model),
             )
             seeds = range(options.first_seed, options.first_seed + math.ceil(options.pairs / len(DTYPES)))
             for dtype in DTYPES:

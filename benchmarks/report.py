@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import streams
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 import browser
 from tables import noisy_batch
 
 import probe
-from probe.analysis.overview import world
+from probe.report.overview import world
 from probe.report.page import pages
 
 # As many modules and parameters as a Llama of 80 layers.

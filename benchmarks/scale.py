@@ -18,10 +18,10 @@ import pyarrow.compute as pc
 import ray
 import streams
 
-from probe.analysis import parcels
+from probe.analysis.ingest import rank_updates
 from probe.orchestrator.cluster import embedded
 from probe.orchestrator.coordinator import Coordinator
-from probe.orchestrator.line import Line
+from probe.orchestrator.coordinator_client import Line
 from probe.storage.manifest import Ending
 
 
@@ -38,7 +38,7 @@ def parcels_by_step(rank, num_ranks):
     for step in whole["steps"]["step"].to_pylist():
         batch = {table: rows.filter(pc.equal(rows["step"], step)) for table, rows in whole.items()}
         batch = {table: rows.unify_dictionaries() for table, rows in batch.items() if rows.num_rows}
-        yield pickle.dumps(parcels.pack(batch))
+        yield pickle.dumps(rank_updates.pack(batch))
 
 
 def live(run, num_ranks, num_steps):

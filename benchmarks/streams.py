@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 import probe
-from probe.storage import manifest, parts
+from probe.storage import manifest
 from probe.storage.layout import RankFiles
-from probe.storage.stores import Folder
+from probe.storage.parquet import parts
+from probe.storage.remote.stores import Folder
 
 NUM_RECORDED, FAULTY = 4, 3
 FAULTS = ("overflow", "divergence")

@@ -14,8 +14,8 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants
 
-from probe.storage.errors import ProbeError
 from probe.storage.manifest import redact
+from probe.utils.errors import ProbeError
 
 CONNECT_TIMEOUT_S = 4.0
 # Ray's sockets live below its temporary folder, and a socket's path has at most 107 bytes.

@@ -3,12 +3,12 @@
 import pickle
 from dataclasses import dataclass
 
-from probe.analysis import hangs
+from probe.analysis.alignment.wait_graph import WaitGraph
 from probe.analysis.diagnosis import Diagnosis, collect_garbage_rarely
 from probe.analysis.finding import Finding, has_error
-from probe.analysis.waits import WaitGraph
+from probe.checks.collectives import hangs
 from probe.storage.manifest import RankManifest, State
-from probe.worker_hooks.pump import Orders
+from probe.worker_hooks.output.flusher import Orders
 
 
 @dataclass

@@ -18,9 +18,9 @@ from ray import cloudpickle
 from ray.runtime_env import RuntimeEnv
 
 from probe.storage import manifest
-from probe.storage.errors import OptionError
 from probe.storage.processes import Process, this_process
-from probe.storage.stores import Store
+from probe.storage.remote.stores import Store
+from probe.utils.errors import OptionError
 from probe.worker_hooks import framework
 from probe.worker_hooks.config import Capture, check_choice, suggest
 

@@ -10,21 +10,20 @@ import ray
 from ray import cloudpickle
 
 from probe.analysis.finding import Finding
+from probe.orchestrator import placement, rank_output
+from probe.orchestrator.console import Console
+from probe.orchestrator.coordinator import Coordinator, Status
+from probe.orchestrator.file_receiver import Depot
+from probe.orchestrator.job import Job
+from probe.orchestrator.notifier import Announcer
+from probe.orchestrator.watchdog import Reason, Watchdog
+from probe.orchestrator.worker_group import Crew, last_line
 from probe.storage import manifest
-from probe.storage.errors import ProbeError
 from probe.storage.manifest import Ending, State
-from probe.storage.stores import Folder
+from probe.storage.remote.stores import Folder
+from probe.utils.errors import ProbeError
 from probe.worker_hooks import framework
-from probe.worker_hooks.communication import describe_error
-
-from . import placement, quarters
-from .announcer import Announcer
-from .console import Console
-from .coordinator import Coordinator, Status
-from .crew import Crew, last_line
-from .depot import Depot
-from .job import Job
-from .watchdog import Reason, Watchdog
+from probe.worker_hooks.capture.communication import describe_error
 
 TURN_S = 0.2
 # A rank that is asked to stop finishes its files first. One that holds the interpreter's lock can't.
@@ -46,7 +45,7 @@ class Launcher:
     def __init__(self, job: Job, announcer: Announcer | None) -> None:
         self._job = job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
         framework.check_device(job.framework, job.device)
-        self._announcer, self._home = announcer, quarters.home_folder(job)
+        self._announcer, self._home = announcer, rank_output.home_folder(job)
         self._console = Console(self._home, job.num_ranks)
         self._crew = Crew(job)
         self._coordinator: Any = None
@@ -172,7 +171,7 @@ class Launcher:
             if rank not in crew.outcomes or not (location and location.sees_home and isinstance(job.store, Folder)):
                 ending = crew.deaths.get(rank) or Ending(state=state, time_ns=time.time_ns())
                 by_node[location.node if location else here][rank] = ending
-        task, arguments = ray.remote(quarters.wrap_up_host), (job, self._home, self._depot)
+        task, arguments = ray.remote(rank_output.wrap_up_host), (job, self._home, self._depot)
         elsewhere = {
             node: task.options(max_retries=0, **placement.on_node(node), **job.actor_options).remote(
                 *arguments, endings
@@ -180,7 +179,7 @@ class Launcher:
             for node, endings in by_node.items()
             if node != here
         }
-        problems = quarters.wrap_up_host(*arguments, by_node.get(here, {}))
+        problems = rank_output.wrap_up_host(*arguments, by_node.get(here, {}))
         deadline_s = time.monotonic() + WRAP_UP_PATIENCE_S
         for node, reference in elsewhere.items():
             try:
@@ -197,7 +196,7 @@ class Launcher:
         problems = {}
         for rank in endings:
             try:
-                quarters.give_up_on(self._job, rank, lost)
+                rank_output.give_up_on(self._job, rank, lost)
             except (OSError, ProbeError) as error:
                 problems[rank] = f"are out of reach: {error}"
         return problems
@@ -205,7 +204,7 @@ class Launcher:
     def _clear_home(self) -> None:
         if not isinstance(self._job.store, Folder) and self._is_stored:
             try:
-                quarters.upload_logs(self._job, self._home)
+                rank_output.upload_logs(self._job, self._home)
             except OSError as error:
                 self._console.say(f"the ranks' logs stay in {self._home}: {error}")
             else:

@@ -9,9 +9,8 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from probe.storage.errors import ProbeError
-
-from .job import Job
+from probe.orchestrator.job import Job
+from probe.utils.errors import ProbeError
 
 RESOURCES = {"cuda": "GPU", "npu": "NPU"}
 VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}

@@ -2,7 +2,7 @@
 
 import enum
 
-from .coordinator import Status
+from probe.orchestrator.coordinator import Status
 
 # Longer than a rank needs to take back a stall that has just cleared.
 DEADLOCK_HOLDS_FOR_S = 1.5

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from probe.analysis.finding import Finding
-from probe.storage import layout, stores
-from probe.storage.numbers import Numbers
-
-from .job import Job
+from probe.orchestrator.job import Job
+from probe.storage import layout
+from probe.storage.remote import stores
+from probe.utils.ranges import Numbers
 
 MAX_OVERFLOWS_SAVED = 64
 

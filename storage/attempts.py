@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import layout, manifest, processes
-from .errors import DamagedFileError
-from .layout import RankFiles
-from .manifest import RankManifest
-from .stores import Store
+from probe.storage import layout, manifest, processes
+from probe.storage.layout import RankFiles
+from probe.storage.manifest import RankManifest
+from probe.storage.remote.stores import Store
+from probe.utils.errors import DamagedFileError
 
 # Whether a world is over is judged by this many of its ranks.
 NUM_WITNESSES = 4

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .schema import TABLES
+from probe.storage.schema import TABLES
 
 MANIFEST = Path("manifest.json")
 ZOOM = Path("zoom")

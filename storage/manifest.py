@@ -11,13 +11,14 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from . import layout, stores
-from .errors import DamagedFileError, ProbeError
-from .layout import RankFiles
-from .numbers import Numbers
-from .processes import Process
-from .schema import FORMAT_VERSION
-from .stores import Folder, Store
+from probe.storage import layout
+from probe.storage.layout import RankFiles
+from probe.storage.processes import Process
+from probe.storage.remote import stores
+from probe.storage.remote.stores import Folder, Store
+from probe.storage.schema import FORMAT_VERSION
+from probe.utils.errors import DamagedFileError, ProbeError
+from probe.utils.ranges import Numbers
 
 MAX_FILE_BYTES = 4 << 20
 MAX_WORLD_SIZE = 1 << 20

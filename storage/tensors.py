@@ -7,9 +7,9 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from . import layout
-from .errors import DamagedFileError
-from .stores import Store
+from probe.storage import layout
+from probe.storage.remote.stores import Store
+from probe.utils.errors import DamagedFileError
 
 MAX_FILE_BYTES = 64 << 30
 _KEY = "tensor"

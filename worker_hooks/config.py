@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from probe.storage.errors import OptionError
-from probe.storage.msprobe import config as msprobe_config
-from probe.storage.numbers import Numbers
-
-from .config_files import read_mapping
+from probe.interop.msprobe import config as msprobe_config
+from probe.utils.errors import OptionError
+from probe.utils.ranges import Numbers
+from probe.worker_hooks.config_files import read_mapping
 
 _EMPTY = ("", "~", "null")
 

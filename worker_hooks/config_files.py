@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from probe.storage.errors import OptionError
-from probe.storage.texts import decode
+from probe.utils.errors import OptionError
+from probe.utils.text_files import decode
 
 MAX_FILE_BYTES = 1 << 20
 

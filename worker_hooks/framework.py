@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from probe.storage.errors import ProbeError
+from probe.utils.errors import ProbeError
 
 if TYPE_CHECKING:
-    from .config import Capture
-    from .modules import Modules
-    from .recorder import Recorder
+    from probe.worker_hooks.capture.modules import Modules
+    from probe.worker_hooks.config import Capture
+    from probe.worker_hooks.recorder import Recorder
 
 FRAMEWORKS = ("torch", "mindspore")
 # Packages that run PyTorch code on MindSpore. They may be imported under the name `torch`.

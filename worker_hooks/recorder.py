@@ -11,24 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probe.storage import frames
-from probe.storage.globs import Patterns
-from probe.storage.journal import Journal
+from probe.storage.journal import frames
+from probe.storage.journal.writer import Journal
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import redact
 from probe.storage.schema import PHASES
 from probe.storage.summaries import Summary
-
-from . import kernels
-from .communication import Communication
-from .config import Capture, Shards
-from .framework import Layout, Place, Reader, Reading
-from .keeper import Keeper
-from .kernels.statistics import UNREAD, Promise, Statistics, is_finite
-from .shards import DeclaredShards, split_of
-from .stacks import Stacks
-from .steps import StepClock
-from .values import Found, Walker
+from probe.utils.globs import Patterns
+from probe.worker_hooks import kernels
+from probe.worker_hooks.capture.communication import Communication
+from probe.worker_hooks.capture.declared_shards import DeclaredShards, split_of
+from probe.worker_hooks.capture.pytree import Found, Walker
+from probe.worker_hooks.capture.stacks import Stacks
+from probe.worker_hooks.capture.step_clock import StepClock
+from probe.worker_hooks.capture.tensor_dumper import Keeper
+from probe.worker_hooks.config import Capture, Shards
+from probe.worker_hooks.framework import Layout, Place, Reader, Reading
+from probe.worker_hooks.kernels.statistics import UNREAD, Promise, Statistics, is_finite
 
 USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
 MAX_FAILURES = 50

@@ -12,15 +12,15 @@ from importlib import metadata
 from probe.storage import manifest, processes
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest, State, redact
-
-from . import framework, stacks
-from .communication import describe_error
-from .config import Capture
-from .framework import Adapter, Place
-from .homes import Home
-from .pump import Orders, Pump, Sink
-from .recorder import Recorder, say
-from .stalls import StallWatch
+from probe.worker_hooks import framework
+from probe.worker_hooks.capture import stacks
+from probe.worker_hooks.capture.communication import describe_error
+from probe.worker_hooks.capture.stalls import StallWatch
+from probe.worker_hooks.config import Capture
+from probe.worker_hooks.framework import Adapter, Place
+from probe.worker_hooks.output.flusher import Orders, Pump, Sink
+from probe.worker_hooks.output.rank_output import Home
+from probe.worker_hooks.recorder import Recorder, say
 
 # The session that is recording this process.
 current: "Session | None" = None

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import dtypes, reference
+from probe.worker_hooks.kernels import dtypes, reference
 
 measure: Callable[..., bytes]
 try:
-    from . import _native
+    from probe.worker_hooks.kernels import _native
 except ImportError:
     IS_NATIVE = False
     measure = reference.measure

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from probe.storage.schema import SKETCH_SIZE
 from probe.storage.tensors import numpy_dtype
-
-from . import blocks
-from .dtypes import NAMES
-from .statistics import Statistics, combine, saturate
+from probe.worker_hooks.kernels import blocks
+from probe.worker_hooks.kernels.dtypes import NAMES
+from probe.worker_hooks.kernels.statistics import Statistics, combine, saturate
 
 HIGH_WORD_KEY = 0x9E3779B1
 GROUP_OFFSET = 0x7F4A7C15

@@ -5,24 +5,25 @@ import os
 import mindspore as ms
 from mindspore import communication
 
-from ..framework import TORCH_LAYERS, Place
-from ..imports import when_imported
-from ..parameters import Parameters
-from ..patches import Patches
-from ..recorder import Recorder
-from . import dump_settings, monitors, private
-from .cells import Cells
-from .collectives import Collectives
-from .graphs import Graphs
-from .kernel_dump import KernelDump
-from .layouts import Layouts
-from .names import MindSporeNames
-from .operators import Operators
-from .reader import MindSporeReader
-from .self_check import Checks
-from .torch_layer import watch_layer
-from .training import Training
-from .updates import Updates
+from probe.worker_hooks.capture.parameters import Parameters
+from probe.worker_hooks.framework import TORCH_LAYERS, Place
+from probe.worker_hooks.import_hooks import when_imported
+from probe.worker_hooks.mindspore import compat, dump_settings
+from probe.worker_hooks.mindspore.hooks import monitors
+from probe.worker_hooks.mindspore.hooks.cells import Cells
+from probe.worker_hooks.mindspore.hooks.collectives import Collectives
+from probe.worker_hooks.mindspore.hooks.graphs import Graphs
+from probe.worker_hooks.mindspore.hooks.operators import Operators
+from probe.worker_hooks.mindspore.hooks.training import Training
+from probe.worker_hooks.mindspore.hooks.updates import Updates
+from probe.worker_hooks.mindspore.kernel_dump import KernelDump
+from probe.worker_hooks.mindspore.layouts import Layouts
+from probe.worker_hooks.mindspore.module_registry import MindSporeNames
+from probe.worker_hooks.mindspore.reader import MindSporeReader
+from probe.worker_hooks.mindspore.self_check import Checks
+from probe.worker_hooks.mindspore.torch_layer import watch_layer
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Recorder
 
 
 class Adapter:
@@ -73,5 +74,5 @@ class Adapter:
         return None
 
     def user_step(self) -> None:
-        if not private.is_traced():
+        if not compat.is_traced():
             self._training.user_step()

@@ -8,12 +8,11 @@ import sys
 import mindspore as ms
 from mindspore import communication
 
-from probe.storage.errors import ProbeError
-
-from ..config import Capture
-from ..framework import BACKEND_MARGIN_S, Meeting
-from ..patches import Patches
-from . import dump_settings
+from probe.utils.errors import ProbeError
+from probe.worker_hooks.config import Capture
+from probe.worker_hooks.framework import BACKEND_MARGIN_S, Meeting
+from probe.worker_hooks.mindspore import dump_settings
+from probe.worker_hooks.patches import Patches
 
 TARGETS = {"cpu": "CPU", "npu": "Ascend"}
 MAX_TIMEOUT_S = 2_000_000

@@ -12,10 +12,9 @@ from typing import Any
 
 import mindspore as ms
 
-from probe.storage.numbers import Numbers
-
-from ..config import Capture
-from ..recorder import say
+from probe.utils.ranges import Numbers
+from probe.worker_hooks.config import Capture
+from probe.worker_hooks.recorder import say
 
 VARIABLE = "MINDSPORE_DUMP_CONFIG"
 # Beyond this many steps, MindSpore dumps all, and the others are thrown away.

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from probe.storage.summaries import Summary, summarise
 from probe.storage.tensors import numpy_dtype
-
-from ..framework import Layout
-from ..names import Names
-from ..recorder import BACKWARD, FORWARD, OPTIMIZER, Recorder
+from probe.worker_hooks.capture.module_registry import Names
+from probe.worker_hooks.framework import Layout
+from probe.worker_hooks.recorder import BACKWARD, FORWARD, OPTIMIZER, Recorder
 
 _FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import communication
 
-from ..placements import Mesh, Placement, Placements
+from probe.worker_hooks.capture.placements import Mesh, Placement, Placements
 
 
 class Sharding(NamedTuple):

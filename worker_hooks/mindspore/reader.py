@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.storage.tensors import numpy_dtype
-
-from ..framework import Layout, Reading, Split
-from ..kernels import blocks, dtypes, measure
-from ..kernels.statistics import UNREAD, Promise
-from . import device, private
-from .layouts import Layouts
+from probe.worker_hooks.framework import Layout, Reading, Split
+from probe.worker_hooks.kernels import blocks, dtypes, measure
+from probe.worker_hooks.kernels.statistics import UNREAD, Promise
+from probe.worker_hooks.mindspore import compat, device_reader
+from probe.worker_hooks.mindspore.layouts import Layouts
 
 _NAMES = {getattr(ms.dtype, name): name for name in (*dtypes.NAMES, *dtypes.COMPLEX_PARTS) if hasattr(ms.dtype, name)}
 
@@ -23,11 +22,11 @@ def dtype_name(dtype: Any) -> str:
 
 
 class MindSporeReader:
-    tensor_type: type = private.BaseTensor
+    tensor_type: type = compat.BaseTensor
 
     def __init__(self) -> None:
         self.placements = Layouts(lambda *_, **__: 0)
-        self.device = device.DeviceReader()
+        self.device = device_reader.DeviceReader()
 
     def read(self, tensor: Any) -> Reading:
         return self.read_piece(tensor, None)
@@ -51,12 +50,12 @@ class MindSporeReader:
         _, first, positions = whole = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
         place = _device_of(tensor)
         layout = Layout(name, shape, place, placement and placement.number, placement is not None)
-        if place in device.MEASURED_IN_PLACE and name in device.DTYPES and math.prod(shape):
+        if place in device_reader.MEASURED_IN_PLACE and name in device_reader.DTYPES and math.prod(shape):
             return layout, self.device.measure(tensor, whole)
         # `copy` keeps the host's copy of a tensor alive.
         copy = None if place == "cpu" else np.ascontiguousarray(tensor.asnumpy())
-        address = private.data_address(tensor) if copy is None else copy.ctypes.data
-        strides = tuple(private.strides_of(tensor)) if copy is None else blocks.row_major_strides(shape)
+        address = compat.data_address(tensor) if copy is None else copy.ctypes.data
+        strides = tuple(compat.strides_of(tensor)) if copy is None else blocks.row_major_strides(shape)
         if math.prod(shape) and not address:
             return self.describe(tensor, "freed storage"), UNREAD
         if name in dtypes.COMPLEX_PARTS:
@@ -85,4 +84,4 @@ class MindSporeReader:
 
 
 def _device_of(tensor: Any) -> str:
-    return private.device_of(tensor).lower().replace("ascend", "npu").partition(":")[0]
+    return compat.device_of(tensor).lower().replace("ascend", "npu").partition(":")[0]

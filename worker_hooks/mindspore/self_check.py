@@ -9,12 +9,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from ..recorder import Call, Recorder
-from ..self_check.checker import Checker, Traits
-from ..self_check.judge import Array, CannotRunError, is_float
-from . import private
-from .primitives import tensors_in
-from .reader import MindSporeReader, dtype_name
+from probe.worker_hooks.mindspore import compat
+from probe.worker_hooks.mindspore.hooks.primitives import tensors_in
+from probe.worker_hooks.mindspore.reader import MindSporeReader, dtype_name
+from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.self_check.checker import Checker, Traits
+from probe.worker_hooks.self_check.judge import Array, CannotRunError, is_float
 
 # MindSpore keeps the state of these where it can't be put back.
 _RANDOM = (
@@ -90,7 +90,7 @@ class Replayable:
         def fill(value: Any) -> Any:
             if type(value) in (list, tuple):
                 return type(value)(map(fill, value))
-            if not isinstance(value, private.BaseTensor):
+            if not isinstance(value, compat.BaseTensor):
                 return value
             array = next(arrays)
             return ms.Tensor(array.astype(np.float64), wide) if wide and is_float(array) else _tensor(array)
@@ -98,7 +98,7 @@ class Replayable:
         return fill(tuple(self._args))
 
     def _on_host(self, output: Any) -> list[Array]:
-        private.catch_up()
+        compat.catch_up()
         return [self._recorder.reader.to_array(each) for each in tensors_in(output)]
 
     @contextlib.contextmanager
@@ -106,11 +106,11 @@ class Replayable:
         thread = self._recorder.thread
         thread.is_aside = True
         try:
-            with private.unobserved():
+            with compat.unobserved():
                 yield
         except Exception as error:
             with contextlib.suppress(Exception):  # it must not reach the job later
-                private.catch_up()
+                compat.catch_up()
             raise CannotRunError(str(error) or type(error).__name__) from None
         finally:
             thread.is_aside = False
@@ -153,7 +153,7 @@ class Checks:
         recorder, inside, subject = self._recorder, self._recorder.thread.module, None
         is_fixed = bprop is None and self._checker.is_fixed(name, inside.site.name if inside else None)
         if (call or is_fixed) and tensors_in(args):
-            private.catch_up()
+            compat.catch_up()
             try:
                 subject = Replayable(function, args, recorder, bprop)
             except Exception as error:
@@ -162,7 +162,7 @@ class Checks:
         num_collectives = recorder.communication.num_events
         output = run() if run else function(*args)
         if subject is not None:
-            private.catch_up()
+            compat.catch_up()
             if bprop and (self._has_side_effects or num_collectives != recorder.communication.num_events):
                 self._checker.skip(name, "it has side effects")
             else:
@@ -182,9 +182,7 @@ class Checks:
         try:
             if call is not None and results:
                 slots = [
-                    slot
-                    for slot, each in recorder.walker.arguments(args, {})[0]
-                    if isinstance(each, private.BaseTensor)
+                    slot for slot, each in recorder.walker.arguments(args, {})[0] if isinstance(each, compat.BaseTensor)
                 ]
                 outputs = list(map(self._reader.to_array, results))
                 self._checker.check(
@@ -206,7 +204,7 @@ class Checks:
 
 
 def _shares_memory(tensor: Any, args: tuple[Any, ...]) -> bool:
-    return any(private.data_address(tensor) == private.data_address(each) for each in tensors_in(args))
+    return any(compat.data_address(tensor) == compat.data_address(each) for each in tensors_in(args))
 
 
 def _tensor(array: Array) -> Any:

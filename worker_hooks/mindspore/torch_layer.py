@@ -4,11 +4,11 @@ import contextlib
 import sys
 from typing import Any
 
-from ..patches import Patches
-from ..recorder import Recorder
-from .cells import Cells
-from .names import MindSporeNames
-from .training import Training
+from probe.worker_hooks.mindspore.hooks.cells import Cells
+from probe.worker_hooks.mindspore.hooks.training import Training
+from probe.worker_hooks.mindspore.module_registry import MindSporeNames
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Recorder
 
 
 def watch_layer(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Arrays
+from probe.worker_hooks.monitors.arrays import Arrays
 
 # An additive mask hides a key with this or less.
 HIDDEN_BELOW = -1e4

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Arrays
+from probe.worker_hooks.monitors.arrays import Arrays
 
 # Even where the largest values crowd together, as in a random matrix, this many leave an error of about 1%.
 NUM_ITERATIONS = 12

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probe.storage.globs import Patterns
 from probe.storage.schema import PHASES
-
-from ..recorder import Call, Recorder
-from .judge import Array, CannotRunError, Fault, Judge, Subject, is_float
+from probe.utils.globs import Patterns
+from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.self_check.judge import Array, CannotRunError, Fault, Judge, Subject, is_float
 
 MAX_SUSPECTS = 200
 MAX_SAVED = 8

@@ -6,25 +6,26 @@ import sys
 import torch
 import torch.distributed as dist
 
-from .. import kernels
-from ..framework import Layout, Place
-from ..imports import when_imported
-from ..patches import Patches
-from ..recorder import Recorder
-from . import monitors, private
-from .ascend import Ascend
-from .collectives import Collectives
-from .device_writer import DeviceWriter
-from .gradients import Gradients
-from .graphs import watch_graphs
-from .modules import TorchModules
-from .names import TorchNames
-from .operators import Operators
-from .optimizers import Optimizers
-from .parameters import TorchParameters
-from .reader import PLAIN_TYPES, TorchReader, dtype_name
-from .self_check import Checks
-from .training import Training
+from probe.worker_hooks import kernels
+from probe.worker_hooks.framework import Layout, Place
+from probe.worker_hooks.import_hooks import when_imported
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.ascend import Ascend
+from probe.worker_hooks.torch.device.device_writer import DeviceWriter
+from probe.worker_hooks.torch.hooks import monitors
+from probe.worker_hooks.torch.hooks.collectives import Collectives
+from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
+from probe.worker_hooks.torch.hooks.gradients import Gradients
+from probe.worker_hooks.torch.hooks.modules import TorchModules
+from probe.worker_hooks.torch.hooks.operators import Operators
+from probe.worker_hooks.torch.hooks.optimizers import Optimizers
+from probe.worker_hooks.torch.hooks.parameters import TorchParameters
+from probe.worker_hooks.torch.hooks.training import Training
+from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
+from probe.worker_hooks.torch.replay.self_check import Checks
 
 
 class Adapter:
@@ -67,8 +68,8 @@ class Adapter:
                 checks = Checks(recorder, self.reader, modules)
                 checks.install(patches)
                 mode.instead = checks.run_operator
-            private.push_mode_at_bottom(mode)
-            patches.on_undo(lambda: private.remove_mode(mode))
+            compat.push_mode_at_bottom(mode)
+            patches.on_undo(lambda: compat.remove_mode(mode))
 
     def _use_fast_writers(self, recorder: Recorder) -> None:
         """Each hands what it can't take to the one before."""
@@ -78,7 +79,7 @@ class Adapter:
         journal, exchange = recorder.journal, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if exchange is not None and self.reader.reads_cpu_in_place:
             writers = kernels.bind_writers(
-                *(exchange, PLAIN_TYPES, private.has_function_modes),
+                *(exchange, PLAIN_TYPES, compat.has_function_modes),
                 *(journal.records, journal.next_seq, journal.ports, journal.layouts.aliases),
                 lambda tensor: journal.layouts[Layout(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
                 *(recorder.put, recorder.put_shared),
@@ -98,7 +99,7 @@ class Adapter:
         if not dist.is_initialized() or dist.get_backend() == "fake":
             return None
         try:
-            return private.default_store().compare_set("probe/group", "", proposal).decode()
+            return compat.default_store().compare_set("probe/group", "", proposal).decode()
         except RuntimeError:  # the rank that served the store has gone
             return None
 

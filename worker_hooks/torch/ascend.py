@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ..overflow_flag import OverflowFlag
-from ..patches import Patches
-from ..recorder import Call, Recorder
-from . import private
-from .device import DeviceReader
-from .graphs import watch_graphs
-from .optimizers import Optimizers
+from probe.worker_hooks.capture.overflow_flag import OverflowFlag
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.device.device_reader import DeviceReader
+from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
+from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 
 _DUMP_MODES = {"both": "all", "inputs": "input", "outputs": "output"}
 _FLOAT16_MAX = 65504.0
@@ -44,7 +44,7 @@ class Ascend:
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         with self._dumping(call) if call else contextlib.nullcontext():
-            return private.call_operator(func, args, kwargs)
+            return compat.call_operator(func, args, kwargs)
 
     @contextlib.contextmanager
     def _dumping(self, call: Call) -> Iterator[None]:
@@ -90,7 +90,7 @@ class Ascend:
         if device not in self._flags:
             saturates = device.type == "npu" and not self._torch_npu.npu.utils.is_support_inf_nan()
             register = _Register(device, self._get, self._clear)
-            self._flags[device] = OverflowFlag(self._recorder, register, private.is_in_backward) if saturates else None
+            self._flags[device] = OverflowFlag(self._recorder, register, compat.is_in_backward) if saturates else None
         return flag.shielded() if (flag := self._flags[device]) else contextlib.nullcontext()
 
     def _handing_back(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,7 +120,7 @@ class _Register:
         return torch.cat(statuses).cpu().tolist()
 
     def unobserved(self) -> contextlib.AbstractContextManager[object]:
-        return private.unobserved()
+        return compat.unobserved()
 
     def _blank(self) -> torch.Tensor:
         return torch.zeros(8, dtype=torch.float32, device=self._device)

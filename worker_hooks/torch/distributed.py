@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..config import Capture
-from ..framework import BACKEND_MARGIN_S, Meeting
-from ..patches import Patches
+from probe.worker_hooks.config import Capture
+from probe.worker_hooks.framework import BACKEND_MARGIN_S, Meeting
+from probe.worker_hooks.patches import Patches
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..placements import Mesh, Placement, Placements, Spans
+from probe.worker_hooks.capture.placements import Mesh, Placement, Placements, Spans
 
 
 class DTensorPlacements(Placements):

@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 
 from probe.storage.tensors import numpy_dtype
-
-from .. import kernels
-from ..framework import Layout, Reading, Split
-from ..kernels import blocks, dtypes, measure
-from ..kernels.statistics import UNREAD, Promise, Statistics, combine
-from ..placements import Placement
-from . import device, private
-from .device_rows import Piece
-from .dtensor import DTensorPlacements
+from probe.worker_hooks import kernels
+from probe.worker_hooks.capture.placements import Placement
+from probe.worker_hooks.framework import Layout, Reading, Split
+from probe.worker_hooks.kernels import blocks, dtypes, measure
+from probe.worker_hooks.kernels.statistics import UNREAD, Promise, Statistics, combine
+from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.device import device_reader
+from probe.worker_hooks.torch.device.device_rows import Piece
+from probe.worker_hooks.torch.dtensor import DTensorPlacements
 
 MAX_CACHED = 20_000
 # A tensor that must be copied to be read is copied this many elements at a time.
@@ -27,7 +27,7 @@ CHUNK_NUMEL = 1 << 22
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", torch.layout: "layout"}
-_data_address = private.data_address
+_data_address = compat.data_address
 
 # A layout, its dtype's code and size, the bytes that it spans, and the strides of its positions if it is on a device.
 Plan = tuple[Layout, int, int, int, tuple[int, ...] | None]
@@ -65,8 +65,8 @@ class TorchReader:
 
     def __init__(self) -> None:
         self._plans: dict[Any, Plan] = {}
-        self.devices = device.DeviceReader()
-        self.reads_cpu_in_place = "cpu" not in device.STREAMED
+        self.devices = device_reader.DeviceReader()
+        self.reads_cpu_in_place = "cpu" not in device_reader.STREAMED
         self.placements = DTensorPlacements(lambda *_, **__: 0)
         self.is_in_flight: Callable[[torch.Tensor], bool] = lambda _: False
         kernels.share_loaded_threads()
@@ -75,7 +75,7 @@ class TorchReader:
         self.placements = DTensorPlacements(journal_row)
 
     def read(self, tensor: Any) -> Reading:
-        if type(tensor) in PLAIN_TYPES and not private.has_function_modes():
+        if type(tensor) in PLAIN_TYPES and not compat.has_function_modes():
             try:
                 key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride(), tensor.device)
                 layout, code, itemsize, extent, positions = self._plans.get(key) or self._plan(key)
@@ -93,7 +93,7 @@ class TorchReader:
         return self.read_piece(tensor, None)
 
     def read_piece(self, tensor: Any, split: Split | None) -> Reading:
-        with private.unobserved():
+        with compat.unobserved():
             try:
                 return self._read_carefully(tensor, split)
             except _Unreadable as reason:
@@ -111,7 +111,7 @@ class TorchReader:
         dtype, shape, strides, place = key
         if len(self._plans) >= MAX_CACHED:
             self._plans.clear()
-        name, is_streamed = dtype_name(dtype), place.type in device.STREAMED
+        name, is_streamed = dtype_name(dtype), place.type in device_reader.STREAMED
         # With no extent, a tensor takes the careful path.
         extent = _extent(shape, strides) * dtype.itemsize if is_streamed or place.type == "cpu" else 0
         positions = blocks.row_major_strides(shape) if is_streamed else None
@@ -120,7 +120,7 @@ class TorchReader:
         return plan
 
     def describe(self, tensor: Any, unread: str) -> Layout:
-        with private.unobserved():
+        with compat.unobserved():
             placement = self.placements.of(tensor).number if is_dtensor(tensor) else None
             local = local_part(tensor)
             has_shape = not local.is_nested and not torch.nn.parameter.is_lazy(local)
@@ -136,7 +136,7 @@ class TorchReader:
         is_strided = local.layout == torch.strided and not local.is_nested
         positions = placement.blocks if placement and is_strided else None
         boxes = [blocks.whole(values.shape)] if positions is None else positions
-        if values.device.type in device.STREAMED and values.numel() and is_strided:
+        if values.device.type in device_reader.STREAMED and values.numel() and is_strided:
             packed: bytes = self.devices.measure(list(_pieces(values, boxes)))
         else:
             packed = _measure_on_host(values, boxes)
@@ -154,11 +154,11 @@ class TorchReader:
             if not tensor.completed and self.is_in_flight(tensor.elem):
                 raise _Unreadable("its collective has not completed")
             return self._values(tensor.elem)
-        if isinstance(tensor, private.FakeTensor):
+        if isinstance(tensor, compat.FakeTensor):
             raise _Unreadable("fake tensor")
         if torch.nn.parameter.is_lazy(tensor):
             raise _Unreadable("lazy parameter")
-        if private.is_functorch_wrapper(tensor) or private.is_functional_wrapper(tensor):
+        if compat.is_functorch_wrapper(tensor) or compat.is_functional_wrapper(tensor):
             raise _Unreadable("inside a torch.func transform")
         if tensor.is_meta:
             raise _Unreadable("meta tensor")
@@ -194,12 +194,12 @@ class TorchReader:
             return False
 
     def storage_id(self, tensor: Any) -> int:
-        if type(tensor) in PLAIN_TYPES and tensor.is_cuda and not private.has_function_modes():
+        if type(tensor) in PLAIN_TYPES and tensor.is_cuda and not compat.has_function_modes():
             try:
                 return tensor.untyped_storage()._cdata
             except RuntimeError:
                 return 0
-        with private.unobserved():
+        with compat.unobserved():
             local = local_part(tensor)
             try:
                 return (local.elem if _is_async(local) else local).untyped_storage()._cdata
@@ -207,7 +207,7 @@ class TorchReader:
                 return 0
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
-        with private.unobserved():
+        with compat.unobserved():
             local = local_part(tensor)
             values = self._values(local.to_dense() if local.layout in _SPARSE else local)
             values = values.to(torch.complex64) if values.dtype == torch.complex32 else values
@@ -227,9 +227,9 @@ class TorchReader:
         return ("device", str(value)) if kind is torch.device else None
 
     def random_state(self) -> dict[str, Any]:
-        with private.unobserved():
+        with compat.unobserved():
             states = {"torch": torch.get_rng_state()}
-            if torch.cuda.is_initialized() and not private.is_capturing_cuda_graph():
+            if torch.cuda.is_initialized() and not compat.is_capturing_cuda_graph():
                 states["cuda"] = torch.cuda.get_rng_state()
             if (npu := getattr(torch, "npu", None)) and npu.is_initialized() and not npu.is_current_stream_capturing():
                 states["npu"] = npu.get_rng_state()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.multiprocessing
 
-from ..patches import Patches
+from probe.worker_hooks.patches import Patches
 
 
 def wrap_ranks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]], patches: Patches) -> None:

@@ -1,0 +1,25 @@
+"""Tells `attach` that its process is a Ray worker, and of which job."""
+
+import sys
+
+import ray
+
+from probe.worker_hooks.output.rank_output import Employer
+
+
+def ray_employer() -> Employer | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:
+        return None
+    return Employer(f"{context.get_session_name()} {context.get_job_id()}", not _is_ray_train())
+
+
+def _is_ray_train() -> bool:
+    """It has one group at a time, and starts that again after a failure."""
+    train = sys.modules.get("ray.train")
+    try:
+        return train is not None and train.get_context().get_world_rank() is not None
+    except RuntimeError:
+        return False

@@ -1,0 +1,212 @@
+"""One rank. `train_fn` runs on the actor's main thread, where alone signal handlers can be set."""
+
+import contextlib
+import faulthandler
+import io
+import os
+import socket
+import sys
+import threading
+import traceback
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray import cloudpickle
+
+from probe.orchestrator.coordinator_client import Line
+from probe.orchestrator.job import Job
+from probe.orchestrator.placement import RESOURCES, VISIBLE_DEVICES
+from probe.orchestrator.rank_output import Quarters, sees
+from probe.storage.layout import RankFiles
+from probe.storage.reader.liveness import LAUNCHER_KILLED
+from probe.worker_hooks import framework
+from probe.worker_hooks.capture.communication import describe_error
+from probe.worker_hooks.framework import Meeting
+from probe.worker_hooks.recorder import say
+from probe.worker_hooks.session import Session
+
+
+@dataclass(frozen=True)
+class Location:
+    node: str
+    host: str
+    address: str
+    device_ids: list[str]
+    sees_home: bool
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    local_rank: int
+    node_rank: int
+    # The devices of this job's ranks on the node, in the order of their local ranks.
+    neighbours: list[list[str]]
+    num_nodes: int
+    meeting: Meeting
+
+    @property
+    def visible_devices(self) -> list[str]:
+        return list(dict.fromkeys(each for ids in self.neighbours for each in ids))
+
+    @property
+    def device_index(self) -> int:
+        """The local rank, unless ranks have several devices or share one."""
+        own = self.neighbours[self.local_rank]
+        return self.visible_devices.index(own[0]) if own else 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    pickled_result: bytes | None
+    has_raised: bool
+    was_streamed: bool
+
+
+class RankActor:
+    def __init__(self) -> None:
+        self._outcome = Outcome(None, has_raised=True, was_streamed=False)
+
+    def locate(self, job: Job, home: Path) -> Location:
+        context = ray.get_runtime_context()
+        device_ids = list(context.get_accelerator_ids().get(RESOURCES.get(job.device, ""), []))
+        address = ray.util.get_node_ip_address()
+        return Location(context.get_node_id(), socket.gethostname(), address, device_ids, sees(home, job))
+
+    def outcome(self) -> Outcome:
+        return self._outcome
+
+    def host_meeting(self, is_one_node: bool) -> Meeting:
+        """Holding the socket from now on leaves no moment in which another process could take the port."""
+        address = "127.0.0.1" if is_one_node else ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with socket.create_server((address, 0), family=family, backlog=4096) as listener:
+            port = listener.getsockname()[1]
+            if not is_one_node:
+                return Meeting(address, port, None, listener.detach())
+        return Meeting(
+            address, port, os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
+        )
+
+    def run(self, job: Job, seat: Seat, home: Path, coordinator: Any, depot: Any) -> Outcome:
+        quarters = Quarters(job, home, seat.rank, depot)
+        _redirect_output(quarters.files)
+        _enter_environment(job, seat)
+        framework.load(job.framework, "distributed").join_group(
+            rank=seat.rank,
+            world_size=job.num_ranks,
+            device=job.device,
+            index=seat.device_index,
+            meeting=seat.meeting if seat.rank == 0 else seat.meeting._replace(listener=None),
+            timeout_s=job.hang_timeout_s,
+            capture=job.capture,
+        )
+        line = Line(coordinator, seat.rank, job.num_ranks)
+        device = job.device if job.device == "cpu" else f"{job.device}:{seat.device_index}"
+        session = Session(
+            quarters,
+            job.capture,
+            job.framework,
+            device=device,
+            hang_timeout_s=job.hang_timeout_s,
+            sink=line,
+        )
+        session.start()
+        if job.last_step is not None:
+            session.recorder.step_listeners.append(lambda: _halt_after(job.last_step or 0, session))
+        try:
+            train_fn, args = cloudpickle.loads(job.pickled_call)
+            result, error = train_fn(*args), None
+        except BaseException as raised:
+            result, error = None, raised
+        if error is not None and job.launcher.is_alive() is False:
+            session.end("interrupted", error=LAUNCHER_KILLED)
+        elif _is_sigterm(error):
+            session.end("died", cause="terminated", error="SIGTERM")
+        ending = session.close(error)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        self._outcome = Outcome(_pickle(result), ending.state != "returned", not line.has_failed)
+        return self._outcome
+
+
+def _is_sigterm(error: BaseException | None) -> bool:
+    """Ray turns the signal into an exit, wherever the job happens to be."""
+    if not isinstance(error, SystemExit):
+        return False
+    path = traceback.extract_tb(error.__traceback__)[-1].filename
+    return path.endswith("_raylet.pyx") or path.startswith(os.path.dirname(ray.__file__))
+
+
+def _halt_after(last_step: int, session: Session) -> None:
+    """No line of the next step may run: it could overwrite a checkpoint."""
+    if session.recorder.clock.step > last_step and session.recorder.journal.has_ended_step:
+        session.end("stopped")
+        threading.Event().wait()
+
+
+def _pickle(result: Any) -> bytes | None:
+    try:
+        return cloudpickle.dumps(result)
+    except Exception as error:
+        say(f"the return value can't be sent back, so None stands in for it ({describe_error(error)})")
+        return None
+
+
+class _Log(io.FileIO):
+    def write(self, content: Any, /) -> int:
+        """A full disk must not make the job's `print` raise."""
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
+def _redirect_output(files: RankFiles) -> None:
+    """By descriptor, so that native code and child processes are heard too."""
+    for descriptor, stream in ((1, "stdout"), (2, "stderr")):
+        files.log(stream).parent.mkdir(parents=True, exist_ok=True)
+        with files.log(stream).open("ab") as log:
+            os.dup2(log.fileno(), descriptor)
+        buffer = io.BufferedWriter(_Log(descriptor, "w", closefd=False))
+        setattr(sys, stream, io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True))
+    faulthandler.enable(all_threads=False)
+
+
+def _enter_environment(job: Job, seat: Seat) -> None:
+    variables = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), seat.rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), job.num_ranks),
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_WORLD_SIZE": len(seat.neighbours),
+        "GROUP_RANK": seat.node_rank,
+        "GROUP_WORLD_SIZE": seat.num_nodes,
+        "MASTER_ADDR": seat.meeting.host,
+        "MASTER_PORT": seat.meeting.port,
+        "TORCHELASTIC_RUN_ID": job.identity,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    if job.device in VISIBLE_DEVICES:
+        variables[VISIBLE_DEVICES[job.device]] = ",".join(seat.visible_devices)
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    if seat.num_nodes == 1:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    elif interface := _interface_of(ray.util.get_node_ip_address()):
+        # gloo would go by the host's name, which often resolves to loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if not ray.get_runtime_context().runtime_env.get("working_dir"):
+        sys.path[:] = dict.fromkeys([*job.import_path, *sys.path])
+        with contextlib.suppress(OSError):
+            os.chdir(job.folder)
+
+
+def _interface_of(address: str) -> str | None:
+    found = (name for name, owned in psutil.net_if_addrs().items() if any(each.address == address for each in owned))
+    return next(found, None)

@@ -1,0 +1,47 @@
+"""probe tells which rank, at which step and in which operation a distributed training went wrong, and why."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from probe._training_calls import pause, save, step
+from probe.utils.errors import ProbeError
+
+if TYPE_CHECKING:
+    from probe import ray
+    from probe._attach import attach
+    from probe._compare import Comparison, compare
+    from probe._run import LaunchError, Run, open
+    from probe.analysis.finding import Finding
+
+__all__ = [
+    "Comparison",
+    "Finding",
+    "LaunchError",
+    "ProbeError",
+    "Run",
+    "attach",
+    "compare",
+    "open",
+    "pause",
+    "ray",
+    "save",
+    "step",
+]
+
+# Loaded on first use, so that importing probe in training code costs nothing.
+_HOMES = {"attach": "_attach", "LaunchError": "_run", "Run": "_run", "open": "_run", "Finding": "analysis.finding"}
+_HOMES |= {"Comparison": "_compare", "compare": "_compare"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ray":
+        return importlib.import_module(".ray", __name__)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("rankprobe")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module 'probe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

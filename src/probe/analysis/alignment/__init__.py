@@ -1,0 +1,1 @@
+"""Relates the ranks to each other: which steps and collective calls belong together, and who waits for whom."""

@@ -1,0 +1,1 @@
+"""Communication between ranks: mismatched calls, hangs and stragglers."""

@@ -1,0 +1,1 @@
+"""NaNs and infinities: whether they did damage, and where they first appeared."""

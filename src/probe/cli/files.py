@@ -1,0 +1,100 @@
+"""The commands that turn a run into other files, or other files into a run."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from probe.cli import flags
+from probe.utils.errors import OptionError, ProbeError
+
+
+def query(
+    path: flags.RunPath,
+    sql: Annotated[
+        str | None, typer.Argument(metavar="[SQL]", help="DuckDB SQL, or - to read it. Without it, list the views.")
+    ] = None,
+    form: Annotated[str | None, typer.Option("--format", help="table (default), csv, json or parquet.")] = None,
+    as_json: flags.AsJson = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .parquet, .csv, .json or .xlsx file to write.")
+    ] = None,
+    attempt: flags.Attempt = None,
+) -> None:
+    """Run SQL over a run's tables and views.
+
+    Examples:
+        probe query runs/a
+        probe query runs/a "SELECT step, rank, name FROM records WHERE num_nan > 0 ORDER BY step, seq LIMIT 10"
+        probe query runs/a "SELECT * FROM aligned" -o collectives.parquet
+    """
+    from probe import _run
+    from probe.analysis.sql import views
+    from probe.report import export, terminal
+    from probe.worker_hooks.config import check_choice
+
+    suffix = export.checked(output).suffix.lower()[1:] if output else None
+    asked = {each for each in (form, "json" * as_json, suffix) if each}
+    if len(asked) > 1:
+        raise OptionError(f"the output can't be both {' and '.join(sorted(asked))}. Give one format.")
+    form = check_choice("--format", asked.pop() if asked else "table", ("table", *export.FORMATS))
+    if output is None and form in ("parquet", "xlsx") and sys.stdout.isatty():
+        raise OptionError(f"{form} is not for a terminal. Give a file, as in -o rows.{form}.")
+    run = _run.open(path, attempt=attempt)
+    table = views() if sql is None else run.sql(sys.stdin.read() if sql == "-" else sql)
+    with contextlib.suppress(BrokenPipeError):
+        if output is not None:
+            print(f"wrote {export.export(table, output)}")
+        elif form == "table":
+            terminal.show(table)
+        else:
+            export.write(table, form, sys.stdout.buffer)
+
+
+def export(
+    path: flags.RunPath,
+    form: Annotated[str, typer.Option("--format", help="perfetto, tensorboard or msprobe.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write, or Perfetto's .json file.")],
+    ranks: flags.Ranks = None,
+    steps: flags.Steps = None,
+    attempt: flags.Attempt = None,
+) -> None:
+    """Write a run for Perfetto, TensorBoard or msprobe.
+
+    Examples:
+        probe export runs/a --format perfetto --steps 100-110 -o trace.json
+        probe export runs/a --format tensorboard -o boards/a
+        probe export runs/a --format msprobe -o dump_path
+    """
+    from probe import _export, _run
+    from probe.worker_hooks.config import Capture, check_choice
+
+    writers: dict[str, Callable[..., object]] = {
+        "perfetto": _export.to_perfetto,
+        "tensorboard": _export.to_tensorboard,
+        "msprobe": _export.to_msprobe,
+    }
+    write = writers[check_choice("--format", form, tuple(writers))]
+    chosen = Capture.from_options({"ranks": ranks, "steps": steps})
+    try:
+        write(_run.open(path, attempt=attempt), output, chosen.ranks if ranks else None, chosen.steps)
+    except OSError as error:
+        raise ProbeError(f"can't write {output}: {error.strerror or error}. Choose another place.") from None
+    print(f"wrote {output}")
+
+
+def import_dump(
+    dump: Annotated[str, typer.Argument(metavar="DUMP", help="A folder that msprobe wrote.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="A new folder for the run.")],
+) -> None:
+    """Convert an msprobe dump to a run, which opens much faster.
+
+    Examples:
+        probe import dump_path -o runs/a
+    """
+    from probe import _import
+
+    print(f"wrote {_import.convert(dump, output)}")

@@ -1,0 +1,162 @@
+"""The commands that run a training script."""
+
+import functools
+import os
+import shlex
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from probe import _script
+from probe.cli import flags, torchrun
+from probe.utils.errors import OptionError
+
+_CAPTURE = ("level", "task", "steps", "ranks", "include", "exclude", "keep_steps", "first_step", "monitors", "config")
+
+
+class HandOver(Exception):
+    """The script runs outside the command line's handlers, so that its errors and exit code stay its own."""
+
+
+def run(
+    context: typer.Context,
+    script: flags.Script,
+    args: flags.ScriptArgs = None,
+    num_ranks: Annotated[int | None, typer.Option("--num-ranks", "-n", help="By default 8.")] = None,
+    nproc_per_node: torchrun.NumPerNode = None,
+    nnodes: torchrun.NumNodes = None,
+    is_module: flags.IsModule = False,
+    output: flags.Output = None,
+    level: flags.Level = None,
+    task: flags.Task = None,
+    steps: flags.Steps = None,
+    ranks: flags.Ranks = None,
+    include: flags.Globs = None,
+    exclude: flags.Globs = None,
+    keep_steps: flags.KeepSteps = None,
+    first_step: flags.FirstStep = None,
+    monitors: flags.Monitors = None,
+    config: flags.Config = None,
+    framework: flags.Framework = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
+    address: Annotated[str | None, typer.Option(help="A Ray cluster's host:port.")] = None,
+    resource: Annotated[list[str] | None, typer.Option(help="For each rank, as in CPU=8. May be repeated.")] = None,
+    working_dir: Annotated[Path | None, typer.Option(help="A folder with the script, to copy to every host.")] = None,
+    hang_timeout: Annotated[float, typer.Option(help="Seconds until a long wait ends the job.")] = 1800,
+    on_error: Annotated[str, typer.Option(help="continue or stop.")] = "continue",
+    zoom: Annotated[bool, typer.Option("--zoom", help="After an overflow, run again to name the operator.")] = False,
+    standalone: torchrun.Standalone = False,
+    node_rank: torchrun.NodeRank = 0,
+    max_restarts: torchrun.MaxRestarts = 0,
+    without_effect: torchrun.WithoutEffect = None,
+) -> None:
+    """Run a script on every rank, and diagnose it.
+
+    It takes torchrun's usual flags.
+
+    Examples:
+        probe run -n 8 train.py --lr 0.1
+        probe run --standalone --nproc-per-node 4 --level op -m my_package.train
+    """
+    from probe._run import LaunchError
+    from probe.ray import launch
+    from probe.worker_hooks import framework as frameworks
+
+    torchrun.check_the_rest(node_rank, max_restarts, without_effect)
+    _check(script, is_module, working_dir or Path())
+    try:
+        finished = launch(
+            _script.run_script,
+            torchrun.num_ranks(num_ranks, nproc_per_node, nnodes, address),
+            args=(script if is_module else _on_the_hosts(Path(script), working_dir), args or [], is_module),
+            resources_per_rank=dict(map(_resource, resource or ())),
+            runtime_env={"working_dir": str(working_dir)} if working_dir else None,
+            output=output,
+            framework=framework or frameworks.in_use(),
+            device=device,
+            address=address,
+            hang_timeout=hang_timeout,
+            on_error=on_error,
+            zoom=zoom,
+            **_capture(context),
+        )
+    except LaunchError as error:
+        print(error)
+        raise typer.Exit(1) from None
+    print(finished)
+    raise typer.Exit(0 if finished.ok else 1)
+
+
+def record(
+    context: typer.Context,
+    script: flags.Script,
+    args: flags.ScriptArgs = None,
+    is_module: flags.IsModule = False,
+    output: flags.Output = None,
+    world: Annotated[str | None, typer.Option(help="This group of workers' name, in a job with several.")] = None,
+    level: flags.Level = None,
+    task: flags.Task = None,
+    steps: flags.Steps = None,
+    ranks: flags.Ranks = None,
+    include: flags.Globs = None,
+    exclude: flags.Globs = None,
+    keep_steps: flags.KeepSteps = None,
+    first_step: flags.FirstStep = None,
+    monitors: flags.Monitors = None,
+    config: flags.Config = None,
+    framework: flags.Framework = None,
+) -> None:
+    """Record a script in this process, as under torchrun.
+
+    The word "record" may be left out. The exit code is the script's own.
+
+    Examples:
+        torchrun --nproc-per-node 8 -m probe train.py --lr 0.1
+        probe record -o runs/a --steps 'every 10' train.py
+    """
+    from probe import _attach
+    from probe.worker_hooks.config import check_choice, output_of
+    from probe.worker_hooks.framework import FRAMEWORKS
+
+    _check(script, is_module, Path())
+    capture, name = _capture(context), script if is_module else Path(script).stem
+    settings = _attach.checked(output_of(output, capture) or Path("probe-runs", name), world, capture)
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+        command = f"probe check {shlex.quote(str(settings[0]))}"
+        print(f"probe: recording. For the verdict, now or later: {command}", file=sys.stderr)
+    names = [check_choice("framework", framework, FRAMEWORKS)] if framework else FRAMEWORKS
+    start = functools.partial(_attach.recording, *settings)
+    raise HandOver(functools.partial(_script.record_script, script, args or [], is_module, names, start))
+
+
+def _capture(context: typer.Context) -> dict[str, Any]:
+    return {name: value for name in _CAPTURE if (value := context.params[name]) not in (None, (), [])}
+
+
+def _check(script: str, is_module: bool, folder: Path) -> None:
+    """Of a module, only the outermost package is looked for, since importing it would run it."""
+    if not is_module and not Path(script).is_file():
+        raise OptionError(f"{script} is not a file. Give the training script, after probe's own options.")
+    top = script.partition(".")[0]
+    if is_module and not (top.isidentifier() and (PathFinder.find_spec(top, [str(folder)]) or find_spec(top))):
+        raise OptionError(f"there is no module {script!r} here. Give its dotted name, as in my_package.train.")
+
+
+def _on_the_hosts(script: Path, working_dir: Path | None) -> str:
+    if working_dir is None:
+        return str(script.absolute())
+    if not script.resolve().is_relative_to(working_dir.resolve()):
+        raise OptionError(f"{script} is not in {working_dir}. Give a folder that holds it as --working-dir.")
+    return str(script.resolve().relative_to(working_dir.resolve()))
+
+
+def _resource(text: str) -> tuple[str, float]:
+    name, _, amount = text.rpartition("=")
+    try:
+        return name.strip() or text, float(amount if name else "")
+    except ValueError:
+        raise OptionError(f"--resource can't be {text!r}. Give a name and an amount, as in CPU=8.") from None

@@ -1,0 +1,66 @@
+"""torchrun's flags, so that `probe run` can take its place on a command line."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+from typer import Option
+
+from probe.utils.errors import OptionError
+
+DEFAULT_NUM_RANKS = 8
+# Ray brings the ranks together, and their output is always both shown and stored.
+_WITHOUT_EFFECT = ["master-addr", "master-port", "local-addr", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf"]
+_WITHOUT_EFFECT += ["monitor-interval", "start-method", "role", "log-dir", "redirects", "tee", "local-ranks-filter"]
+
+
+def _option(*names: str, **settings: Any) -> Any:
+    """torchrun takes underscores too."""
+    return Option(*dict.fromkeys(f"--{each}" for name in names for each in (name, name.replace("-", "_"))), **settings)
+
+
+NumPerNode = Annotated[str | None, _option("nproc-per-node", help="As torchrun's: a number, gpu, cpu or auto.")]
+NumNodes = Annotated[str | None, _option("nnodes", help="As torchrun's. Several need a Ray cluster.")]
+NodeRank = Annotated[int, _option("node-rank", hidden=True)]
+MaxRestarts = Annotated[int, _option("max-restarts", hidden=True)]
+Standalone = Annotated[bool, _option("standalone", hidden=True)]
+WithoutEffect = Annotated[list[str] | None, _option(*_WITHOUT_EFFECT, hidden=True)]
+
+
+def num_ranks(given: int | None, per_node: str | None, num_nodes: str | None, address: str | None) -> int:
+    if per_node is None and num_nodes is None:
+        return DEFAULT_NUM_RANKS if given is None else given
+    if given is not None:
+        raise OptionError("-n and --nproc-per-node or --nnodes both set the number of ranks. Give one of them.")
+    ends = set((num_nodes or "1").split(":"))
+    if len(ends) > 1 or not min(ends).isdecimal():
+        raise OptionError(f"--nnodes can't be {num_nodes!r}. Give one number: the job is not elastic.")
+    if int(min(ends)) > 1 and not (address or os.environ.get("RAY_ADDRESS")):
+        raise OptionError("several nodes need a Ray cluster. Give its --address, or keep torchrun and add -m probe.")
+    return int(min(ends)) * _num_per_node(per_node or "1")
+
+
+def check_the_rest(node_rank: int, max_restarts: int, without_effect: list[str] | None) -> None:
+    if node_rank:
+        raise OptionError("probe run starts all ranks from one node. Run it once, or keep torchrun and add -m probe.")
+    if max_restarts:
+        raise OptionError(
+            "probe run never restarts a job. Leave --max-restarts out, or keep torchrun and add -m probe."
+        )
+    if without_effect:
+        print("probe: torchrun's flags for the rendezvous and the logs have no effect here", file=sys.stderr)
+
+
+def _num_per_node(text: str) -> int:
+    if text.isdecimal():
+        return int(text)
+    if text not in ("gpu", "npu", "cpu", "auto"):
+        raise OptionError(f"--nproc-per-node can't be {text!r}. Give a number, gpu, cpu or auto.")
+    from probe.worker_hooks import framework
+
+    count = (
+        0 if text == "cpu" or framework.in_use() != "torch" else framework.load("torch", "distributed").num_devices()
+    )
+    if not count and text in ("gpu", "npu"):
+        raise OptionError(f"--nproc-per-node is {text}, and torch finds none on this host. Give a number.")
+    return count or os.cpu_count() or 1

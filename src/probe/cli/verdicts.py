@@ -1,0 +1,136 @@
+"""The commands that judge a run."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from probe.cli import flags
+from probe.utils.errors import OptionError
+
+if TYPE_CHECKING:
+    from probe._compare import Comparison
+    from probe._run import Run
+
+
+def check(
+    path: flags.RunPath,
+    as_json: flags.AsJson = False,
+    attempt: flags.Attempt = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch a running job until it ends.")] = False,
+) -> None:
+    """Diagnose a finished, crashed or running job from its files.
+
+    Examples:
+        probe check runs/a
+        probe check --follow runs/a
+        probe check dump_path --json
+    """
+    from probe._follow import followed
+
+    _tell(followed(path, attempt) if follow else _open(path, attempt), as_json)
+
+
+def compare(
+    path: flags.RunPath,
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The run that is known to be good.")],
+    as_json: flags.AsJson = False,
+    names: flags.Names = None,
+    steps: flags.Steps = None,
+    noise: flags.Noise = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .parquet, .csv, .json or .xlsx for the table.")
+    ] = None,
+) -> None:
+    """Find where a run first differs from a reference, beyond rounding.
+
+    Examples:
+        probe compare runs/tp2 runs/single
+        probe compare runs/bf16 runs/fp32 --steps 0-3 -o table.xlsx
+    """
+    from probe import _compare
+    from probe.report import export
+
+    target = output and export.checked(output)
+    compared = _compare.compare(_open(path, None), reference, names=names, steps=steps, noise=noise)
+    if target:
+        compared.export(target)
+    _tell(compared, as_json)
+
+
+def report(
+    path: flags.RunPath,
+    reference: Annotated[str | None, typer.Argument(metavar="[REFERENCE]", help="A run to compare it with.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .html file. By default in the run.")] = None,
+    attempt: flags.Attempt = None,
+    names: flags.Names = None,
+    steps: flags.Steps = None,
+    noise: flags.Noise = None,
+) -> None:
+    """Write a run or a comparison as one HTML file.
+
+    It needs no server and no network, so it can be attached to a ticket.
+
+    Examples:
+        probe report runs/a
+        probe report runs/tp2 runs/single -o tp2.html
+    """
+    from probe import _compare, _pages
+
+    if reference is None and (names or steps or noise):
+        raise OptionError("--names, --steps and --noise are for a comparison. Give a reference after the run.")
+    target = output and _pages.checked(output)
+    opened = _open(path, attempt)
+    shown = opened if reference is None else _compare.compare(opened, reference, names=names, steps=steps, noise=noise)
+    shown.report(target)
+    _tell(shown, as_json=False)
+
+
+def replay(
+    path: flags.RunPath,
+    as_json: flags.AsJson = False,
+    attempt: flags.Attempt = None,
+    modules: Annotated[list[str] | None, typer.Option("--import", help="A module that defines the operator.")] = None,
+) -> None:
+    """Run a guilty operator again on its saved inputs.
+
+    That is the one that overflowed, or the one that the self-check suspects most.
+
+    Examples:
+        probe replay runs/a
+        probe replay runs/a --import my_package.ops
+    """
+    from probe import _replay
+    from probe.report import text
+
+    sys.path.insert(0, "") if modules else None
+    for module in modules or ():
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise OptionError(f"can't import {module}: {error}. Give its dotted name, as in my_package.ops.") from None
+    replayed = _replay.replay(_open(path, attempt))
+    print(json.dumps(dataclasses.asdict(replayed), indent=2) if as_json else text.printable(str(replayed)))
+    raise typer.Exit(1)
+
+
+def _open(path: str, attempt: int | None) -> "Run":
+    from probe import _run
+    from probe.analysis.diagnosis import collect_garbage_rarely
+
+    collect_garbage_rarely()
+    return _run.open(path, attempt=attempt)
+
+
+def _tell(judged: "Run | Comparison", as_json: bool) -> None:
+    """The exit code is the verdict's, even if its reader has gone."""
+    from probe.report import text
+
+    with contextlib.suppress(BrokenPipeError):
+        print(text.as_json(judged.findings) if as_json else judged)
+    raise typer.Exit(0 if judged.ok else 1)

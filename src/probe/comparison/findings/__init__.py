@@ -1,0 +1,1 @@
+"""Turns what a comparison measured into findings."""

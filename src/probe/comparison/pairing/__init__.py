@@ -1,0 +1,1 @@
+"""Reads both runs and pairs their tensors, whatever their names and parallel layouts."""

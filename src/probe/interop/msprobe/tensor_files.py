@@ -1,0 +1,81 @@
+"""Reads a dump's `.pt` and `.npy` files with no framework. A pickle may describe one tensor, and nothing else."""
+
+import io
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probe.storage.tensors import MAX_FILE_BYTES, numpy_dtype
+
+MAX_PICKLE_BYTES = 1 << 20
+_STORAGES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
+
+def load(path: Path, dtype: str) -> NDArray[Any]:
+    """As `dtype`, which the dump names: MindSpore's files hold bfloat16 as float32. Raises ValueError."""
+    try:
+        if not path.is_file():
+            raise OSError("it is missing")
+        array = np.load(path, mmap_mode="r", allow_pickle=False) if path.suffix == ".npy" else _load_torch(path)
+        return np.array(array, numpy_dtype(dtype), order="C")
+    except Exception as error:  # a stranger's pickle can raise anything
+        raise ValueError(f"{path} can't be read: {str(error)[:200]}") from None
+
+
+def _load_torch(path: Path) -> NDArray[Any]:
+    with zipfile.ZipFile(path) as archive:
+        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if any(each.compress_type != zipfile.ZIP_STORED for each in members.values()):
+            raise ValueError("it is compressed, as torch never does")
+        if members["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            raise ValueError("it describes more than one tensor")
+        described = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
+        if not isinstance(described, _Tensor):
+            raise ValueError("it holds no tensor")
+        (_, storage_type, key, *_), offset, shape, strides, *rest = described
+        dtype = numpy_dtype(rest[2] if storage_type is None else storage_type)
+        if dtype.hasobject or np.prod(shape, dtype=float) * dtype.itemsize > MAX_FILE_BYTES:
+            raise ValueError(f"it is past the limit of {MAX_FILE_BYTES >> 30} GiB, or holds no numbers")
+        # numpy refuses strides that lead out of the buffer.
+        content = archive.read(members[f"data/{key}"])
+        return np.ndarray(shape, dtype, content, offset * dtype.itemsize, [each * dtype.itemsize for each in strides])
+
+
+class _Tensor(tuple[Any, ...]):
+    """The arguments that torch would rebuild it from."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return lambda *arguments: _Tensor(arguments)
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        if (module, name) == ("collections", "OrderedDict"):
+            return lambda: OrderedDict()
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return None
+        if module == "torch" and (name.removesuffix("Storage") in _STORAGES or name.startswith(("float8_", "uint"))):
+            return _STORAGES.get(name.removesuffix("Storage"), name)
+        raise ValueError(f"it asks for {module}.{name}, and only weights are loaded")
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid

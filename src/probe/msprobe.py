@@ -1,0 +1,164 @@
+"""Stands in for msprobe's calls, with PyTorch or MindSpore: `from probe.msprobe import PrecisionDebugger, seed_all`."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import random
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from probe import _attach, _training_calls
+from probe.interop.msprobe import config
+from probe.storage import layout
+from probe.storage.remote.stores import Store
+from probe.utils.errors import OptionError, ProbeError
+from probe.worker_hooks import framework, session
+from probe.worker_hooks.config import Capture
+from probe.worker_hooks.config_files import read_mapping
+from probe.worker_hooks.recorder import Recorder, say
+
+__all__ = ["PrecisionDebugger", "seed_all"]
+
+
+class PrecisionDebugger:
+    """Writes a run to `dump_path`. A process has one, so the methods work on the class too."""
+
+    _settings: ClassVar[tuple[Store, str | None, Capture] | None] = None
+    _block: ClassVar[contextlib.ExitStack | None] = None
+    _step: ClassVar[int] = 0
+    _is_paused: ClassVar[bool] = False
+    _is_only_saving: ClassVar[bool] = False
+    _originals: ClassVar[dict[tuple[int, str], Any]] = {}
+
+    def __init__(
+        self,
+        config_path: str | os.PathLike[str] | None = None,
+        task: str | None = None,
+        dump_path: str | os.PathLike[str] | None = None,
+        level: str | None = None,
+        step: list[int | str] | None = None,
+        model: Any = None,
+    ) -> None:
+        if PrecisionDebugger._block is not None:
+            return
+        content = {} if config_path is None else read_mapping(config_path, "config_path", "msprobe's keys to values")
+        given = {"task": task, "dump_path": dump_path, "level": level, "step": step}
+        content |= {key: value for key, value in given.items() if value is not None}
+        output = Path(content.get("dump_path") or "dump_path")
+        if any(output.glob("step*")) and not (output / layout.MANIFEST).exists():  # msprobe's own files are there
+            output /= "probe"
+        PrecisionDebugger._settings = _attach.checked(output, None, config.translate(content))
+        PrecisionDebugger._is_only_saving = content.get("level") == "debug"
+
+    @classmethod
+    def start(
+        cls, model: Any = None, token_range: Any = None, rank_id: Any = None, scheduled_tokens: Any = None
+    ) -> None:
+        """Models are found unaided."""
+        if recorder := cls._recorder():
+            if (token_range, rank_id, scheduled_tokens) != (None, None, None):
+                recorder.tell(
+                    "start", "start's token_range, rank_id and scheduled_tokens have no effect. Use step and rank"
+                )
+            cls._pause(recorder, False)
+            recorder.hold_calls(False)
+
+    @classmethod
+    def stop(cls) -> None:
+        """Modules and operators are no longer recorded. The step's update still is, since the verdict needs it."""
+        if cls._block is not None and (recorder := cls._recorder()):
+            recorder.hold_calls(True)
+
+    @classmethod
+    def step(cls) -> None:
+        PrecisionDebugger._step += 1
+        if cls._block is not None and (recorder := cls._recorder()):
+            _training_calls.step()
+            cls._pause(recorder, not cls._is_only_saving)
+
+    @classmethod
+    def save(cls, variable: Any, name: str, save_backward: bool = True) -> None:
+        if recorder := cls._recorder():
+            cls._pause(recorder, False)
+            _training_calls.save_value(name, variable, with_gradient=save_backward)
+
+    @classmethod
+    def set_init_step(cls, step: int) -> None:
+        if type(step) is not int or step < 0:
+            raise OptionError(f"set_init_step takes a whole number from 0, not {step!r}.")
+        if cls._block is not None:
+            say("set_init_step has no effect after the first start. Call it before")
+        PrecisionDebugger._step = step
+
+    @classmethod
+    def register_custom_api(cls, module: Any, api: str, api_prefix: str | None = None) -> None:
+        """Record the calls of `module.api` as an operator."""
+        original = getattr(module, api, None)
+        if not callable(original):
+            raise OptionError(f"{getattr(module, '__name__', module)} has no function {api!r}. Give its name.")
+        name = f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}"
+
+        @functools.wraps(original)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            return _training_calls.call(name, original, args, kwargs)
+
+        if (id(module), api) not in cls._originals:
+            cls._originals[id(module), api] = original
+            setattr(module, api, recorded)
+
+    @classmethod
+    def restore_custom_api(cls, module: Any, api: str) -> None:
+        if (original := cls._originals.pop((id(module), api), None)) is not None:
+            setattr(module, api, original)
+
+    @classmethod
+    def _recorder(cls) -> Recorder | None:
+        """Recording begins at the first use, when the process group is there."""
+        if cls._settings is None:
+            raise ProbeError("make a PrecisionDebugger before you use it.")
+        if cls._block is None:
+            store, world, capture = cls._settings
+            block = PrecisionDebugger._block = contextlib.ExitStack()
+            block.enter_context(
+                _attach.recording(store, world, capture.model_copy(update={"first_step": cls._step}), None)
+            )
+            atexit.register(cls._finish)
+            multiprocessing.util.Finalize(None, cls._finish, exitpriority=0)  # a forked rank runs no exit handlers
+            if session.current and os.environ.get("RANK", "0") == "0":
+                say(f"recording. For the verdict, now or later: probe check {shlex.quote(str(store))}")
+        return session.current.recorder if session.current else None
+
+    @classmethod
+    def _pause(cls, recorder: Recorder, is_paused: bool) -> None:
+        recorder.pause(is_paused - cls._is_paused)
+        PrecisionDebugger._is_paused = is_paused
+
+    @classmethod
+    def _finish(cls) -> None:
+        """The interpreter keeps the error that has ended the script."""
+        error, block = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None, cls._block
+        PrecisionDebugger._block, PrecisionDebugger._step, PrecisionDebugger._is_paused = None, 0, False
+        if block is not None:
+            block.__exit__(error and type(error), error, error and error.__traceback__)
+
+
+def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
+    """Seed Python, numpy and the framework. `mode` asks for deterministic kernels. `rm_dropout` ends dropout."""
+    if type(seed) is not int or not 0 <= seed < 1 << 32:
+        raise OptionError(f"seed must be a whole number from 0 to {(1 << 32) - 1}, not {seed!r}.")
+    if is_enhanced:
+        raise OptionError(
+            "is_enhanced is not supported. Leave it out: probe compare tells if two runs' random states differ."
+        )
+    os.environ["PYTHONHASHSEED"] = str(seed)
+    if mode:
+        os.environ["HCCL_DETERMINISTIC"] = "true"
+    random.seed(seed)
+    np.random.seed(seed)
+    framework.load(framework.in_use(), "seeding").seed(seed, is_deterministic=mode, without_dropout=rm_dropout)

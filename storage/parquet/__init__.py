@@ -1,0 +1,1 @@
+"""Compacts finished journal segments into Parquet parts."""

@@ -1,0 +1,160 @@
+"""Parquet parts. A part holds consecutive journal segments: one file per table, and one row group per segment."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pydantic
+
+from probe.storage import layout
+from probe.storage.layout import RankFiles
+from probe.storage.remote.stores import Folder, Store
+from probe.storage.schema import BULK_TABLES, TABLES, Batch, with_encoded_text
+from probe.utils.errors import DamagedFileError
+
+MAX_SEGMENTS = 4096
+# What one row group may unpack to.
+MAX_GROUP_BYTES = 1 << 30
+MAX_GROUP_ROWS = 4_000_000
+_INDEX_KEY = b"probe.part"
+_COUNTERS = ("step", "seq", "call", "time_ns")
+_MEASURES = ("min", "max", "mean", "norm", "sketch.list.element")
+
+
+class Index(pydantic.BaseModel):
+    """In the footer of a part's `steps` file."""
+
+    num_segments: int = pydantic.Field(ge=1, le=MAX_SEGMENTS)
+    # By table, the segment of each row group, counted from the part's first.
+    row_groups: dict[str, list[int]]
+
+
+class PartWriter:
+    """Nothing is visible before `finish`, and until then the segments must stay."""
+
+    def __init__(self, files: RankFiles, first_segment: int) -> None:
+        self.first_segment, self.num_segments = first_segment, 0
+        self._files = files
+        self._row_groups: dict[str, list[int]] = {}
+        self._open: dict[str, tuple[Path, BinaryIO, pq.ParquetWriter]] = {}
+
+    def add(self, batch: Batch) -> None:
+        for table, rows in batch.items():
+            if rows.num_rows:
+                self._writer(table, rows.schema).write_table(rows, row_group_size=rows.num_rows)
+                self._row_groups.setdefault(table, []).append(self.num_segments)
+        self.num_segments += 1
+
+    def finish(self) -> None:
+        index = Index(num_segments=self.num_segments, row_groups=self._row_groups)
+        self._writer("steps", TABLES["steps"]).add_key_value_metadata({_INDEX_KEY: index.model_dump_json()})
+        for _, file, writer in self._open.values():
+            writer.close()
+            file.flush()
+            os.fsync(file.fileno())
+            file.close()
+        for table in TABLES:
+            if table in self._open:
+                self._open[table][0].replace(self._files.part(table, self.first_segment))
+
+    def abandon(self) -> None:
+        for hidden, file, writer in self._open.values():
+            for undo in (writer.close, file.close, hidden.unlink):
+                with contextlib.suppress(OSError, ValueError):
+                    undo()
+
+    def _writer(self, table: str, schema: pa.Schema) -> pq.ParquetWriter:
+        if table not in self._open:
+            hidden = layout.hidden_beside(self._files.part(table, self.first_segment))
+            file = hidden.open("wb", buffering=0)
+            try:
+                self._open[table] = (hidden, file, pq.ParquetWriter(file, schema, **_options(schema, table)))
+            except OSError:
+                file.close()
+                hidden.unlink()
+                raise
+        return self._open[table][2]
+
+
+def encode_table(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, **_options(table.schema, ""))
+    return sink.getvalue().to_pybytes()
+
+
+def _options(schema: pa.Schema, table: str) -> dict[str, Any]:
+    leaves = [f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name for field in schema]
+    encodings = {name: "DELTA_BINARY_PACKED" for name in leaves if name in _COUNTERS}
+    encodings |= {name: "BYTE_STREAM_SPLIT" for name in leaves if name in _MEASURES}
+    return {
+        "compression": "zstd",
+        "use_dictionary": [name for name in leaves if name not in encodings and name != "hash"],
+        "column_encoding": encodings,
+        "write_statistics": [name for name in ("step", "seq", "num_nan", "num_inf") if name in leaves],
+        "write_page_checksum": True,
+        "memory_pool": pa.system_memory_pool(),  # the default pool keeps tens of megabytes of a rank's memory
+        # So that every reader sees plain text, whichever way it was handed in.
+        "store_schema": table not in BULK_TABLES,
+    }
+
+
+def read_index(store: Store, key: Path) -> Index:
+    with _opened(store, key, "steps") as file:
+        return Index.model_validate(json.loads((file.metadata.metadata or {})[_INDEX_KEY]))
+
+
+def count_segments(files: RankFiles, first: int) -> int:
+    """Of a part among a rank's files on this host."""
+    return read_index(Folder(files.root), files.keys.part("steps", first)).num_segments
+
+
+def read_group(store: Store, key: Path, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
+    """The text of the bulk's tables is dictionary-encoded."""
+    with _opened(store, key, table) as file:
+        return _read(file, table, group, columns)
+
+
+def read_all(store: Store, key: Path, table: str) -> Iterator[pa.Table]:
+    with _opened(store, key, table) as file:
+        for group in range(file.num_row_groups):
+            yield _read(file, table, group)
+
+
+def stored_bytes(store: Store, key: Path, table: str) -> int:
+    """Also checks the footer."""
+    with _opened(store, key, table) as file:
+        if file.schema_arrow.names != TABLES[table].names:
+            raise ValueError("it has other columns")
+        return sum(_checked_size(file.metadata.row_group(group)) for group in range(file.num_row_groups))
+
+
+def _read(file: pq.ParquetFile, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
+    _checked_size(file.metadata.row_group(group))
+    rows = file.read_row_group(group, columns or TABLES[table].names, use_threads=False)
+    rows.validate(full=True)
+    schema = with_encoded_text(table)
+    return rows.cast(pa.schema(map(schema.field, columns)) if columns else schema)
+
+
+def _checked_size(group: pq.RowGroupMetaData) -> int:
+    num_values = sum(group.column(index).num_values for index in range(group.num_columns))
+    if group.num_rows > MAX_GROUP_ROWS or max(group.total_byte_size, 8 * num_values) > MAX_GROUP_BYTES:
+        raise ValueError(f"a row group is past the limit of {MAX_GROUP_ROWS:,} rows or {MAX_GROUP_BYTES >> 30} GiB")
+    return group.total_byte_size
+
+
+@contextlib.contextmanager
+def _opened(store: Store, key: Path, table: str) -> Iterator[pq.ParquetFile]:
+    encoded = [field.name for field in with_encoded_text(table) if pa.types.is_dictionary(field.type)]
+    try:
+        with store.open(key) as source:
+            yield pq.ParquetFile(source, read_dictionary=encoded, pre_buffer=True, page_checksum_verification=True)
+    except FileNotFoundError:
+        raise DamagedFileError(f"{store.name(key)} is missing") from None
+    except (OSError, ValueError, LookupError, RecursionError, pa.ArrowException) as error:
+        raise DamagedFileError(f"{store.name(key)} can't be read: {str(error).partition(chr(10))[0][:200]}") from None

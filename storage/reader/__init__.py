@@ -1,0 +1,1 @@
+"""Reads a stored run, whether it has finished, crashed or is still running."""

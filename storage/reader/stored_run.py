@@ -1,0 +1,107 @@
+"""Reads one attempt of a finished, crashed or running run, and writes nothing into it."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from probe.storage import attempts, layout, manifest
+from probe.storage.layout import RankFiles
+from probe.storage.manifest import RankManifest
+from probe.storage.reader import liveness
+from probe.storage.reader.segments import Segments
+from probe.storage.remote.stores import Folder, Store
+from probe.utils.errors import DamagedFileError, ProbeError
+
+_NUM_THREADS = 16
+
+
+@dataclass
+class StoredRank:
+    # The run, and this host's spool for it if there is one.
+    stores: list[Store]
+    keys: RankFiles
+    manifest: RankManifest
+
+    @cached_property
+    def segments(self) -> Segments:
+        is_finished = self.manifest.ending.state != "running" and bool(self.manifest.ending.time_ns)
+        return Segments(self.stores, self.keys, is_finished=is_finished, expected=self.manifest.num_segments or 0)
+
+
+class StoredRun:
+    def __init__(self, store: Store, attempt: int | None = None, *, may_be_unreachable: bool = False) -> None:
+        self.store, self.attempt = store, 0
+        self.attempts: list[int] = []
+        self.worlds: dict[str, list[StoredRank]] = {}
+        self.damage: list[str] = []
+        try:
+            self._open(attempt)
+        except OSError as error:
+            problem = f"can't read {store}: {str(error).rstrip('.')}"
+            if not may_be_unreachable:
+                raise ProbeError(f"{problem}. Check its address, and your right to read it.") from None
+            self.damage.append(problem)
+        self.ranks = [rank for ranks in self.worlds.values() for rank in ranks]
+
+    def _open(self, attempt: int | None) -> None:
+        store = self.store
+        self.attempts = attempts.attempts(store)
+        try:
+            manifest.check_run(store)
+        except DamagedFileError as error:
+            if not self.attempts:
+                raise
+            self.damage.append(str(error).partition(". Give ")[0])
+        if attempt is not None and attempt not in self.attempts:
+            raise ProbeError(f"{store} has no attempt {attempt}. It has: {', '.join(map(str, self.attempts))}.")
+        self.attempt = max(self.attempts, default=0) if attempt is None else attempt
+        self.worlds = {name: self._open_world(name) for name in attempts.worlds(store, self.attempt)}
+        self.damage += [
+            f"no rank of world {name} has recorded anything" for name, ranks in self.worlds.items() if not ranks
+        ]
+        self.damage += [] if self.worlds else ["no rank has recorded anything"]
+
+    def _open_world(self, name: str) -> list[StoredRank]:
+        listed = attempts.ranks(self.store, self.attempt, name)
+        if isinstance(self.store, Folder):
+            ranks = list(map(self._open_rank, listed))
+        else:
+            with ThreadPoolExecutor(_NUM_THREADS) as pool:
+                ranks = list(pool.map(self._open_rank, listed))
+        by_number = {rank.keys.rank: rank for rank in ranks}
+        manifests = {number: rank.manifest for number, rank in by_number.items()}
+        spooled = {number for number, rank in by_number.items() if len(rank.stores) > 1}
+        liveness.settle(manifests, lambda number: _was_terminated(by_number[number]), spooled)
+        return ranks
+
+    def _open_rank(self, keys: RankFiles) -> StoredRank:
+        stores = [self.store]
+        try:
+            found = manifest.read_rank(self.store, keys)
+            if found.spool and found.ending.state == "running":
+                spool = Folder(self.store.spool(PurePosixPath(found.spool).name))
+                stores += [spool] if spool.exists(keys.manifest) else []
+            if found.ending.state == "running" and (len(stores) > 1 or found.process_is_alive() is False):
+                found = _latest_manifest(stores, keys)  # it may have ended properly since the first read
+        except DamagedFileError as error:
+            self.damage.append(str(error))
+            found = RankManifest(world_size=keys.rank + 1)
+        return StoredRank(stores, keys, found)
+
+
+def _latest_manifest(stores: list[Store], keys: RankFiles) -> RankManifest:
+    for spool in stores[1:]:
+        with contextlib.suppress(DamagedFileError):
+            if (found := manifest.read_rank(spool, keys)).ending.state != "running":
+                return found
+    return manifest.read_rank(stores[0], keys)
+
+
+def _was_terminated(rank: StoredRank) -> bool:
+    key: Path = rank.keys.log(layout.TERMINATED)
+    for store in rank.stores:
+        with contextlib.suppress(OSError), store.open(key) as file:
+            return file.size() > 0
+    return False

@@ -1,0 +1,86 @@
+"""Restarts, worlds, and ranks on hosts that the reader can't ask."""
+
+import json
+import time
+
+import pytest
+from jobs import loop, verdict
+
+import probe
+from probe.storage import attempts, manifest, processes
+from probe.storage.layout import RankFiles
+from probe.storage.manifest import Ending, RankManifest
+from probe.storage.remote.stores import Folder
+
+
+def far(host="far", *, age_s=0, ending=None, world_size=2):
+    then_ns = time.time_ns() - int(age_s * 1e9)
+    ending = Ending(state=ending, time_ns=then_ns, error="RuntimeError") if ending else Ending()
+    process = processes.Process(host=host, pid=1)
+    return RankManifest(world_size=world_size, process=process, alive_ns=then_ns, ending=ending)
+
+
+def join(folder, rank, own=None, *, group="g", job=None, world="default", may_be_renamed=False):
+    return attempts.join(Folder(folder), attempts.Origin(group, job, world, may_be_renamed), rank, own or far())
+
+
+@pytest.mark.parametrize("ending", ["raised", None])
+def test_a_restart_does_not_fill_the_places_that_its_predecessor_left_empty(tmp_path, ending):
+    join(tmp_path, 0, far(age_s=86_400, ending=ending))
+    assert [join(tmp_path, rank) for rank in (1, 0)] == [(1, "default")] * 2
+
+
+def test_a_late_rank_joins_a_job_that_has_just_failed(tmp_path):
+    join(tmp_path, 0, far(ending="raised"))
+    assert join(tmp_path, 1) == (0, "default")
+
+
+def test_worlds_that_restart_together_share_the_next_attempt(tmp_path):
+    starts = [(world, f"{world}{start}") for start in range(2) for world in ("actor", "critic")]
+    joined = [join(tmp_path, rank, group=group, world=world) for world, group in starts for rank in range(2)]
+    assert joined == [(attempt, world) for attempt in range(2) for world in ("actor", "critic") for _ in range(2)]
+
+
+def test_a_world_does_not_join_another_job_that_is_over(tmp_path):
+    join(tmp_path, 0, far(ending="returned"), world="actor", job="a")
+    assert join(tmp_path, 0, group="h", world="reward", job="a") == (0, "reward")
+    manifest.write_rank(RankFiles(tmp_path, 0, "reward", 0), far(ending="returned"))
+    assert join(tmp_path, 0, group="i", world="critic", job="b") == (1, "critic")
+
+
+def stored(folder, *ranks):
+    for number in range(len(ranks)):
+        join(folder, number)
+    for number, rank in enumerate(ranks):
+        manifest.write_rank(RankFiles(folder, 0, "default", number), rank)
+    return probe.open(folder)
+
+
+def test_a_host_that_fell_silent_before_its_peers_failed_is_named(tmp_path):
+    run = stored(tmp_path, far("a", age_s=100), far("b", age_s=700))
+    assert verdict(run) == ("crash", 0, [1]) and "host b fell silent" in str(run)
+
+
+def test_silence_alone_is_a_warning(tmp_path):
+    run = stored(tmp_path, far("a"), far("b", age_s=700))
+    assert run.ok and "missing records on rank 1: host b has given no sign" in str(run)
+
+
+def test_a_rank_keeps_giving_signs_of_life(tmp_path, monkeypatch):
+    def signs():
+        return json.loads(next(tmp_path.glob("manifest/*/*/rank=0.json")).read_text())["alive_ns"]
+
+    monkeypatch.setattr(manifest, "HEARTBEAT_S", 0)
+    with probe.attach(tmp_path):
+        loop()
+        first = signs()
+        while signs() == first:
+            time.sleep(0.05)
+    assert signs() > first
+
+
+@pytest.mark.parametrize("world", ["", "../up", "a/b", "7", 3, "x" * 81])
+def test_a_world_needs_a_plain_name(tmp_path, world):
+    with pytest.raises(probe.ProbeError, match="Give a name such as"), probe.attach(tmp_path / "run", world=world):
+        pass
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,258 @@
+"""msprobe's files, written here from their format, and its configuration and calls."""
+
+import json
+import math
+import os
+import pickle
+import types
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import batch, column, loop, only_error, rows, seeded, verdict
+
+import probe
+from probe._export import to_msprobe
+from probe.interop.msprobe import tensor_files
+from probe.msprobe import PrecisionDebugger, seed_all
+from probe.worker_hooks.config import Capture
+
+NAN = math.nan
+
+
+def tensor(low=-1.0, high=None, dtype="torch.float32", shape=(4, 8), **more):
+    high = low + 2 if high is None else high
+    statistics = {"Max": high, "Min": low, "Mean": (low + high) / 2, "Norm": 3 * max(abs(low), abs(high))}
+    return {"type": "torch.Tensor", "dtype": dtype, "shape": list(shape), **statistics, "requires_grad": True} | more
+
+
+def call(inputs, outputs, **kwargs):
+    return {"input_args": inputs, "input_kwargs": kwargs, "output": outputs}
+
+
+def write(folder, data, *, step=0, rank=0, level="L1", task="statistics", stacks=None):
+    own = folder / f"step{step}/rank{rank}"
+    own.mkdir(parents=True)
+    (own / "dump.json").write_text(json.dumps({"task": task, "level": level, "data": data}))
+    (own / "stack.json").write_text(json.dumps(stacks or {}))
+    return own
+
+
+def ending_in(value):
+    loss = tensor(value, shape=())
+    return {
+        "Functional.mse_loss.0.forward": call([tensor(value)], [loss]),
+        "Functional.mse_loss.0.backward": {"input": [tensor(1, 1, shape=())], "output": [tensor(value)]},
+    }
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_mask_is_passed_over_and_both_forms_of_stacks_are_read(tmp_path, is_grouped):
+    frames = ["File /lib/torch/nn.py, line 3, in log, \n x", "File /job/train.py, line 9, in forward, \n y"]
+    stacks = {"0": [["Torch.log.0.forward"], frames]} if is_grouped else {"Torch.log.0.forward": frames}
+    for rank, value in enumerate([0.5, NAN]):
+        masked = tensor(-math.inf, 1.0)
+        data = {
+            "Tensor.masked_fill.0.forward": call([tensor()], [masked]),
+            "Functional.softmax.0.forward": call([masked], [tensor(0, 1)]),
+            "Torch.log.0.forward": call([tensor()], [tensor(value)]),
+        }
+        write(tmp_path, data | ending_in(value), rank=rank, stacks=stacks)
+    error = only_error(probe.open(tmp_path))
+    assert (error.ranks, error.source) == ([1], "/job/train.py:9") and "Torch.log.0.forward" in error.where
+
+
+def test_a_norm_that_overflowed_by_itself_is_no_overflow(tmp_path):
+    large = tensor(2000, 2000, "torch.float16", (4096,), Norm=math.inf)
+    write(tmp_path, {"Torch.abs.0.forward": call([large], [large])})
+    run = probe.open(tmp_path)
+    assert {each.severity for each in run.findings} == {"info"}
+    assert set(rows(run, "SELECT max, num_inf FROM records")) == {(2000, 0)}
+
+
+def test_a_stale_receive_buffer_is_not_taken_for_what_was_sent(tmp_path):
+    for rank in range(2):
+        peer = {"type": "int", "value": 1 - rank}
+        sent, stale = tensor(rank), tensor(NAN)
+        data = {"Distributed.isend.0.forward": call([sent, peer], [sent, peer])}
+        data["Distributed.irecv.0.forward"] = call([stale, peer], [stale, peer])
+        write(tmp_path, data, rank=rank)
+    run = probe.open(tmp_path)
+    assert {each.severity for each in run.findings} == {"info"}
+    assert column(run, "SELECT num_joined FROM aligned") == [2] * 4
+
+
+def test_placements_are_read(tmp_path):
+    shard = tensor(device_mesh=[0, 1], placements=[{"Shard": {"dim": 1}}])
+    write(tmp_path, {"Functional.linear.0.forward": call([shard], [shard])})
+    assert rows(probe.open(tmp_path), "SELECT placements, global_shape FROM placements") == [(["Shard(1)"], [4, 16])]
+
+
+def test_mindspores_dump_is_read_with_its_tensors(tmp_path):
+    values = np.array([[1, np.nan], [3, 4]], np.float32)
+    fine = tensor(dtype="Float32", type="mindspore.Tensor")
+    bad = tensor(NAN, dtype="BFloat16", shape=(2, 2), type="mindspore.Tensor", data_name="out.npy")
+    data = {"Mint.log.0.forward": call([fine], [bad]), "Cell.head.Dense.forward.0": call([fine], [bad])}
+    own = write(tmp_path, data, level="mix", task="tensor")
+    (own / "construct.json").write_text(json.dumps({"Mint.log.0.forward": "Cell.head.Dense.forward.0"}))
+    (own / "dump_tensor_data").mkdir()
+    np.save(own / "dump_tensor_data/out.npy", values)
+    run = probe.open(tmp_path)
+    assert "Mint.log.0.forward (Model.head)" in run.findings[0].where and "1 NaN of 4" in str(run)
+    assert run.tensor("Model.head").dtype.name == "bfloat16"
+
+
+def test_a_monitors_gradient_before_the_reduction_names_the_rank(tmp_path):
+    for rank in range(2):
+        folder = tmp_path / f"Jan01-rank{rank}-abc"
+        folder.mkdir()
+        for kind, is_bad in (("grad_unreduced", rank == 1), ("grad_reduced", True)):
+            cells = "nan;nan;nan;nan;3" if is_bad else "-1,5;1;2;0;0"
+            lines = ["vpp_stage;name;step;min;max;norm;mean;nans", f"0;module.fc.weight;4;{cells}"]
+            (folder / f"{kind}_4-4.csv").write_text("\r\n".join(lines), "utf-8-sig")
+    run = probe.open(tmp_path)
+    assert verdict(run) == ("overflow", 4, [1])
+    assert column(run, "SELECT value FROM series WHERE metric = 'min'") == [-1.5]
+
+
+@pytest.mark.parametrize("size", [float, str])
+def test_sizes_that_another_tool_saved_as_floats_or_text(tmp_path, size):
+    write(tmp_path, {"Torch.abs.0.forward": call([], [tensor(shape=map(size, (4, 8)))])})
+    assert column(probe.open(tmp_path), "SELECT shape FROM records") == [[4, 8]]
+
+
+def test_a_file_whose_keys_were_sorted_places_nothing(tmp_path):
+    path = write(tmp_path, {"Torch.log.0.forward": call([tensor()], [tensor(NAN)])} | ending_in(NAN)) / "dump.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    run = probe.open(tmp_path)
+    assert run.ok and "was saved with sorted keys" in str(run)
+
+
+def test_an_empty_dump_is_not_called_clean(tmp_path):
+    write(tmp_path, {})
+    assert "in what was recorded" in str(probe.open(tmp_path))
+
+
+def test_two_dumps_in_one_folder_are_refused(tmp_path):
+    for name in ("a", "b"):
+        write(tmp_path / name, ending_in(1))
+    with pytest.raises(probe.ProbeError, match="several dumps"):
+        probe.open(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.int64, torch.float8_e5m2])
+def test_a_saved_tensor_is_read_without_torch(tmp_path, dtype):
+    saved = torch.arange(24).reshape(4, 6).to(dtype).T[1:]
+    torch.save(saved, tmp_path / "x.pt")
+    loaded = tensor_files.load(tmp_path / "x.pt", str(dtype).removeprefix("torch."))
+    assert loaded.astype(float).tolist() == saved.double().tolist()
+
+
+def test_a_tensor_file_never_runs_code(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    own = write(tmp_path / "dump", {"Torch.abs.0.forward": call([tensor(data_name="x.pt")], [])}, task="tensor")
+    (own / "dump_tensor_data").mkdir()
+    with zipfile.ZipFile(own / "dump_tensor_data/x.pt", "w") as archive:
+        archive.writestr("x/data.pkl", pickle.dumps(Maker()))
+    assert "only weights are loaded" in str(probe.open(tmp_path / "dump")) and not (tmp_path / "made").exists()
+
+
+KEYS = st.sampled_from(
+    ["input_args", "input_kwargs", "input", "output", "parameters", "shape", "dtype", "Max", "value"]
+)
+LEAVES = st.none() | st.integers() | st.floats() | st.text(max_size=3) | st.just(tensor()) | st.just(tensor(NAN))
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4))
+NAMES = ["Torch.add.0.forward", "Torch.add.0.backward", "Distributed.all_reduce.0.forward", "x.0.debug", "nonsense"]
+NAMES += [f"Module.a.Linear.{part}.0" for part in ("forward", "backward", "parameters_grad")]
+
+
+@settings(max_examples=60)
+@given(data=st.dictionaries(st.sampled_from(NAMES), st.dictionaries(KEYS, VALUES) | VALUES))
+def test_any_content_gives_a_verdict(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("any")
+    for rank in range(2):
+        write(folder, data, rank=rank, level="mix")
+    assert "could not be judged" not in str(probe.open(folder))
+
+
+def test_an_export_reads_back_with_the_same_verdict(record, tmp_path):
+    run = record(lambda: loop(data=lambda step: batch(step).log() if step == 1 else batch(step)), level="op")
+    to_msprobe(run, tmp_path / "dump")
+    assert verdict(probe.open(tmp_path / "dump")) == verdict(run) == ("overflow", 1, [0])
+    with pytest.raises(probe.ProbeError, match="not empty"):
+        to_msprobe(run, tmp_path / "dump")
+
+
+def options_of(tmp_path, **content):
+    (tmp_path / "config.json").write_text(json.dumps({"dump_path": "./dump"} | content))
+    return Capture.from_options({"config": tmp_path / "config.json"})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"level": "L0", "rank": [0, "2-3"], "step": ["4-6"]}, {"level": "module", "ranks": "0,2-3", "steps": "4-6"}),
+        ({"task": "tensor", "tensor": {"data_mode": ["forward"]}}, {"task": "tensor", "direction": "forward"}),
+        ({"statistics": {"summary_mode": "md5", "list": ["fc2"]}}, {"crc32": True, "include": ["*fc2*"]}),
+        ({"task": "overflow_check", "overflow_check": {"overflow_nums": 2}}, {"task": "overflow", "max_overflows": 2}),
+        (
+            {"task": "free_benchmark", "free_benchmark": {"pert_mode": "to_cpu"}},
+            {"task": "self_check", "self_check": {"oracle": "cpu"}},
+        ),
+    ],
+)
+def test_a_configuration_is_honoured(tmp_path, theirs, ours):
+    assert options_of(tmp_path, **theirs) == Capture.from_options({"level": "op"} | ours)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ({"risk_level": "CORE"}, "risk_level.*include and exclude"),
+        ({"task": "grad_probe"}, "grad_probe.*monitors=1"),
+        ({"statistics": {"lsit": []}}, "lsit"),
+        ({"xy_distribution": True}, "xy_distribution.*monitors=1"),
+    ],
+)
+def test_a_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, theirs, words):
+    with pytest.raises(probe.ProbeError, match=words):
+        options_of(tmp_path, **theirs)
+
+
+def test_the_debuggers_calls(tmp_path):
+    library, model = types.SimpleNamespace(double=lambda x: x * 2), seeded()
+    original = library.double
+    debugger = PrecisionDebugger(task="statistics", level="L0", dump_path=tmp_path / "run", step=[10, 12])
+    debugger.set_init_step(10)
+    debugger.register_custom_api(library, "double", "Mine")
+    try:
+        for step in range(3):
+            model(batch(step))
+            debugger.start(model)
+            output = library.double(model(batch(step)))
+            debugger.save(output, "doubled")
+            output.sum().backward()
+            debugger.stop()
+            model(batch(step))
+            debugger.step()
+    finally:
+        debugger.restore_custom_api(library, "double")
+        debugger._finish()
+    run = probe.open(tmp_path / "run")
+    assert library.double is original and run.ok
+    for name in ("Net.fc1", "Mine.double"):
+        assert column(run, f"SELECT step FROM records WHERE name = '{name}' AND role = 'output' ORDER BY 1") == [10, 12]
+    assert run.tensor("doubled", step=12).tolist() == output.tolist()
+    assert (run.tensor("doubled", step=12, role="gradient") == 1).all()
+
+
+def test_seed_all_repeats_every_generator(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    drawn = [(seed_all(seed), torch.rand(1).item(), np.random.rand()) for seed in (3, 3, 4)]
+    assert drawn[0] == drawn[1] and drawn[0][1] != drawn[2][1] and drawn[0][2] != drawn[2][2]

@@ -1,0 +1,178 @@
+import ctypes
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import custom_ops
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from jobs import fingerprint, loop, seeded
+from text_data import learn, passages, small_llama
+from torch import nn
+
+from probe import _replay
+
+
+def suspects(run):
+    return [(each.evidence["check"], each.where) for each in run.findings if "check" in each.evidence]
+
+
+def with_activation(function):
+    model = seeded()
+    model.act.forward = function
+    return fingerprint(loop(model), [])
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_a_healthy_llama_is_clean_and_unchanged(record, precision):
+    def train():
+        model = small_llama(attention_dropout=0.1 * (precision == "float32"), num_hidden_layers=1)
+        model = model.bfloat16() if precision == "bfloat16" else model
+        autocast = torch.bfloat16 if precision == "autocast" else None
+        return fingerprint(model, learn(model, 3, autocast=autocast, data=lambda step: passages(step, shape=(2, 32))))
+
+    expected, run = train(), record(train, task="self_check", steps=2)
+    assert run.results == [expected] and {each.severity for each in run.findings} == {"info"}, str(run)
+    assert int(str(run).partition("self-check ran ")[2].split()[0]) > 200
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_bad_conditioning_and_ties_are_no_alarm(record, dtype):
+    def compute():
+        torch.manual_seed(0)
+        x = torch.randn(4096).to(dtype)
+        torch.cat([x, -x]).sum(), (x * 0).argmax(), x.round().topk(9), x.sort(), (x * 1e-6).square(), x.cumsum(0)
+        (x * 100).sin(), (x * 30).exp(), x.div(0.1, rounding_mode="floor"), x.remainder(0.3), F.threshold(x, 0.1, 9)
+        F.layer_norm(x * 1e-3 + 1, (4096,)), x.view(64, 64).softmax(-1), x.view(64, 64) @ x.view(64, 64), x.log()
+        (
+            x.new_zeros(4).index_add_(0, torch.arange(64) % 4, x[:64]),
+            F.dropout(x),
+            torch.rand_like(x),
+            x.clone().normal_(),
+        )
+
+    assert suspects(record(compute, task="self_check")) == []
+
+
+@pytest.mark.parametrize(
+    ("function", "check", "name"),
+    [
+        (custom_ops.flaky, "repeat", "custom.flaky"),
+        (custom_ops.cube, "gradient", "custom.cube"),
+        (custom_ops.wrong_silu, "gradient", "function.WrongSilu"),
+    ],
+)
+def test_a_faulty_operator_is_found_and_replayed(record, function, check, name):
+    run = record(lambda: with_activation(function), task="self_check", include="Net.act")
+    ((own_check, where),) = suspects(run)
+    assert own_check == check and where.startswith(f"{name} (Net.act") and not run.ok, str(run)
+    assert check == "repeat" or run.results == [with_activation(function)]
+    assert _replay.replay(run).blame == "operator"
+
+
+@pytest.mark.parametrize("name", ["softsign", "StraightThrough", "Reversed", "Noisy"])
+def test_what_is_meant_is_no_alarm(record, name):
+    function = getattr(getattr(custom_ops, name), "apply", getattr(custom_ops, name))
+    run = record(lambda: with_activation(function), task="self_check", include="Net.act")
+    assert suspects(run) == [] and run.results == [with_activation(function)], str(run)
+
+
+def test_an_operator_that_fails_only_nearby_is_unstable(record):
+    run = record(lambda: custom_ops.variance(torch.full((8, 64), 1024.0) + torch.arange(64) % 2), task="self_check")
+    assert [check for check, _ in suspects(run)] == ["perturbed"] and run.ok, str(run)
+
+
+def pooled(mean, dtype):
+    """The last loss of learning a mean of 300 rows. After the first, the others are too small for a float16 sum."""
+    weight, target = nn.Parameter(torch.full((8,), 0.5)), torch.full((8,), 2.0)
+    rows, optimizer = torch.ones(300, 8), torch.optim.SGD([weight], 4.0)
+    rows[0] = 4096
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = F.mse_loss(mean((rows * weight).to(dtype)).float() / rows.mean(0), target)
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+
+@pytest.mark.parametrize(
+    ("name", "mean", "dtype"),
+    [
+        ("custom.running_mean", custom_ops.running_mean, torch.float16),
+        ("custom.half_mean", custom_ops.half_mean, torch.float32),
+        ("function.HalfMean", custom_ops.HalfMean.apply, torch.float32),
+    ],
+)
+def test_a_float16_sum_is_found_and_fix_mode_restores_the_loss(record, name, mean, dtype):
+    train = functools.partial(pooled, mean, dtype)
+    run = record(train, task="self_check", steps=0, self_check={"perturb": False}, include=name)
+    assert [check for check, _ in suspects(run)] == ["oracle"] and run.results == [train()], str(run)
+    assert _replay.replay(run).blame == "operator"
+    fixed = record(train, task="self_check", steps=99, self_check={"fix": name})
+    assert fixed.results[0] < 1e-5 < 1e-3 < train() and "this run was altered" in str(fixed)
+
+
+def by_a_kernel_of_its_own(x):
+    narrow, result = x.half(), torch.zeros_like(x, dtype=torch.float16)
+    ctypes.memmove(result.data_ptr(), narrow.data_ptr(), 2 * x.numel())
+    return result * 3
+
+
+NARROW_ON_PURPOSE = {
+    "cast": lambda x: x.bfloat16(),
+    "product": lambda x: (x.bfloat16() @ x.bfloat16().T).relu(),
+    "autocast": torch.autocast("cpu")(lambda x: F.linear(F.gelu(F.linear(x, x)), x)),
+    "long formula": lambda x: functools.reduce(lambda y, _: (y * 0.9).tanh(), range(10), x.half()),
+    "wide sum": lambda x: sum(x.half().float()),
+    "quantised": lambda x: (x.half() * 16).round() / 16,
+    "residue": lambda x: x - x.half(),
+    "bits": lambda x: (x.half().view(torch.int16) & 0x7FFF).view(torch.float16),
+    "in place": lambda x: torch.mul(x.half().t_().add_(1), 2, out=torch.empty(0, dtype=torch.float16)),
+    "kernel": by_a_kernel_of_its_own,
+}
+
+
+@pytest.mark.parametrize("name", NARROW_ON_PURPOSE)
+def test_narrowing_on_purpose_is_no_alarm(record, name):
+    def compute():
+        narrow = lambda x: NARROW_ON_PURPOSE[name](x).to(x.dtype)  # noqa: E731
+        operator = torch.library.custom_op("custom::narrow", narrow, mutates_args=(), schema="(Tensor x) -> Tensor")
+        return operator(torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).tolist()
+
+    run = record(compute, task="self_check", include="custom.*")
+    assert [each.message for each in run.findings] == ["self-check ran 1 call again"], str(run)
+    assert run.results == [compute()]
+
+
+def test_what_has_side_effects_is_not_run_again(record_ranks):
+    def train():
+        count = torch.zeros(())
+
+        class Counts(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x + count.add_(1))
+            backward = staticmethod(lambda ctx, g: g)
+
+        class ReducesInBackward(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+            backward = staticmethod(lambda ctx, g: (dist.all_reduce(g := g.clone()), g)[1])
+
+        with_activation(lambda x: ReducesInBackward.apply(Counts.apply(x)))
+        return count.item()
+
+    run = record_ranks(train, 2, task="self_check", include="Net.act")
+    (finding,) = run.findings
+    assert run.results == [3, 3] and list(finding.evidence["skipped"]) == [
+        "function.Counts",
+        "function.ReducesInBackward",
+    ]
+    assert run.sql("SELECT * FROM collectives").num_rows == 2 * 3
+
+
+def test_replay_imports_only_what_it_is_given(record):
+    run = record(lambda: with_activation(custom_ops.cube), task="self_check", include="custom.*", steps=0)
+    command = [sys.executable, "-m", "probe", "replay", run.path, "--import", "custom_ops"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(custom_ops.__file__).parent)
+    assert done.returncode == 1 and "the operator is to blame" in done.stdout, done.stderr

@@ -1,0 +1,143 @@
+"""Nothing that was journalled is lost, and what is missing is said."""
+
+import errno
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+from jobs import column, loop, rows
+
+import probe
+from probe.storage.journal import writer
+from probe.storage.parquet import compactor
+
+STEPS = "SELECT DISTINCT step FROM records WHERE role = 'updated' ORDER BY 1"
+ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
+
+
+@pytest.fixture
+def unsealed(record, monkeypatch):
+    """A run of three steps that is still only a journal."""
+    with monkeypatch.context() as patch:
+        patch.setattr(compactor.Sealer, "add", lambda *args: None)
+        return record(loop)
+
+
+def gaps(run):
+    return [each.message for each in run.findings if each.kind == "missing_records"]
+
+
+def test_a_journal_reads_like_its_parquet(record, unsealed):
+    assert not (unsealed.path / "records").exists()
+    assert rows(unsealed, ALL) == rows(record(loop), ALL)
+
+
+def test_small_segments_hold_the_same_rows(record, monkeypatch):
+    expected = rows(record(lambda: loop(num_steps=9)), ALL)
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 15_000)
+    run = record(lambda: loop(num_steps=9))
+    assert len(list(run.path.glob("records/**/*.parquet"))) > 3
+    assert rows(run, ALL) == expected and run.findings == []
+    next(run.path.glob("steps/**/000001.parquet")).unlink()
+    assert "000001" in gaps(probe.open(run.path))[0]
+
+
+def test_a_journal_cut_anywhere_keeps_its_whole_steps(unsealed):
+    (path,) = unsealed.path.glob("journal/**/*.journal")
+    content, everything, counts = path.read_bytes(), rows(unsealed, ALL), []
+    for length in range(1, len(content), len(content) // 23):
+        path.write_bytes(content[:length])
+        run = probe.open(unsealed.path)
+        kept = rows(run, ALL)
+        assert kept == everything[: len(kept)]
+        assert "cut short" in gaps(run)[0] and "what was recorded" in str(run)
+        counts.append(len(column(run, STEPS)))
+    assert counts == sorted(counts) and {0, 1, 2} <= set(counts)
+
+
+def test_a_flipped_bit_in_a_journal_is_noticed(unsealed):
+    (path,) = unsealed.path.glob("journal/**/*.journal")
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1  # in the last frame, wherever the others end
+    path.write_bytes(content)
+    run = probe.open(unsealed.path)
+    assert "corrupt" in gaps(run)[0] and 0 in column(run, STEPS)
+
+
+def test_the_nth_write_fails_for_every_n(tmp_path, monkeypatch):
+    expected, write = loop().fc1.weight, os.pwrite
+    for failing in itertools.count():
+        calls = itertools.count()
+
+        def pwrite(descriptor, content, offset, calls=calls, failing=failing):
+            if next(calls) == failing:
+                write(descriptor, content[:10], offset)
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write(descriptor, content, offset)
+
+        monkeypatch.setattr(os, "pwrite", pwrite)
+        with probe.attach(tmp_path / str(failing)):
+            assert loop().fc1.weight.equal(expected)
+        run = probe.open(tmp_path / str(failing))
+        if next(calls) <= failing:
+            break
+        assert run.ok and "No space left" in gaps(run)[0]
+        assert len(column(run, STEPS)) >= 2
+    assert failing >= 3 and run.findings == []
+
+
+@pytest.mark.parametrize(
+    "table", ["records", "calls", "steps", "modules", "stacks", "groups", "collectives", "completions"]
+)
+@pytest.mark.parametrize("damage", ["missing", "cut"])
+def test_a_damaged_part_is_named_and_the_rest_is_read(ddp_run, tmp_path, table, damage):
+    root = shutil.copytree(ddp_run, tmp_path / "run")
+    (path,) = root.glob(f"{table}/*/*/rank=1/*.parquet")
+    path.unlink() if damage == "missing" else path.write_bytes(path.read_bytes()[:200])
+    run = probe.open(root)
+    assert run.ok and str(path) in gaps(run)[0]
+    assert 0 in column(run, "SELECT DISTINCT rank FROM records")
+
+
+@pytest.fixture(scope="module")
+def ddp_run(tmp_path_factory):
+    from forked import run_ranks
+    from jobs import seeded
+    from torch.nn.parallel import DistributedDataParallel
+
+    root = tmp_path_factory.mktemp("ddp") / "run"
+    run_ranks(lambda: loop(DistributedDataParallel(seeded())) and None, 2, root)
+    return root
+
+
+def test_a_rank_that_left_nothing_is_named(ddp_run, tmp_path):
+    root = shutil.copytree(ddp_run, tmp_path / "run")
+    next(root.glob("manifest/*/*/rank=1.json")).unlink()
+    (finding,) = probe.open(root).findings
+    assert (finding.kind, finding.severity, finding.ranks) == ("missing_records", "warning", [1])
+
+
+def test_a_second_start_opens_a_new_attempt(tmp_path):
+    for num_steps in (2, 3):
+        with probe.attach(tmp_path):
+            loop(num_steps=num_steps)
+    assert column(probe.open(tmp_path), STEPS) == [0, 1, 2]
+    assert column(probe.open(tmp_path, attempt=0), STEPS) == [0, 1]
+
+
+def test_a_running_job_can_be_opened(tmp_path):
+    with probe.attach(tmp_path):
+        loop()
+        run = probe.open(tmp_path)
+        assert column(run, STEPS) == [0, 1, 2] and "still running" in str(run)
+
+
+def test_what_is_no_run_or_a_newer_one_is_refused(record, tmp_path):
+    with pytest.raises(probe.ProbeError, match="is not a folder"):
+        probe.open(tmp_path / "nowhere")
+    path = record(loop).path / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(probe.ProbeError, match="Upgrade rankprobe"):
+        probe.open(path.parent)

@@ -1,0 +1,51 @@
+"""Summarising never hides the one bad rank."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tables import noisy_batch
+
+from probe.analysis.finding import Finding
+from probe.report.overview import curves, world
+
+NUM_RANKS, NUM_STEPS = 130, 1500
+
+
+def overview_of(odd, findings=(), names=("Net",), max_values=10**6, num_ranks=NUM_RANKS):
+    builder = world.Builder(list(range(num_ranks)), 0, NUM_STEPS - 1, list(findings))
+    for rank in range(num_ranks):
+        builder.add_rank(rank, [noisy_batch(rank, np.arange(NUM_STEPS), list(names), odd)])
+    return builder.overview(max_values)
+
+
+def cell(spans, number):
+    return next(index for index, (first, last) in enumerate(spans) if first <= number <= last)
+
+
+@settings(max_examples=6)
+@given(st.integers(0, NUM_RANKS - 1), st.integers(0, NUM_STEPS - 1), st.sampled_from([50, 0.02, np.nan]))
+def test_one_odd_value_stands_in_its_cell_and_curve(rank, step, factor):
+    overview = overview_of((rank, step, factor), max_values=500)
+    layer, drawn = overview.layers["gradient"], overview.modules
+    at = cell(overview.rows.spans, rank), cell(layer.steps, step)
+    assert layer.ranks[at] == rank and np.abs(np.log(layer.values)).argmax() == np.ravel_multi_index(
+        at, layer.values.shape
+    )
+    assert np.count_nonzero(overview.layers["non_finite"].values) == np.isnan(factor)
+    line, owner = (curves.LOW, curves.LOW_RANK) if factor < 1 else (curves.HIGH, curves.HIGH_RANK)
+    values = drawn.values[drawn.keys.index(("Net", "gradient: norm")), :, cell(drawn.steps, step)]
+    assert values[owner] == rank and values[line] == pytest.approx(layer.values[at]) and drawn.values.size <= 500
+
+
+def test_a_culprit_and_its_step_have_cells_of_their_own():
+    overview = overview_of(None, [Finding("overflow", "error", 777, [101], "Net", None, "")], max_values=500)
+    assert [101, 101] in overview.rows.spans.tolist() and overview.modules.ranks[0] == 101
+    assert [777, 777] in overview.layers["gradient"].steps.tolist() and [777, 777] in overview.modules.steps.tolist()
+
+
+def test_past_the_limit_of_curves_a_findings_module_still_gets_its_own(monkeypatch):
+    monkeypatch.setattr(curves, "MAX_CURVES", 30)
+    finding = Finding("overflow", "error", 7, [0], "aten.log (Net.z)", None, "")
+    drawn = overview_of(None, [finding], [*(f"Net.{each}" for each in range(40)), "Net.z"], num_ranks=1).modules
+    assert ("Net.z", "gradient: norm") in drawn.keys and drawn.num_left_out == 90

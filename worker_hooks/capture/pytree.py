@@ -1,0 +1,139 @@
+"""Finds the tensors in a nested value, and describes the rest as JSON."""
+
+import dataclasses
+import enum
+import json
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from probe.worker_hooks.framework import Reader
+
+MAX_DEPTH = 8
+MAX_ITEMS = 4096
+MAX_VALUES = 20_000
+MAX_TEXT = 200
+
+# Each tensor with its slot: the path to it, as in "0", "mask" or "1.logits".
+Found = list[tuple[str, Any]]
+
+_TENSOR = '{"$":"tensor"}'
+_CONSTANTS = {None: "null", True: "true", False: "false"}
+_INDICES = [str(index) for index in range(MAX_ITEMS)]
+_quote = json.encoder.encode_basestring_ascii
+
+
+def tagged(kind: str, value: Any = None) -> str:
+    return json.dumps({"$": kind} if value is None else {"$": kind, "value": value}, separators=(",", ":"))
+
+
+class Walker:
+    def __init__(self, reader: Reader) -> None:
+        self._tensor_type = reader.tensor_type
+        self._describe_value = reader.describe_value
+
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Found, str]:
+        if len(args) == 1 and not kwargs and isinstance(args[0], self._tensor_type):
+            return [("0", args[0])], '{"args":[{"$":"tensor"}]}'
+        found: Found = []
+        budget = [MAX_VALUES]
+        positional = self._sequence(args, "", found, (), budget)
+        if not kwargs:
+            return found, f'{{"args":{positional}}}'
+        return found, f'{{"args":{positional},"kwargs":{self._mapping(kwargs.items(), "", found, (), budget)}}}'
+
+    def value(self, value: Any) -> tuple[Found, str]:
+        if isinstance(value, self._tensor_type):
+            return [("", value)], _TENSOR
+        found: Found = []
+        return found, self._walk(value, "", found, (), [MAX_VALUES])
+
+    def _walk(self, value: Any, slot: str, found: Found, parents: tuple[int, ...], budget: list[int]) -> str:
+        kind = type(value)
+        if value is None or kind is bool:
+            return _CONSTANTS[value]
+        if kind is int:
+            return str(value) if value.bit_length() < 1000 else tagged("cut", "size")
+        if kind is float:
+            return repr(value) if math.isfinite(value) else tagged("float", repr(value))
+        if issubclass(kind, self._tensor_type) or issubclass(kind, np.ndarray):
+            found.append((slot, value))
+            return _TENSOR
+        if kind is not tuple and kind is not list and (leaf := self._leaf(value)):
+            return leaf
+        if id(value) in parents:
+            return tagged("cut", "cycle")
+        if len(parents) >= MAX_DEPTH:
+            return tagged("cut", "depth")
+        inner = (f"{slot}." if slot else "", found, (*parents, id(value)), budget)
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return self._mapping(zip(value._fields, value, strict=False), *inner)
+        if issubclass(kind, (tuple, list, deque)):
+            return self._sequence(value, *inner)
+        if issubclass(kind, Mapping):
+            return self._mapping(_stored_items(value), *inner)
+        if dataclasses.is_dataclass(kind):
+            names = (field.name for field in dataclasses.fields(kind))
+            return self._mapping(((name, getattr(value, name, None)) for name in names), *inner)
+        return tagged("object", kind.__qualname__)
+
+    def _leaf(self, value: Any) -> str | None:
+        kind = type(value)
+        if issubclass(kind, enum.Enum):
+            return tagged("enum", f"{kind.__name__}.{value.name}")
+        if issubclass(kind, str):
+            return _quote(value) if len(value) <= MAX_TEXT else tagged("cut", value[:MAX_TEXT])
+        if own := self._describe_value(value):
+            return tagged(*own)
+        if value is Ellipsis:
+            return tagged("ellipsis")
+        if kind is slice:
+            parts = (value.start, value.stop, value.step)
+            return tagged("slice", [int(part) if isinstance(part, int | np.integer) else None for part in parts])
+        if kind is complex:
+            return tagged("complex", repr(value))
+        if issubclass(kind, np.generic):
+            return tagged(f"numpy.{value.dtype.name}", str(value)[:MAX_TEXT])
+        if issubclass(kind, np.dtype):
+            return tagged("numpy.dtype", value.name)
+        return None
+
+    def _sequence(self, values: Any, prefix: str, found: Found, parents: tuple[int, ...], budget: list[int]) -> str:
+        limit = min(MAX_ITEMS, budget[0], len(values))
+        budget[0] -= limit
+        texts = [
+            self._walk(value, prefix + index, found, parents, budget)
+            for index, value in zip(_INDICES, values if limit == len(values) else islice(values, limit), strict=False)
+        ]
+        if limit < len(values):
+            texts.append(tagged("cut", "length"))
+        return f"[{','.join(texts)}]"
+
+    def _mapping(
+        self, items: Iterable[tuple[Any, Any]], prefix: str, found: Found, parents: tuple[int, ...], budget: list[int]
+    ) -> str:
+        texts: list[str] = []
+        for key, value in items:
+            if len(texts) >= MAX_ITEMS or budget[0] <= 0:
+                texts.append(f'"...":{tagged("cut", "length")}')
+                break
+            budget[0] -= 1
+            name = str(key)[:MAX_TEXT] if isinstance(key, str | int | float | enum.Enum) else f"#{len(texts)}"
+            texts.append(f"{_quote(name)}:{self._walk(value, prefix + name, found, parents, budget)}")
+        return f"{{{','.join(texts)}}}"
+
+
+def _stored_items(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    """A lazy mapping would load or compute its values if asked for them, so only stored ones are taken."""
+    if isinstance(mapping, dict):
+        return dict.items(mapping)
+    stored = getattr(mapping, "__dict__", {}).get("data")  # UserDict, as in Hugging Face's BatchEncoding
+    return stored.items() if type(stored) is dict else ()
+
+
+def numbered(tensors: list[Any]) -> Found:
+    return [(str(index), tensor) for index, tensor in enumerate(tensors)]

@@ -1,0 +1,91 @@
+"""Python stacks, each journalled once."""
+
+import itertools
+import os
+import re
+import sysconfig
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any
+
+import probe
+from probe.storage.journal.writer import Journal
+
+MAX_FRAMES = 200
+MAX_STACKS = 50_000
+_PROBE_FOLDER = os.path.dirname(probe.__file__) + os.sep
+_LAUNCHER_FOLDERS = (_PROBE_FOLDER, os.path.join(sysconfig.get_path("purelib"), "ray") + os.sep)
+# These only pass on what the user's code asks for, so the line that asks says more than theirs.
+_RELAYS = re.compile(r"-packages/(accelerate|lightning|lightning_\w+|pytorch_lightning|torchmetrics)/")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Stacks:
+    """Numbers stacks from 1. Frames are text, outermost first."""
+
+    def __init__(self, journal: Journal, framework_folders: tuple[str, ...]) -> None:
+        self._journal = journal
+        self._framework_folders = framework_folders
+        self._counter = itertools.count(1)
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self._stacks: dict[int, tuple[list[str], str | None]] = {0: ([], None)}
+        self._codes: dict[int, CodeType] = {}  # kept alive, since keys hold their ids
+
+    def number(self, frame: FrameType | None, outer: int = 0, outer_code: CodeType | None = None) -> int:
+        """The stack of `frame`. It is walked only up to a frame of `outer_code`, where the stack `outer` takes over."""
+        key = [outer]
+        walked = frame
+        while walked is not None and (code := walked.f_code) is not outer_code:
+            key += (id(code), walked.f_lasti)
+            walked = walked.f_back
+        number = self._numbers.get(known := tuple(key))
+        if number is None:
+            if len(self._numbers) >= MAX_STACKS:
+                return 0
+            frames = walk(frame, walked)
+            self._codes.update((id(each.f_code), each.f_code) for each in frames)
+            texts, source = self.describe((each, each.f_lineno) for each in frames)
+            outer_texts, outer_source = self._stacks[outer]
+            texts, source = (outer_texts + texts)[-MAX_FRAMES:], source or outer_source
+            number = next(self._counter)
+            self._stacks[number] = (texts, source)
+            self._journal.row("stacks", stack=number, source=source, frames=texts)
+            self._numbers[known] = number
+        return number
+
+    def source(self, number: int) -> str | None:
+        return self._stacks[number][1]
+
+    def describe(self, lines: Iterable[tuple[FrameType, int]]) -> tuple[list[str], str | None]:
+        """Frames as text without probe's own, and the innermost line that is not the framework's."""
+        texts, source = [], None
+        for frame, line in lines:
+            path = frame.f_code.co_filename
+            if not is_launcher(path):
+                texts.append(f"{path}:{line} in {frame.f_code.co_name}")
+                if not self._is_library(path):
+                    source = f"{path}:{line}"
+        return texts[-MAX_FRAMES:], source
+
+    def _is_library(self, path: str) -> bool:
+        standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+        is_framework = path.startswith((*self._framework_folders, "<frozen", "<eval_with_key"))
+        return standard or is_framework or _RELAYS.search(path) is not None
+
+
+def is_launcher(path: str) -> bool:
+    return path.startswith(_LAUNCHER_FOLDERS)
+
+
+def walk(frame: FrameType | None, until: FrameType | None = None) -> list[FrameType]:
+    """Outermost first."""
+    frames = []
+    while frame is not None and frame is not until:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def position(frame: Any) -> tuple[int, int, int] | None:
+    """Tells whether a thread is still at the same instruction, without keeping its frame alive."""
+    return None if frame is None else (id(frame), id(frame.f_code), frame.f_lasti)

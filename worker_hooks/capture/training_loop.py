@@ -1,0 +1,63 @@
+"""What every framework's training loop has: calls of a model, backward passes, and steps that the user ends."""
+
+import abc
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from probe.worker_hooks.capture.module_registry import Named, Names
+from probe.worker_hooks.capture.parameters import Parameters
+from probe.worker_hooks.recorder import BACKWARD, Call, Recorder
+
+
+class Loop(abc.ABC):
+    def __init__(
+        self, recorder: Recorder, names: Names, parameters: Parameters, is_grad_enabled: Callable[[], bool]
+    ) -> None:
+        self._recorder, self._names, self._parameters = recorder, names, parameters
+        self._clock, self._is_grad_enabled = recorder.clock, is_grad_enabled
+        # In this step.
+        self._num_backwards = 0
+        recorder.step_listeners.append(self._reset)
+
+    def before_forward(self, named: Named) -> None:
+        """A model is called, outside any other module."""
+        self._settle()
+        if self._clock.repeats_inference(named):
+            self._names.look_for_optimizers()
+        self._recorder.microbatch = self._clock.forward(named, with_gradients=self._is_grad_enabled())
+        self._parameters.before_forward(named)
+
+    def user_step(self) -> None:
+        if self._clock.has_gradients and not self._clock.has_optimizer:
+            self._names.look_for_optimizers()
+        if self._clock.has_gradients and not self._clock.has_optimizer:
+            self._record_update_by_hand()
+            self._clock.after_update(None, skipped=False, may_end=False)
+        self._clock.user_step()
+
+    def finish(self) -> None:
+        self._settle()
+        if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
+            self._recorder.warn_of_unseen_updates(self._num_backwards)
+
+    @abc.abstractmethod
+    def _settle(self) -> None:
+        """End the step, if it has come to an end that no hook was told of."""
+
+    @abc.abstractmethod
+    def _record_update_by_hand(self) -> None: ...
+
+    def _begin_backward(self, is_training: bool) -> Call:
+        recorder = self._recorder
+        site = recorder.site("backward", "backward" if is_training else "autograd.grad")
+        if not recorder.is_active:
+            return Call(-1, site, BACKWARD, recorder.microbatch, 0)
+        return recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe()))
+
+    def _record_root(self, call: Call, is_training: bool, index: int, scalar: Any) -> None:
+        if not self._recorder.put(call, "loss" if is_training else "input", str(index), scalar):
+            self._recorder.keeper.save_batches()
+
+    def _reset(self) -> None:
+        self._num_backwards = 0

@@ -1,0 +1,1 @@
+"""The hooks into MindSpore: cells, autograd, optimizers, operators, graphs and collectives."""

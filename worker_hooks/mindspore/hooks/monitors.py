@@ -1,0 +1,39 @@
+"""The monitors on MindSpore's tensors. They compute in numpy, on the tensor's own memory or on a copy from the NPU."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from probe.storage.tensors import numpy_dtype
+from probe.worker_hooks.config import Attention
+from probe.worker_hooks.mindspore import compat
+from probe.worker_hooks.mindspore.hooks.cells import Cells
+from probe.worker_hooks.mindspore.module_registry import MindSporeNames
+from probe.worker_hooks.mindspore.reader import MindSporeReader, dtype_name
+from probe.worker_hooks.monitors.arrays import Arrays
+from probe.worker_hooks.monitors.sampler import Watch
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Recorder
+
+
+def install(recorder: Recorder, reader: MindSporeReader, names: MindSporeNames, cells: Cells, patches: Patches) -> None:
+    def values(tensor: Any) -> tuple[Any, int | None] | None:
+        if not isinstance(tensor, compat.BaseTensor) or getattr(tensor, "has_init", False) or not compat.numel(tensor):
+            return None
+        placement = reader.placements.of(tensor, tuple(tensor.shape))
+        return tensor.asnumpy().view(numpy_dtype(dtype_name(tensor.dtype))), placement and placement.number
+
+    arrays = Arrays(
+        xp=np,
+        values=values,
+        widen=lambda array: array if array.dtype == np.float64 else array.astype(np.float32, copy=False),
+        beside=lambda array, _: array,
+        to_host=np.asarray,
+        block_numel=lambda _: 1 << 17,
+        unobserved=lambda _: contextlib.nullcontext(),
+        is_traced=compat.is_traced,
+    )
+    watch = Watch(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
+    cells.on_enter = watch.on_module
+    patches.on_undo(watch.unwrap_functions)

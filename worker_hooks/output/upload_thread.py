@@ -1,0 +1,54 @@
+"""The thread that keeps a mirror going. It is apart from the pump, since a store that is down blocks for long."""
+
+import threading
+import time
+
+from probe.storage.remote.uploader import Mirror
+from probe.worker_hooks.recorder import say
+
+# At the end, shipping gets this long to make any progress.
+PATIENCE_S = 30.0
+
+
+class Shipper:
+    def __init__(self, mirror: Mirror, interval_s: float, target: str, spool: str) -> None:
+        self._mirror, self._interval_s, self._target, self._spool = mirror, interval_s, target, spool
+        self._error: OSError | None = None
+        self._has_told = False
+        self._progress_at_s = 0.0
+        self._finishing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="probe-shipper", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def finish(self) -> bool:
+        """Ship the rest. Returns whether all has arrived."""
+        self._note_progress()
+        self._finishing.set()
+        while self._thread.is_alive() and time.monotonic() < self._progress_at_s + PATIENCE_S:
+            self._thread.join(0.1)
+        if self._thread.is_alive() or self._error is not None:
+            say(f"some records have not reached {self._target}. Copy what {self._spool} holds into it")
+            return False
+        return True
+
+    def _run(self) -> None:
+        self._ship()
+        while not self._finishing.wait(self._interval_s):
+            self._ship()
+        self._ship()
+
+    def _ship(self) -> None:
+        try:
+            self._mirror.ship(self._note_progress)
+        except OSError as error:
+            self._error = error
+            if not self._has_told:
+                self._has_told = True
+                say(f"can't write to {self._target} ({error}). The job goes on, and its records wait in {self._spool}")
+        else:
+            self._error = None
+
+    def _note_progress(self) -> None:
+        self._progress_at_s = time.monotonic()

@@ -1,0 +1,180 @@
+"""Every private torch API that the adapter calls. Private attributes of modules and tensors are read where needed."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from probe.utils.errors import ProbeError
+
+F = TypeVar("F", bound=Callable[..., Any])
+OLDEST_VERSION = "2.11"
+
+try:
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+    from torch._compile import _disable_dynamo
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils import _python_dispatch
+
+    TorchDispatchMode = _python_dispatch.TorchDispatchMode
+    graph_task_id = torch._C._current_graph_task_id
+    current_node = torch._C._current_autograd_node
+    sequence_number = torch._C._autograd._get_sequence_nr
+    tracing_state = torch._C._get_tracing_state
+    is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+    functorch_level = torch._C._functorch.maybe_current_level
+    is_functional_wrapper = torch._is_functional_tensor
+    queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+    # The older one makes a lazily cloned tensor take its copy.
+    data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+    without_torch_function = torch._C.DisableTorchFunction
+    without_autocast = torch._C._DisableAutocast
+    has_function_modes = torch._C._is_torch_function_mode_enabled
+    RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+    TOTAL_NORM = (torch.nn.utils.clip_grad, "_get_total_norm")
+    CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+    NEW_GROUP = (dist.distributed_c10d, "_new_process_group_helper")
+    FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
+    FUTURE_WAIT = (torch._C.Future, "wait")
+    for _owner, _name in (RUN_BACKWARD, TOTAL_NORM, CLIP_BY_NORM, NEW_GROUP):
+        getattr(_owner, _name)
+except (ImportError, AttributeError) as error:
+    raise ProbeError(
+        f"probe does not support torch {torch.__version__} ({error}). "
+        f"Install torch {OLDEST_VERSION} or later, built with torch.distributed, or a newer rankprobe."
+    ) from None
+
+_Key = torch._C.DispatchKey
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
+_FAKE_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+
+__all__ = ["FakeTensor"]
+
+
+def never_compiled(function: F) -> F:
+    """Dynamo starts no graph in this function, or in anything that it calls."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
+def transparent(function: F) -> F:
+    """Dynamo starts no graph in this wrapper, but may in the code that it wraps."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+    return function
+
+
+def never_traced(function: F) -> F:
+    """For a hook that Dynamo may meet while tracing, and that must then run for real."""
+    return _disable_dynamo(lambda *args: function(*args))  # type: ignore[return-value]
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own operators must not reach autograd, a subclass or a mode: selective checkpointing would cache them."""
+    with torch._C._DisableTorchDispatch(), without_torch_function(), torch._C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+def is_in_backward() -> bool:
+    return graph_task_id() != -1
+
+
+def bound_apply(function_type: Any) -> Callable[..., Any]:
+    """The native end of a `Function`'s `apply`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function_type)
+
+
+def cuda_stream_handle(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def is_capturing_cuda_graph() -> bool:
+    return torch._C._cuda_isCurrentStreamCapturing()
+
+
+def num_compiled_graphs() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return counters.get("stats", {}).get("unique_graphs", 0)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def is_being_traced() -> bool:
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return any(torch._C._get_dispatch_mode(key) is not None for key in _FAKE_MODES)
+
+
+def push_mode_at_bottom(mode: Any) -> None:
+    with _modes_above(None):
+        mode.__enter__()
+
+
+def remove_mode(mode: Any) -> None:
+    if mode in _python_dispatch._get_current_dispatch_mode_stack():
+        with _modes_above(mode):
+            mode.__exit__(None, None, None)
+
+
+@contextmanager
+def _modes_above(mode: Any) -> Iterator[None]:
+    above = []
+    while _python_dispatch._get_current_dispatch_mode() is not mode:
+        above.append(_python_dispatch._pop_mode())
+    try:
+        yield
+    finally:
+        for other in reversed(above):
+            _python_dispatch._push_mode(other)
+
+
+def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under inference mode a composite operator reaches a mode whole, and picks other kernels without this key."""
+    if not torch.is_inference_mode_enabled():
+        return operator(*args, **kwargs)
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return operator(*args, **kwargs)
+
+
+def call_kernel(operator: Any, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Past the modes, which then see the operators that the kernel calls."""
+    keys = functools.reduce(lambda one, other: one | other, map(torch._C._dispatch_keys, tensors))
+    return operator.redispatch(keys & _BELOW_BACKEND_SELECT, *args, **kwargs)
+
+
+def add_kernel(library: torch.library.Library, operator: Any, kernel: Callable[..., Any]) -> None:
+    """`kernel(run, *args)` sees each call of the operator, from Python or C++, and `run()` carries it out."""
+
+    @never_compiled
+    def at_backend_select(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(lambda: operator.redispatch(keys & _BELOW_BACKEND_SELECT, *args, **kwargs), args)
+
+    library.impl(operator, at_backend_select, "BackendSelect", with_keyset=True)
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def backend_name(group: Any) -> str:
+    return dist.get_backend(group) if group in dist.distributed_c10d._world.pg_map else group.name()
+
+
+def group_members(group: Any) -> list[int]:
+    """Global ranks by group rank. Empty for a group that was made without torch.distributed's knowledge."""
+    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group, {})
+    return sorted(ranks, key=ranks.__getitem__)

@@ -1,0 +1,1 @@
+"""The hooks into torch: modules, autograd, optimizers, operators and collectives."""

@@ -1,0 +1,49 @@
+"""Keeps out of the way while a CUDA or NPU graph is captured, and says that its replays go unrecorded."""
+
+import functools
+import weakref
+from typing import Any
+
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.device.device_reader import DeviceReader
+
+
+def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, patches: Patches) -> None:
+    begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+    rows_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    # Graphs in which there was nothing to record, such as those of compiled regions.
+    hide_nothing: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @functools.wraps(begin)
+    @compat.never_compiled
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        rows_before[graph] = recorder.journal.num_rows
+        devices.keep_still(True)
+        try:
+            return begin(graph, *args, **kwargs)
+        except BaseException:
+            devices.keep_still(False)
+            raise
+
+    @functools.wraps(end)
+    @compat.never_compiled
+    def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return end(graph, *args, **kwargs)
+        finally:
+            devices.keep_still(False)
+            if recorder.is_active and rows_before.pop(graph, None) == recorder.journal.num_rows:
+                hide_nothing.add(graph)
+
+    @functools.wraps(replay)
+    @compat.never_compiled
+    def watched_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_active and graph not in hide_nothing:
+            kind = graph_type.__name__.replace("Graph", " graph")
+            recorder.warn("graphs", f"what runs in the replay of a {kind} is not recorded, only what is around it")
+        return replay(graph, *args, **kwargs)
+
+    for name, wrapper in (("capture_begin", capture_begin), ("capture_end", capture_end), ("replay", watched_replay)):
+        patches.replace(graph_type, name, wrapper)

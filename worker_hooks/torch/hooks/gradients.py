@@ -1,0 +1,114 @@
+"""Records the gradient of a tensor when autograd produces it, and leaves the graph as it is."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.recorder import BACKWARD, Call, Recorder, Use
+from probe.worker_hooks.torch import compat
+
+
+class NodeHook:
+    """One per autograd node, however many modules share its outputs, so that each gradient is read once."""
+
+    __slots__ = ("recorder", "shapes", "step", "uses")
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.step = recorder.clock.step
+        # By output, in backward's own order: consumers, and then producers from the outside in.
+        self.uses: dict[int, list[Use]] = {}
+        # The shapes of views that an output stands for.
+        self.shapes: dict[int, torch.Size] | None = None
+
+    @compat.never_compiled
+    def __call__(self, gradients: tuple[Any, ...]) -> None:
+        for index, uses in self.uses.items():
+            _record(self.recorder, uses, gradients[index], self.shapes and self.shapes.get(index))
+
+
+def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None) -> None:
+    if gradient is None or not recorder.is_active:
+        return
+    try:
+        if shape:
+            with compat.unobserved():
+                gradient = gradient.reshape(shape)
+        recorder.put_shared(uses, gradient)
+    except Exception as error:
+        recorder.fail("gradients", error)
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._leaf_handles: dict[int, Any] = {}
+        recorder.step_listeners.append(self._drop_old_leaf_hooks)
+        self._old_leaf_handles: set[int] = set()
+
+    def watch(
+        self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
+    ) -> None:
+        """`first_node` is the autograd sequence number from which nodes were made by this call itself."""
+        call = tuple.__new__(Call, (call.seq, call.site, BACKWARD, call.microbatch, call.stack))
+        for slot, tensor in found:
+            if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
+                continue
+            shape = None
+            if first_node is not None and (base := tensor._base) is not None and _stands_for(base, tensor, first_node):
+                # An in-place operator on a view replaces the view's node, and a hook on that would never run.
+                tensor, shape = base, tensor.shape
+            try:
+                node = tensor.grad_fn
+            except RuntimeError:  # a view that autograd refuses to rebase, and that the job may never use
+                continue
+            if node is not None:
+                self._watch_node(node, tensor.output_nr, (call, role, slot), shape)
+            elif (with_parameters or not isinstance(tensor, nn.Parameter)) and not compat.is_functorch_wrapper(tensor):
+                self._watch_leaf(tensor, (call, role, slot))
+
+    def _watch_node(self, node: Any, index: int, use: Use, shape: torch.Size | None) -> None:
+        recorder, metadata = self._recorder, node.metadata
+        hook = metadata.get("probe")
+        if hook is None or hook.recorder is not recorder:
+            hook = metadata["probe"] = NodeHook(recorder)
+            node.register_prehook(hook)
+        elif hook.step != recorder.clock.step:
+            hook.step, hook.uses = recorder.clock.step, {}
+        hook.uses[index] = [use, *hook.uses.get(index, ())]
+        if shape is not None:
+            hook.shapes = {index: shape} | (hook.shapes or {})
+
+    def _watch_leaf(self, tensor: torch.Tensor, use: Use) -> None:
+        """A leaf outlives its graph, so its hook runs once."""
+
+        @compat.never_compiled
+        def hook(gradient: Any) -> None:
+            if self._leaf_handles.pop(handle.id, None) is not None:
+                handle.remove()
+                _record(self._recorder, [use], gradient)
+
+        handle = tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+        self._leaf_handles[handle.id] = handle
+
+    def _drop_old_leaf_hooks(self) -> None:
+        """Those of the step before last: the last one's end may have been placed before a forward that is under way."""
+        for key in self._old_leaf_handles & self._leaf_handles.keys():
+            self._leaf_handles.pop(key).remove()
+        self._old_leaf_handles = set(self._leaf_handles)
+
+    def remove_hooks(self) -> None:
+        while self._leaf_handles:
+            self._leaf_handles.popitem()[1].remove()
+
+
+def _stands_for(base: torch.Tensor, view: torch.Tensor, first_node: int) -> bool:
+    node = base.grad_fn
+    is_same = type(base) is torch.Tensor and base.numel() == view.numel() and base.dtype == view.dtype
+    return is_same and node is not None and node._sequence_nr() >= first_node and _both_contiguous(base, view)
+
+
+def _both_contiguous(base: torch.Tensor, view: torch.Tensor) -> bool:
+    return not view.is_nested and base.is_contiguous() and view.is_contiguous()

@@ -1,0 +1,82 @@
+"""Sees every module call by wrapping `nn.Module.__call__`, so that no model is touched and all can be copied."""
+
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.modules import Modules
+from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.rng_and_flags import Circumstances
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.torch import compat, settings
+from probe.worker_hooks.torch.hooks.collectives import Collectives
+from probe.worker_hooks.torch.hooks.gradients import Gradients
+from probe.worker_hooks.torch.hooks.training import Training
+from probe.worker_hooks.torch.module_registry import TorchNames
+
+compat.never_compiled(Modules.enter)
+compat.never_compiled(Modules.leave)
+
+
+class TorchModules(Modules):
+    def __init__(
+        self, recorder: Recorder, names: TorchNames, gradients: Gradients, training: Training, collectives: Collectives
+    ) -> None:
+        super().__init__(recorder, names, gradients, Circumstances(recorder, settings.current), training.before_forward)
+        self._collectives = collectives
+        self.is_in_backward = compat.is_in_backward
+        self.is_grad_enabled = torch.is_grad_enabled
+        self.is_traced, self.next_node = compat.tracing_state, compat.sequence_number
+
+    def install(self, patches: Patches) -> None:
+        original, recorder, thread = nn.Module.__call__, self._recorder, self._recorder.thread
+        enter, leave, follows_all, always = self.enter, self.leave, self.follows_all, self.follows_always
+        is_compiling = torch.compiler.is_compiling
+
+        @functools.wraps(original)
+        @compat.transparent
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if (
+                is_compiling()
+                or not recorder.is_on
+                or (thread.module and not (follows_all and (recorder.is_active or always)))
+            ):
+                return original(module, *args, **kwargs)
+            entered = enter(module, args, kwargs)
+            if entered is None:
+                return original(module, *args, **kwargs)
+            try:
+                output = original(module, *args, **kwargs)
+            except BaseException as error:
+                leave(entered, None, error)
+                raise
+            leave(entered, output, None)
+            return output
+
+        self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
+        patches.replace(nn.Module, "__call__", __call__)
+
+    def _meet(self, module: nn.Module, outer: Call | None) -> Named | None:
+        if compat.is_being_traced() or _is_compiler_made(module):
+            return None
+        with compat.unobserved():
+            return self._names.meet(module, outer.site if outer else None)
+
+    def _without_unfinished(self, call: Call, role: str, found: Found) -> Found:
+        return self._collectives.postpone_unfinished(call, role, found)
+
+
+def _is_compiler_made(module: nn.Module) -> bool:
+    """Dynamo's and AOTAutograd's graphs are modules, but no part of the model."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not any(part in frame.f_code.co_filename for part in ("/_dynamo/", "/_functorch/")):
+        frame = frame.f_back
+    return frame is not None

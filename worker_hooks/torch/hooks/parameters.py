@@ -1,0 +1,102 @@
+"""Records the gradients of parameters, and which parameters DDP keeps equal."""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.parameters import Parameter, Parameters
+from probe.worker_hooks.recorder import BACKWARD, OPTIMIZER, Call, Recorder, Site
+from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.device.device_reader import DeviceReader
+from probe.worker_hooks.torch.module_registry import TorchNames
+
+
+def gradient_of(parameter: Any) -> Any:
+    """Megatron accumulates into `main_grad`, and leaves `grad` empty or stale."""
+    main = parameter.__dict__.get("main_grad")
+    return main if main is not None else parameter.grad if parameter.is_leaf else None
+
+
+class TorchParameters(Parameters):
+    _names: TorchNames
+
+    def __init__(self, recorder: Recorder, names: TorchNames, devices: DeviceReader) -> None:
+        super().__init__(recorder, names)
+        if not recorder.keeper.needs_values:  # a value that is needed at once can't wait for a shared launch
+            self.sharing_launches = devices.sharing_launches
+        self._hooked: dict[int, tuple[int, Any]] = {}
+        self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+    def before_forward(self, named: Named) -> None:
+        self.declare_replicas()
+        super().before_forward(named)
+
+    def before_backward(self) -> None:
+        """Gradients before their reduction. In a lone process they are the ones that get applied."""
+        if not (self._recorder.is_active and self._recorder.wants_backward and dist.is_initialized()):
+            return
+        for site, parameter in self._names.parameters():
+            known = self._hooked.get(site.number)
+            is_hooked = known and known[0] == id(parameter) and known[1].hooks_dict_ref() is not None
+            if not is_hooked and site.is_selected and parameter.requires_grad and parameter.is_leaf:
+                if known:
+                    known[1].remove()
+                hook = torch.utils.hooks.unserializable_hook(
+                    functools.partial(_after_accumulation, self._recorder, site)
+                )
+                self._hooked[site.number] = (id(parameter), parameter.register_post_accumulate_grad_hook(hook))
+
+    def remove_hooks(self) -> None:
+        while self._hooked:
+            self._hooked.popitem()[1][1].remove()
+
+    def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
+        put = self._recorder.put
+        with self.sharing_launches():
+            for site, parameter in parameters:
+                if site.is_selected and (gradient := gradient_of(parameter)) is not None:
+                    put(call, role, "", gradient, site)
+
+    def record_update_by_hand(self) -> None:
+        self.declare_replicas()
+        if self._recorder.is_active:
+            call = self._begin("update by hand", OPTIMIZER, kind="update")
+            parameters = list(self._names.parameters())
+            self.record_gradients(call, "grad", parameters)
+            self.record_results(call, parameters)
+            self.record(call, "buffer", self._names.buffers())
+
+    def declare_replicas(self) -> None:
+        for wrapper in self._names.data_parallel_wrappers:
+            if wrapper not in self._declared and "reducer" in vars(wrapper):
+                self._declared.add(wrapper)
+                self._declare(wrapper)
+
+    def _declare(self, ddp: Any) -> None:
+        members = compat.group_members(ddp.process_group)
+        inner, sites = self._names.wrapped(ddp), {id(parameter): site for site, parameter in self._names.parameters()}
+        assert inner is not None
+        # Post-local SGD lets the replicas drift on purpose.
+        drifts = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
+        equal: list[str] = []
+        local: list[str] = []
+        for key, parameter in inner.named_parameters():
+            if id(parameter) in sites:
+                (local if drifts or key in ddp.parameters_to_ignore else equal).append(sites[id(parameter)].name)
+        self._recorder.journal.event("replicas", members=members, equal=equal, local=local)
+
+
+@compat.never_compiled
+def _after_accumulation(recorder: Recorder, site: Site, parameter: Any) -> None:
+    if not recorder.is_active or torch.compiler.is_compiling():
+        return
+    try:
+        if (gradient := parameter.grad) is not None:
+            recorder.put(Call(-1, site, BACKWARD, recorder.microbatch, 0), "local_grad", "", gradient)
+    except Exception as error:
+        recorder.fail("gradients before their reduction", error)

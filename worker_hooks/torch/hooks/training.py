@@ -1,0 +1,168 @@
+"""Follows the training loop: backward passes, gradients that are discarded, and updates made by hand."""
+
+import functools
+from typing import Any
+
+import torch
+
+from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.training_loop import Loop
+from probe.worker_hooks.kernels.statistics import Statistics
+from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.hooks.collectives import Collectives
+from probe.worker_hooks.torch.hooks.optimizers import Optimizers
+from probe.worker_hooks.torch.hooks.parameters import TorchParameters, gradient_of
+from probe.worker_hooks.torch.module_registry import TorchNames
+
+# Gradient accumulation is rarely longer. Past this, the updates are probably made where we don't see them.
+MAX_BACKWARDS_WITHOUT_UPDATE = 512
+
+
+class Training(Loop):
+    _names: TorchNames
+    _parameters: TorchParameters
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        names: TorchNames,
+        parameters: TorchParameters,
+        optimizers: Optimizers,
+        collectives: Collectives,
+    ) -> None:
+        super().__init__(recorder, names, parameters, torch.is_grad_enabled)
+        self._optimizers, self._collectives = optimizers, collectives
+        # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
+        self._sentinel: Any = None
+        self._gradient_version = 0
+        self._weight_hash: int | None = None
+        self._num_earlier_graphs = compat.num_compiled_graphs()
+
+    def install(self, patches: Patches) -> None:
+        original, recorder = getattr(*compat.RUN_BACKWARD), self._recorder
+
+        @functools.wraps(original)
+        @compat.transparent
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if not recorder.is_on or torch.compiler.is_compiling() or recorder.thread.is_aside:
+                return original(roots, *args, **kwargs)
+            is_training = bool(kwargs.get("accumulate_grad"))
+            call = self._before_backward(roots, args[0] if args else (), is_training)
+            if call is None:
+                return original(roots, *args, **kwargs)
+            thread = recorder.thread
+            outer, thread.call = thread.call, call
+            try:
+                return original(roots, *args, **kwargs)
+            except BaseException as error:
+                recorder.note_raised(error, call)
+                raise
+            finally:
+                thread.call = outer
+                self._after_backward(is_training)
+
+        patches.replace(*compat.RUN_BACKWARD, run_backward)
+        patches.on_undo(self._reset)
+
+    def before_forward(self, named: Named) -> None:
+        self._optimizers.forget_failed_update()
+        super().before_forward(named)
+
+    def finish(self) -> None:
+        super().finish()
+        self._check_for_compiled_regions()
+
+    def _record_update_by_hand(self) -> None:
+        self._parameters.record_update_by_hand()
+
+    def _check_for_compiled_regions(self) -> None:
+        num_graphs = compat.num_compiled_graphs()
+        # Graphs from before `attach` may be another job's, unless a model is compiled or is never seen to run.
+        is_in_use = num_graphs > self._num_earlier_graphs or (num_graphs and self._names.has_hidden_calls)
+        if is_in_use and self._recorder.capture.level != "step":
+            message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
+            self._recorder.warn("compiled", message)
+
+    @compat.never_compiled
+    def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> Call | None:
+        recorder = self._recorder
+        try:
+            if compat.graph_task_id() != -1 or compat.is_being_traced() or compat.functorch_level() is not None:
+                return None
+            if is_training:
+                self._settle()
+                self._clock.backward()
+                self._parameters.before_backward()
+            call = self._begin_backward(is_training)
+            is_wanted = recorder.is_active and call.site.is_selected
+            for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)) if is_wanted else ():
+                if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
+                    self._record_root(call, is_training, index, root)
+                elif gradient is not None:
+                    recorder.record(call, "input", str(index), gradient)
+            return call
+        except Exception as error:
+            recorder.fail("losses", error)
+            return None
+
+    @compat.never_compiled
+    def _after_backward(self, is_training: bool) -> None:
+        self._recorder.end_pass()
+        try:
+            self._collectives.after_backward()
+            self._check_for_compiled_regions()
+            if is_training and self._clock.has_gradients:
+                self._pick_sentinel()
+                self._num_backwards += 1
+                if self._num_backwards == MAX_BACKWARDS_WITHOUT_UPDATE and not self._clock.is_manual:
+                    self._recorder.warn_of_unseen_updates(self._num_backwards)
+        except Exception as error:
+            self._recorder.fail("the ends of steps", error)
+
+    def _pick_sentinel(self) -> None:
+        with compat.without_torch_function():
+            parameters = (parameter for _, parameter in self._names.parameters())
+            self._sentinel = next((each for each in parameters if each.is_leaf and each.grad is not None), None)
+            if self._sentinel is not None:
+                self._gradient_version = self._sentinel.grad._version
+                self._weight_hash = None if self._clock.has_optimizer else self._weights_hash()
+
+    def _settle(self) -> None:
+        """End the step if its gradients have been applied by hand, or thrown away."""
+        sentinel = self._sentinel
+        if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_busy:
+            return
+        if next(self._names.parameters(), None) is None:  # the model is gone, and with it the answer
+            return
+        with compat.without_torch_function():
+            gradient = sentinel.grad
+            is_untouched = gradient is not None and gradient._version == self._gradient_version
+        if (
+            self._weight_hash is not None
+            and not self._clock.has_optimizer
+            and self._weights_hash() != self._weight_hash
+        ):
+            self._parameters.record_update_by_hand()
+            self._clock.update_by_hand()
+        elif not is_untouched and all(self._is_cleared(gradient_of(each)) for _, each in self._names.parameters()):
+            self._clock.discard()
+
+    def _weights_hash(self) -> int:
+        """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
+        parameters = [each for _, each in self._names.parameters() if each.requires_grad] or [self._sentinel]
+        ends = (parameters[0], parameters[-1])
+        if self._recorder.capture.task == "structure":
+            return sum(each._version for each in ends)
+        return sum(Statistics.unpack(self._recorder.reader.read_now(each)[1]).hash for each in ends)
+
+    def _is_cleared(self, gradient: Any) -> bool:
+        if gradient is None or self._recorder.capture.task == "structure":
+            return gradient is None
+        statistics = Statistics.unpack(self._recorder.reader.read_now(gradient)[1])
+        return not (statistics.norm > 0 or statistics.num_nan or statistics.num_pos_inf or statistics.num_neg_inf)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._sentinel = None

@@ -1,0 +1,1 @@
+"""Runs operators again, for the self-check and for `probe replay`."""
