@@ -21,7 +21,7 @@ import streams
 from probe.analysis.ingest import rank_updates
 from probe.orchestrator.cluster import embedded
 from probe.orchestrator.coordinator import Coordinator
-from probe.orchestrator.coordinator_client import Line
+from probe.orchestrator.coordinator_client import CoordinatorClient
 from probe.storage.manifest import Ending
 
 
@@ -46,11 +46,11 @@ def live(run, num_ranks, num_steps):
     process = psutil.Process(ray.get(coordinator.pid.remote()))
     sources = [list(parcels_by_step(rank, num_ranks)) for rank in run.ranks]
     running = run.ranks[0].manifest.model_copy(update={"world_size": num_ranks, "ending": Ending()})
-    lines, marks = [Line(coordinator, rank, num_ranks) for rank in range(num_ranks)], []
+    lines, marks = [CoordinatorClient(coordinator, rank, num_ranks) for rank in range(num_ranks)], []
     for step in range(num_steps - 1):
         for rank, line in enumerate(lines):
             assert line.is_ready(wait=True) and not line.has_failed
-            line.send_parcel(sources[streams.source_of(rank, num_ranks)][step], None if step else running)
+            line.send_update(sources[streams.source_of(rank, num_ranks)][step], None if step else running)
         sent_s = time.perf_counter()
         status = ray.get(coordinator.status.remote())
         memory = process.memory_info()

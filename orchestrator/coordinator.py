@@ -8,7 +8,7 @@ from probe.analysis.diagnosis import Diagnosis, collect_garbage_rarely
 from probe.analysis.finding import Finding, has_error
 from probe.checks.collectives import hangs
 from probe.storage.manifest import RankManifest, State
-from probe.worker_hooks.output.flusher import Orders
+from probe.worker_hooks.output.flusher import CoordinatorReply
 
 
 @dataclass
@@ -27,9 +27,9 @@ class Coordinator:
     def __init__(self) -> None:
         collect_garbage_rarely()
         self._diagnosis = Diagnosis()
-        self._orders = Orders(judged_step=0)
+        self._orders = CoordinatorReply(judged_step=0)
 
-    def take(self, rank: int, pickled_parcel: bytes, manifest: RankManifest | None) -> Orders:
+    def take(self, rank: int, pickled_parcel: bytes, manifest: RankManifest | None) -> CoordinatorReply:
         """A rank sends its manifest with its first batch, and again with its last."""
         if manifest is not None:
             self._diagnosis.describe(rank, manifest)

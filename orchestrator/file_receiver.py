@@ -11,7 +11,7 @@ from probe.storage.remote.uploader import PIECE_BYTES
 TIMEOUT_S = 20.0
 
 
-class Depot:
+class FileReceiver:
     """An actor on the launching host. It holds no state, so Ray can start it again."""
 
     def __init__(self, root: Path) -> None:
@@ -30,7 +30,7 @@ class Depot:
         self._folder.delete(key)
 
 
-class DepotClient:
+class FileReceiverClient:
     def __init__(self, depot: Any) -> None:
         self._depot = depot
         self._pending: Any = None

@@ -13,11 +13,11 @@ from probe.analysis.finding import Finding
 from probe.orchestrator import placement, rank_output
 from probe.orchestrator.console import Console
 from probe.orchestrator.coordinator import Coordinator, Status
-from probe.orchestrator.file_receiver import Depot
+from probe.orchestrator.file_receiver import FileReceiver
 from probe.orchestrator.job import Job
-from probe.orchestrator.notifier import Announcer
+from probe.orchestrator.notifier import Notifier
 from probe.orchestrator.watchdog import Reason, Watchdog
-from probe.orchestrator.worker_group import Crew, last_line
+from probe.orchestrator.worker_group import WorkerGroup, last_line
 from probe.storage import manifest
 from probe.storage.manifest import Ending, State
 from probe.storage.remote.stores import Folder
@@ -42,12 +42,12 @@ class Launched:
 
 
 class Launcher:
-    def __init__(self, job: Job, announcer: Announcer | None) -> None:
+    def __init__(self, job: Job, announcer: Notifier | None) -> None:
         self._job = job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
         framework.check_device(job.framework, job.device)
         self._announcer, self._home = announcer, rank_output.home_folder(job)
         self._console = Console(self._home, job.num_ranks)
-        self._crew = Crew(job)
+        self._crew = WorkerGroup(job)
         self._coordinator: Any = None
         self._depot: Any = None
         self._status: Status | None = None
@@ -86,7 +86,7 @@ class Launcher:
         self._coordinator = ray.remote(Coordinator).options(**here).remote()
         self._crew.number(self._home)
         if not all(location.sees_home for location in self._crew.locations):
-            self._depot = ray.remote(Depot).options(max_restarts=-1, **here).remote(self._home)
+            self._depot = ray.remote(FileReceiver).options(max_restarts=-1, **here).remote(self._home)
         self._crew.start(self._home, self._coordinator, self._depot)
 
     def _watch(self) -> Reason | None:

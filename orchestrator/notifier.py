@@ -8,7 +8,7 @@ from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.recorder import say
 
 
-class Announcer:
+class Notifier:
     def __init__(self, callback: Callable[[Finding], object] | None) -> None:
         self._callback = callback
         self._told: set[Hashable] = set()

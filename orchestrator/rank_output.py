@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from probe.orchestrator.file_receiver import DepotClient
+from probe.orchestrator.file_receiver import FileReceiverClient
 from probe.orchestrator.job import Job
 from probe.storage import layout, manifest
 from probe.storage.layout import DEFAULT_WORLD, RankFiles
@@ -14,11 +14,11 @@ from probe.storage.manifest import Ending, RankManifest
 from probe.storage.parquet import recovery
 from probe.storage.reader import liveness
 from probe.storage.remote.stores import Folder
-from probe.storage.remote.uploader import Mirror
+from probe.storage.remote.uploader import Uploader
 from probe.utils.errors import DamagedFileError, ProbeError
-from probe.worker_hooks.framework import Place
+from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output import rank_output
-from probe.worker_hooks.output.upload_thread import Shipper
+from probe.worker_hooks.output.upload_thread import UploadThread
 
 # All ranks together call the depot about this often.
 DEPOT_SHIPMENTS_PER_S = 200
@@ -30,31 +30,31 @@ def home_folder(job: Job) -> Path:
     return job.store.path if isinstance(job.store, Folder) else job.store.spool(job.identity)
 
 
-class Quarters(rank_output.Home):
+class LaunchedRankOutput(rank_output.RankOutput):
     """A rank writes straight into `home` if it can see it, and otherwise into a spool on its own host."""
 
     def __init__(self, job: Job, home: Path, rank: int, depot: Any) -> None:
         self._job = job
         sees_home = sees(home, job)
         self.files = RankFiles(home if sees_home else job.store.spool(job.identity), 0, DEFAULT_WORLD, rank)
-        logs = None if sees_home else DepotClient(depot)
+        logs = None if sees_home else FileReceiverClient(depot)
         is_folder = isinstance(job.store, Folder)
         destination = logs if is_folder else job.store
-        self._mirror = Mirror(self.files, destination, logs) if destination else None
+        self._mirror = Uploader(self.files, destination, logs) if destination else None
         self._interval_s = max(
             MIN_INTERVAL_S if is_folder else rank_output.SHIP_EVERY_S, job.num_ranks / DEPOT_SHIPMENTS_PER_S
         )
-        self._shipper: Shipper | None = None
+        self._shipper: UploadThread | None = None
 
-    def move_in(self, place: Place, rank: RankManifest) -> RankFiles:
+    def open(self, place: RankInfo, rank: RankManifest) -> RankFiles:
         rank.spool, rank.launcher = str(self.files.root) if self._mirror else None, self._job.launcher
         manifest.write_rank(self.files, rank)
         if self._mirror is not None:
-            self._shipper = Shipper(self._mirror, self._interval_s, str(self._job.store), str(self.files.root))
+            self._shipper = UploadThread(self._mirror, self._interval_s, str(self._job.store), str(self.files.root))
             self._shipper.start()
         return self.files
 
-    def leave(self) -> None:
+    def close(self) -> None:
         if self._shipper is not None:
             self._shipper.finish()
 
@@ -75,7 +75,7 @@ def wrap_up_host(job: Job, home: Path, depot: Any, endings: dict[int, Ending]) -
     """Runs on the host of these ranks. Returns what went wrong, by rank."""
     problems = {}
     for rank, ending in endings.items():
-        quarters = Quarters(job, home, rank, depot)
+        quarters = LaunchedRankOutput(job, home, rank, depot)
         try:
             quarters.wrap_up(ending)
         except (OSError, ProbeError) as error:

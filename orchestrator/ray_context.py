@@ -4,16 +4,16 @@ import sys
 
 import ray
 
-from probe.worker_hooks.output.rank_output import Employer
+from probe.worker_hooks.output.rank_output import RayContext
 
 
-def ray_employer() -> Employer | None:
+def current_ray_context() -> RayContext | None:
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
     if context.worker.mode != ray.WORKER_MODE:
         return None
-    return Employer(f"{context.get_session_name()} {context.get_job_id()}", not _is_ray_train())
+    return RayContext(f"{context.get_session_name()} {context.get_job_id()}", not _is_ray_train())
 
 
 def _is_ray_train() -> bool:

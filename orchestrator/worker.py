@@ -17,15 +17,15 @@ import psutil
 import ray
 from ray import cloudpickle
 
-from probe.orchestrator.coordinator_client import Line
+from probe.orchestrator.coordinator_client import CoordinatorClient
 from probe.orchestrator.job import Job
 from probe.orchestrator.placement import RESOURCES, VISIBLE_DEVICES
-from probe.orchestrator.rank_output import Quarters, sees
+from probe.orchestrator.rank_output import LaunchedRankOutput, sees
 from probe.storage.layout import RankFiles
 from probe.storage.reader.liveness import LAUNCHER_KILLED
 from probe.worker_hooks import framework
 from probe.worker_hooks.capture.communication import describe_error
-from probe.worker_hooks.framework import Meeting
+from probe.worker_hooks.framework import Rendezvous
 from probe.worker_hooks.recorder import say
 from probe.worker_hooks.session import Session
 
@@ -40,14 +40,14 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     rank: int
     local_rank: int
     node_rank: int
     # The devices of this job's ranks on the node, in the order of their local ranks.
     neighbours: list[list[str]]
     num_nodes: int
-    meeting: Meeting
+    meeting: Rendezvous
 
     @property
     def visible_devices(self) -> list[str]:
@@ -67,7 +67,7 @@ class Outcome:
     was_streamed: bool
 
 
-class RankActor:
+class Worker:
     def __init__(self) -> None:
         self._outcome = Outcome(None, has_raised=True, was_streamed=False)
 
@@ -80,20 +80,20 @@ class RankActor:
     def outcome(self) -> Outcome:
         return self._outcome
 
-    def host_meeting(self, is_one_node: bool) -> Meeting:
+    def host_meeting(self, is_one_node: bool) -> Rendezvous:
         """Holding the socket from now on leaves no moment in which another process could take the port."""
         address = "127.0.0.1" if is_one_node else ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, 0), family=family, backlog=4096) as listener:
             port = listener.getsockname()[1]
             if not is_one_node:
-                return Meeting(address, port, None, listener.detach())
-        return Meeting(
+                return Rendezvous(address, port, None, listener.detach())
+        return Rendezvous(
             address, port, os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
         )
 
-    def run(self, job: Job, seat: Seat, home: Path, coordinator: Any, depot: Any) -> Outcome:
-        quarters = Quarters(job, home, seat.rank, depot)
+    def run(self, job: Job, seat: RankAssignment, home: Path, coordinator: Any, depot: Any) -> Outcome:
+        quarters = LaunchedRankOutput(job, home, seat.rank, depot)
         _redirect_output(quarters.files)
         _enter_environment(job, seat)
         framework.load(job.framework, "distributed").join_group(
@@ -105,7 +105,7 @@ class RankActor:
             timeout_s=job.hang_timeout_s,
             capture=job.capture,
         )
-        line = Line(coordinator, seat.rank, job.num_ranks)
+        line = CoordinatorClient(coordinator, seat.rank, job.num_ranks)
         device = job.device if job.device == "cpu" else f"{job.device}:{seat.device_index}"
         session = Session(
             quarters,
@@ -178,7 +178,7 @@ def _redirect_output(files: RankFiles) -> None:
     faulthandler.enable(all_threads=False)
 
 
-def _enter_environment(job: Job, seat: Seat) -> None:
+def _enter_environment(job: Job, seat: RankAssignment) -> None:
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), seat.rank),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), job.num_ranks),

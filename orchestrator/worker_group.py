@@ -8,13 +8,13 @@ from typing import Any
 import ray
 
 from probe.orchestrator.job import Job
-from probe.orchestrator.worker import Location, Outcome, RankActor, Seat
+from probe.orchestrator.worker import Location, Outcome, RankAssignment, Worker
 from probe.storage.manifest import Ending, redact
 from probe.utils.errors import ProbeError
 from probe.worker_hooks.capture.communication import describe_error
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, job: Job) -> None:
         self.outcomes: dict[int, Outcome] = {}
         self.deaths: dict[int, Ending] = {}
@@ -33,7 +33,7 @@ class Crew:
         return {rank for rank, outcome in self.outcomes.items() if outcome.has_raised} | self.deaths.keys()
 
     def hire(self, options: list[dict[str, Any]]) -> None:
-        self._actors = [ray.remote(RankActor).options(**each).remote() for each in options]
+        self._actors = [ray.remote(Worker).options(**each).remote() for each in options]
 
     def number(self, home: Path) -> None:
         """By node, and within a node by device."""
@@ -48,7 +48,7 @@ class Crew:
         for node_rank, neighbours in enumerate(nodes):
             ids = [each.device_ids for each in neighbours]
             for local_rank, rank in zip(range(len(neighbours)), ranks, strict=False):
-                seat = Seat(rank, local_rank, node_rank, ids, len(nodes), meeting)
+                seat = RankAssignment(rank, local_rank, node_rank, ids, len(nodes), meeting)
                 self._running[self._actors[rank].run.remote(job, seat, home, coordinator, depot)] = rank
 
     def wait(self, timeout_s: float) -> None:

@@ -9,7 +9,7 @@ from probe.analysis.finding import Finding
 from probe.orchestrator.job import Job
 from probe.storage import layout
 from probe.storage.remote import stores
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 MAX_OVERFLOWS_SAVED = 64
 
@@ -22,8 +22,8 @@ def closer_look(job: Job, overflow: Finding, pickled_call: bytes | None, options
             "level": "op",
             "task": "overflow",
             "max_overflows": MAX_OVERFLOWS_SAVED,
-            "steps": Numbers.parse(range(overflow.step, last_step + 1)),
-            "ranks": Numbers.parse(overflow.ranks),
+            "steps": Ranges.parse(range(overflow.step, last_step + 1)),
+            "ranks": Ranges.parse(overflow.ranks),
             "first_step": int(options.get("first_step", job.capture.first_step)),
             "include": (),
             "exclude": (),

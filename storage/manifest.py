@@ -18,7 +18,7 @@ from probe.storage.remote import stores
 from probe.storage.remote.stores import Folder, Store
 from probe.storage.schema import FORMAT_VERSION
 from probe.utils.errors import DamagedFileError, ProbeError
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 MAX_FILE_BYTES = 4 << 20
 MAX_WORLD_SIZE = 1 << 20
@@ -81,7 +81,7 @@ class RankManifest(pydantic.BaseModel):
     @classmethod
     def _check_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Only what the analysis relies on."""
-        Numbers.parse(config.get("steps")), Numbers.parse(config.get("ranks"))
+        Ranges.parse(config.get("steps")), Ranges.parse(config.get("ranks"))
         if not isinstance(config.get("first_step", 0), int) or not isinstance(config.get("keep_steps"), int | None):
             raise ValueError("first_step and keep_steps must be whole numbers")
         return config

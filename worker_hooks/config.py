@@ -11,7 +11,7 @@ import pydantic
 
 from probe.interop.msprobe import config as msprobe_config
 from probe.utils.errors import OptionError
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 from probe.worker_hooks.config_files import read_mapping
 
 _EMPTY = ("", "~", "null")
@@ -35,7 +35,7 @@ _Word = pydantic.BeforeValidator(_word)
 _Number = pydantic.BeforeValidator(_not_bool)
 _Glob = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
 _Globs = Annotated[tuple[_Glob, ...], pydantic.BeforeValidator(_one_or_many)]
-_Numbers = Annotated[Numbers, pydantic.PlainValidator(Numbers.parse), pydantic.PlainSerializer(str)]
+_Numbers = Annotated[Ranges, pydantic.PlainValidator(Ranges.parse), pydantic.PlainSerializer(str)]
 _Count = Annotated[int, _Number, pydantic.Field(ge=0, le=1 << 40)]
 _Ranks = Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 20)]
 
@@ -44,7 +44,7 @@ class Replicas(pydantic.BaseModel, extra="forbid", frozen=True):
     """Parameters that must be equal. With `tied`, all of them to each other, and otherwise name by name."""
 
     names: _Globs
-    ranks: _Numbers = Numbers.parse(None)
+    ranks: _Numbers = Ranges.parse(None)
     tied: bool = False
 
     @pydantic.model_validator(mode="before")
@@ -159,8 +159,8 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     task: Annotated[Literal["statistics", "tensor", "overflow", "structure", "self_check", "kernel"], _Word] = (
         "statistics"
     )
-    steps: _Numbers = Numbers.parse(None)
-    ranks: _Numbers = Numbers.parse(None)
+    steps: _Numbers = Ranges.parse(None)
+    ranks: _Numbers = Ranges.parse(None)
     include: _Globs = ()
     exclude: _Globs = ()
     scope: tuple[_Glob, _Glob] | None = None

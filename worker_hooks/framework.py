@@ -22,7 +22,7 @@ TORCH_LAYERS = ("msadapter", "mindtorch")
 BACKEND_MARGIN_S = 120
 
 
-class Layout(NamedTuple):
+class TensorMeta(NamedTuple):
     """The columns of a record that say what a tensor is, rather than what it holds."""
 
     dtype: str
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     unread: str | None = None
 
 
-Reading = tuple[Layout, bytes]
+TensorStats = tuple[TensorMeta, bytes]
 
 
 class Split(NamedTuple):
@@ -49,16 +49,16 @@ class Reader(Protocol):
 
     tensor_type: type
 
-    def read(self, tensor: Any) -> Reading:
-        """The statistics of a tensor on a device may be a `Promise`."""
+    def read(self, tensor: Any) -> TensorStats:
+        """The statistics of a tensor on a device may be a `StatsFuture`."""
 
-    def read_piece(self, tensor: Any, split: Split) -> Reading:
+    def read_piece(self, tensor: Any, split: Split) -> TensorStats:
         """With the positions that its elements have in the whole."""
 
-    def read_now(self, tensor: Any) -> Reading:
+    def read_now(self, tensor: Any) -> TensorStats:
         """Waits for the device if it must."""
 
-    def describe(self, tensor: Any, unread: str) -> Layout: ...
+    def describe(self, tensor: Any, unread: str) -> TensorMeta: ...
 
     def storage_id(self, tensor: Any) -> int: ...
 
@@ -71,14 +71,14 @@ class Reader(Protocol):
     def random_state(self) -> dict[str, Any]: ...
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
     # Common to the ranks of this default process group, and to no others.
     group_token: str | None = None
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where launched ranks find each other: in a file if they share a host, or else at rank 0's socket."""
 
     host: str
@@ -103,7 +103,7 @@ class Adapter(Protocol):
 
     def uninstall(self) -> None: ...
 
-    def place(self) -> Place | None: ...
+    def place(self) -> RankInfo | None: ...
 
     def agree_on(self, proposal: str) -> str | None:
         """The first proposal of any rank of the default group, without waiting for one. None if there is no group."""

@@ -21,13 +21,13 @@ from probe.utils.globs import Patterns
 from probe.worker_hooks import kernels
 from probe.worker_hooks.capture.communication import Communication
 from probe.worker_hooks.capture.declared_shards import DeclaredShards, split_of
-from probe.worker_hooks.capture.pytree import Found, Walker
+from probe.worker_hooks.capture.pytree import Found, PytreeWalker
 from probe.worker_hooks.capture.stacks import Stacks
 from probe.worker_hooks.capture.step_clock import StepClock
-from probe.worker_hooks.capture.tensor_dumper import Keeper
+from probe.worker_hooks.capture.tensor_dumper import TensorDumper
 from probe.worker_hooks.config import Capture, Shards
-from probe.worker_hooks.framework import Layout, Place, Reader, Reading
-from probe.worker_hooks.kernels.statistics import UNREAD, Promise, Statistics, is_finite
+from probe.worker_hooks.framework import RankInfo, Reader, TensorMeta, TensorStats
+from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, is_finite
 
 USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
 MAX_FAILURES = 50
@@ -82,7 +82,7 @@ class SideEffectError(Exception):
 class Written(NamedTuple):
     seq: int
     tensor: Any
-    reading: Reading
+    reading: TensorStats
 
 
 class Recorder:
@@ -91,10 +91,10 @@ class Recorder:
         self.reader = reader
         self.journal = Journal(capture.first_step)
         self.stacks = Stacks(self.journal, framework_folders)
-        self.walker = Walker(reader)
+        self.walker = PytreeWalker(reader)
         self.clock = StepClock(self.journal, capture.first_step, self._begin_step, self.fail)
         self.communication = Communication(self)
-        self.keeper = Keeper(self)
+        self.keeper = TensorDumper(self)
         self.thread = Thread()
         self.microbatch = 0
         self.step_listeners: list[Callable[[], None]] = []
@@ -113,10 +113,10 @@ class Recorder:
         self.raised_in: tuple[int, Call] | None = None
         self.shards = DeclaredShards(capture.shards)
         self.unmatched["shards"] = self.shards.unmatched
-        self.find_place: Callable[[], Place | None] = lambda: None
+        self.find_place: Callable[[], RankInfo | None] = lambda: None
         # A process that does not know its rank by now is taken for a lone one.
         self.own_files: Callable[[], RankFiles]
-        self._place: Place | None = None
+        self._place: RankInfo | None = None
         self._num_pauses = 0
         self._reads_nothing = capture.task == "structure"
         self._sites: dict[tuple[str, str, str | None], Site] = {}
@@ -127,7 +127,7 @@ class Recorder:
         self.put_shared: Callable[[list[Use], Any], None] = self.put_shared_slowly
         self.refresh()
 
-    def set_place(self, place: Place) -> None:
+    def set_place(self, place: RankInfo) -> None:
         self._place = place
         self.refresh()
 
@@ -171,30 +171,36 @@ class Recorder:
         journal.calls.append(_pack_call(seq, parent_seq, forward_call, site.number, stack, text, microbatch, phase))
         return _new_tuple(Call, (seq, site, phase, microbatch, stack))
 
-    def read(self, tensor: Any) -> Reading:
+    def read(self, tensor: Any) -> TensorStats:
         if isinstance(tensor, np.ndarray):
             packed = None if self._reads_nothing else kernels.measure_array(tensor)
             unread = None if packed else "task structure" if self._reads_nothing else "not an array of numbers"
-            return Layout(tensor.dtype.name, tensor.shape, "numpy", unread=unread), packed or UNREAD
+            return TensorMeta(tensor.dtype.name, tensor.shape, "numpy", unread=unread), packed or UNREAD
         if self._reads_nothing:
             return self.unread(tensor, "task structure")
         return self.reader.read_now(tensor) if self.keeper.needs_values else self.reader.read(tensor)
 
-    def unread(self, tensor: Any, reason: str) -> Reading:
+    def unread(self, tensor: Any, reason: str) -> TensorStats:
         return self.reader.describe(tensor, reason), UNREAD
 
     def record(
-        self, call: Call, role: str, slot: str, tensor: Any, reading: Reading | None = None, site: Site | None = None
+        self,
+        call: Call,
+        role: str,
+        slot: str,
+        tensor: Any,
+        reading: TensorStats | None = None,
+        site: Site | None = None,
     ) -> Written:
         """Journal one tensor of a call. A parameter has a `site` of its own."""
         journal, site = self.journal, site or call.site
         if site.shards and role in site.shards and not (self._reads_nothing or isinstance(tensor, np.ndarray)):
-            rank, world_size, _ = self._place or self.find_place() or Place(0, 1)
+            rank, world_size, _ = self._place or self.find_place() or RankInfo(0, 1)
             reading = self.reader.read_piece(tensor, split_of(site.shards[role], rank, world_size))
         layout, packed = reading = reading or self.read(tensor)
         seq = journal.next_seq()
         flags = checksum = 0
-        may_be_bad = isinstance(packed, Promise) or not is_finite(packed)
+        may_be_bad = isinstance(packed, StatsFuture) or not is_finite(packed)
         storage = self.reader.storage_id(tensor) if may_be_bad and layout.device != "numpy" else 0
         if self.capture.crc32 and not layout.unread:
             flags, checksum = frames.FLAG_CRC32, zlib.crc32(self.keeper.to_array(tensor).tobytes())
@@ -202,7 +208,7 @@ class Recorder:
         head = _pack_head(
             seq, call.seq, site.number, port, layout_number, call.microbatch, call.phase, flags, checksum, storage
         )
-        if isinstance(packed, Promise):
+        if isinstance(packed, StatsFuture):
             packed.then(functools.partial(self.append_late, (head,)))
         else:
             journal.records.append(head + packed)
@@ -210,7 +216,7 @@ class Recorder:
             self.keeper.save(seq, tensor)
         return Written(seq, tensor, reading)
 
-    def record_summary(self, call: Call, role: str, slot: str, layout: Layout, summary: Summary) -> None:
+    def record_summary(self, call: Call, role: str, slot: str, layout: TensorMeta, summary: Summary) -> None:
         journal = self.journal
         numbers = (call.site.number, journal.ports[role, slot], journal.layouts[layout])
         head = _pack_head(

@@ -17,9 +17,9 @@ from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.capture.stalls import StallWatch
 from probe.worker_hooks.config import Capture
-from probe.worker_hooks.framework import Adapter, Place
-from probe.worker_hooks.output.flusher import Orders, Pump, Sink
-from probe.worker_hooks.output.rank_output import Home
+from probe.worker_hooks.framework import Adapter, RankInfo
+from probe.worker_hooks.output.flusher import CoordinatorReply, Flusher, Sink
+from probe.worker_hooks.output.rank_output import RankOutput
 from probe.worker_hooks.recorder import Recorder, say
 
 # The session that is recording this process.
@@ -36,7 +36,7 @@ LAST_RECORDS_S = 2.0
 class Session:
     def __init__(
         self,
-        home: Home,
+        home: RankOutput,
         capture: Capture,
         framework_name: str,
         *,
@@ -51,7 +51,7 @@ class Session:
         self._files: RankFiles | None = None
         self._manifest: RankManifest | None = None
         self._stalls = StallWatch(self.recorder, hang_timeout_s)
-        self._pump = Pump(self.recorder, sink, self._check)
+        self._pump = Flusher(self.recorder, sink, self._check)
         self._lock = threading.RLock()
         self._closing = threading.Lock()
         self._ending: Ending | None = None
@@ -133,7 +133,7 @@ class Session:
 
     def _finish_files(self, ending: Ending) -> None:
         recorder, journal = self.recorder, self.recorder.journal
-        self._join(self._place() or Place(0, 1))
+        self._join(self._place() or RankInfo(0, 1))
         if ending.state in ("raised", "stopped"):
             recorder.keeper.save_batches()
         if ending.state in ("stopped", "interrupted"):
@@ -155,7 +155,7 @@ class Session:
                 manifest.write_rank(self._files, self._manifest)
             finally:
                 self._pump.drain(self._files, self._manifest)
-                self._home.leave()
+                self._home.close()
 
     def _await_device(self, patience_s: float) -> bool:
         """Whether all records have come. The device may be stuck in a collective, or have failed."""
@@ -172,12 +172,12 @@ class Session:
             return False
         return late is None or late.has_collected(sent)
 
-    def _place(self) -> Place | None:
+    def _place(self) -> RankInfo | None:
         rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
         in_environment = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)
-        return self.adapter.place() or (Place(int(rank), int(world_size)) if in_environment else None)
+        return self.adapter.place() or (RankInfo(int(rank), int(world_size)) if in_environment else None)
 
-    def _join(self, place: Place) -> None:
+    def _join(self, place: RankInfo) -> None:
         with self._lock:
             if self._manifest is not None or self._has_withdrawn:
                 return
@@ -193,13 +193,13 @@ class Session:
             )
             self.recorder.set_place(place)
             place = place._replace(group_token=self.adapter.agree_on(uuid.uuid4().hex))
-            self._files = self._home.move_in(place, self._manifest)
+            self._files = self._home.open(place, self._manifest)
             self.recorder.journal.open(self._files)
             self.recorder.keeper.save_waiting()
             self._pump.introduce(self._manifest)
 
     def _join_if_known(self, *, must: bool) -> None:
-        if self._manifest is None and (place := self._place() or (Place(0, 1) if must else None)):
+        if self._manifest is None and (place := self._place() or (RankInfo(0, 1) if must else None)):
             try:
                 self._join(place)
             except OSError as error:
@@ -207,7 +207,7 @@ class Session:
                 self.recorder.is_on = self.recorder.is_active = False
 
     def _own_files(self) -> RankFiles:
-        self._join(self._place() or Place(0, 1))
+        self._join(self._place() or RankInfo(0, 1))
         assert self._files is not None
         return self._files
 
@@ -226,11 +226,11 @@ class Session:
         self._join_if_known(must=self.recorder.journal.num_rows > MAX_ROWS_WITHOUT_RANK)
         self._stalls.check()
         self._beat()
-        orders = self._sink.orders if self._sink else Orders()
-        if orders.has_error:
+        reply = self._sink.reply if self._sink else CoordinatorReply()
+        if reply.has_error:
             self.recorder.keeper.save_batches()
-        if orders.stop_as:
-            self.end(orders.stop_as)
+        if reply.stop_as:
+            self.end(reply.stop_as)
 
     def _beat(self) -> None:
         """A reader on another host has no other way to tell a quiet rank from a lost one."""

@@ -13,7 +13,7 @@ from probe.utils.errors import OptionError
 from probe.worker_hooks import framework as frameworks
 from probe.worker_hooks import session
 from probe.worker_hooks.config import Capture, check_choice, output_of
-from probe.worker_hooks.output.rank_output import Employer, JoinedHome
+from probe.worker_hooks.output.rank_output import AttachedRankOutput, RayContext
 from probe.worker_hooks.recorder import say
 
 
@@ -52,7 +52,7 @@ def recording(store: Store, world: str | None, capture: Capture, framework: str 
         say(f"this process is already being recorded, so nothing is written to {store}")
         yield
         return
-    started = session.Session(JoinedHome(store, world, _employer()), capture, name)
+    started = session.Session(AttachedRankOutput(store, world, _employer()), capture, name)
     try:
         started.start()
     except OSError as error:
@@ -66,9 +66,9 @@ def recording(store: Store, world: str | None, capture: Capture, framework: str 
     started.close()
 
 
-def _employer() -> Employer | None:
+def _employer() -> RayContext | None:
     if "ray" not in sys.modules:
         return None
-    from probe.orchestrator.ray_context import ray_employer
+    from probe.orchestrator.ray_context import current_ray_context
 
-    return ray_employer()
+    return current_ray_context()

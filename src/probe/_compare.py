@@ -14,7 +14,7 @@ from probe.report import export, text
 from probe.report.progress import reading
 from probe.storage.reader.stored_run import StoredRun
 from probe.utils.errors import OptionError
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 from probe.worker_hooks.config_files import read_mapping
 
 RunOrPath = _run.Run | str | os.PathLike[str]
@@ -75,7 +75,7 @@ def compare(
     if names is not None and not isinstance(names, Mapping):
         names = read_mapping(names, "names", 'names in the run to those in the reference, as in: "ffn" = "mlp"')
     try:
-        selected = Numbers.parse(steps)
+        selected = Ranges.parse(steps)
     except ValueError as error:
         raise OptionError(f"steps can't be {steps!r:.80}: {error}.") from None
     own, other = _stored(run), _stored(reference)

@@ -12,14 +12,14 @@ from probe.report import perfetto, tensorboard
 from probe.report.progress import reading
 from probe.storage import layout
 from probe.utils.errors import OptionError, ProbeError
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 # TensorBoard draws a line for each, so by default it gets the first few and those that findings single out.
 MAX_DEFAULT_RANKS = 8
-_ALL = Numbers.parse(None)
+_ALL = Ranges.parse(None)
 
 
-def to_perfetto(run: Run, path: Path, ranks: Numbers | None = None, steps: Numbers = _ALL) -> None:
+def to_perfetto(run: Run, path: Path, ranks: Ranges | None = None, steps: Ranges = _ALL) -> None:
     if path.suffix.lower() != ".json":
         raise OptionError(f"a trace can't be {path}. Give a file's name that ends in .json.")
     calls, ends = (
@@ -32,7 +32,7 @@ def to_perfetto(run: Run, path: Path, ranks: Numbers | None = None, steps: Numbe
     perfetto.write(calls, ends, {(rank.keys.world, rank.keys.rank): rank.manifest.host for rank in chosen}, path)
 
 
-def to_tensorboard(run: Run, folder: Path, ranks: Numbers | None = None, steps: Numbers = _ALL) -> list[Path]:
+def to_tensorboard(run: Run, folder: Path, ranks: Ranges | None = None, steps: Ranges = _ALL) -> list[Path]:
     numbers = sorted({rank.keys.rank for rank in run._stored.ranks})
     if ranks is None:
         culprits = [number for each in run.findings if each.severity != "info" for number in each.ranks[:2]]
@@ -45,7 +45,7 @@ def to_tensorboard(run: Run, folder: Path, ranks: Numbers | None = None, steps: 
     return tensorboard.write(series, folder)
 
 
-def to_msprobe(run: Run, folder: Path, ranks: Numbers | None = None, steps: Numbers = _ALL) -> None:
+def to_msprobe(run: Run, folder: Path, ranks: Ranges | None = None, steps: Ranges = _ALL) -> None:
     if folder.is_dir() and any(folder.iterdir()):
         raise ProbeError(f"{folder} is not empty, and two dumps must not mix. Choose a new folder.")
     chosen, has_worlds = (
@@ -66,6 +66,6 @@ def store_tensorboard(run: Run) -> None:
             run._stored.store.upload(layout.TENSORBOARD / path.relative_to(folder), path)
 
 
-def _having(table: pa.Table, column: str, numbers: Numbers) -> pa.Table:
+def _having(table: pa.Table, column: str, numbers: Ranges) -> pa.Table:
     chosen = [each for each in table[column].unique().to_pylist() if each in numbers]
     return table.filter(pc.is_in(table[column], pa.array(chosen, table[column].type)))

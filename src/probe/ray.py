@@ -73,7 +73,7 @@ def launch(
     output = output_of(output, capture)
     from probe.orchestrator import cluster, job
     from probe.orchestrator.launcher import Launcher
-    from probe.orchestrator.notifier import Announcer
+    from probe.orchestrator.notifier import Notifier
     from probe.orchestrator.zoom import closer_look
 
     if not (on_finding is None or callable(on_finding)):
@@ -96,7 +96,7 @@ def launch(
     zoom_options = job.check_zoom(zoom)
     zoom_call = job.pickle_call(train_fn, zoom_options["args"]) if zoom_options and "args" in zoom_options else None
 
-    announcer = Announcer(on_finding)
+    announcer = Notifier(on_finding)
     with cluster.connected(address, job.check_runtime_env(runtime_env)) as actor_options:
         first = dataclasses.replace(first, actor_options=actor_options)
         launched = Launcher(first, announcer).run()

@@ -16,7 +16,7 @@ MAX_SEGMENTS_PER_PART = 64
 SHARE_OF_RUN = 8
 
 
-class Sealer:
+class Compactor:
     def __init__(self, files: RankFiles, *, grows: bool = True) -> None:
         self._files, self._grows = files, grows
         self._writer: parts.PartWriter | None = None
@@ -64,7 +64,7 @@ def seal_the_rest(files: RankFiles) -> None:
             _remove(files, first, parts.count_segments(files, first))
     for hidden in files.unfinished_files():
         hidden.unlink()
-    sealer = Sealer(files, grows=False)
+    sealer = Compactor(files, grows=False)
     for segment in files.journal_segments():
         with contextlib.suppress(DamagedFileError):
             sealer.add(segment)

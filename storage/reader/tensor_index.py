@@ -12,7 +12,7 @@ from probe.storage.reader.stored_run import StoredRank, StoredRun
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedTensor:
     record: dict[str, Any]
     rank: StoredRank
     dtype: str
@@ -26,7 +26,7 @@ def load_saved(rank: StoredRank, seq: int, dtype: str) -> NDArray[Any]:
     return tensors.load(stores[-1] if stores[-1].exists(key) else stores[0], key, dtype)
 
 
-def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | None = None) -> list[Saved]:
+def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | None = None) -> list[SavedTensor]:
     """In the order in which they were recorded. `condition` is on the columns of `records`."""
     listed = dataset(run, "tensors", [rank]).to_table(["record", "dtype"])
     dtypes = dict(zip(listed["record"].to_pylist(), listed["dtype"].to_pylist(), strict=True))
@@ -46,4 +46,4 @@ def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | N
         "device",
     ]
     records = dataset(run, "records", [rank]).to_table(columns, wanted if condition is None else wanted & condition)
-    return [Saved(record, rank, dtypes[record["seq"]]) for record in records.sort_by("seq").to_pylist()]
+    return [SavedTensor(record, rank, dtypes[record["seq"]]) for record in records.sort_by("seq").to_pylist()]

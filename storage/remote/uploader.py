@@ -17,7 +17,7 @@ PIECE_BYTES = 16 << 20
 MAX_PIECES = 4
 
 
-class Mirror:
+class Uploader:
     def __init__(self, files: RankFiles, destination: Destination | None, logs: Destination | None = None) -> None:
         self._files, self._keys = files, files.keys
         self._destination, self._logs = destination, logs

@@ -11,7 +11,7 @@ from tensor_stats import assert_agree, on_host
 
 import probe
 from probe.worker_hooks.kernels import blocks, operators
-from probe.worker_hooks.kernels.statistics import Promise, Statistics
+from probe.worker_hooks.kernels.statistics import Statistics, StatsFuture
 from probe.worker_hooks.torch import reader
 from probe.worker_hooks.torch.device import device_reader, triton_launches
 
@@ -54,7 +54,7 @@ def moved(tensor):
 
 
 def settled(devices, promises):
-    assert all(isinstance(each, Promise) and each.result is None for each in promises)
+    assert all(isinstance(each, StatsFuture) and each.result is None for each in promises)
     devices.send_off()
     devices.collect(wait=True)
     assert devices.triton_failure is None

@@ -29,7 +29,7 @@ def test_parts_grow_with_the_run(record):
 
 def test_large_journals_are_not_held_in_memory(record, monkeypatch):
     expected = rows(record(loop), ALL)
-    monkeypatch.setattr(compactor.Sealer, "add", lambda *args: None)
+    monkeypatch.setattr(compactor.Compactor, "add", lambda *args: None)
     monkeypatch.setattr(datasets, "MAX_BYTES_HELD", 0)
     run = record(loop)
     assert rows(run, ALL) == expected and len(run.records().files) == 3

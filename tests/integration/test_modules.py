@@ -268,7 +268,8 @@ def test_memory_is_flat_over_2000_steps(record):
 
 
 @pytest.mark.parametrize(
-    "broken", ["adapter.dtype_name reader.TorchReader.read", "module_registry.Names.meet", "hooks.operators._describe"]
+    "broken",
+    ["adapter.dtype_name reader.TorchReader.read", "module_registry.ModuleRegistry.meet", "hooks.operators._describe"],
 )
 def test_a_failure_inside_probe_is_said_once_and_never_reaches_the_training(tmp_path, monkeypatch, capsys, broken):
     def fail(*args):

@@ -6,7 +6,7 @@ from jobs import batch, column, loop, rows, seeded
 from torch import nn
 
 import probe
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 from probe.worker_hooks.config import Capture
 
 MODULES = "SELECT DISTINCT name FROM records WHERE kind = 'module' ORDER BY 1"
@@ -27,9 +27,9 @@ MODULES = "SELECT DISTINCT name FROM records WHERE kind = 'module' ORDER BY 1"
     ],
 )
 def test_numbers(given, expected):
-    numbers = Numbers.parse(given)
+    numbers = Ranges.parse(given)
     assert [number for number in range(10) if number in numbers] == expected
-    assert [number for number in range(10) if number in Numbers.parse(str(numbers))] == expected
+    assert [number for number in range(10) if number in Ranges.parse(str(numbers))] == expected
     assert all(numbers.overlaps(range(n, n + 2)) == bool({n, n + 1} & set(expected)) for n in range(9))
 
 

@@ -21,7 +21,7 @@ ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
 def unsealed(record, monkeypatch):
     """A run of three steps that is still only a journal."""
     with monkeypatch.context() as patch:
-        patch.setattr(compactor.Sealer, "add", lambda *args: None)
+        patch.setattr(compactor.Compactor, "add", lambda *args: None)
         return record(loop)
 
 

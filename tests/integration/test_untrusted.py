@@ -42,7 +42,7 @@ def originals(tmp_path_factory):
 
     def train(is_sealed):
         if not is_sealed:
-            compactor.Sealer.add = lambda *args: None
+            compactor.Compactor.add = lambda *args: None
         loop(DDP(seeded()))
 
     roots = {kind: tmp_path_factory.mktemp(kind) / "run" for kind in ("parquet", "journal")}

@@ -14,7 +14,7 @@ from probe.storage.journal import writer
 from probe.storage.layout import RankFiles
 from probe.storage.parquet import compactor
 from probe.storage.remote import stores
-from probe.storage.remote.uploader import Mirror
+from probe.storage.remote.uploader import Uploader
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ class Killed(BaseException):
 def unsealed(record, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(writer, "SEGMENT_BYTES", 1)
-        patch.setattr(compactor.Sealer, "add", lambda *args: None)
+        patch.setattr(compactor.Compactor, "add", lambda *args: None)
         return record(loop)
 
 
@@ -86,7 +86,7 @@ def test_the_nth_shipment_fails_for_every_n(unsealed, tmp_path, monkeypatch, in_
         root = tmp_path / f"run{failing}"
         store = stores.Remote(root.as_uri()) if in_pieces else stores.Folder(root)
         manifest.create_run(store)
-        mirror = Mirror(files, store)
+        mirror = Uploader(files, store)
         with monkeypatch.context() as patch:
             places = [(store, name) for name in ("write", "upload", "append", "delete")]
             calls = failing_at(patch, failing, OSError("gone"), places)

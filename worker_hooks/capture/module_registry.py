@@ -32,7 +32,7 @@ class Named:
     parameter_sites: dict[str, Site] = field(default_factory=dict)
 
 
-class Names(abc.ABC):
+class ModuleRegistry(abc.ABC):
     """An adapter says what its framework's modules and optimizers look like."""
 
     module_types: tuple[type, ...]

@@ -7,9 +7,9 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from probe.utils.globs import matches
-from probe.worker_hooks.capture.module_registry import Held, Module, Named, Names
+from probe.worker_hooks.capture.module_registry import Held, Module, ModuleRegistry, Named
 from probe.worker_hooks.capture.pytree import Found
-from probe.worker_hooks.capture.rng_and_flags import Circumstances
+from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.kernels.statistics import is_finite
 from probe.worker_hooks.recorder import FORWARD, RECOMPUTE, Call, Recorder, SideEffectError, Written
 
@@ -49,9 +49,9 @@ class Modules(abc.ABC):
     def __init__(
         self,
         recorder: Recorder,
-        names: Names,
+        names: ModuleRegistry,
         gradients: Gradients,
-        circumstances: Circumstances,
+        circumstances: RngAndFlags,
         before_model: Callable[[Named], None],
     ) -> None:
         self._recorder, self._names, self.gradients = recorder, names, gradients

@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from probe.worker_hooks.capture.module_registry import Named, Names
+from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
 from probe.worker_hooks.recorder import FORWARD, Call, Recorder, Site
 
 Parameter = tuple[Site, Any]
 
 
 class Parameters:
-    def __init__(self, recorder: Recorder, names: Names) -> None:
+    def __init__(self, recorder: Recorder, names: ModuleRegistry) -> None:
         self._recorder, self._names = recorder, names
         # Around reads during which nothing writes, so that a device may take many tensors at once.
         self.sharing_launches: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext

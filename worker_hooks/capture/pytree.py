@@ -31,7 +31,7 @@ def tagged(kind: str, value: Any = None) -> str:
     return json.dumps({"$": kind} if value is None else {"$": kind, "value": value}, separators=(",", ":"))
 
 
-class Walker:
+class PytreeWalker:
     def __init__(self, reader: Reader) -> None:
         self._tensor_type = reader.tensor_type
         self._describe_value = reader.describe_value

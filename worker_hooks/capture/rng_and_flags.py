@@ -8,7 +8,7 @@ from probe.worker_hooks.recorder import Call, Recorder
 MAX_CHANGES = 20
 
 
-class Circumstances:
+class RngAndFlags:
     def __init__(self, recorder: Recorder, settings: Callable[[], dict[str, Any]]) -> None:
         self._recorder, self._settings = recorder, settings
         self._journalled: list[dict[str, Any]] = []

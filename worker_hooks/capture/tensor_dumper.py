@@ -23,7 +23,7 @@ MAX_BATCH_BYTES_PER_STEP = 256 << 20
 MAX_WAITING_BYTES = 1 << 30
 
 
-class Keeper:
+class TensorDumper:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
         self._capture = capture = recorder.capture

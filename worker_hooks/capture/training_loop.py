@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from probe.worker_hooks.capture.module_registry import Named, Names
+from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.recorder import BACKWARD, Call, Recorder
 
 
-class Loop(abc.ABC):
+class TrainingLoop(abc.ABC):
     def __init__(
-        self, recorder: Recorder, names: Names, parameters: Parameters, is_grad_enabled: Callable[[], bool]
+        self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters, is_grad_enabled: Callable[[], bool]
     ) -> None:
         self._recorder, self._names, self._parameters = recorder, names, parameters
         self._clock, self._is_grad_enabled = recorder.clock, is_grad_enabled

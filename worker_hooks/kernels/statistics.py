@@ -40,7 +40,7 @@ class Statistics(NamedTuple):
 UNREAD = Statistics().pack()
 
 
-class Promise(bytes):
+class StatsFuture(bytes):
     """Stands in for statistics that a device is still computing. Until then it reads as finite."""
 
     _result: bytes | None
@@ -70,7 +70,7 @@ class Promise(bytes):
 class Measurement:
     """A tensor that is measured in several rows."""
 
-    def __init__(self, promise: Promise, numels: list[int]) -> None:
+    def __init__(self, promise: StatsFuture, numels: list[int]) -> None:
         self._promise, self._numels = promise, numels
         self._parts: dict[int, bytes] = {}
 

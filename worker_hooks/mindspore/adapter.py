@@ -6,7 +6,7 @@ import mindspore as ms
 from mindspore import communication
 
 from probe.worker_hooks.capture.parameters import Parameters
-from probe.worker_hooks.framework import TORCH_LAYERS, Place
+from probe.worker_hooks.framework import TORCH_LAYERS, RankInfo
 from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.mindspore import compat, dump_settings
 from probe.worker_hooks.mindspore.hooks import monitors
@@ -18,7 +18,7 @@ from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.mindspore.kernel_dump import KernelDump
 from probe.worker_hooks.mindspore.layouts import Layouts
-from probe.worker_hooks.mindspore.module_registry import MindSporeNames
+from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.mindspore.reader import MindSporeReader
 from probe.worker_hooks.mindspore.self_check import Checks
 from probe.worker_hooks.mindspore.torch_layer import watch_layer
@@ -37,7 +37,7 @@ class Adapter:
     def install(self, recorder: Recorder) -> None:
         patches = self._patches
         self.reader.placements = Layouts(recorder.journal.row)
-        names = MindSporeNames(recorder)
+        names = MindSporeModuleRegistry(recorder)
         parameters = Parameters(recorder, names)
         updates = Updates(recorder, names, parameters)
         training = self._training = Training(recorder, names, parameters, updates)
@@ -65,9 +65,9 @@ class Adapter:
     def uninstall(self) -> None:
         self._patches.undo()
 
-    def place(self) -> Place | None:
+    def place(self) -> RankInfo | None:
         if communication.GlobalComm.INITED:
-            return Place(communication.get_rank(), communication.get_group_size())
+            return RankInfo(communication.get_rank(), communication.get_group_size())
         return None
 
     def agree_on(self, proposal: str) -> str | None:

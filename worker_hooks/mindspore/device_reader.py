@@ -11,7 +11,7 @@ from mindspore import ops
 
 from probe.worker_hooks.capture.overflow_flag import OverflowFlag
 from probe.worker_hooks.kernels import blocks, operators
-from probe.worker_hooks.kernels.statistics import Measurement, Promise
+from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
@@ -56,9 +56,9 @@ class DeviceReader:
             patches.replace(primitive, "__call__", handing_back(primitive.__call__))
         patches.on_undo(recorder.end_pass)
 
-    def measure(self, tensor: Any, whole: blocks.Block) -> Promise:
+    def measure(self, tensor: Any, whole: blocks.Block) -> StatsFuture:
         """Of a tensor that is not empty."""
-        promise, chunks = Promise(), list(blocks.split(whole, operators.CHUNK_NUMEL))
+        promise, chunks = StatsFuture(), list(blocks.split(whole, operators.CHUNK_NUMEL))
         with self._lock, compat.unobserved(), self._shielded():
             parts = [tensor] if len(chunks) == 1 else [tensor[chunk.box] for chunk in chunks]
             measurement = Measurement(promise, list(map(compat.numel, parts)))

@@ -10,7 +10,7 @@ from mindspore import communication
 
 from probe.utils.errors import ProbeError
 from probe.worker_hooks.config import Capture
-from probe.worker_hooks.framework import BACKEND_MARGIN_S, Meeting
+from probe.worker_hooks.framework import BACKEND_MARGIN_S, Rendezvous
 from probe.worker_hooks.mindspore import dump_settings
 from probe.worker_hooks.patches import Patches
 
@@ -28,7 +28,7 @@ _schedulers: list[subprocess.Popen[bytes]] = []
 
 
 def join_group(
-    *, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float, capture: Capture
+    *, rank: int, world_size: int, device: str, index: int, meeting: Rendezvous, timeout_s: float, capture: Capture
 ) -> Patches:
     timeout = str(int(min(timeout_s + BACKEND_MARGIN_S, MAX_TIMEOUT_S)))
     os.environ |= {
@@ -61,7 +61,7 @@ def join_group(
     return patches
 
 
-def _own_address(meeting: Meeting) -> str:
+def _own_address(meeting: Rendezvous) -> str:
     """That of the interface towards the scheduler. Connecting a datagram socket sends nothing."""
     with socket.socket(socket.AF_INET6 if ":" in meeting.host else socket.AF_INET, socket.SOCK_DGRAM) as towards:
         towards.connect((meeting.host, meeting.port))

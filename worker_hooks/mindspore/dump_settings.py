@@ -12,7 +12,7 @@ from typing import Any
 
 import mindspore as ms
 
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.recorder import say
 
@@ -61,7 +61,7 @@ def settings(capture: Capture, folder: Path, *, is_on_npu: bool) -> dict[str, An
     return {"common_dump_settings": common, "e2e_dump_settings": e2e}
 
 
-def _iterations(steps: Numbers, first_step: int) -> str:
+def _iterations(steps: Ranges, first_step: int) -> str:
     """MindSpore counts the runs of each graph."""
     listed = list(itertools.islice(itertools.chain(*steps.spans), MAX_STEPS_LISTED + 1))
     chosen = sorted({step - first_step for step in listed if step >= first_step})

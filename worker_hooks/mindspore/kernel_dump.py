@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from probe.storage.summaries import Summary, summarise
 from probe.storage.tensors import numpy_dtype
-from probe.worker_hooks.capture.module_registry import Names
-from probe.worker_hooks.framework import Layout
+from probe.worker_hooks.capture.module_registry import ModuleRegistry
+from probe.worker_hooks.framework import TensorMeta
 from probe.worker_hooks.recorder import BACKWARD, FORWARD, OPTIMIZER, Recorder
 
 _FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
@@ -33,7 +33,7 @@ class Dumped(NamedTuple):
 
 
 class KernelDump:
-    def __init__(self, recorder: Recorder, names: Names, folder: Path) -> None:
+    def __init__(self, recorder: Recorder, names: ModuleRegistry, folder: Path) -> None:
         self._recorder, self._names, self._folder = recorder, names, folder
         self._scopes: dict[str, list[str]] = {}
         self._widened: set[int] = set()
@@ -129,7 +129,7 @@ def _lines(folder: Path) -> Iterator[Dumped]:
         yield Dumped(int(row["Timestamp"]), row["Op Type"], kernel, row["IO"], row["Slot"], row["Data Type"], row)
 
 
-def _summary(dtype: str, row: dict[str, str]) -> tuple[Layout, Summary]:
+def _summary(dtype: str, row: dict[str, str]) -> tuple[TensorMeta, Summary]:
     def number(column: str) -> float | None:
         try:
             return float(row.get(column) or "")
@@ -140,7 +140,7 @@ def _summary(dtype: str, row: dict[str, str]) -> tuple[Layout, Summary]:
     moments = [number(f"{name} Value") for name in ("Min", "Max", "Avg", "L2Norm")]
     counts = [number(f"{name} Count") for name in ("NaN", "Positive Inf", "Negative Inf")]
     summary = summarise(dtype, shape, moments, [None if each is None else int(each) for each in counts])
-    return Layout(dtype.lower(), shape, "npu"), summary
+    return TensorMeta(dtype.lower(), shape, "npu"), summary
 
 
 def _load(dumped: Dumped) -> NDArray[Any]:

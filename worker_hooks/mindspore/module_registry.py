@@ -6,7 +6,7 @@ from typing import Any
 from mindspore import nn
 from mindspore.experimental import optim
 
-from probe.worker_hooks.capture.module_registry import Held, Names
+from probe.worker_hooks.capture.module_registry import Held, ModuleRegistry
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
 _LOOPS = (nn.WithLossCell, nn.WithEvalCell, nn.TrainOneStepCell)
@@ -23,7 +23,7 @@ def _cells(cell: Any) -> dict[str, Any]:
     return vars(cell).get("_cells") or vars(cell).get("_modules") or {}
 
 
-class MindSporeNames(Names):
+class MindSporeModuleRegistry(ModuleRegistry):
     module_types: tuple[type, ...] = (nn.Cell,)
     optimizer_types: tuple[type, ...] = OPTIMIZERS
     forward_names = ("construct", "forward")

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.storage.tensors import numpy_dtype
-from probe.worker_hooks.framework import Layout, Reading, Split
+from probe.worker_hooks.framework import Split, TensorMeta, TensorStats
 from probe.worker_hooks.kernels import blocks, dtypes, measure
-from probe.worker_hooks.kernels.statistics import UNREAD, Promise
+from probe.worker_hooks.kernels.statistics import UNREAD, StatsFuture
 from probe.worker_hooks.mindspore import compat, device_reader
 from probe.worker_hooks.mindspore.layouts import Layouts
 
@@ -28,17 +28,17 @@ class MindSporeReader:
         self.placements = Layouts(lambda *_, **__: 0)
         self.device = device_reader.DeviceReader()
 
-    def read(self, tensor: Any) -> Reading:
+    def read(self, tensor: Any) -> TensorStats:
         return self.read_piece(tensor, None)
 
-    def read_now(self, tensor: Any) -> Reading:
+    def read_now(self, tensor: Any) -> TensorStats:
         layout, packed = self.read(tensor)
-        if isinstance(packed, Promise):
+        if isinstance(packed, StatsFuture):
             self.device.fetch()
             packed = packed.result or UNREAD
         return layout, packed
 
-    def read_piece(self, tensor: Any, split: Split | None) -> Reading:
+    def read_piece(self, tensor: Any, split: Split | None) -> TensorStats:
         if getattr(tensor, "has_init", False):  # reading it would draw its values, ahead of their turn
             return self.describe(tensor, "lazy parameter"), UNREAD
         name, shape = _NAMES.get(tensor.dtype), tuple(tensor.shape)
@@ -49,7 +49,7 @@ class MindSporeReader:
             placement = self.placements.of_piece(shape, split)
         _, first, positions = whole = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
         place = _device_of(tensor)
-        layout = Layout(name, shape, place, placement and placement.number, placement is not None)
+        layout = TensorMeta(name, shape, place, placement and placement.number, placement is not None)
         if place in device_reader.MEASURED_IN_PLACE and name in device_reader.DTYPES and math.prod(shape):
             return layout, self.device.measure(tensor, whole)
         # `copy` keeps the host's copy of a tensor alive.
@@ -63,9 +63,9 @@ class MindSporeReader:
             name, shape, first = dtypes.COMPLEX_PARTS[name], (*shape, 2), 2 * first
         return layout, measure(dtypes.CODES[name], address, shape, strides, first, positions)
 
-    def describe(self, tensor: Any, unread: str) -> Layout:
+    def describe(self, tensor: Any, unread: str) -> TensorMeta:
         place = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
-        return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), place, unread=unread)
+        return TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), place, unread=unread)
 
     def storage_id(self, tensor: Any) -> int:
         """Addresses are used again at once, so they would tie tensors together that have nothing in common."""

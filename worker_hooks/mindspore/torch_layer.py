@@ -6,13 +6,13 @@ from typing import Any
 
 from probe.worker_hooks.mindspore.hooks.cells import Cells
 from probe.worker_hooks.mindspore.hooks.training import Training
-from probe.worker_hooks.mindspore.module_registry import MindSporeNames
+from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
 
 def watch_layer(
-    layer: Any, recorder: Recorder, names: MindSporeNames, cells: Cells, training: Training, patches: Patches
+    layer: Any, recorder: Recorder, names: MindSporeModuleRegistry, cells: Cells, training: Training, patches: Patches
 ) -> None:
     under_way: list[contextlib.ExitStack] = []
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from probe.utils.globs import matches
-from probe.worker_hooks.capture.module_registry import Named, Names
+from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
 from probe.worker_hooks.config import Attention
 from probe.worker_hooks.monitors import attention, spectra
 from probe.worker_hooks.monitors.arrays import Arrays
@@ -23,10 +23,12 @@ from probe.worker_hooks.recorder import FORWARD, Recorder
 Finish = Callable[..., Mapping[str, float]]
 
 
-class Watch:
+class MonitorSampler:
     """Each place is measured at its first call in a monitored step."""
 
-    def __init__(self, recorder: Recorder, names: Names, arrays: Arrays, built_in: tuple[Attention, ...] = ()) -> None:
+    def __init__(
+        self, recorder: Recorder, names: ModuleRegistry, arrays: Arrays, built_in: tuple[Attention, ...] = ()
+    ) -> None:
         assert recorder.capture.monitors is not None
         self._recorder, self._names, self._arrays = recorder, names, arrays
         self._settings = recorder.capture.monitors

@@ -22,7 +22,7 @@ INTERVAL_S = 0.25
 MAX_UNCOMMITTED_BYTES = 8 << 20
 
 
-class Orders(NamedTuple):
+class CoordinatorReply(NamedTuple):
     """What the coordinator answers to a batch."""
 
     has_error: bool = False
@@ -35,7 +35,7 @@ class Orders(NamedTuple):
 class Sink(Protocol):
     """Where committed rows are streamed to."""
 
-    orders: Orders
+    reply: CoordinatorReply
 
     def is_ready(self, *, wait: bool) -> bool:
         """False while the last batch is still being taken in. Rows then wait in the journal."""
@@ -43,14 +43,14 @@ class Sink(Protocol):
     def send(self, batch: Batch, manifest: RankManifest | None) -> None: ...
 
 
-class Pump:
+class Flusher:
     def __init__(self, recorder: Recorder, sink: Sink | None, check: Callable[[], None]) -> None:
         self._recorder, self._sink, self._check = recorder, sink, check
         capture = recorder.capture
         self._retention = Retention(capture.keep_steps, capture.first_step) if capture.keep_steps else None
         self._segment = 0
         self._decoder = SegmentDecoder(derives_series=False)
-        self._sealer: compactor.Sealer | None = None
+        self._sealer: compactor.Compactor | None = None
         # Finished segments with their last steps, until it is known which of their rows are kept.
         self._unsealed: deque[tuple[int, int]] = deque()
         self._stopping = threading.Event()
@@ -111,12 +111,12 @@ class Pump:
             self._segment, self._decoder = self._segment + 1, SegmentDecoder(derives_series=False)
 
     def _seal(self, files: RankFiles, *, must_finish: bool) -> None:
-        retention, orders = self._retention, self._sink.orders if self._sink else Orders()
+        retention, reply = self._retention, self._sink.reply if self._sink else CoordinatorReply()
         own_step = self._recorder.clock.step - must_finish  # closing has begun one more
-        judged_step = own_step if orders.judged_step is None else min(own_step, orders.judged_step)
-        self._sealer = self._sealer or compactor.Sealer(files)
+        judged_step = own_step if reply.judged_step is None else min(own_step, reply.judged_step)
+        self._sealer = self._sealer or compactor.Compactor(files)
         if retention:
-            retention.keep_around(orders.steps_of_findings)
+            retention.keep_around(reply.steps_of_findings)
         try:
             while self._unsealed and (
                 must_finish or not retention or retention.is_decided(self._unsealed[0][1], judged_step)

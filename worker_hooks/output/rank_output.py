@@ -13,9 +13,9 @@ from probe.storage import attempts, layout, manifest
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import RankManifest
 from probe.storage.remote.stores import Folder, Store
-from probe.storage.remote.uploader import Mirror
-from probe.worker_hooks.framework import Place
-from probe.worker_hooks.output.upload_thread import Shipper
+from probe.storage.remote.uploader import Uploader
+from probe.worker_hooks.framework import RankInfo
+from probe.worker_hooks.output.upload_thread import UploadThread
 
 # Each shipment is at least one request to the store.
 SHIP_EVERY_S = 3.0
@@ -26,17 +26,17 @@ _GROUP_VARIABLES = (
 )
 
 
-class Home(ABC):
+class RankOutput(ABC):
     @abstractmethod
-    def move_in(self, place: Place, rank: RankManifest) -> RankFiles:
+    def open(self, place: RankInfo, rank: RankManifest) -> RankFiles:
         """Once the rank is known."""
 
     @abstractmethod
-    def leave(self) -> None:
+    def close(self) -> None:
         """After the rank's last write."""
 
 
-class Employer(NamedTuple):
+class RayContext(NamedTuple):
     """A framework that started this process as one of its workers."""
 
     job: str
@@ -44,35 +44,35 @@ class Employer(NamedTuple):
     has_many_groups: bool
 
 
-class JoinedHome(Home):
+class AttachedRankOutput(RankOutput):
     """Of a rank that finds its own place in a run."""
 
-    def __init__(self, store: Store, world: str | None, employer: Employer | None) -> None:
+    def __init__(self, store: Store, world: str | None, employer: RayContext | None) -> None:
         self._store, self._world, self._employer = store, world, employer
-        self._shipper: Shipper | None = None
+        self._shipper: UploadThread | None = None
         self._files: RankFiles | None = None
         self._termination: TerminationMark | None = None
 
-    def move_in(self, place: Place, rank: RankManifest) -> RankFiles:
+    def open(self, place: RankInfo, rank: RankManifest) -> RankFiles:
         store = self._store
         root = store.path if isinstance(store, Folder) else store.spool(uuid.uuid4().hex)
         rank.spool = None if isinstance(store, Folder) else str(root)
         files = self._files = RankFiles(root, *attempts.join(store, self._origin(place), place.rank, rank), place.rank)
         manifest.write_rank(files, rank)
         if rank.spool:
-            self._shipper = Shipper(Mirror(files, store), SHIP_EVERY_S, str(store), rank.spool)
+            self._shipper = UploadThread(Uploader(files, store), SHIP_EVERY_S, str(store), rank.spool)
             self._shipper.start()
         if place.world_size > 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self._termination = TerminationMark(files.log(layout.TERMINATED))
         return files
 
-    def leave(self) -> None:
+    def close(self) -> None:
         if self._termination is not None:
             self._termination.remove()
         if self._shipper is not None and self._files is not None and self._shipper.finish():
             shutil.rmtree(self._files.root, ignore_errors=True)
 
-    def _origin(self, place: Place) -> attempts.Origin:
+    def _origin(self, place: RankInfo) -> attempts.Origin:
         variables = [os.environ.get(name, "-") for name in _GROUP_VARIABLES]
         token = uuid.uuid4().hex if place.world_size == 1 else place.group_token
         # Ranks that share a token need no more. Under Ray, a worker's variables may be left from other work.

@@ -3,15 +3,15 @@
 import threading
 import time
 
-from probe.storage.remote.uploader import Mirror
+from probe.storage.remote.uploader import Uploader
 from probe.worker_hooks.recorder import say
 
 # At the end, shipping gets this long to make any progress.
 PATIENCE_S = 30.0
 
 
-class Shipper:
-    def __init__(self, mirror: Mirror, interval_s: float, target: str, spool: str) -> None:
+class UploadThread:
+    def __init__(self, mirror: Uploader, interval_s: float, target: str, spool: str) -> None:
         self._mirror, self._interval_s, self._target, self._spool = mirror, interval_s, target, spool
         self._error: OSError | None = None
         self._has_told = False

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from probe.worker_hooks import kernels
-from probe.worker_hooks.framework import Layout, Place
+from probe.worker_hooks.framework import RankInfo, TensorMeta
 from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
@@ -23,7 +23,7 @@ from probe.worker_hooks.torch.hooks.operators import Operators
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.hooks.training import Training
-from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
 from probe.worker_hooks.torch.replay.self_check import Checks
 
@@ -40,7 +40,7 @@ class Adapter:
 
     def install(self, recorder: Recorder) -> None:
         patches = self._patches
-        names, collectives = TorchNames(recorder), Collectives(recorder, self.reader.devices)
+        names, collectives = TorchModuleRegistry(recorder), Collectives(recorder, self.reader.devices)
         gradients, parameters = Gradients(recorder), TorchParameters(recorder, names, self.reader.devices)
         optimizers = Optimizers(recorder, names, parameters)
         self._training = Training(recorder, names, parameters, optimizers, collectives)
@@ -81,7 +81,7 @@ class Adapter:
             writers = kernels.bind_writers(
                 *(exchange, PLAIN_TYPES, compat.has_function_modes),
                 *(journal.records, journal.next_seq, journal.ports, journal.layouts.aliases),
-                lambda tensor: journal.layouts[Layout(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
+                lambda tensor: journal.layouts[TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
                 *(recorder.put, recorder.put_shared),
             )
             recorder.put, recorder.put_shared = writers or (recorder.put, recorder.put_shared)
@@ -92,8 +92,8 @@ class Adapter:
     def uninstall(self) -> None:
         self._patches.undo()
 
-    def place(self) -> Place | None:
-        return Place(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+    def place(self) -> RankInfo | None:
+        return RankInfo(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
 
     def agree_on(self, proposal: str) -> str | None:
         if not dist.is_initialized() or dist.get_backend() == "fake":

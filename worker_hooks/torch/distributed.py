@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from probe.worker_hooks.config import Capture
-from probe.worker_hooks.framework import BACKEND_MARGIN_S, Meeting
+from probe.worker_hooks.framework import BACKEND_MARGIN_S, Rendezvous
 from probe.worker_hooks.patches import Patches
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -21,7 +21,7 @@ def num_devices() -> int:
 
 
 def join_group(
-    *, rank: int, world_size: int, device: str, index: int, meeting: Meeting, timeout_s: float, capture: Capture
+    *, rank: int, world_size: int, device: str, index: int, meeting: Rendezvous, timeout_s: float, capture: Capture
 ) -> Patches:
     if device == "npu":
         import torch_npu  # noqa: F401
@@ -62,7 +62,7 @@ def join_group(
     return patches
 
 
-def _store(meeting: Meeting, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
+def _store(meeting: Rendezvous, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
     if meeting.file is not None:  # even on loopback, a TCP store asks the name server who its peer is
         store = dist.FileStore(meeting.file, -1)
         store.set_timeout(timeout)

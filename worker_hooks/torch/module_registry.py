@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from probe.worker_hooks.capture.module_registry import Held, Names
+from probe.worker_hooks.capture.module_registry import Held, ModuleRegistry
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 
@@ -25,7 +25,7 @@ _WRAPPERS = {
 _ATTRIBUTES = {"parameters": "_parameters", "buffers": "_buffers"}
 
 
-class TorchNames(Names):
+class TorchModuleRegistry(ModuleRegistry):
     module_types, optimizer_types, forward_names = (nn.Module,), (torch.optim.Optimizer,), ("forward",)
 
     def __init__(self, recorder: Recorder) -> None:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from probe.storage.tensors import numpy_dtype
 from probe.worker_hooks import kernels
 from probe.worker_hooks.capture.placements import Placement
-from probe.worker_hooks.framework import Layout, Reading, Split
+from probe.worker_hooks.framework import Split, TensorMeta, TensorStats
 from probe.worker_hooks.kernels import blocks, dtypes, measure
-from probe.worker_hooks.kernels.statistics import UNREAD, Promise, Statistics, combine
+from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, combine
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
 from probe.worker_hooks.torch.device.device_rows import Piece
@@ -30,7 +30,7 @@ _NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", tor
 _data_address = compat.data_address
 
 # A layout, its dtype's code and size, the bytes that it spans, and the strides of its positions if it is on a device.
-Plan = tuple[Layout, int, int, int, tuple[int, ...] | None]
+Plan = tuple[TensorMeta, int, int, int, tuple[int, ...] | None]
 
 
 class _Unreadable(Exception):
@@ -74,7 +74,7 @@ class TorchReader:
     def journal_placements(self, journal_row: Callable[..., int]) -> None:
         self.placements = DTensorPlacements(journal_row)
 
-    def read(self, tensor: Any) -> Reading:
+    def read(self, tensor: Any) -> TensorStats:
         if type(tensor) in PLAIN_TYPES and not compat.has_function_modes():
             try:
                 key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride(), tensor.device)
@@ -92,16 +92,16 @@ class TorchReader:
                 pass  # no strides, no storage or an unusual dtype: the careful path tells which
         return self.read_piece(tensor, None)
 
-    def read_piece(self, tensor: Any, split: Split | None) -> Reading:
+    def read_piece(self, tensor: Any, split: Split | None) -> TensorStats:
         with compat.unobserved():
             try:
                 return self._read_carefully(tensor, split)
             except _Unreadable as reason:
                 return self.describe(tensor, str(reason)), UNREAD
 
-    def read_now(self, tensor: Any) -> Reading:
+    def read_now(self, tensor: Any) -> TensorStats:
         layout, packed = self.read(tensor)
-        if isinstance(packed, Promise):
+        if isinstance(packed, StatsFuture):
             self.devices.send_off()
             self.devices.collect(wait=True)
             packed = packed.result or UNREAD
@@ -115,19 +115,19 @@ class TorchReader:
         # With no extent, a tensor takes the careful path.
         extent = _extent(shape, strides) * dtype.itemsize if is_streamed or place.type == "cpu" else 0
         positions = blocks.row_major_strides(shape) if is_streamed else None
-        layout = Layout(name, tuple(shape), str(place))
+        layout = TensorMeta(name, tuple(shape), str(place))
         plan = self._plans[key] = (layout, dtypes.CODES[name], dtype.itemsize, extent, positions)
         return plan
 
-    def describe(self, tensor: Any, unread: str) -> Layout:
+    def describe(self, tensor: Any, unread: str) -> TensorMeta:
         with compat.unobserved():
             placement = self.placements.of(tensor).number if is_dtensor(tensor) else None
             local = local_part(tensor)
             has_shape = not local.is_nested and not torch.nn.parameter.is_lazy(local)
             shape = tuple(local.shape) if has_shape and all(type(size) is int for size in local.shape) else None
-            return Layout(dtype_name(local.dtype), shape, str(local.device), placement, False, unread)
+            return TensorMeta(dtype_name(local.dtype), shape, str(local.device), placement, False, unread)
 
-    def _read_carefully(self, tensor: Any, split: Split | None) -> Reading:
+    def _read_carefully(self, tensor: Any, split: Split | None) -> TensorStats:
         local = local_part(tensor)
         values = self._values(local)
         placement: Placement | None = self.placements.of(tensor) if local is not tensor else None
@@ -146,7 +146,7 @@ class TorchReader:
             packed = combine([(packed, values.numel() * (2 if local.is_complex() else 1)), (zeros, num_zero)])
         shape = tuple(values.shape if local.is_nested else local.shape)
         number = placement and placement.number
-        return Layout(dtype_name(local.dtype), shape, str(local.device), number, positions is not None), packed
+        return TensorMeta(dtype_name(local.dtype), shape, str(local.device), number, positions is not None), packed
 
     def _values(self, tensor: Any) -> torch.Tensor:
         """A plain strided tensor with the values that `tensor` stores."""

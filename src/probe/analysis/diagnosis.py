@@ -6,9 +6,9 @@ from probe.analysis.alignment.matching import Matcher
 from probe.analysis.alignment.step_alignment import Rounds
 from probe.analysis.alignment.wait_graph import WaitGraph
 from probe.analysis.finding import Finding, Suspect
-from probe.analysis.ingest.rank_updates import Parcel
+from probe.analysis.ingest.rank_updates import RankUpdate
 from probe.analysis.ranking import rank_findings
-from probe.analysis.state.collective_call import Operation
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank, Shared
 from probe.checks import self_check
 from probe.checks.collectives import hangs
@@ -41,7 +41,7 @@ class Diagnosis:
         self._matcher, self._mismatches = Matcher(), Mismatches()
         self._overflows, self._divergences = Overflows(self.ranks), Divergences()
         self._headroom, self._stragglers, self._trends = Headroom(), Stragglers(), Trends()
-        self._after_stalls: list[Operation] = []
+        self._after_stalls: list[CollectiveCall] = []
         self._shared, self._rounds = Shared(), Rounds(self.ranks)
         # Every rank's steps before this one have been judged.
         self.judged_step = 0
@@ -58,11 +58,11 @@ class Diagnosis:
     def no_more_ranks(self) -> None:
         self._rounds.all_are_known = True
 
-    def add(self, number: int, parcel: Parcel) -> None:
+    def add(self, number: int, parcel: RankUpdate) -> None:
         self.take(number, parcel)
         self.advance()
 
-    def take(self, number: int, parcel: Parcel) -> None:
+    def take(self, number: int, parcel: RankUpdate) -> None:
         rank = self.ranks[number]
         self.num_records += parcel.num_records
         # Numbers are not lost with the rows, but the order of sends and receives is.

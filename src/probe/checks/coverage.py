@@ -5,7 +5,7 @@ from collections import defaultdict
 from probe.analysis.finding import Finding, Severity
 from probe.analysis.state.rank import Rank
 from probe.utils import formatting
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 MAX_FINDINGS = 20
 
@@ -50,8 +50,8 @@ def _of_rank(rank: Rank) -> list[tuple[Severity, str, str, int | None]]:
     if (kept := config.get("keep_steps")) and rank.last_step - config.get("first_step", 0) > kept:
         text = f"keep_steps={kept} stores values only of the first and last steps, and of those around trouble"
         found.append(("info", "keep_steps", text, None))
-    steps = Numbers.parse(config.get("steps"))
-    if rank.number not in Numbers.parse(config.get("ranks")):
+    steps = Ranges.parse(config.get("steps"))
+    if rank.number not in Ranges.parse(config.get("ranks")):
         found.append(("info", "ranks", f"only collectives were followed, since ranks={config['ranks']!r}", None))
     elif config.get("task") == "structure":
         found.append(("info", "task", 'no values were read, since task="structure"', None))
@@ -74,7 +74,7 @@ def _unmatched(ranks: dict[int, Rank]) -> list[Finding]:
         }
         for rank in ranks.values()
         if rank.manifest.ending.state not in ("running", "died")
-        and rank.number in Numbers.parse(rank.manifest.config.get("ranks"))
+        and rank.number in Ranges.parse(rank.manifest.config.get("ranks"))
     ]
     names = list(next((rank.modules for rank in ranks.values() if rank.modules), ()))
     findings = []

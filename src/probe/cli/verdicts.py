@@ -40,7 +40,7 @@ def compare(
     path: flags.RunPath,
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The run that is known to be good.")],
     as_json: flags.AsJson = False,
-    names: flags.Names = None,
+    names: flags.ModuleRegistry = None,
     steps: flags.Steps = None,
     noise: flags.Noise = None,
     output: Annotated[
@@ -68,7 +68,7 @@ def report(
     reference: Annotated[str | None, typer.Argument(metavar="[REFERENCE]", help="A run to compare it with.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .html file. By default in the run.")] = None,
     attempt: flags.Attempt = None,
-    names: flags.Names = None,
+    names: flags.ModuleRegistry = None,
     steps: flags.Steps = None,
     noise: flags.Noise = None,
 ) -> None:

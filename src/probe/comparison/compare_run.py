@@ -15,10 +15,10 @@ from probe.comparison.pairing.keys import ACTIVATION_ROLES, WEIGHT_ROLES, Keyed
 from probe.comparison.pairing.names import NameMap, Namer
 from probe.comparison.pairing.pairs import Pairing, Unmatched
 from probe.comparison.pairing.recorded import RankStep, RecordedWorld
-from probe.comparison.pairing.step_tensors import Side
+from probe.comparison.pairing.step_tensors import StepTensors
 from probe.comparison.tensor import Key
 from probe.storage.reader.stored_run import StoredRank
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 MAX_ROWS = 1_000_000
 # Past this many rows, a step that is bit-identical adds none.
@@ -53,11 +53,11 @@ class ComparedWorld:
         self._history = History()
         self._num_rows, self._has_differed = 0, False
 
-    def compare(self, selected: Numbers) -> None:
+    def compare(self, selected: Ranges) -> None:
         for step in self._compared_steps(selected):
             self._note(step)
 
-    def noise_floors(self, selected: Numbers) -> Floors:
+    def noise_floors(self, selected: Ranges) -> Floors:
         """This run is a healthy one, so whatever it shows is noise."""
         floors: Floors = {}
         for step in self._compared_steps(selected):
@@ -75,7 +75,7 @@ class ComparedWorld:
                 floors[step.number, key] = Limits(*limits)
         return floors
 
-    def _compared_steps(self, selected: Numbers) -> Iterator[ComparedStep]:
+    def _compared_steps(self, selected: Ranges) -> Iterator[ComparedStep]:
         last = max(span.stop for span in selected.spans)
         while self.stop is None:
             number = min(
@@ -100,7 +100,9 @@ class ComparedWorld:
 
     def _compare_step(self, number: int, own: dict[int, RankStep], others: dict[int, RankStep]) -> ComparedStep:
         sides = zip((own, others), self._namer.renamings(own, others), strict=True)
-        pairing = Pairing(*(Side({n: Keyed(step, names[n]) for n, step in steps.items()}) for steps, names in sides))
+        pairing = Pairing(
+            *(StepTensors({n: Keyed(step, names[n]) for n, step in steps.items()}) for steps, names in sides)
+        )
         is_start = number in (self.run.first_step, self.reference.first_step)
         tolerance = Tolerance(pairing, self._history, number, is_start=is_start)
         step = ComparedStep(number, pairing, tolerance, lambda key: self._floors.get((number, key)))

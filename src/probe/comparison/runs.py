@@ -14,7 +14,7 @@ from probe.comparison.pairing.names import NameMap
 from probe.storage.reader.stored_run import StoredRank, StoredRun
 from probe.utils import formatting
 from probe.utils.errors import ProbeError
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Compared:
 
 
 def compare(
-    run: StoredRun, reference: StoredRun, noise: StoredRun | None, names: Mapping[str, str], steps: Numbers
+    run: StoredRun, reference: StoredRun, noise: StoredRun | None, names: Mapping[str, str], steps: Ranges
 ) -> Compared:
     name_map, worlds, findings = NameMap(names), [], []
     for name, own, others in _worlds(run, reference):

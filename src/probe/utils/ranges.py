@@ -13,7 +13,7 @@ _FORMS = "write 3, [0, 5], '4-6', '100-', 'every 10' or '100-200 every 10'"
 
 
 @dataclass(frozen=True)
-class Numbers:
+class Ranges:
     """A set of steps or ranks, which may be endless."""
 
     spans: tuple[range, ...]

@@ -12,7 +12,7 @@ from mindspore import nn
 import probe
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.kernels import operators
-from probe.worker_hooks.kernels.statistics import Promise, Statistics
+from probe.worker_hooks.kernels.statistics import Statistics, StatsFuture
 from probe.worker_hooks.mindspore import compat, device_reader, dump_settings
 from probe.worker_hooks.mindspore.reader import MindSporeReader
 
@@ -27,7 +27,7 @@ def test_the_operators_give_the_hash_and_sketch_of_the_c_kernel(monkeypatch):
     monkeypatch.setattr(device_reader, "MEASURED_IN_PLACE", ("cpu",))
     monkeypatch.setattr(operators, "CHUNK_NUMEL", 100)
     promises = [reader.read(each)[1] for each in tensors]
-    assert all(isinstance(each, Promise) and each.result is None for each in promises)
+    assert all(isinstance(each, StatsFuture) and each.result is None for each in promises)
     reader.device.fetch()
     for own, host in zip((Statistics.unpack(each.result) for each in promises), expected, strict=True):
         assert own[4:9] == host[4:9]

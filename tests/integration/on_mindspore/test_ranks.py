@@ -148,13 +148,13 @@ def test_a_diverging_replica(launch):
 
 
 def test_replicas_in_a_graph_are_kept_equal_by_its_reducer():
-    from probe.analysis.ingest.rank_updates import Parcel
+    from probe.analysis.ingest.rank_updates import RankUpdate
     from probe.analysis.state.rank import Rank, Shared
     from probe.storage.manifest import RankManifest
 
     event = '{"members": [0, 1], "equal": ["w"], "local": [], "by": "DistributedGradReducer"}'
     rank = Rank(0, RankManifest(world_size=2), Shared())
-    rank.add(Parcel({"events": [{"step": 0, "seq": 0, "kind": "replicas", "data": event}]}, [], 0))
+    rank.add(RankUpdate({"events": [{"step": 0, "seq": 0, "kind": "replicas", "data": event}]}, [], 0))
     assert rank.open[0].replica_events[0]["by"] == "DistributedGradReducer"
 
 

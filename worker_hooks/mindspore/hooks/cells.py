@@ -8,13 +8,13 @@ from mindspore import nn
 
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.modules import Modules
-from probe.worker_hooks.capture.rng_and_flags import Circumstances
+from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.collectives import Collectives
 from probe.worker_hooks.mindspore.hooks.gradients import Gradients
 from probe.worker_hooks.mindspore.hooks.graphs import Graphs
 from probe.worker_hooks.mindspore.hooks.training import Training
-from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS, MindSporeNames, is_training_loop
+from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS, MindSporeModuleRegistry, is_training_loop
 from probe.worker_hooks.mindspore.self_check import Checks
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Call, Recorder
@@ -25,9 +25,14 @@ class Cells(Modules):
     checks: Checks | None = None
 
     def __init__(
-        self, recorder: Recorder, names: MindSporeNames, training: Training, collectives: Collectives, graphs: Graphs
+        self,
+        recorder: Recorder,
+        names: MindSporeModuleRegistry,
+        training: Training,
+        collectives: Collectives,
+        graphs: Graphs,
     ) -> None:
-        super().__init__(recorder, names, Gradients(recorder), Circumstances(recorder, dict), training.before_forward)
+        super().__init__(recorder, names, Gradients(recorder), RngAndFlags(recorder, dict), training.before_forward)
         self._training, self._collectives, self._graphs = training, collectives, graphs
         self.is_in_backward = lambda: training.is_in_backward
         self.is_grad_enabled, self.is_traced, self.next_node = compat.is_grad_enabled, compat.is_traced, int

@@ -10,7 +10,7 @@ from typing import Any
 
 from mindspore import communication, nn
 
-from probe.worker_hooks.capture.module_registry import Names
+from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.mindspore import compat
@@ -27,7 +27,7 @@ class Graphs(threading.local):
     def __init__(
         self,
         recorder: Recorder,
-        names: Names,
+        names: ModuleRegistry,
         parameters: Parameters,
         updates: Updates,
         training: Training,

@@ -9,15 +9,17 @@ from probe.storage.tensors import numpy_dtype
 from probe.worker_hooks.config import Attention
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.cells import Cells
-from probe.worker_hooks.mindspore.module_registry import MindSporeNames
+from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.mindspore.reader import MindSporeReader, dtype_name
 from probe.worker_hooks.monitors.arrays import Arrays
-from probe.worker_hooks.monitors.sampler import Watch
+from probe.worker_hooks.monitors.sampler import MonitorSampler
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
 
-def install(recorder: Recorder, reader: MindSporeReader, names: MindSporeNames, cells: Cells, patches: Patches) -> None:
+def install(
+    recorder: Recorder, reader: MindSporeReader, names: MindSporeModuleRegistry, cells: Cells, patches: Patches
+) -> None:
     def values(tensor: Any) -> tuple[Any, int | None] | None:
         if not isinstance(tensor, compat.BaseTensor) or getattr(tensor, "has_init", False) or not compat.numel(tensor):
             return None
@@ -34,6 +36,6 @@ def install(recorder: Recorder, reader: MindSporeReader, names: MindSporeNames, 
         unobserved=lambda _: contextlib.nullcontext(),
         is_traced=compat.is_traced,
     )
-    watch = Watch(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
+    watch = MonitorSampler(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
     cells.on_enter = watch.on_module
     patches.on_undo(watch.unwrap_functions)

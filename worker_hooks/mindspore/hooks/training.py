@@ -8,17 +8,17 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from probe.worker_hooks.capture.module_registry import Names
+from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameters
-from probe.worker_hooks.capture.training_loop import Loop
+from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import BACKWARD, OPTIMIZER, Call, Recorder
 
 
-class Training(Loop):
-    def __init__(self, recorder: Recorder, names: Names, parameters: Parameters, updates: Updates) -> None:
+class Training(TrainingLoop):
+    def __init__(self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters, updates: Updates) -> None:
         super().__init__(recorder, names, parameters, compat.is_grad_enabled)
         self._updates = updates
         self.is_in_backward = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import mindspore as ms
 
-from probe.worker_hooks.capture.module_registry import Names
+from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameter, Parameters
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS
@@ -23,7 +23,7 @@ _STATE_NAMES = {
 
 
 class Updates:
-    def __init__(self, recorder: Recorder, names: Names, parameters: Parameters) -> None:
+    def __init__(self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters) -> None:
         self._recorder, self._names, self._parameters = recorder, names, parameters
         self._searched_for: set[int] = set()
 

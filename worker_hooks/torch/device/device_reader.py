@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from probe.worker_hooks.kernels.operators import NUM_FLOATS, NUM_INTEGERS, packed_rows
-from probe.worker_hooks.kernels.statistics import Measurement, Promise
+from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
 from probe.worker_hooks.recorder import say
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks
@@ -104,9 +104,9 @@ class DeviceReader:
         """A query of the device that any thread may make at any time."""
         return functools.partial(self._has_passed, query)
 
-    def measure(self, pieces: list[Piece]) -> Promise:
+    def measure(self, pieces: list[Piece]) -> StatsFuture:
         """Of a tensor that is not empty, given in pieces."""
-        promise = Promise()
+        promise = StatsFuture()
         if len(pieces) == 1 and (plan := self.plan(pieces[0])):
             self._add(pieces[0], plan, promise.keep)
         else:
@@ -173,7 +173,7 @@ class DeviceReader:
         with self._lock:
             return not self._is_still and query()
 
-    def _add_parts(self, pieces: list[Piece], promise: Promise) -> None:
+    def _add_parts(self, pieces: list[Piece], promise: StatsFuture) -> None:
         with compat.unobserved(), self.shielded(pieces[0].tensor.device):
             parts: list[tuple[Piece, Plan | None]] = []
             for piece in pieces:
@@ -247,7 +247,7 @@ class DeviceReader:
             say(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
 
     def _redo_with_operators(self, piece: Piece, take: Taker) -> None:
-        promise = Promise()
+        promise = StatsFuture()
         promise.then(functools.partial(self.append_records, take) if isinstance(take, tuple) else take)
         self._add_parts([piece], promise)
 

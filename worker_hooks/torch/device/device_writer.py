@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from probe.storage.journal.frames import RECORD_HEAD
 from probe.worker_hooks.capture.placements import Placement
-from probe.worker_hooks.framework import Layout
+from probe.worker_hooks.framework import TensorMeta
 from probe.worker_hooks.kernels import blocks
 from probe.worker_hooks.recorder import Call, Recorder, Site, Use
 from probe.worker_hooks.torch import compat
@@ -31,7 +31,7 @@ _pack_head = RECORD_HEAD.pack
 class Route(NamedTuple):
     """What is common to all tensors of one geometry."""
 
-    layout: Layout
+    layout: TensorMeta
     plan: "Plan"
     itemsize: int
     num_bytes: int
@@ -89,6 +89,8 @@ class DeviceWriter:
             boxes = placement.blocks if placement else [blocks.whole(tensor.shape)]
             is_simple = boxes is not None and len(boxes) == 1 and tensor.numel()
             plan = self._reader.devices.plan(Piece(tensor, *boxes[0][1:])) if boxes and is_simple else None
-            layout = Layout(dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device), key[-1], bool(placement))
+            layout = TensorMeta(
+                dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device), key[-1], bool(placement)
+            )
             self._routes[key] = plan and Route(layout, plan, tensor.itemsize, num_bytes_spanned(tensor))
         return self._routes[key]

@@ -17,7 +17,7 @@ class Dim(NamedTuple):
     position_stride: int
 
 
-class Slots(NamedTuple):
+class Tiling(NamedTuple):
     num_slots: int
     # This many of the first slots have all 16 elements.
     num_whole: int
@@ -34,7 +34,7 @@ class Slots(NamedTuple):
 
 def lay_out(
     shape: Sequence[int], strides: Sequence[int], itemsize: int, first_position: int, position_strides: Sequence[int]
-) -> Slots | None:
+) -> Tiling | None:
     """None if the tensor does not fit in a box."""
     dims: list[Dim] = []
     for dim in map(Dim, shape, strides, position_strides):
@@ -54,4 +54,4 @@ def lay_out(
     box += [Dim(1, 0, 0)] * (4 - len(box))
     is_packed = is_aligned and row.stride == 1 and all(dim.stride * itemsize % 16 == 0 for dim in dims)
     is_dense = row.stride == 1 and not dims
-    return Slots(num_slots, num_whole, first_position, row.size, row_dim, tuple(box), is_dense, is_packed)
+    return Tiling(num_slots, num_whole, first_position, row.size, row_dim, tuple(box), is_dense, is_packed)

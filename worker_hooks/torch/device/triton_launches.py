@@ -10,7 +10,7 @@ import torch
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import triton_kernel
 from probe.worker_hooks.torch.device.device_rows import Piece
-from probe.worker_hooks.torch.device.tiling import Slots, lay_out
+from probe.worker_hooks.torch.device.tiling import Tiling, lay_out
 
 MAX_PLANS = 20_000
 # Enough to fill every multiprocessor once. More would only queue up at the row's atomics.
@@ -89,7 +89,7 @@ class TritonLaunches:
             self._compiled[variant] = kernel[grid](*arguments, num_warps=triton_kernel.NUM_WARPS)
 
 
-def _plan(slots: Slots, piece: Piece, is_aligned: bool) -> Plan:
+def _plan(slots: Tiling, piece: Piece, is_aligned: bool) -> Plan:
     tensor = piece.tensor
     slots_per_program = _slots_per_program(slots.num_slots, tensor.device)
     sizes, strides, position_strides = zip(*slots.box, strict=True)

@@ -11,14 +11,14 @@ from torch import nn
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.capture.pytree import Found
-from probe.worker_hooks.capture.rng_and_flags import Circumstances
+from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Call, Recorder
 from probe.worker_hooks.torch import compat, settings
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.gradients import Gradients
 from probe.worker_hooks.torch.hooks.training import Training
-from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 compat.never_compiled(Modules.enter)
 compat.never_compiled(Modules.leave)
@@ -26,9 +26,14 @@ compat.never_compiled(Modules.leave)
 
 class TorchModules(Modules):
     def __init__(
-        self, recorder: Recorder, names: TorchNames, gradients: Gradients, training: Training, collectives: Collectives
+        self,
+        recorder: Recorder,
+        names: TorchModuleRegistry,
+        gradients: Gradients,
+        training: Training,
+        collectives: Collectives,
     ) -> None:
-        super().__init__(recorder, names, gradients, Circumstances(recorder, settings.current), training.before_forward)
+        super().__init__(recorder, names, gradients, RngAndFlags(recorder, settings.current), training.before_forward)
         self._collectives = collectives
         self.is_in_backward = compat.is_in_backward
         self.is_grad_enabled = torch.is_grad_enabled

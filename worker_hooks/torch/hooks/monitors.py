@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from probe.worker_hooks.monitors.arrays import Arrays
-from probe.worker_hooks.monitors.sampler import Watch
+from probe.worker_hooks.monitors.sampler import MonitorSampler
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.modules import TorchModules
-from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, awaited_part, is_dtensor, local_part
 
 _KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1")
@@ -22,9 +22,9 @@ _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_c
 
 
 def install(
-    recorder: Recorder, reader: TorchReader, names: TorchNames, modules: TorchModules, patches: Patches
+    recorder: Recorder, reader: TorchReader, names: TorchModuleRegistry, modules: TorchModules, patches: Patches
 ) -> None:
-    watch = Watch(recorder, names, arrays_of(reader))
+    watch = MonitorSampler(recorder, names, arrays_of(reader))
     watch.is_gathered_later = lambda module: any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
     modules.on_enter = compat.never_compiled(lambda *entered: watch.on_module(*entered))
     patches.on_undo(watch.unwrap_functions)

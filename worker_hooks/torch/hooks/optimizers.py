@@ -17,7 +17,7 @@ from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import CLIP, OPTIMIZER, USER, Call, Recorder, Site
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
-from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Update:
 
 
 class Optimizers:
-    def __init__(self, recorder: Recorder, names: TorchNames, parameters: TorchParameters) -> None:
+    def __init__(self, recorder: Recorder, names: TorchModuleRegistry, parameters: TorchParameters) -> None:
         self._recorder, self._names, self._parameters = recorder, names, parameters
         self._update: Update | None = None
         self._scaler: Any = None

@@ -13,7 +13,7 @@ from probe.worker_hooks.capture.parameters import Parameter, Parameters
 from probe.worker_hooks.recorder import BACKWARD, OPTIMIZER, Call, Recorder, Site
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_reader import DeviceReader
-from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 
 def gradient_of(parameter: Any) -> Any:
@@ -23,9 +23,9 @@ def gradient_of(parameter: Any) -> Any:
 
 
 class TorchParameters(Parameters):
-    _names: TorchNames
+    _names: TorchModuleRegistry
 
-    def __init__(self, recorder: Recorder, names: TorchNames, devices: DeviceReader) -> None:
+    def __init__(self, recorder: Recorder, names: TorchModuleRegistry, devices: DeviceReader) -> None:
         super().__init__(recorder, names)
         if not recorder.keeper.needs_values:  # a value that is needed at once can't wait for a shared launch
             self.sharing_launches = devices.sharing_launches

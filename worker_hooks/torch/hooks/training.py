@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from probe.worker_hooks.capture.module_registry import Named
-from probe.worker_hooks.capture.training_loop import Loop
+from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Call, Recorder
@@ -14,20 +14,20 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters, gradient_of
-from probe.worker_hooks.torch.module_registry import TorchNames
+from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 # Gradient accumulation is rarely longer. Past this, the updates are probably made where we don't see them.
 MAX_BACKWARDS_WITHOUT_UPDATE = 512
 
 
-class Training(Loop):
-    _names: TorchNames
+class Training(TrainingLoop):
+    _names: TorchModuleRegistry
     _parameters: TorchParameters
 
     def __init__(
         self,
         recorder: Recorder,
-        names: TorchNames,
+        names: TorchModuleRegistry,
         parameters: TorchParameters,
         optimizers: Optimizers,
         collectives: Collectives,

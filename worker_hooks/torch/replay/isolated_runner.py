@@ -16,14 +16,14 @@ from probe.worker_hooks.torch import compat, settings
 from probe.worker_hooks.torch.arguments import tensors_in, written_by
 from probe.worker_hooks.torch.device.device_reader import WITHOUT_FLOAT64
 from probe.worker_hooks.torch.reader import TorchReader
-from probe.worker_hooks.torch.replay.shadow_precision import Shadows
+from probe.worker_hooks.torch.replay.shadow_precision import ShadowPrecision
 
 T = TypeVar("T")
 _NARROW_PRODUCTS = {"tf32": 2.0**-11, "bfloat16": 2.0**-8}
 _PRODUCTS = ("mm", "conv", "attention", "linear", "rnn")
 
 
-class Aside:
+class IsolatedRunner:
     """A new thread has none of the job's modes, hooks on saved tensors, autocast or autograd state."""
 
     def __init__(self, thread: Thread) -> None:
@@ -74,7 +74,7 @@ class Replayable:
     def inner_roundoff(self) -> float:
         if self._is_built_in:
             return self._roundoff_by_settings
-        with self._as_in_the_job(), Shadows(torch.float32, self._function) as shadows:
+        with self._as_in_the_job(), ShadowPrecision(torch.float32, self._function) as shadows:
             results = self._call(self._tensors(self.inputs, None), None)
         return max(self._roundoff_by_settings, shadows.meant_roundoff(results))
 
@@ -137,7 +137,7 @@ class Replayable:
         tensors = self._tensors(inputs, wide)
         if self._is_built_in:
             return self._call(tensors, wide)
-        with Shadows(wide, self._function) as shadows:
+        with ShadowPrecision(wide, self._function) as shadows:
             results = self._call(tensors, wide)
         return list(map(shadows.result, results))
 

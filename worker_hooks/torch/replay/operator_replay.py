@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from probe.utils.errors import ProbeError
-from probe.worker_hooks.capture.pytree import Walker
+from probe.worker_hooks.capture.pytree import PytreeWalker
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.self_check.judge import CannotRunError, Judge
 from probe.worker_hooks.torch.arguments import tensors_in
@@ -37,7 +37,7 @@ def run_operator(
         how = " in float64" * in_float64
         raise ProbeError(f"{name} can't be replayed on {device}{how}: {str(error).splitlines()[0]}") from None
     reader = TorchReader()
-    found = Walker(reader).value(args[0] if result is None else result)[0]
+    found = PytreeWalker(reader).value(args[0] if result is None else result)[0]
     return [Statistics.unpack(reader.read(tensor)[1]) for _, tensor in found]
 
 

@@ -18,8 +18,8 @@ from probe.worker_hooks.torch.device.device_reader import WITHOUT_FLOAT64
 from probe.worker_hooks.torch.hooks.collectives import current_phase
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader
-from probe.worker_hooks.torch.replay.isolated_runner import Aside, Replayable
-from probe.worker_hooks.torch.replay.shadow_precision import Shadows
+from probe.worker_hooks.torch.replay.isolated_runner import IsolatedRunner, Replayable
+from probe.worker_hooks.torch.replay.shadow_precision import ShadowPrecision
 
 # They have several right answers, or answers that are about the dtype itself.
 _WITHOUT_ORACLE = ("linalg", "svd", "eig", "lu_", "nextafter", "frexp", "unique", "hist", "quantize")
@@ -50,7 +50,7 @@ _FIRST_RESULT_ONLY = (
 class Checks:
     def __init__(self, recorder: Recorder, reader: TorchReader, modules: TorchModules) -> None:
         self._recorder, self._reader, self._modules = recorder, reader, modules
-        self._checker, self._aside = Checker(recorder), Aside(recorder.thread)
+        self._checker, self._aside = Checker(recorder), IsolatedRunner(recorder.thread)
         self._oracle = recorder.capture.self_check.oracle
 
     def install(self, patches: Patches) -> None:
@@ -182,7 +182,7 @@ def _widely(run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, value)
 
     args, kwargs = cast((args, kwargs), wide)
-    with Shadows(wide) as shadows:
+    with ShadowPrecision(wide) as shadows:
         output = run(*args, **kwargs)
     handed_on = cast(output, first.dtype)
     with compat.unobserved():

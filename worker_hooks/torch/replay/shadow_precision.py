@@ -31,7 +31,7 @@ class _Shadow:
     num_roundings: int = 0
 
 
-class Shadows(compat.TorchDispatchMode):
+class ShadowPrecision(compat.TorchDispatchMode):
     """The code runs on the dtypes that it asks for, since it may give their addresses to a kernel of its own."""
 
     supports_higher_order_operators = True

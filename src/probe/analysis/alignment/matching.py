@@ -3,10 +3,10 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from probe.analysis.state.collective_call import Group, Operation
+from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.storage.schema import P2P_OPS, REFUSED
 
-Match = dict[int, Operation]
+Match = dict[int, CollectiveCall]
 
 # Calls that wait for a rank whose rows never come are let go past this count.
 MAX_OPEN = 200_000
@@ -15,9 +15,9 @@ MAX_OPEN = 200_000
 class Matcher:
     def __init__(self) -> None:
         self._collectives: dict[tuple[Group, int | None], Match] = {}
-        self._transfers: dict[tuple[Group, int, int, int | None], deque[Operation]] = defaultdict(deque)
+        self._transfers: dict[tuple[Group, int, int, int | None], deque[CollectiveCall]] = defaultdict(deque)
 
-    def add(self, issued: list[Operation], completed: list[Operation]) -> Iterator[Match]:
+    def add(self, issued: list[CollectiveCall], completed: list[CollectiveCall]) -> Iterator[Match]:
         """Yield each match that now has all its calls."""
         from_anyone = [each for each in completed if each.op == "recv" and each.row["peer"] is None]
         for operation in sorted({*issued, *from_anyone}, key=lambda each: each.seq):
@@ -32,7 +32,7 @@ class Matcher:
         transfers = [each.match for waiting in self._transfers.values() for each in waiting]
         return [*self._collectives.values(), *transfers]
 
-    def _add_collective(self, operation: Operation) -> Match | None:
+    def _add_collective(self, operation: CollectiveCall) -> Match | None:
         key = (operation.group, operation.row["group_seq"])
         operation.match = match = self._collectives.setdefault(key, {})
         match[operation.rank] = operation
@@ -42,7 +42,7 @@ class Matcher:
             del self._collectives[next(iter(self._collectives))]
         return None
 
-    def _add_transfer(self, operation: Operation) -> Match | None:
+    def _add_transfer(self, operation: CollectiveCall) -> Match | None:
         if operation.peer is None:
             return None
         pair = (operation.rank, operation.peer) if operation.op == "send" else (operation.peer, operation.rank)
@@ -61,7 +61,7 @@ class Matcher:
         return operation.match
 
 
-def absent_from(operation: Operation) -> set[int]:
+def absent_from(operation: CollectiveCall) -> set[int]:
     """The ranks that have not made their call."""
     if operation.op in P2P_OPS and operation.peer is not None:
         return {operation.peer} - operation.match.keys()

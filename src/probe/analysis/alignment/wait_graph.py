@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from probe.analysis.alignment.matching import absent_from
-from probe.analysis.state.collective_call import Operation
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank
 from probe.checks.collectives.mismatches import Disagreement, disagreement
 from probe.storage.schema import P2P_OPS, REFUSED
@@ -13,7 +13,7 @@ _ROOTED = ("broadcast", "scatter", "reduce", "gather")
 
 @dataclass
 class Wait:
-    operation: Operation
+    operation: CollectiveCall
     needs: set[int]
     # Whether any one of `needs` might be enough, or the back end's route decides.
     is_flexible: bool
@@ -37,7 +37,7 @@ class WaitGraph:
         }
         self.stuck = self._find_stuck()
 
-    def _wait_in(self, operation: Operation) -> Wait:
+    def _wait_in(self, operation: CollectiveCall) -> Wait:
         match = operation.match
         if id(match) not in self._needs or operation.op in P2P_OPS:  # a collective's ranks all miss the same ones
             self._needs[id(match)] = (absent_from(operation), disagreement(match) if len(match) > 1 else None)
@@ -105,7 +105,7 @@ def _reachable(waits: dict[int, Wait], starts: set[int]) -> set[int]:
     return reached
 
 
-def failed_in(rank: Rank) -> Operation | None:
+def failed_in(rank: Rank) -> CollectiveCall | None:
     """The operation that the back end gave up on, if that is what the rank raised."""
     failed = rank.failed
     if failed is None or failed.completion is None or rank.manifest.ending.state not in ("raised", "died"):
@@ -113,7 +113,7 @@ def failed_in(rank: Rank) -> Operation | None:
     return None if failed.completion["error"].startswith(REFUSED) or failed.step + 1 < rank.last_step else failed
 
 
-def _awaited_by(rank: Rank) -> list[Operation]:
+def _awaited_by(rank: Rank) -> list[CollectiveCall]:
     if rank.manifest.ending.state == "returned":
         return []
     if failed := failed_in(rank):

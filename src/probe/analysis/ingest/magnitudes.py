@@ -14,7 +14,7 @@ _LAYER_ROLES = (*FORWARD_ROLES, "grad_output", "local_grad", "grad")
 _ROLES = pa.array([*_LAYER_ROLES, "loss", "loss_scale", "total_norm"])
 
 
-class Sizes(NamedTuple):
+class Magnitudes(NamedTuple):
     # "role name", in the order in which the step first shows them.
     keys: tuple[str, ...]
     # The root mean square. Of several records, the largest.
@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
         return next(((role, name, line) for (role, _, name), line in keys if role in _LAYER_ROLES), None)
 
 
-def sizes_of(records: pa.Table) -> Sizes | None:
+def sizes_of(records: pa.Table) -> Magnitudes | None:
     table = records.select(["kind", "role", "name", "dtype", "shape", "mean", "norm"])
     table = table.filter(pc.and_(pc.is_in(table["role"], _ROLES), pc.is_valid(table["norm"])))
     text = {name: table[name].cast(pa.string()) for name in ("kind", "role", "name", "dtype")}
@@ -62,7 +62,7 @@ def sizes_of(records: pa.Table) -> Sizes | None:
             last[lines[is_own]] = norms[is_own]  # gradients accumulate, so the last record stands
             gradient_norm = float(np.hypot.reduce(last))
     names = tuple(keys.dictionary.to_pylist())
-    return Sizes(names, values.clip(max=3e38).astype(np.float32), max(losses, default=None), gradient_norm)
+    return Magnitudes(names, values.clip(max=3e38).astype(np.float32), max(losses, default=None), gradient_norm)
 
 
 def _numels(shapes: pa.ChunkedArray) -> NDArray[np.float64]:

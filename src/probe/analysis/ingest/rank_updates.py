@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from probe.analysis.ingest.magnitudes import Sizes, sizes_of
+from probe.analysis.ingest.magnitudes import Magnitudes, sizes_of
 from probe.analysis.state.records import COLUMNS, Columns
 from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
@@ -35,7 +35,7 @@ class Parameters(NamedTuple):
     seqs: NDArray[np.int64]
 
 
-class Digest(NamedTuple):
+class StepSummary(NamedTuple):
     num_rows: int
     has_records: bool
     num_bad: int
@@ -47,7 +47,7 @@ class Digest(NamedTuple):
     loss_seq: int | None
     parameters: Parameters
     # Only under `monitors`.
-    sizes: Sizes | None = None
+    sizes: Magnitudes | None = None
 
 
 @dataclass
@@ -63,11 +63,11 @@ class Packed:
 
 
 @dataclass
-class Bulk:
+class StepRows:
     """The records and calls that one batch has of one step."""
 
     step: int
-    digest: Digest
+    digest: StepSummary
     content: Packed | Callable[[], Batch]
 
     def table(self, name: str) -> pa.Table | None:
@@ -77,13 +77,13 @@ class Bulk:
 
 
 @dataclass
-class Parcel:
+class RankUpdate:
     rows: dict[str, list[Row]]
-    bulks: list[Bulk]
+    bulks: list[StepRows]
     num_records: int
 
 
-def pack(batch: Batch, reload: Callable[[], Batch] | None = None, *, with_sizes: bool = False) -> Parcel:
+def pack(batch: Batch, reload: Callable[[], Batch] | None = None, *, with_sizes: bool = False) -> RankUpdate:
     """With `reload`, which reads the batch again, the parcel holds no bulk at all."""
     rows = {table: batch[table].to_pylist() for table in batch if table not in (*BULK_TABLES, "tensors", "monitors")}
     if "monitors" in batch:
@@ -93,8 +93,8 @@ def pack(batch: Batch, reload: Callable[[], Batch] | None = None, *, with_sizes:
     bulks = []
     for step, tables in by_step(batch).items():
         content = functools.partial(_step_of, reload, step, _last_seqs(tables)) if reload else compress(tables)
-        bulks.append(Bulk(step, digest(tables, with_sizes=with_sizes), content))
-    return Parcel(rows, bulks, batch["records"].num_rows if "records" in batch else 0)
+        bulks.append(StepRows(step, digest(tables, with_sizes=with_sizes), content))
+    return RankUpdate(rows, bulks, batch["records"].num_rows if "records" in batch else 0)
 
 
 def by_step(batch: Batch) -> dict[int, Batch]:
@@ -125,7 +125,7 @@ def compress(tables: Batch) -> Packed:
     return Packed(streams)
 
 
-def digest(tables: Batch, *, with_sizes: bool = False) -> Digest:
+def digest(tables: Batch, *, with_sizes: bool = False) -> StepSummary:
     """Of tables of one chunk each, with encoded text."""
     records, calls = (tables.get(table, _empty(table)) for table in BULK_TABLES)
     is_bad = bad_mask(records)
@@ -136,7 +136,7 @@ def digest(tables: Batch, *, with_sizes: bool = False) -> Digest:
         few_bad = {name: columns[name] for name in COLUMNS}
     is_float16 = codes(records["dtype"], ("float16",)) == 0
     has_float16 = bool(is_float16.any())
-    return Digest(
+    return StepSummary(
         num_rows=records.num_rows + calls.num_rows,
         has_records=records["hash"].null_count < records.num_rows,
         num_bad=num_bad,

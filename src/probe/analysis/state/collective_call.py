@@ -21,7 +21,7 @@ class Group:
 
 
 @dataclass(eq=False, slots=True)
-class Operation:
+class CollectiveCall:
     """One rank's call of a collective, a send or a receive."""
 
     rank: int
@@ -34,7 +34,7 @@ class Operation:
     completion: Row | None = None
     blocked_s: float = 0.0
     # The calls of all ranks that belong together, this one included.
-    match: "dict[int, Operation]" = field(default_factory=dict)
+    match: "dict[int, CollectiveCall]" = field(default_factory=dict)
 
     @property
     def op(self) -> str:

@@ -6,8 +6,8 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-from probe.analysis.ingest.rank_updates import Parcel, Row
-from probe.analysis.state.collective_call import Group, Operation
+from probe.analysis.ingest.rank_updates import RankUpdate, Row
+from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.rank_step import Step, Unpacked
 from probe.checks.self_check import Checks
 from probe.storage.manifest import RankManifest
@@ -60,8 +60,8 @@ class Rank:
         self.queue: deque[Step] = deque()
         self.past: deque[Step] = deque(maxlen=NUM_STEPS_KEPT)
         self.last_step: int = manifest.config.get("first_step", 0)
-        self.unfinished: dict[int, Operation] = {}
-        self.failed: Operation | None = None
+        self.unfinished: dict[int, CollectiveCall] = {}
+        self.failed: CollectiveCall | None = None
         self.last_novel_step = -1
         self.stall: Row | None = None
         self.calls_made: set[tuple[str, str | None]] = set()
@@ -78,7 +78,7 @@ class Rank:
         self._forms: set[int] = set()
         self._last_call: Any = None
 
-    def add(self, parcel: Parcel) -> tuple[list[Operation], list[Operation]]:
+    def add(self, parcel: RankUpdate) -> tuple[list[CollectiveCall], list[CollectiveCall]]:
         """Take in rows. Returns the operations that they issue, and those that they complete."""
         rows, shared = parcel.rows, self._shared
         for row in rows.get("stacks", ()):
@@ -142,7 +142,7 @@ class Rank:
         found = (step.call(seq) for step in reversed(self.steps()) if seq is not None)
         return next((call for call in found if call), None)
 
-    def operation(self, seq: int) -> Operation | None:
+    def operation(self, seq: int) -> CollectiveCall | None:
         return next((step.operations[seq] for step in self.steps() if seq in step.operations), None)
 
     @property
@@ -170,7 +170,7 @@ class Rank:
         if ended_by not in ("exit", "cut"):
             self.last_step = max(self.last_step, number + 1)
 
-    def _issue(self, row: Row) -> Operation:
+    def _issue(self, row: Row) -> CollectiveCall:
         source = self.sources.get(row["stack"])
         call = (row["op"], row["group"], row["peer"], row["tag"], source)
         form = hash(
@@ -188,7 +188,7 @@ class Rank:
         self.calls_made.add((row["op"], source))
         stall = self.stall if self.stall and not self.stall["blocked_in"] else None
         group = self.groups.get(row["group"]) or self._shared.group(row["group"], [])
-        operation = Operation(self.number, row, group, source, is_novel or has_new_form, stall)
+        operation = CollectiveCall(self.number, row, group, source, is_novel or has_new_form, stall)
         self.unfinished[row["seq"]] = self._open(row["step"]).operations[row["seq"]] = operation
         if len(self.unfinished) > MAX_UNFINISHED:
             del self.unfinished[next(iter(self.unfinished))]

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from probe.analysis.ingest import rank_updates
-from probe.analysis.ingest.rank_updates import Bulk, Digest, Row
-from probe.analysis.state.collective_call import Group, Operation
+from probe.analysis.ingest.rank_updates import Row, StepRows, StepSummary
+from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.records import Columns, Record, column, records_of
 from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
@@ -45,7 +45,7 @@ class Step:
         self.rank, self.number = rank, number
         self.ended_by: str | None = None
         self.time_ns: int | None = None
-        self.operations: dict[int, Operation] = {}
+        self.operations: dict[int, CollectiveCall] = {}
         self.replica_events: list[Row] = []
         # Where the device's overflow flag was found raised.
         self.saturations: list[int] = []
@@ -55,10 +55,10 @@ class Step:
         self.trainable: frozenset[str] | None = None
         self.counts_at_end: Counter[Group] = Counter()
         self.num_rows = 0
-        self._bulks: list[Bulk] = []
+        self._bulks: list[StepRows] = []
         self._calls: dict[int, Row | None] = {}
 
-    def add(self, bulk: Bulk) -> None:
+    def add(self, bulk: StepRows) -> None:
         self._bulks.append(bulk)
         self.num_rows += bulk.digest.num_rows
         self._forget("digest", "bad", "parameter_records", "loss_scale", "backward_seq")
@@ -78,7 +78,7 @@ class Step:
         return {row["seq"]: (row["norm"], row["sketch"]) for row in rows}
 
     @cached_property
-    def digest(self) -> Digest:
+    def digest(self) -> StepSummary:
         if len(self._bulks) == 1:
             return self._bulks[0].digest
         return (
@@ -161,5 +161,5 @@ def _joined(table: str, pieces: list[pa.Table]) -> pa.Table:
 
 
 @functools.cache
-def _no_digest() -> Digest:
+def _no_digest() -> StepSummary:
     return rank_updates.digest({})

@@ -8,7 +8,7 @@ from probe.analysis.alignment.voting import camps, minority
 from probe.analysis.alignment.wait_graph import Wait, WaitGraph, ends_of, failed_in
 from probe.analysis.finding import Finding, Severity, Suspect
 from probe.analysis.ingest.rank_updates import Row
-from probe.analysis.state.collective_call import Operation
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank
 from probe.checks.collectives.mismatches import Mismatches, first_step, slip_line
 from probe.storage.schema import P2P_OPS
@@ -74,11 +74,11 @@ def deadlock(graph: WaitGraph, mismatches: Mismatches) -> Suspect | None:
     return Suspect(finding, {number: wait.operation.seq for number, wait in waits.items()})
 
 
-def _earliest(operations: Iterable[Operation]) -> Operation:
+def _earliest(operations: Iterable[CollectiveCall]) -> CollectiveCall:
     return min(operations, key=lambda operation: (operation.step, operation.rank))
 
 
-def _blame_for_return(waiting: Operation, gone: set[int]) -> list[int]:
+def _blame_for_return(waiting: CollectiveCall, gone: set[int]) -> list[int]:
     absent, present = absent_from(waiting) & gone, set(waiting.match)
     if len(present) < len(absent):
         return sorted(present)
@@ -93,7 +93,7 @@ def _blame_in_cycle(calls: Match, cycle: set[int], ranks: dict[int, Rank]) -> li
     if unusual and unusual != cycle:
         return sorted(unusual)
 
-    def kind(operation: Operation) -> Any:
+    def kind(operation: CollectiveCall) -> Any:
         distance = None if operation.peer is None else (operation.peer - operation.rank) % len(operation.group.members)
         return operation.op, operation.source, distance if operation.op in P2P_OPS else operation.group
 
@@ -145,7 +145,7 @@ def long_wait(graph: WaitGraph) -> Suspect | None:
     return Suspect(finding, {number: wait.operation.seq for number, wait in waits.items()})
 
 
-def past_delays(after_stalls: list[Operation], ranks: dict[int, Rank]) -> list[Suspect]:
+def past_delays(after_stalls: list[CollectiveCall], ranks: dict[int, Rank]) -> list[Suspect]:
     """Ranks that came in the end, once per place."""
     found: dict[tuple[int, str | None], Suspect] = {}
     for late in sorted(after_stalls, key=lambda operation: (operation.step, operation.rank, operation.seq)):
@@ -159,7 +159,13 @@ def past_delays(after_stalls: list[Operation], ranks: dict[int, Rank]) -> list[S
 
 
 def _late(
-    waiting: Operation, culprits: list[int], stall: Row | None, waited_s: float, severity: Severity, *, is_over: bool
+    waiting: CollectiveCall,
+    culprits: list[int],
+    stall: Row | None,
+    waited_s: float,
+    severity: Severity,
+    *,
+    is_over: bool,
 ) -> Finding:
     source = stall and stall["source"]
     at = f" at {formatting.line(source)}" if source else ""
@@ -232,7 +238,7 @@ def _slow_after_s(rank: Rank) -> float:
     return min(SLOW_AFTER_S, _timeout_s(rank) / 4)
 
 
-def _waited_s(rank: Rank, operation: Operation) -> float:
+def _waited_s(rank: Rank, operation: CollectiveCall) -> float:
     if operation.completion:
         return (operation.completion["time_ns"] - operation.row["time_ns"]) / 1e9
     return operation.blocked_s

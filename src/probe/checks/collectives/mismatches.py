@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from probe.analysis.alignment.matching import Match
 from probe.analysis.alignment.voting import camps, minority, proper_part
 from probe.analysis.finding import Finding, Suspect
-from probe.analysis.state.collective_call import Group, Operation
+from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.storage.schema import P2P_OPS
 from probe.utils import formatting
 
@@ -23,13 +23,13 @@ _ADVICE = {
 }
 
 
-def _sizes(operation: Operation) -> Hashable:
+def _sizes(operation: CollectiveCall) -> Hashable:
     if operation.op == "all_to_all":
         return None
     return tuple(operation.row[_SIZED_BY.get(operation.op, "input_numels")] or ())
 
 
-_ASPECTS: dict[str, Callable[[Operation], Hashable]] = {
+_ASPECTS: dict[str, Callable[[CollectiveCall], Hashable]] = {
     "operation": lambda operation: "transfer" if operation.op in P2P_OPS else operation.op,
     "size": _sizes,
     "dtype": lambda operation: operation.row["dtype"],
@@ -92,7 +92,7 @@ def _split_disagreement(match: Match) -> Disagreement | None:
     return Disagreement("splits", {rank: rank for rank in blame}, culprits)
 
 
-def summary(operation: Operation) -> str:
+def summary(operation: CollectiveCall) -> str:
     row = operation.row
     if operation.op == "all_to_all":
         what = f"sending {row['input_splits']} and expecting {row['output_splits']} of {row['dtype']}"

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 from probe.analysis.alignment.step_alignment import Round
 from probe.analysis.finding import Finding, Suspect
-from probe.analysis.state.collective_call import Group, Operation
+from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.utils import formatting
 
 NUM_STEPS = 10
@@ -22,7 +22,7 @@ class Stragglers:
         self._history: dict[Group, deque[tuple[int | None, int, float]]] = {}
 
     def check(self, steps: Round) -> None:
-        longest: dict[Group, dict[int, tuple[float, Operation]]] = {}
+        longest: dict[Group, dict[int, tuple[float, CollectiveCall]]] = {}
         durations_s = []
         for number, step in steps.items():
             if step.time_ns is not None:
@@ -40,7 +40,7 @@ class Stragglers:
             if len(waits) == len(group.members) > 1 and durations_s:
                 self._judge(group, waits, statistics.median(durations_s))
 
-    def _judge(self, group: Group, waits: dict[int, tuple[float, Operation]], step_s: float) -> None:
+    def _judge(self, group: Group, waits: dict[int, tuple[float, CollectiveCall]], step_s: float) -> None:
         last = min(waits, key=lambda number: waits[number][0])
         lead_s = min(took_s for number, (took_s, _) in waits.items() if number != last) - waits[last][0]
         history = self._history.setdefault(group, deque(maxlen=NUM_STEPS))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from probe.analysis.state.collective_call import Operation
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.rank_step import Step
 from probe.analysis.state.records import Record, column
@@ -91,7 +91,7 @@ class Trail:
     def of_call(self, call: int | None, last_step: int, *roles: str) -> list[Record]:
         return [record for record in self._all_of_call(call, last_step, *roles) if self._is_suspicious(record)]
 
-    def takes_only_routine(self, call: Operation) -> bool:
+    def takes_only_routine(self, call: CollectiveCall) -> bool:
         inputs = self._all_of_call(call.seq, call.step, "input")
         return bool(inputs) and not any(map(self._is_suspicious, inputs))
 
@@ -254,7 +254,7 @@ class Tracer:
                 cause = None
         return [cause] if cause else Birth("stored", [record.rank])
 
-    def _explain_received(self, record: Record, operation: Operation) -> list[Record] | Birth:
+    def _explain_received(self, record: Record, operation: CollectiveCall) -> list[Record] | Birth:
         if (inputs := self._sent.get(id(operation.match))) is None:
             sent = (
                 self.trail(number).of_call(call.seq, call.step, "input")
@@ -277,7 +277,7 @@ class Tracer:
             return Birth("call", routine)
         return Birth("reduction", senders) if operation.op in REDUCING_OPS else Birth("call", [record.rank])
 
-    def _is_recorded(self, operation: Operation) -> bool:
+    def _is_recorded(self, operation: CollectiveCall) -> bool:
         step = self._ranks[operation.rank].step(operation.step)
         return step is not None and step.has_records
 
@@ -317,7 +317,7 @@ def nature_of(record: Record) -> Nature:
     return "call" if record.role in ("output", "updated", "state", "grad_input", "local_grad") else "code"
 
 
-def _senders(operation: Operation) -> tuple[list[int], dict[int, Operation]]:
+def _senders(operation: CollectiveCall) -> tuple[list[int], dict[int, CollectiveCall]]:
     """The ranks whose values a call delivers, and those of their calls that are known."""
     if operation.op == "recv":
         senders = [] if operation.peer is None else [operation.peer]

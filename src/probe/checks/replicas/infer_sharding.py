@@ -5,7 +5,7 @@ from functools import cached_property
 from probe.analysis.alignment.step_alignment import Round
 from probe.analysis.finding import Severity
 from probe.analysis.ingest.rank_updates import Row
-from probe.analysis.state.collective_call import Operation
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.records import Record
 from probe.checks.replicas.snapshots import Copies, Copy
 from probe.storage.schema import P2P_OPS
@@ -33,7 +33,7 @@ class Usage:
         return next((call for call in self.calls if call["name"] == self.module), None)
 
     @cached_property
-    def exchanges(self) -> list[Operation]:
+    def exchanges(self) -> list[CollectiveCall]:
         """The collectives of the forward pass that carry activations between these ranks."""
         start, end = self.calls[0]["seq"] if self.calls else 0, self.step.backward_seq or 0
         return [
@@ -47,7 +47,7 @@ class Usage:
         ]
 
     @cached_property
-    def bounds(self) -> tuple[Operation | None, Operation | None]:
+    def bounds(self) -> tuple[CollectiveCall | None, CollectiveCall | None]:
         seq = self.call["seq"] if self.call else None
         if seq is None:
             return None, None

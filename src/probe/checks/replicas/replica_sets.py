@@ -16,7 +16,7 @@ from probe.checks.replicas.snapshots import Copy, ReplicaSet, Sighting
 from probe.storage.schema import DECLARED_AXIS
 from probe.utils import formatting
 from probe.utils.globs import matches
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 _EQUALISING = ("broadcast", "all_reduce", "all_gather", "send", "recv")
 
@@ -64,7 +64,7 @@ class Replicas:
         config = rank.manifest.config
         copy.is_exempt |= any(matches(glob, copy.name) for glob in config.get("not_replicas", ()))
         for index, declared in enumerate(config.get("replicas", ())):
-            if any(matches(glob, copy.name) for glob in declared["names"]) and copy.rank in Numbers.parse(
+            if any(matches(glob, copy.name) for glob in declared["names"]) and copy.rank in Ranges.parse(
                 declared["ranks"]
             ):
                 name = None if declared["tied"] else formatting.without_model(copy.name)

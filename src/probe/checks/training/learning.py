@@ -5,7 +5,7 @@ from typing import Literal
 
 from probe.analysis.alignment.step_alignment import Round
 from probe.analysis.finding import Finding, Suspect
-from probe.analysis.ingest.magnitudes import Sizes
+from probe.analysis.ingest.magnitudes import Magnitudes
 from probe.analysis.state.rank_step import Step
 from probe.utils import formatting
 
@@ -43,14 +43,14 @@ class Learning:
         self._progress: dict[int, dict[str, Progress]] = {}
         self._trainable: dict[int, frozenset[str]] = {}
 
-    def check(self, steps: Round, sizes: dict[int, Sizes]) -> None:
+    def check(self, steps: Round, sizes: dict[int, Magnitudes]) -> None:
         for number, step in steps.items():
             if step.trainable is not None:
                 self._trainable[number] = step.trainable
             if step.ended_by == "update" and number in sizes and not step.bad_as("loss", "grad"):
                 self._follow(step, sizes[number])
 
-    def _follow(self, step: Step, sizes: Sizes) -> None:
+    def _follow(self, step: Step, sizes: Magnitudes) -> None:
         names, hashes, seqs = step.digest.parameters
         known, trainable = self._progress.setdefault(step.rank.number, {}), self._trainable.get(step.rank.number, ())
         gradients = {

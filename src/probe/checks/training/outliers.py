@@ -6,7 +6,7 @@ import numpy as np
 
 from probe.analysis.alignment.step_alignment import Round
 from probe.analysis.finding import Finding, Suspect
-from probe.analysis.ingest.magnitudes import Sizes
+from probe.analysis.ingest.magnitudes import Magnitudes
 from probe.checks.training.spikes import describe_layer
 from probe.utils import formatting
 
@@ -24,7 +24,7 @@ class Outliers:
         self.suspects: dict[int, Suspect] = {}
         self._history: dict[tuple[int, str], deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=NUM_STEPS))
 
-    def check(self, steps: Round, sizes: dict[int, Sizes]) -> None:
+    def check(self, steps: Round, sizes: dict[int, Magnitudes]) -> None:
         peers: dict[int, list[int]] = defaultdict(list)
         for number, each in sizes.items():
             peers[id(each.keys)].append(number)  # ranks share equal keys
@@ -39,7 +39,7 @@ class Outliers:
                         if distance and number not in self.suspects and len(self.suspects) < MAX_FINDINGS:
                             self._judge(number, figure, [sizes[each] for each in ranks], sizes[number])
 
-    def _judge(self, number: int, figure: str, peers: list[Sizes], own: Sizes) -> None:
+    def _judge(self, number: int, figure: str, peers: list[Magnitudes], own: Magnitudes) -> None:
         history = self._history[number, figure]
         apart = [(step, distance) for step, distance in history if distance * history[-1][1] > 0]
         if len(apart) < MIN_STEPS_APART:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from probe.analysis.alignment.step_alignment import Round
 from probe.analysis.finding import Finding, Suspect
-from probe.analysis.ingest.magnitudes import FORWARD_ROLES, Sizes
+from probe.analysis.ingest.magnitudes import FORWARD_ROLES, Magnitudes
 from probe.checks.nonfinite import explanation
 from probe.utils import formatting
 
@@ -35,10 +35,10 @@ class Leap(NamedTuple):
 class Spikes:
     def __init__(self) -> None:
         self.suspects: list[Suspect] = []
-        self._history: dict[int, deque[Sizes]] = {}
+        self._history: dict[int, deque[Magnitudes]] = {}
         self._last_step: int | None = None
 
-    def check(self, steps: Round, sizes: dict[int, Sizes]) -> None:
+    def check(self, steps: Round, sizes: dict[int, Magnitudes]) -> None:
         leaps = {
             number: found
             for number, each in sizes.items()
@@ -52,7 +52,7 @@ class Spikes:
         for number, each in sizes.items():
             self._history.setdefault(number, deque(maxlen=NUM_REMEMBERED)).append(each)
 
-    def _report(self, steps: Round, sizes: dict[int, Sizes], leaps: dict[int, Leap]) -> None:
+    def _report(self, steps: Round, sizes: dict[int, Magnitudes], leaps: dict[int, Leap]) -> None:
         # A rank's loss is its own. Its gradients may already hold its peers'.
         culprits = [number for number, each in leaps.items() if each.figure == "loss"] or list(leaps)
         layers = {number: _first_layer(sizes[number], self._history[number]) for number in culprits}
@@ -94,7 +94,7 @@ def describe_layer(role: str, name: str) -> tuple[str, str]:
     return (f"the backward after {name}", "its output's gradient") if role == "grad_output" else (name, "its gradient")
 
 
-def _leap(sizes: Sizes, history: deque[Sizes]) -> Leap | None:
+def _leap(sizes: Magnitudes, history: deque[Magnitudes]) -> Leap | None:
     for figure, min_factor in MIN_FACTORS.items():
         value = getattr(sizes, figure)
         past = np.array([each for earlier in history if (each := getattr(earlier, figure)) is not None])
@@ -114,7 +114,7 @@ def _deviations(value: NDArray[np.floating] | float, past: NDArray[np.floating])
     return abs(value - np.median(past[-NUM_RECENT:], 0)) / (noise + 1e-12)
 
 
-def _first_layer(sizes: Sizes, history: Iterable[Sizes]) -> tuple[str, str, float] | None:
+def _first_layer(sizes: Magnitudes, history: Iterable[Magnitudes]) -> tuple[str, str, float] | None:
     """Its role, its name, and how many times its usual size it has."""
     past = [each.values for each in history if each.keys == sizes.keys]
     if len(past) < NUM_WARM_UP // 2:

@@ -12,7 +12,7 @@ from probe.comparison.numerics import kinds
 from probe.comparison.numerics.kinds import Judged
 from probe.comparison.pairing.keys import FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.pairing.pairs import Pairing
-from probe.comparison.pairing.step_tensors import Side
+from probe.comparison.pairing.step_tensors import StepTensors
 from probe.comparison.tensor import Pair, Tensor
 from probe.utils import formatting
 
@@ -129,7 +129,7 @@ def of_tensor(scene: Scene, operator: tuple[Row, bool] | None) -> Suspect:
     return Suspect(cause, scene.step, ranks, where, source, lines, evidence)
 
 
-def of_hyperparameters(side: Side, step: int, changes: list[Changed]) -> Suspect:
+def of_hyperparameters(side: StepTensors, step: int, changes: list[Changed]) -> Suspect:
     call = next(call for keyed in side.ranks.values() for call, _ in keyed.arguments("update", "skip"))
     where = f"{call['name']} ({formatting.some([each.name for each in changes])})"
     evidence = {"hyperparameters": [each._asdict() for each in changes]}
@@ -137,7 +137,7 @@ def of_hyperparameters(side: Side, step: int, changes: list[Changed]) -> Suspect
     return Suspect("hyperparameters", step, list(side.ranks), where, source, list(map(str, changes)), evidence)
 
 
-def of_missing_gradients(side: Side, step: int, names: list[str], lacking: str) -> Suspect:
+def of_missing_gradients(side: StepTensors, step: int, names: list[str], lacking: str) -> Suspect:
     line = f"{formatting.count(len(names), 'parameter')} got no gradient in the {lacking}, but did in the other"
     return Suspect("missing", step, list(side.ranks), formatting.some(names), None, [line], {"parameters": names[:200]})
 

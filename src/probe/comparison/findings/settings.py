@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from probe.comparison.pairing.recorded import RecordedWorld
-from probe.comparison.pairing.step_tensors import Side
+from probe.comparison.pairing.step_tensors import StepTensors
 
 # These choose an implementation, or only remember a value.
 _WITHOUT_EFFECT = ("foreach", "fused", "capturable", "differentiable", "initial_lr", "error_if_nonfinite", "name")
@@ -23,7 +23,7 @@ class Changed(NamedTuple):
         return f"{self.name} is {self.run} in the run, and {self.reference} in the reference"
 
 
-def hyperparameters(run: Side, reference: Side) -> list[Changed]:
+def hyperparameters(run: StepTensors, reference: StepTensors) -> list[Changed]:
     """Parameter groups may be formed differently, so it is the sets of values that are compared."""
     own, others = _hyperparameters(run), _hyperparameters(reference)
     if "the optimizer" not in own or "the optimizer" not in others:
@@ -45,7 +45,7 @@ def _other_optimizer(own: dict[str, set[str]], others: dict[str, set[str]]) -> l
     return [Changed("the optimizer", _shown(own["the optimizer"]), _shown(others["the optimizer"]))]
 
 
-def _hyperparameters(side: Side) -> dict[str, set[str]]:
+def _hyperparameters(side: StepTensors) -> dict[str, set[str]]:
     found: dict[str, set[str]] = defaultdict(set)
     for keyed in side.ranks.values():
         tensors = {(each.call, each.slot): each.max for each in keyed.having("hyperparameter")}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from probe.comparison.pairing import infer_layout, unshard
 from probe.comparison.pairing.keys import ACTIVATION_ROLES, BACKWARD_ROLES, Position
-from probe.comparison.pairing.step_tensors import Side
+from probe.comparison.pairing.step_tensors import StepTensors
 from probe.comparison.tensor import Key, Pair, Tensor
 
 # What differs by design when the ranks or the microbatches share out the batch differently.
@@ -32,7 +32,7 @@ _SPLIT_UNKNOWN = "the pieces don't add up to one size"
 
 
 class Pairing:
-    def __init__(self, run: Side, reference: Side) -> None:
+    def __init__(self, run: StepTensors, reference: StepTensors) -> None:
         self.run, self.reference = run, reference
         self._shards_alike = run.sharding == reference.sharding and _cuts_alike(run, reference)
         only_splits_batch = all(side.num_batch_pieces == len(side.ranks) for side in (run, reference))
@@ -87,7 +87,7 @@ class Pairing:
             not pair.run.is_float or keyed.outermost[pair.run.call] == 0
         )
 
-    def _keys(self, side: Side) -> dict[Key, Turns]:
+    def _keys(self, side: StepTensors) -> dict[Key, Turns]:
         """Where one run evaluates in between and the other doesn't, only the turns that train are counted."""
         is_same = self.run.num_turns == self.reference.num_turns and not self.splits_batch
         numbers = {turn: 0 if self.splits_batch else index for index, turn in enumerate(side.trained_turns)}
@@ -148,25 +148,25 @@ class Pairing:
         is_batch = any(mine[0][0] is first for turns in self.run.batches.values() for _, first in turns)
         return infer_layout.pairs_of(key, ones, twos, splits_batch=self.splits_batch, is_batch=is_batch)
 
-    def _records(self, side: Side, turns: Turns) -> list[tuple[Tensor, int]]:
+    def _records(self, side: StepTensors, turns: Turns) -> list[tuple[Tensor, int]]:
         return [
             (side.ranks[rank].tensors[key].scaled(self.factor(side, key, rank)), key.turn)
             for key in turns
             for rank in side.holders(key)
         ]
 
-    def factor(self, side: Side, key: Key, rank: int) -> float:
+    def factor(self, side: StepTensors, key: Key, rank: int) -> float:
         """Undoes the loss scale, and the clipping that would spread one gradient's fault to all."""
         if key.role == "grad":
             clipping = side.clipping if self.run.clipping and self.reference.clipping else None
             return 1 / (clipping[rank] if clipping else 1.0) / self._gradient_scales[side]
         return 1 / side.loss_scale if key.role in (*BACKWARD_ROLES, "loss", "local_grad") else 1.0
 
-    def _leave(self, side: Side, key: Key, reason: str) -> None:
+    def _leave(self, side: StepTensors, key: Key, reason: str) -> None:
         self.unmatched.append(Unmatched(_sample(side, key).name, key.role, key.slot, reason))
 
 
-def _sample(side: Side, key: Key) -> Tensor:
+def _sample(side: StepTensors, key: Key) -> Tensor:
     return side.ranks[side.holders(key)[0]].tensors[key]
 
 
@@ -178,14 +178,14 @@ def _without_layout(pair: Pair) -> Pair:
     return pair
 
 
-def _cuts_alike(run: Side, reference: Side) -> bool:
+def _cuts_alike(run: StepTensors, reference: StepTensors) -> bool:
     """With equally many ranks, one run may still cut its weights by hand. One other shape is a changed model."""
     own, others = run.first.tensors, reference.first.tensors
     both = [key for key in own if key.role == "parameter" and key in others]
     return len(run.ranks) == 1 or sum(own[key].shape != others[key].shape for key in both) <= 1
 
 
-def _gradient_scale(side: Side, other: Side) -> float:
+def _gradient_scale(side: StepTensors, other: StepTensors) -> float:
     """A fused optimizer is handed gradients that are still scaled. Their size beside the other run's tells."""
     if side.loss_scale == 1:
         return 1.0
@@ -197,7 +197,7 @@ def _gradient_scale(side: Side, other: Side) -> float:
     return min(options, key=lambda both: abs(ratio - math.log(both[0] / both[1])))[0]
 
 
-def _dumped_loss_scale(side: Side, other: Side) -> float | None:
+def _dumped_loss_scale(side: StepTensors, other: StepTensors) -> float | None:
     """A dump has no loss scale. In float16, gradients that are all a large power of two apart give it away."""
     if not side.is_dump or all(tensor.dtype != "float16" for tensor in side.first.step.tensors):
         return None

@@ -15,7 +15,7 @@ from probe.storage.schema import DUMPED
 _CLIP_EPSILON = 1e-6
 
 
-class Side:
+class StepTensors:
     def __init__(self, ranks: dict[int, Keyed]) -> None:
         self.ranks = dict(sorted(ranks.items()))
         self.recorded: dict[int, RecordedRank] = {number: each.step.rank for number, each in self.ranks.items()}

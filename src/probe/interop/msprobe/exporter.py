@@ -9,13 +9,13 @@ from typing import Any
 
 from probe.storage.layout import appearing
 from probe.storage.reader.stored_run import StoredRank
-from probe.utils.ranges import Numbers
+from probe.utils.ranges import Ranges
 
 Row = dict[str, Any]
 _KINDS = ("module", "op", "collective")
 
 
-def export(rank: StoredRank, steps: Numbers, folder: Path) -> int:
+def export(rank: StoredRank, steps: Ranges, folder: Path) -> int:
     """Returns the number of steps that had something to write."""
     is_mindspore, count = "mindspore" in rank.manifest.versions, 0
     known = _Known(is_mindspore)
