@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from probe.report.text import printable
 from probe.storage.layout import DEFAULT_WORLD, RankFiles
+from probe.utils.formatting import printable
 
 MAX_BYTES_PER_TURN = 1 << 20
 # A longer line is shown in pieces.

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable
 
 from probe.analysis.finding import Finding, identity, is_news
-from probe.report.text import printable
+from probe.utils.formatting import printable
+from probe.utils.logs import get_logger
 from probe.worker_hooks.capture.communication import describe_error
-from probe.worker_hooks.recorder import say
+
+logger = get_logger(__name__)
 
 
 class Notifier:
@@ -35,4 +37,4 @@ class Notifier:
             if self._callback is not None:
                 self._callback(finding)
         except Exception as error:
-            say(printable(f"on_finding raised {describe_error(error)}. The job goes on"))
+            logger.warning(printable(f"on_finding raised {describe_error(error)}. The job goes on"))

@@ -23,11 +23,13 @@ from probe.orchestrator.placement import RESOURCES, VISIBLE_DEVICES
 from probe.orchestrator.rank_output import LaunchedRankOutput, sees
 from probe.storage.layout import RankFiles
 from probe.storage.reader.liveness import LAUNCHER_KILLED
+from probe.utils.logs import get_logger
 from probe.worker_hooks import framework
 from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.framework import Rendezvous
-from probe.worker_hooks.recorder import say
 from probe.worker_hooks.session import Session
+
+logger = get_logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ def _pickle(result: Any) -> bytes | None:
     try:
         return cloudpickle.dumps(result)
     except Exception as error:
-        say(f"the return value can't be sent back, so None stands in for it ({describe_error(error)})")
+        logger.warning(f"the return value can't be sent back, so None stands in for it ({describe_error(error)})")
         return None
 
 

@@ -4,7 +4,7 @@ import functools
 
 import pyarrow as pa
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SKETCH_SIZE = 16
 
 # The order is part of the journal's format.
@@ -110,6 +110,8 @@ TABLES = {
     "tensors": _table(record=_INT, dtype=_TEXT, num_bytes=_INT),
     "events": _table(time_ns=_INT, kind=_TEXT, data=_TEXT),
     "monitors": _table(name=_TEXT, tensor=_TEXT, slot=_TEXT, metric=_TEXT, value=_FLOAT, weight=_FLOAT, placement=_INT),
+    "scalars": _table(time_ns=_INT, name=_TEXT, value=_FLOAT),
+    "coverage": _table(signals=_TEXTS),
     # Last, because a segment counts as stored once its part of this table exists.
     "steps": _table(time_ns=_INT, ended_by=_TEXT),
 }

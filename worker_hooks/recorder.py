@@ -1,8 +1,6 @@
 """Turns what an adapter sees into journal rows. It knows no framework."""
 
-import contextlib
 import functools
-import sys
 import threading
 import traceback
 import zlib
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probe.storage import events
 from probe.storage.journal import frames
 from probe.storage.journal.writer import Journal
 from probe.storage.layout import RankFiles
@@ -18,6 +17,7 @@ from probe.storage.manifest import redact
 from probe.storage.schema import PHASES
 from probe.storage.summaries import Summary
 from probe.utils.globs import Patterns
+from probe.utils.logs import get_logger
 from probe.worker_hooks import kernels
 from probe.worker_hooks.capture.communication import Communication
 from probe.worker_hooks.capture.declared_shards import DeclaredShards, split_of
@@ -28,6 +28,8 @@ from probe.worker_hooks.capture.tensor_dumper import TensorDumper
 from probe.worker_hooks.config import Capture, Shards
 from probe.worker_hooks.framework import RankInfo, Reader, TensorMeta, TensorStats
 from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, is_finite
+
+logger = get_logger(__name__)
 
 USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
 MAX_FAILURES = 50
@@ -271,15 +273,15 @@ class Recorder:
     def warn(self, topic: str, message: str, **details: str) -> None:
         """Say once, on stderr and in the run, that something is not being recorded."""
         if self.tell(topic, message):
-            texts = {name: redact(value) for name, value in (details | {"message": message}).items()}
-            self.journal.event("unseen", topic=topic, **texts)
+            texts: dict[str, Any] = {name: redact(value) for name, value in (details | {"message": message}).items()}
+            self.journal.event(events.NotRecorded(topic, lost_collectives=topic.endswith(" calls"), **texts))
 
     def tell(self, topic: str, message: str) -> bool:
         """Say it on stderr, if it is new."""
         is_new = topic not in self._said and len(self._said) < MAX_FAILURES
         if is_new:
             self._said.add(topic)
-            say(message)
+            logger.warning(message)
         return is_new
 
     def fail(self, what: str, error: Exception) -> None:
@@ -294,9 +296,3 @@ class Recorder:
         self.refresh()
         for listener in self.step_listeners:
             listener()
-
-
-def say(message: str) -> None:
-    """Write to stderr, which may be closed or replaced."""
-    with contextlib.suppress(OSError, ValueError):
-        print(f"probe: {message}", file=sys.stderr, flush=True)

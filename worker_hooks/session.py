@@ -9,9 +9,10 @@ import traceback
 import uuid
 from importlib import metadata
 
-from probe.storage import manifest, processes
+from probe.storage import events, manifest, processes
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest, State, redact
+from probe.utils.logs import get_logger
 from probe.worker_hooks import framework
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import describe_error
@@ -20,7 +21,9 @@ from probe.worker_hooks.config import Capture
 from probe.worker_hooks.framework import Adapter, RankInfo
 from probe.worker_hooks.output.flusher import CoordinatorReply, Flusher, Sink
 from probe.worker_hooks.output.rank_output import RankOutput
-from probe.worker_hooks.recorder import Recorder, say
+from probe.worker_hooks.recorder import Recorder
+
+logger = get_logger(__name__)
 
 # The session that is recording this process.
 current: "Session | None" = None
@@ -128,7 +131,7 @@ class Session:
                 try:
                     self._finish_files(self._ending)
                 except Exception as error:
-                    say(f"this rank's files are incomplete: {error}")
+                    logger.warning(f"this rank's files are incomplete: {error}")
             return self._ending
 
     def _finish_files(self, ending: Ending) -> None:
@@ -137,15 +140,15 @@ class Session:
         if ending.state in ("raised", "stopped"):
             recorder.keeper.save_batches()
         if ending.state in ("stopped", "interrupted"):
-            self._stalls.report("last_position")
+            self._stalls.report(events.LastPosition)
         if not self._await_device(LAST_RECORDS_S):
-            journal.event("gap", reason="the device had not finished its last records")
+            journal.event(events.Gap(reason="the device had not finished its last records"))
         recorder.is_on = recorder.is_active = False
         recorder.step_listeners.clear()
         recorder.clock.before_commit.clear()
         unmatched = {option: sorted(globs) for option, globs in recorder.unmatched.items()}
         if any(unmatched.values()):
-            journal.event("unmatched", patterns=unmatched)
+            journal.event(events.UnmatchedPatterns(patterns=unmatched))
         recorder.clock.close()
         journal.close()
         if self._files is not None and self._manifest is not None:
@@ -203,7 +206,7 @@ class Session:
             try:
                 self._join(place)
             except OSError as error:
-                say(f"nothing more is recorded, for the run can't be written: {error}")
+                logger.warning(f"nothing more is recorded, for the run can't be written: {error}")
                 self.recorder.is_on = self.recorder.is_active = False
 
     def _own_files(self) -> RankFiles:

@@ -10,11 +10,13 @@ from typing import Any
 from probe.storage import layout, manifest
 from probe.storage.remote.stores import Store
 from probe.utils.errors import OptionError
+from probe.utils.logs import get_logger
 from probe.worker_hooks import framework as frameworks
 from probe.worker_hooks import session
 from probe.worker_hooks.config import Capture, check_choice, output_of
 from probe.worker_hooks.output.rank_output import AttachedRankOutput, RayContext
-from probe.worker_hooks.recorder import say
+
+logger = get_logger(__name__)
 
 
 @contextmanager
@@ -49,7 +51,7 @@ def recording(store: Store, world: str | None, capture: Capture, framework: str 
         yield
         return
     if session.current is not None:
-        say(f"this process is already being recorded, so nothing is written to {store}")
+        logger.warning(f"this process is already being recorded, so nothing is written to {store}")
         yield
         return
     started = session.Session(AttachedRankOutput(store, world, _employer()), capture, name)

@@ -18,10 +18,13 @@ from probe.interop.msprobe import config
 from probe.storage import layout
 from probe.storage.remote.stores import Store
 from probe.utils.errors import OptionError, ProbeError
+from probe.utils.logs import get_logger
 from probe.worker_hooks import framework, session
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.config_files import read_mapping
-from probe.worker_hooks.recorder import Recorder, say
+from probe.worker_hooks.recorder import Recorder
+
+logger = get_logger(__name__)
 
 __all__ = ["PrecisionDebugger", "seed_all"]
 
@@ -93,7 +96,7 @@ class PrecisionDebugger:
         if type(step) is not int or step < 0:
             raise OptionError(f"set_init_step takes a whole number from 0, not {step!r}.")
         if cls._block is not None:
-            say("set_init_step has no effect after the first start. Call it before")
+            logger.warning("set_init_step has no effect after the first start. Call it before")
         PrecisionDebugger._step = step
 
     @classmethod
@@ -131,7 +134,7 @@ class PrecisionDebugger:
             atexit.register(cls._finish)
             multiprocessing.util.Finalize(None, cls._finish, exitpriority=0)  # a forked rank runs no exit handlers
             if session.current and os.environ.get("RANK", "0") == "0":
-                say(f"recording. For the verdict, now or later: probe check {shlex.quote(str(store))}")
+                logger.warning(f"recording. For the verdict, now or later: probe check {shlex.quote(str(store))}")
         return session.current.recorder if session.current else None
 
     @classmethod

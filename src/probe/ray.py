@@ -18,10 +18,12 @@ from probe.storage.parquet import parts
 from probe.storage.reader.stored_run import StoredRun
 from probe.storage.remote.stores import Store
 from probe.utils.errors import OptionError, ProbeError
+from probe.utils.logs import get_logger
 from probe.worker_hooks import framework as frameworks
 from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.config import Capture, check_choice, output_of
-from probe.worker_hooks.recorder import say
+
+logger = get_logger(__name__)
 
 if TYPE_CHECKING:
     from probe.orchestrator.launcher import Launched
@@ -115,7 +117,7 @@ def launch(
     try:
         run._write_report(None, MAX_SEGMENTS_DRAWN)
     except Exception as error:  # the job's results matter more
-        say(text.printable(f"no report was written: {describe_error(error)}"))
+        logger.warning(text.printable(f"no report was written: {describe_error(error)}"))
     if launched.has_failed:
         raise LaunchError(text.failure(run.findings, str(run)), run)
     return run

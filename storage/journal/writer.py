@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any, Protocol
 
+from probe.storage.events import Event
 from probe.storage.journal import frames
 from probe.storage.layout import RankFiles
 
@@ -114,8 +115,8 @@ class Journal:
         self._entries.append(("row", table, columns))
         return seq
 
-    def event(self, kind: str, seq: int | None = None, /, **data: Any) -> int:
-        return self.row("events", seq, time_ns=time.time_ns(), kind=kind, data=json.dumps(data))
+    def event(self, event: Event, seq: int | None = None) -> int:
+        return self.row("events", seq, time_ns=time.time_ns(), kind=event.kind, data=event.to_json())
 
     def commit(self, seq: int, step: int, next_step: int, *, is_urgent: bool = False) -> None:
         """Give `step` to the rows up to `seq`. Later ones count as `next_step` unless another commit follows.

@@ -89,4 +89,4 @@ class OverflowFlag:
         for (seq, _), is_raised in zip(waiting, raised, strict=True):
             if is_raised and self._num_events < MAX_EVENTS_PER_STEP:
                 self._num_events += 1
-                self._recorder.journal.event("saturated", seq)
+                self._recorder.journal.event(events.Saturated(), seq)

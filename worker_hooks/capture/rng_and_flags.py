@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from probe.storage import events
 from probe.worker_hooks.recorder import Call, Recorder
 
 MAX_CHANGES = 20
@@ -18,7 +19,7 @@ class RngAndFlags:
         settings = self._settings()
         if settings and settings not in self._journalled and len(self._journalled) < MAX_CHANGES:
             self._journalled.append(settings)
-            self._recorder.journal.event("settings", values=settings)
+            self._recorder.journal.event(events.Settings(values=settings))
         return self._recorder.reader.random_state()
 
     def after_model(self, call: Call, before: dict[str, Any]) -> None:

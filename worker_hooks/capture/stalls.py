@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 
+from probe.storage import events
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.recorder import Recorder
 
@@ -35,7 +36,7 @@ class StallWatch:
             self._progress, self._progress_at, self._moved_at = progress, now, now
             if self._reported:
                 self._reported = None
-                recorder.journal.event("resume")
+                recorder.journal.event(events.Resume())
                 recorder.clock.commit_so_far()
             return
         frame = sys._current_frames().get(self._training_thread)
@@ -51,21 +52,22 @@ class StallWatch:
             if recorder.communication.num_events or quiet_s >= (self._timeout_s or float("inf")):
                 recorder.clock.settle()
 
-    def report(self, kind: str = "stall") -> None:
+    def report(self, event_type: type[events.Stall] = events.Stall) -> None:
         recorder, now = self._recorder, time.monotonic()
         blocked = recorder.communication.blocked()
         on_device = list(recorder.communication.enqueued)[:1]
         walked = stacks.walk(sys._current_frames().get(self._training_thread))
         frames, source = recorder.stacks.describe((each, each.f_lineno) for each in walked)
         recorder.journal.event(
-            kind,
-            quiet_s=round(now - self._progress_at, 2),
-            still_s=round(now - self._moved_at, 2),
-            blocked_in=[pending.call.seq for pending in blocked] or on_device,
-            is_on_device=bool(on_device and not blocked),
-            other_threads=self._other_threads({pending.thread for pending in blocked}),
-            source=source,
-            frames=frames,
+            event_type(
+                quiet_s=round(now - self._progress_at, 2),
+                still_s=round(now - self._moved_at, 2),
+                blocked_in=[pending.call.seq for pending in blocked] or on_device,
+                is_on_device=bool(on_device and not blocked),
+                other_threads=self._other_threads({pending.thread for pending in blocked}),
+                source=source,
+                frames=frames,
+            )
         )
 
     def _is_due(self, quiet_s: float, still_s: float, calls: list[int]) -> bool:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.storage import tensors
+from probe.storage import events, tensors
 from probe.storage.layout import appearing
 from probe.worker_hooks.capture.pytree import Found
 from probe.worker_hooks.kernels.statistics import Statistics, is_finite
@@ -70,7 +70,9 @@ class TensorDumper:
                 for path in paths:
                     archive.add(path, path.relative_to(folder))
             key = files.keys.kernel_dump(call.seq).as_posix()
-            recorder.journal.event("kernel_dump", call=call.seq, name=call.site.name, module=call.site.module, path=key)
+            recorder.journal.event(
+                events.KernelDump(call=call.seq, name=call.site.name, module=call.site.module, path=key)
+            )
 
     def _spend(self, num_bytes: int) -> bool:
         self._bytes_left -= num_bytes

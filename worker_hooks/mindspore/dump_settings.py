@@ -12,9 +12,11 @@ from typing import Any
 
 import mindspore as ms
 
+from probe.utils.logs import get_logger
 from probe.utils.ranges import Ranges
 from probe.worker_hooks.config import Capture
-from probe.worker_hooks.recorder import say
+
+logger = get_logger(__name__)
 
 VARIABLE = "MINDSPORE_DUMP_CONFIG"
 # Beyond this many steps, MindSpore dumps all, and the others are thrown away.
@@ -30,7 +32,9 @@ def prepare(capture: Capture, rank: int | None) -> Path:
     folder, is_on_npu = Path(tempfile.mkdtemp(prefix="probe-kernels-")), ms.get_context("device_target") == "Ascend"
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     if not is_on_npu and (capture.kernels.only or capture.kernels.data == "statistics"):
-        say("on a CPU, MindSpore can dump only whole tensors of each kernel. probe takes its records from those")
+        logger.warning(
+            "on a CPU, MindSpore can dump only whole tensors of each kernel. probe takes its records from those"
+        )
     if rank is None or rank in capture.ranks:
         (path := folder / "config.json").write_text(json.dumps(settings(capture, folder, is_on_npu=is_on_npu)))
         os.environ[VARIABLE] = str(path)

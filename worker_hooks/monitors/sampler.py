@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from probe.storage import events
 from probe.utils.globs import matches
 from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
 from probe.worker_hooks.config import Attention
@@ -163,7 +164,7 @@ class MonitorSampler:
         names = [site.name for site, each in self._names.parameters() if site.is_selected and each.requires_grad]
         if names != self._trainable:
             self._trainable = names
-            self._recorder.journal.event("trainable", names=names)
+            self._recorder.journal.event(events.Trainable(frozenset(names)))
 
     def _wait(self, name: str, tensor: str, placement: int | None, finish: Finish, results: tuple[Any, ...]) -> None:
         head = {"seq": self._recorder.journal.next_seq(), "name": name, "tensor": tensor, "placement": placement}

@@ -4,7 +4,9 @@ import threading
 import time
 
 from probe.storage.remote.uploader import Uploader
-from probe.worker_hooks.recorder import say
+from probe.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 # At the end, shipping gets this long to make any progress.
 PATIENCE_S = 30.0
@@ -29,7 +31,7 @@ class UploadThread:
         while self._thread.is_alive() and time.monotonic() < self._progress_at_s + PATIENCE_S:
             self._thread.join(0.1)
         if self._thread.is_alive() or self._error is not None:
-            say(f"some records have not reached {self._target}. Copy what {self._spool} holds into it")
+            logger.warning(f"some records have not reached {self._target}. Copy what {self._spool} holds into it")
             return False
         return True
 
@@ -46,7 +48,9 @@ class UploadThread:
             self._error = error
             if not self._has_told:
                 self._has_told = True
-                say(f"can't write to {self._target} ({error}). The job goes on, and its records wait in {self._spool}")
+                logger.warning(
+                    f"can't write to {self._target} ({error}). The job goes on, and its records wait in {self._spool}"
+                )
         else:
             self._error = None
 

@@ -4,10 +4,11 @@ import contextlib
 import random
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from probe.storage import events
 from probe.storage.schema import PHASES
 from probe.utils.globs import Patterns
 from probe.worker_hooks.recorder import Call, Recorder
@@ -49,7 +50,7 @@ class Checker:
         if name not in self._altered:
             self._altered.add(name)
             self._recorder.tell("altered", "fix mode is changing this job's results")
-            self._recorder.journal.event("altered", name=name)
+            self._recorder.journal.event(events.Altered(name=name))
 
     def skip(self, name: str, reason: object) -> None:
         self._skipped.setdefault(name, str(reason).strip().partition("\n")[0][:120])
@@ -91,7 +92,7 @@ class Checker:
             for slot, array in inputs.items():
                 recorder.record(call, "suspect_input", slot, array, site=site._replace(is_saved=True))
         dtype = (list(inputs.values()) if fault.check == "gradient" else outputs)[fault.tensor].dtype.name
-        place = {
+        place: dict[str, Any] = {
             "call": call.seq,
             "name": site.name,
             "module": site.module,
@@ -99,11 +100,13 @@ class Checker:
             "device": device,
         }
         source = recorder.stacks.source(call.stack)
-        recorder.journal.event("suspect", **place, source=source, dtype=dtype, is_saved=is_saved, **fault._asdict())
+        recorder.journal.event(
+            events.SelfCheckFailure(**place, source=source, dtype=dtype, is_saved=is_saved, **fault._asdict())
+        )
 
     def _end_step(self) -> None:
         if self._num_checked or self._skipped:
-            self._recorder.journal.event("checked", count=self._num_checked, skipped=self._skipped)
+            self._recorder.journal.event(events.SelfCheckSummary(count=self._num_checked, skipped=self._skipped))
         self._thorough.clear()
         self._num_checked, self._skipped = 0, {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from probe.analysis import offline
-from probe.analysis.finding import Finding
+from probe.analysis.finding import Finding, by_severity, in_world
 from probe.comparison import table
 from probe.comparison.compare_run import ComparedWorld
 from probe.comparison.findings.caveats import caveats
@@ -45,17 +45,17 @@ def compare(
         except ProbeError:
             raise
         except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
-            problem = offline.reason(error)
+            problem = formatting.error_summary(error)
             raise ProbeError(f"the rows make no sense ({problem}). Run probe check on both runs.") from error
         found = [*(each.finding() for each in world.suspects), *caveats(world)]
-        findings += [offline.in_world(each, name) for each in found] if len(run.worlds) > 1 else found
+        findings += [in_world(each, name) for each in found] if len(run.worlds) > 1 else found
     findings += [*offline.about_files(run), *offline.about_files(reference), *_lone_worlds(run, reference)]
     for rule in sorted(name_map.unused):
         message = f"the rule for {rule!r} in names matched nothing in the run"
         findings.append(Finding("unmatched_pattern", "warning", None, [], "names", None, message))
     unmatched = [(world.name, *left, count) for world in worlds for left, count in sorted(world.unmatched.items())]
     return Compared(
-        offline.by_severity(findings),
+        by_severity(findings),
         pa.concat_tables([table.table([]), *(rows for world in worlds for rows in world.tables)]),
         table.table(unmatched, table.UNMATCHED),
         sorted({step for world in worlds for step in world.steps}),

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from probe.report.export import rows
-from probe.report.text import printable
+from probe.utils.formatting import printable
 
 MAX_ROWS = 1000
 _UNLIMITED_WIDTH = 100_000

@@ -2,22 +2,15 @@
 
 import dataclasses
 import json
-import re
 from typing import TYPE_CHECKING
 
 from probe.analysis.finding import Finding, has_error
 from probe.storage.reader.stored_run import StoredRun
 from probe.utils import formatting
+from probe.utils.formatting import printable
 
 if TYPE_CHECKING:
     from probe.comparison.runs import Compared
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Names and error messages come from the job, and must not steer the terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def verdict(findings: list[Finding], run: StoredRun, report: object = None) -> str:

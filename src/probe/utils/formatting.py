@@ -2,43 +2,77 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 MAX_SPANS = 12
-_ROLES = {"grad_input": "input's gradient", "grad_output": "output's gradient", "state": "optimizer state"}
-_ROLES |= dict.fromkeys(("grad", "local_grad", "model_grad"), "gradient") | {"updated": "updated value"}
+MAX_ERROR_LENGTH = 200
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ROLES = {
+    "grad_input": "input's gradient",
+    "grad_output": "output's gradient",
+    "grad": "gradient",
+    "local_grad": "gradient",
+    "model_grad": "gradient",
+    "state": "optimizer state",
+    "updated": "updated value",
+}
+
+
+def printable(text: str) -> str:
+    """Names and error messages come from the job, and must not steer the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def error_summary(error: BaseException) -> str:
+    """Its type, and the start of its first line."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:MAX_ERROR_LENGTH]}"
 
 
 def numbers(values: Iterable[int]) -> str:
     """As in "0-4, 6-7"."""
-    runs = itertools.groupby(enumerate(sorted(set(values))), lambda pair: pair[1] - pair[0])
-    spans = [[value for _, value in run] for _, run in runs]
-    texts = [str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans]
-    more = sum(map(len, spans[MAX_SPANS:]))
-    return ", ".join(texts[:MAX_SPANS]) + (f" and {more} more" if more else "")
+    spans: list[list[int]] = []
+    for value in sorted(set(values)):
+        if spans and value == spans[-1][-1] + 1:
+            spans[-1].append(value)
+        else:
+            spans.append([value])
+    text = ", ".join(map(_span, spans[:MAX_SPANS]))
+    num_hidden = sum(map(len, spans[MAX_SPANS:]))
+    return f"{text} and {num_hidden} more" if num_hidden else text
+
+
+def _span(values: list[int]) -> str:
+    return str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
+
+
+def plural(noun: str, number: int) -> str:
+    return noun if number == 1 else f"{noun}s"
 
 
 def ranks(values: Iterable[int]) -> str:
     values = set(values)
-    return f"rank{'s' * (len(values) != 1)} {numbers(values)}"
+    return f"{plural('rank', len(values))} {numbers(values)}"
 
 
 def steps(values: Sequence[int]) -> str:
-    return f"step{'s' * (len(values) != 1)} {numbers(values)}"
+    return f"{plural('step', len(values))} {numbers(values)}"
 
 
-def verb(values: Iterable[int], singular: str, plural: str) -> str:
+def verb(values: Iterable[int], for_one: str, for_many: str) -> str:
     """The ranks as the subject of a verb."""
     values = set(values)
-    return f"{ranks(values)} {singular if len(values) == 1 else plural}"
+    return f"{ranks(values)} {for_one if len(values) == 1 else for_many}"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {plural(noun, number)}"
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    text = ", ".join(names[:limit])
+    return f"{text} and {len(names) - limit} more" if len(names) > limit else text
 
 
 def line(source: str | None) -> str | None:
@@ -68,5 +102,6 @@ def without_model(name: str) -> str:
 
 def common_module(*names: str | None) -> str:
     """The innermost module that holds all of these."""
-    levels = zip(*((name or "").split(".") for name in names), strict=False)
-    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+    paths = [(name or "").split(".") for name in names]
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))
+    return ".".join(level[0] for level in shared)

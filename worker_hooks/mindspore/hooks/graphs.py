@@ -10,6 +10,7 @@ from typing import Any
 
 from mindspore import communication, nn
 
+from probe.storage import events
 from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.kernels.statistics import Statistics
@@ -132,7 +133,9 @@ class Graphs(threading.local):
             named = zip(self._updates.named(list(owner.weights), owner), reducer.allreduce_filter, strict=True)
             equal = [site.name for (site, _), is_reduced in named if is_reduced]
             members = list(communication.get_process_group_ranks(reducer.allgather.group))
-            self._recorder.journal.event("replicas", members=members, equal=equal, local=[], by=type(reducer).__name__)
+            self._recorder.journal.event(
+                events.ReplicaDeclaration(tuple(members), tuple(equal), by=type(reducer).__name__)
+            )
 
     def _after(self, call: Call | None, name: str, marks: dict[Any, int], output: Any) -> None:
         """Updates begin before the kernels that make them are recorded, and end after the graph's outputs."""

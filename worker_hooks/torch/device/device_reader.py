@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from probe.utils.logs import get_logger
 from probe.worker_hooks.kernels.operators import NUM_FLOATS, NUM_INTEGERS, packed_rows
 from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
-from probe.worker_hooks.recorder import say
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks
+
+logger = get_logger(__name__)
 
 if TYPE_CHECKING:
     from probe.worker_hooks.torch.device.triton_launches import Plan, TritonLaunches
@@ -244,7 +246,7 @@ class DeviceReader:
         if self.triton_failure is None:
             self.triton_failure = error
             reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
-            say(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
+            logger.warning(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
 
     def _redo_with_operators(self, piece: Piece, take: Taker) -> None:
         promise = StatsFuture()

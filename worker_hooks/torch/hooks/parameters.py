@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from probe.storage import events
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.parameters import Parameter, Parameters
 from probe.worker_hooks.recorder import BACKWARD, OPTIMIZER, Call, Recorder, Site
@@ -88,7 +89,7 @@ class TorchParameters(Parameters):
         for key, parameter in inner.named_parameters():
             if id(parameter) in sites:
                 (local if drifts or key in ddp.parameters_to_ignore else equal).append(sites[id(parameter)].name)
-        self._recorder.journal.event("replicas", members=members, equal=equal, local=local)
+        self._recorder.journal.event(events.ReplicaDeclaration(tuple(members), tuple(equal), tuple(local)))
 
 
 @compat.never_compiled

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from probe.analysis.finding import Finding
-from probe.report.text import printable
 from probe.utils import formatting
+from probe.utils.formatting import printable
 
 MAX_FINDINGS, MAX_NODES = 100, 12
 MAX_SOURCE_BYTES = 4 << 20

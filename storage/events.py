@@ -1,0 +1,199 @@
+"""The rows of the `events` table as types. A class's `kind` and field names are part of the format."""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import pydantic
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened on a rank and is neither a call nor a tensor. Its row has the step and the order."""
+
+    kind: ClassVar[str]
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+
+@dataclass(frozen=True)
+class Stall(Event):
+    """The rank has made no progress for a while."""
+
+    kind = "stall"
+    # Since its last step or collective, and since its last Python instruction.
+    quiet_s: float
+    still_s: float
+    # The `seq` of each collective call that it waits in.
+    blocked_in: list[int]
+    # Whether only the device waits, while the host is free.
+    is_on_device: bool = False
+    # Threads that run the user's code, and so could still make a call.
+    other_threads: list[str] = field(default_factory=list)
+    source: str | None = None
+    frames: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LastPosition(Stall):
+    """Where the rank stood when it was stopped."""
+
+    kind = "last_position"
+
+
+@dataclass(frozen=True)
+class Resume(Event):
+    """The last stall is over."""
+
+    kind = "resume"
+
+
+@dataclass(frozen=True)
+class Gap(Event):
+    """Rows were taken and then lost."""
+
+    kind = "gap"
+    reason: str
+    num_records: int = 0
+    lost_collectives: bool = False
+
+
+@dataclass(frozen=True)
+class NotRecorded(Event):
+    """Something went on that probe could not record, as when a hook failed."""
+
+    kind = "unseen"
+    topic: str
+    message: str
+    traceback: str | None = None
+    lost_collectives: bool = False
+
+
+@dataclass(frozen=True)
+class UnmatchedPatterns(Event):
+    """By option, the user's patterns that matched no name on this rank."""
+
+    kind = "unmatched"
+    patterns: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Remark(Event):
+    """Something that the reader of an imported run should know."""
+
+    kind = "remark"
+    message: str
+
+
+@dataclass(frozen=True)
+class Settings(Event):
+    """The framework's settings that change its results."""
+
+    kind = "settings"
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ReplicaDeclaration(Event):
+    """A data-parallel wrapper, named in `by`, keeps the parameters in `equal` the same on the ranks in `members`."""
+
+    kind = "replicas"
+    members: tuple[int, ...]
+    equal: tuple[str, ...]
+    # The parameters that it leaves to each rank.
+    local: tuple[str, ...] = ()
+    by: str = "DistributedDataParallel"
+
+
+@dataclass(frozen=True)
+class Trainable(Event):
+    """The parameters that want a gradient. It is written when they change."""
+
+    kind = "trainable"
+    names: frozenset[str]
+
+    def to_json(self) -> str:
+        return json.dumps({"names": sorted(self.names)})
+
+
+@dataclass(frozen=True)
+class Saturated(Event):
+    """The device's overflow flag was found raised just before the next record."""
+
+    kind = "saturated"
+
+
+@dataclass(frozen=True)
+class KernelDump(Event):
+    """The vendor's dump of one call was saved under `path`."""
+
+    kind = "kernel_dump"
+    call: int
+    name: str
+    module: str | None
+    path: str
+
+
+@dataclass(frozen=True)
+class SelfCheckFailure(Event):
+    """An operator gave another result when the self-check ran it again."""
+
+    kind = "suspect"
+    call: int
+    name: str
+    module: str | None
+    phase: str
+    device: str
+    source: str | None
+    dtype: str
+    # Whether its inputs were saved for `probe replay`.
+    is_saved: bool
+    check: str
+    # Both relative to the result's size.
+    error: float
+    allowed: float
+    # Which output, or for a gradient which input.
+    tensor: int
+    perturbation: str | None = None
+
+
+@dataclass(frozen=True)
+class SelfCheckSummary(Event):
+    """How many calls the self-check ran again in a step, and by operator why it skipped others."""
+
+    kind = "checked"
+    count: int
+    skipped: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Altered(Event):
+    """Fix mode replaced an operator's result with the oracle's."""
+
+    kind = "altered"
+    name: str
+
+
+_TYPES: dict[str, type[Event]] = {
+    event_type.kind: event_type for event_type in (*Event.__subclasses__(), *Stall.__subclasses__())
+}
+
+
+def parse(kind: str, data: str) -> Event | None:
+    """The event of a row, or None for a kind that this version does not know. Raises ValueError on bad data."""
+    if kind not in _TYPES:
+        return None
+    fields = json.loads(data)
+    event = _validator(kind).validate_python(fields)
+    if isinstance(event, NotRecorded) and "lost_collectives" not in fields:
+        # Format version 1 told this only by the topic.
+        return dataclasses.replace(event, lost_collectives=event.topic.endswith(" calls"))
+    return event
+
+
+@functools.cache
+def _validator(kind: str) -> pydantic.TypeAdapter[Event]:
+    return pydantic.TypeAdapter(_TYPES[kind])
