@@ -1,21 +1,16 @@
-"""Ranks written straight as tables, for what depends on time."""
+"""Ranks written straight as tables, for what depends on time or needs many rows."""
 
 import numpy as np
 import pyarrow as pa
-
-from probe.analysis.diagnosis import Diagnosis
-from probe.analysis.ingest.rank_updates import pack
-from probe.storage.manifest import Ending, RankManifest
-from probe.storage.schema import TABLES
+from run_builder import RunBuilder
 
 
 def diagnose(ranks):
-    diagnosis = Diagnosis()
-    for number, rows in enumerate(ranks):
-        diagnosis.describe(number, RankManifest(world_size=len(ranks), ending=Ending(state="returned")))
-        diagnosis.add(number, pack({table: pa.Table.from_pylist(rows[table], TABLES[table]) for table in rows}))
-        diagnosis.exhaust(number)
-    return diagnosis.findings()
+    """The findings of ranks that have returned. Each is given as its rows, by table."""
+    job = RunBuilder(len(ranks))
+    for rank, rows in zip(job.ranks, ranks, strict=True):
+        rank.rows = rows
+    return job.open().findings
 
 
 def timed_all_reduces(delay_s, num_ranks=4, num_steps=12):
@@ -26,7 +21,7 @@ def timed_all_reduces(delay_s, num_ranks=4, num_steps=12):
         rows |= {"collectives": [], "completions": [], "steps": []}
         for step in range(num_steps):
             start_s, seq = 3600 * number + step, 3 * step + 1
-            done_s = start_s + max(delay_s(each, step) for each in range(num_ranks)) + 0.001
+            done_s = start_s + max(delay_s(peer, step) for peer in range(num_ranks)) + 0.001
             call = {"op": "all_reduce", "group": "0", "group_seq": step + 1, "input_numels": [1]}
             rows["collectives"].append(
                 {"step": step, "seq": seq, "time_ns": int(1e9 * (start_s + delay_s(number, step))), **call}
