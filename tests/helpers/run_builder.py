@@ -27,6 +27,7 @@ from probe.storage.parquet.parts import PartWriter
 from probe.storage.remote.stores import Folder
 from probe.storage.schema import P2P_OPS, REDUCING_OPS, SKETCH_SIZE, TABLES
 
+_COLUMNS = {table: frozenset(schema.names) for table, schema in TABLES.items()}
 # It is removed when the process ends.
 _RUNS = tempfile.TemporaryDirectory(prefix="probe-built-runs-")
 
@@ -92,7 +93,7 @@ class RankBuilder:
     def add(self, table, **columns):
         """Add a row to any table, and return it."""
         row = {"step": self.step, "seq": self._next_seq, "time_ns": round(1e9 * self.time_s)} | columns
-        unknown = columns.keys() - set(TABLES[table].names)
+        unknown = columns.keys() - _COLUMNS[table]
         assert not unknown, f"{table} has no columns {unknown}"
         self.rows[table].append(row)
         self._next_seq += 1

@@ -139,15 +139,6 @@ def test_a_call_that_the_back_end_refuses_is_a_crash(stuck):
     assert (only_error(run).kind, only_error(run).step) == ("crash", 1)
 
 
-def test_a_steadily_slow_rank_earns_a_warning():
-    from tables import diagnose, timed_all_reduces
-
-    (finding,) = diagnose(timed_all_reduces(lambda number, step: 0.3 if number == 2 else 0.0))
-    assert (finding.kind, finding.severity, finding.ranks) == ("straggler", "warning", [2])
-    assert diagnose(timed_all_reduces(lambda number, step: 0.3 if number == step % 4 else 0.0)) == []
-    assert diagnose(timed_all_reduces(lambda number, step: 0.01 if number == 2 else 0.0)) == []
-
-
 def test_a_wrapped_error_is_placed_where_it_began(record):
     def train():
         try:

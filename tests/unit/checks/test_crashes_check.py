@@ -1,0 +1,67 @@
+"""Ranks that raised or died, apart from those that only lost a peer."""
+
+import pytest
+from run_builder import RunBuilder, Tensor, only_finding, summary
+
+KEY_ERROR = {"error": "KeyError: 'key'", "source": "model.py:9", "where": "Net.head", "traceback": "Traceback ..."}
+
+
+def after_a_step():
+    job = RunBuilder(3)
+    for rank in job.ranks:
+        rank.collective("all_reduce")
+        rank.end_step()
+    return job
+
+
+@pytest.mark.parametrize("state", ["returned", "running", "stopped", "interrupted"])
+def test_other_endings_are_no_crash(state):
+    job = after_a_step()
+    for rank in job.ranks:
+        rank.end(state)
+    assert job.open().findings == []
+
+
+def test_a_rank_that_raises_is_named_and_not_those_that_lose_it():
+    job = after_a_step()
+    for rank in job.ranks[:2]:
+        rank.complete(rank.issue("all_reduce"), error="Connection closed by peer")
+        rank.end("raised", error="RuntimeError: Connection closed by peer")
+    job.ranks[2].end("raised", **KEY_ERROR)
+    finding = only_finding(job)
+    assert summary(finding) == ("crash", "error", 1, [2])
+    assert (finding.where, finding.source) == ("Net.head (model.py:9)", "model.py:9")
+    assert (finding.evidence["victims"], finding.evidence["traceback"]) == ([0, 1], "Traceback ...")
+    assert "rank 2 raised KeyError: 'key'" in finding.message
+    assert "ranks 0-1 then waited in all_reduce #2" in finding.message
+
+
+def test_one_error_on_several_ranks_is_one_finding_and_another_error_is_another():
+    job = after_a_step()
+    job.ranks[0].end("raised", **KEY_ERROR)
+    job.ranks[1].end("raised", error="ValueError: no", source="data.py:3")
+    job.ranks[2].end("raised", **KEY_ERROR)
+    findings = job.open().findings
+    assert [summary(finding) for finding in findings] == [("crash", "error", 1, [0, 2]), ("crash", "error", 1, [1])]
+
+
+@pytest.mark.parametrize(
+    ("cause", "phrase"), [(None, "out-of-memory killer"), ("host lost", "host's power"), ("terminated", "a scheduler")]
+)
+def test_a_death_is_placed_after_the_last_call(cause, phrase):
+    job = after_a_step()
+    job.ranks[1].forward("Net.fc1", Tensor(), Tensor())
+    job.ranks[1].end("died", cause=cause)
+    finding = only_finding(job)
+    assert summary(finding) == ("crash", "error", 1, [1])
+    assert finding.where == "after Net.fc1 (model.py:2)"
+    assert phrase in finding.message
+
+
+@pytest.mark.parametrize("death", [{"cause": "terminated"}, {"time_ns": 0}])
+def test_ranks_that_a_launcher_ends_afterwards_are_victims(death):
+    job = after_a_step()
+    job.ranks[0].end("died", **death)
+    job.ranks[1].end("raised", **KEY_ERROR)
+    finding = only_finding(job)
+    assert (finding.ranks, finding.evidence["victims"]) == ([1], [0])

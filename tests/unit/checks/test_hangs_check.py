@@ -1,0 +1,143 @@
+"""Deadlocks, peers that have left, and long waits."""
+
+import pytest
+from run_builder import RunBuilder, only_finding, summary
+
+
+def after_two_steps(num_ranks=3, **options):
+    job = RunBuilder(num_ranks, **options)
+    for rank in job.ranks:
+        for _ in range(2):
+            rank.collective("all_reduce")
+            rank.end_step()
+    return job
+
+
+def wait_in_all_reduce(ranks, **options):
+    for rank in ranks:
+        rank.stall(rank.issue("all_reduce"), **options)
+
+
+def receiving_first(**options):
+    job = after_two_steps(2)
+    for rank in job.ranks:
+        rank.stall(rank.issue("recv", peer=1 - rank.number), **options)
+    return job
+
+
+def test_two_ranks_that_both_receive_first():
+    finding = only_finding(receiving_first())
+    assert summary(finding) == ("hang", "error", 2, [0, 1])
+    assert finding.where == "recv from rank 1 (train.py:2)"
+    assert [(wait["ranks"], wait["for"]) for wait in finding.evidence["waits"]] == [([0], [1]), ([1], [0])]
+    assert "deadlock" in finding.message
+
+
+def test_a_send_and_its_receive_are_no_deadlock():
+    job = after_two_steps(2)
+    sender, receiver = job.ranks
+    sender.stall(sender.issue("send", peer=1))
+    receiver.stall(receiver.issue("recv", peer=0))
+    assert job.open().findings == []
+
+
+def test_in_a_cycle_the_rank_whose_calls_changed_is_named():
+    job = after_two_steps()
+    for rank in job.ranks:
+        rank.add_group("1", range(3))
+    wait_in_all_reduce(job.ranks[:2])
+    job.ranks[2].stall(job.ranks[2].issue("barrier", group="1", source="train.py:30"))
+    finding = only_finding(job)
+    assert summary(finding) == ("hang", "error", 2, [2])
+    assert (finding.where, finding.source) == ("barrier #1 on group 1 (train.py:30), against all_reduce", "train.py:30")
+    assert "while rank 0 waits in all_reduce #3 on group 0" in finding.message
+
+
+@pytest.mark.parametrize("freedom", [{"other_threads": ["loader"]}, {"is_on_device": True}])
+def test_a_rank_that_can_still_make_a_call_proves_no_deadlock(freedom):
+    assert receiving_first(**freedom).open().findings == []
+    finding = only_finding(receiving_first(for_s=10, **freedom))
+    assert summary(finding) == ("hang", "warning", 2, [0, 1])
+    assert "no deadlock is proven" in finding.message
+
+
+def test_a_peer_that_has_returned():
+    job = after_two_steps()
+    wait_in_all_reduce(job.ranks[:2])
+    finding = only_finding(job)
+    assert summary(finding) == ("hang", "error", 2, [2])
+    assert finding.where == "all_reduce #3 on group 0 (train.py:2)"
+    assert "rank 2 returned while ranks 0-1 wait" in finding.message
+
+
+def test_a_call_that_only_one_rank_makes():
+    job = after_two_steps()
+    job.ranks[0].stall(job.ranks[0].issue("barrier"))
+    finding = only_finding(job)
+    assert summary(finding) == ("hang", "error", 2, [0])
+    assert "a call that ranks 1-2 never made" in finding.message
+
+
+def waiting_for_rank_2(for_s, **options):
+    job = after_two_steps(**options)
+    wait_in_all_reduce(job.ranks[:2], for_s=for_s)
+    job.ranks[2].stall(for_s=for_s, source="loader.py:7")
+    return job
+
+
+@pytest.mark.parametrize(
+    ("for_s", "hang_timeout_s", "severities"),
+    [
+        (7.9, None, []),
+        (8, None, ["warning"]),
+        (1799, None, ["warning"]),
+        (1800, None, ["error"]),
+        (4.9, 20, []),
+        (5, 20, ["warning"]),
+        (20, 20, ["error"]),
+    ],
+)
+def test_a_long_wait_is_a_warning_until_it_times_out(for_s, hang_timeout_s, severities):
+    findings = waiting_for_rank_2(for_s, hang_timeout_s=hang_timeout_s).open().findings
+    assert [summary(finding) for finding in findings] == [("hang", severity, 2, [2]) for severity in severities]
+
+
+def test_a_long_wait_names_the_line_of_the_late_rank():
+    finding = only_finding(waiting_for_rank_2(30))
+    assert finding.where == "train (loader.py:7), awaited in all_reduce #3 on group 0 (train.py:2)"
+    assert (finding.source, finding.evidence["stack"]) == ("loader.py:7", ["loader.py:7 in train"])
+    assert "rank 2 is stuck outside any collective at loader.py:7" in finding.message
+
+
+@pytest.mark.parametrize(("for_s", "severity"), [(59, "warning"), (60, "error")])
+def test_a_job_that_is_interrupted_after_a_minutes_wait_had_hung(for_s, severity):
+    job = waiting_for_rank_2(for_s)
+    for rank in job.ranks:
+        rank.end("interrupted")
+    assert summary(only_finding(job)) == ("hang", severity, 2, [2])
+
+
+@pytest.mark.parametrize(("for_s", "num_findings"), [(7.9, 0), (8, 1)])
+def test_a_rank_that_came_in_the_end_is_still_told_of(for_s, num_findings):
+    job = after_two_steps(2)
+    early, late = job.ranks
+    call = early.issue("all_reduce")
+    early.stall(call, for_s=for_s)
+    early.complete(call)
+    late.stall(for_s=for_s, source="loader.py:7")
+    late.collective("all_reduce")
+    for rank in job.ranks:
+        rank.end("returned")
+    findings = job.open().findings
+    assert [summary(finding) for finding in findings] == [("hang", "warning", 2, [1])] * num_findings
+    assert all("rank 1 was busy outside any collective at loader.py:7" in finding.message for finding in findings)
+
+
+@pytest.mark.parametrize(("for_s", "num_findings"), [(19, 0), (20, 1)])
+def test_ranks_that_all_stand_still_outside_any_collective(for_s, num_findings):
+    job = after_two_steps(2, hang_timeout_s=20)
+    for rank in job.ranks:
+        rank.stall(for_s=for_s, source="loader.py:7")
+    findings = job.open().findings
+    assert [summary(finding) for finding in findings] == [("hang", "error", 2, [0, 1])] * num_findings
+    assert all("ranks 0-1 have not moved for 20 s" in finding.message for finding in findings)
