@@ -1,1 +1,1 @@
-"""Internal. Runs the ranks and the coordinator as Ray actors."""
+"""Internal. What `probe.ray.launch` runs on Ray: one worker actor per rank, a coordinator, and their control loop."""

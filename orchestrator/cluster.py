@@ -14,6 +14,7 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants
 
+from probe.orchestrator import ray_output
 from probe.storage.manifest import redact
 from probe.utils.errors import ProbeError
 
@@ -21,6 +22,8 @@ CONNECT_TIMEOUT_S = 4.0
 # Ray's sockets live below its temporary folder, and a socket's path has at most 107 bytes.
 MAX_TEMP_FOLDER_LENGTH = 20
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_HTTP2_FRAME_HEADER_BYTES = 9
+_HTTP2_SETTINGS_FRAME = b"\x04"
 
 _EMBEDDED_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -28,57 +31,84 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_memory_monitor_refresh_ms": "0",  # Ray must not kill a rank that the kernel would have let live
     "RAY_worker_niceness": "0",  # by default any other process on the host starves the ranks
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # errors would go to stderr too, and the log files are removed unread
 }
 
 
 @contextmanager
 def connected(address: str | None, runtime_env: Mapping[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """Leaves Ray as it found it. Yields the options that actors need for `runtime_env`."""
+    """Uses the Ray that is connected, or the one at `address`, or else starts one. Leaves Ray as it found it.
+
+    Yields the options that actors need for `runtime_env`.
+    """
     if ray.is_initialized():
-        current = ray.get_runtime_context().gcs_address
-        if address not in (None, "auto", current):
-            raise ProbeError(
-                f"address={address!r}, but this process is already connected to Ray at {current}. "
-                "Leave address out, or call ray.shutdown() first."
-            )
-        folders = [runtime_env.get("working_dir"), *runtime_env.get("py_modules", ())] if runtime_env else []
-        if any(each and "://" not in str(each) for each in folders):
+        _check_same_cluster(address)
+        yield _actor_options(runtime_env)
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    with _sigterm_handler_kept(), ExitStack() as stack:
+        try:
+            if address and address != "local":
+                stack.enter_context(_joined(address, runtime_env))
+            else:
+                stack.enter_context(embedded(runtime_env=runtime_env))
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise ProbeError(f"Ray can't use runtime_env: {redact(cause)}") from None
+        yield {}
+
+
+def _check_same_cluster(address: str | None) -> None:
+    current = ray.get_runtime_context().gcs_address
+    if address not in (None, "auto", current):
+        raise ProbeError(
+            f"address={address!r}, but this process is already connected to Ray at {current}. "
+            "Leave address out, or call ray.shutdown() first."
+        )
+
+
+def _actor_options(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+    """In a Ray job that has already begun, only an actor can have a `runtime_env` of its own."""
+    if not runtime_env:
+        return {}
+    for folder in (runtime_env.get("working_dir"), *runtime_env.get("py_modules", ())):
+        if folder and "://" not in str(folder):
             raise ProbeError(
                 "Ray uploads local folders only as it connects. Give this runtime_env to ray.init instead."
             )
-        yield {"runtime_env": dict(runtime_env)} if runtime_env else {}
-        return
-    address = address or os.environ.get("RAY_ADDRESS")
-    with ExitStack() as stack:
-        if (
-            threading.current_thread() is threading.main_thread()
-            and (handler := signal.getsignal(signal.SIGTERM)) is not None
-        ):
-            stack.callback(signal.signal, signal.SIGTERM, handler)
-        is_own = address in (None, "", "local")
-        try:
-            stack.enter_context(embedded(runtime_env=runtime_env) if is_own else _joined(str(address), runtime_env))
-        except ray.exceptions.RuntimeEnvSetupError as error:
-            raise ProbeError(f"Ray can't use runtime_env: {redact(str(error).strip().splitlines()[-1])}") from None
-        yield {}
+    return {"runtime_env": dict(runtime_env)}
+
+
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """`ray.init` installs its own, and `ray.shutdown` leaves that in place."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
 def embedded(**options: Any) -> Iterator[None]:
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= MAX_TEMP_FOLDER_LENGTH else "/tmp"
+    """A private Ray on this machine, which prints nothing. `options` go to `ray.init`."""
     with (
-        tempfile.TemporaryDirectory(prefix="probe-", dir=parent, ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix="probe-", dir=_short_temp_folder(), ignore_cleanup_errors=True) as folder,
         _environment(_EMBEDDED_ENVIRONMENT),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ray_output.hide_python_output(),
     ):
         try:
             # Even without a dashboard, the API server queries cloud metadata addresses. Nothing needs the autoscaler.
-            with mock.patch.multiple(node.Node, start_api_server=_do_nothing, start_monitor=_do_nothing):
+            with (
+                mock.patch.multiple(node.Node, start_api_server=_do_nothing, start_monitor=_do_nothing),
+                ray_output.hide_native_output(),
+            ):
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     log_to_driver=False,
-                    logging_level=logging.ERROR,
                     _node_ip_address="127.0.0.1",
                     _temp_dir=folder,
                     **options,
@@ -88,35 +118,48 @@ def embedded(**options: Any) -> Iterator[None]:
             ray.shutdown(wait_for_processes=True)
 
 
+def _short_temp_folder() -> str:
+    folder = tempfile.gettempdir()
+    if len(folder) > MAX_TEMP_FOLDER_LENGTH:
+        return "/tmp"
+    return folder
+
+
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Restores only these variables, where `mock.patch.dict` would also undo what the program has set meanwhile."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 @contextmanager
 def _joined(address: str, runtime_env: Any) -> Iterator[None]:
+    """A connection to the user's cluster, whose errors stay visible."""
     if address != "auto":
         _check_reachable(address)
-    try:
-        ray.init(address=address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        ray.shutdown()
-        raise ProbeError(f"can't connect to Ray at {address}: {str(error).strip().splitlines()[0]}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with ray_output.logger_level(logging.ERROR):
+        try:
+            ray.init(address=address, runtime_env=runtime_env, log_to_driver=False)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            ray.shutdown()
+            cause = str(error).strip().splitlines()[0]
+            raise ProbeError(f"can't connect to Ray at {address}: {cause}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _check_reachable(address: str) -> None:
@@ -128,8 +171,10 @@ def _check_reachable(address: str) -> None:
     try:
         with socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S) as connection:
             connection.sendall(_HTTP2_GREETING)
-            is_grpc = connection.recv(9)[3:4] == b"\x04"
+            frame_type = connection.recv(_HTTP2_FRAME_HEADER_BYTES)[3:4]
     except (OSError, UnicodeError) as error:
-        raise ProbeError(f"can't reach Ray at {address}: {getattr(error, 'strerror', None) or error}. {fix}") from None
-    if not is_grpc:
+        cause = getattr(error, "strerror", None) or error
+        raise ProbeError(f"can't reach Ray at {address}: {cause}. {fix}") from None
+    # A gRPC server answers the greeting with its settings.
+    if frame_type != _HTTP2_SETTINGS_FRAME:
         raise ProbeError(f"what listens at {address} is not Ray's control service. {fix}")

@@ -2,7 +2,6 @@
 
 import datetime
 import inspect
-import itertools
 import math
 import numbers
 import os
@@ -28,8 +27,17 @@ DEVICES = ("auto", "cpu", "cuda", "npu")
 MAX_HANG_TIMEOUT_S = 1e8
 
 
+def _own_import_path() -> list[str]:
+    """`sys.path` without the interpreter's libraries, since each rank has those of its own environment."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return [path for path in map(os.path.abspath, sys.path) if not path.startswith(libraries)]
+
+
 @dataclass(frozen=True)
 class Job:
+    """The checked arguments of a launch, and what the ranks need to know of the launching process."""
+
+    # `(train_fn, args)`.
     pickled_call: bytes
     num_ranks: int
     store: Store
@@ -39,47 +47,48 @@ class Job:
     stops_on_error: bool
     capture: Capture
     resources: Mapping[str, float]
-    # What each actor needs to be told, of a `runtime_env` that the Ray job as a whole does not have.
+    # Gives each actor a `runtime_env` that the Ray job as a whole does not have.
     actor_options: Mapping[str, Any] = field(default_factory=dict)
+    # The second run of a zoom halts after this step.
     last_step: int | None = None
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     folder: str = field(default_factory=os.getcwd)
-    import_path: list[str] = field(default_factory=lambda: _own_import_path())
+    import_path: list[str] = field(default_factory=_own_import_path)
     launcher: Process = field(default_factory=this_process)
 
 
-def _own_import_path() -> list[str]:
-    """Without the interpreter's libraries, for which each rank's own environment stands."""
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return [path for path in map(os.path.abspath, sys.path) if not path.startswith(libraries)]
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def check_num_ranks(value: Any) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not 1 <= int(value) <= manifest.MAX_WORLD_SIZE
-    ):
+    is_whole = _is_number(value) and isinstance(value, numbers.Integral)
+    if not is_whole or not 1 <= int(value) <= manifest.MAX_WORLD_SIZE:
         raise OptionError(f"num_ranks must be a whole number from 1 to {manifest.MAX_WORLD_SIZE:,}, not {value!r}.")
     return int(value)
 
 
 def check_hang_timeout(value: Any) -> float:
+    """Takes seconds, a timedelta or None, and returns seconds."""
+    if value is None:
+        return MAX_HANG_TIMEOUT_S
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
-    value = math.inf if value is None else value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+    if not _is_number(value) or not float(value) > 0:
         raise OptionError(f"hang_timeout must be a positive number of seconds, or None for no limit, not {value!r}.")
     return min(float(value), MAX_HANG_TIMEOUT_S)
 
 
 def check_framework(name: Any, capture: Capture) -> str:
-    framework.check_installed(check_choice("framework", name, framework.FRAMEWORKS))
+    """It must be known, installed, and able to do the task."""
+    check_choice("framework", name, framework.FRAMEWORKS)
+    framework.check_installed(name)
     framework.check_task(name, capture)
     return str(name)
 
 
 def check_ranks(capture: Capture, num_ranks: int) -> None:
+    """The option `ranks` must select a rank that exists."""
     if not capture.ranks.overlaps(range(num_ranks)):
         raise OptionError(
             f"ranks={str(capture.ranks)!r} selects none of the job's ranks, which are 0 to {num_ranks - 1}."
@@ -87,6 +96,7 @@ def check_ranks(capture: Capture, num_ranks: int) -> None:
 
 
 def pickle_call(train_fn: Callable[..., Any], args: Any) -> bytes:
+    """Checks that `train_fn(*args)` can be called, and packs both for the ranks."""
     if not callable(train_fn):
         raise OptionError(f"train_fn must be a function, not a {type(train_fn).__name__}. Pass it without calling it.")
     if inspect.iscoroutinefunction(train_fn) or inspect.isgeneratorfunction(train_fn):
@@ -109,6 +119,7 @@ def pickle_call(train_fn: Callable[..., Any], args: Any) -> bytes:
 
 
 def _unpicklable_name(train_fn: Any, args: Any) -> str:
+    """As in " (in LOCK)", or empty if no single variable is at fault."""
     used: dict[str, Any] = {f"args[{index}]": value for index, value in enumerate(args)}
     if inspect.isfunction(train_fn):
         variables = inspect.getclosurevars(train_fn)
@@ -123,13 +134,14 @@ def _unpicklable_name(train_fn: Any, args: Any) -> str:
 
 def check_resources(resources: Any) -> dict[str, float]:
     example = "as in {'CPU': 8, 'memory': 32e9}"
-    if not isinstance(resources, Mapping | None):
+    if resources is None:
+        return {}
+    if not isinstance(resources, Mapping):
         raise OptionError(f"resources_per_rank must map Ray's resource names to amounts, {example}.")
-    for name, amount in (resources or {}).items():
-        is_number = isinstance(amount, numbers.Real) and not isinstance(amount, bool)
-        if not isinstance(name, str) or not is_number or not 0 <= float(amount) < math.inf:
+    for name, amount in resources.items():
+        if not isinstance(name, str) or not _is_number(amount) or not 0 <= float(amount) < math.inf:
             raise OptionError(f"resources_per_rank can't have {name!r}: {amount!r}. Give numbers by name, {example}.")
-    return {name: float(amount) for name, amount in (resources or {}).items()}
+    return {name: float(amount) for name, amount in resources.items()}
 
 
 def check_runtime_env(runtime_env: Any) -> dict[str, Any] | None:
@@ -137,8 +149,10 @@ def check_runtime_env(runtime_env: Any) -> dict[str, Any] | None:
         return None
     if not isinstance(runtime_env, Mapping):
         raise OptionError("runtime_env must be a dict, as in {'working_dir': '.', 'env_vars': {'NAME': 'value'}}.")
-    for key in runtime_env.keys() - RuntimeEnv.known_fields:
-        raise OptionError(f"runtime_env has the unknown key {key!r}. {suggest(key, sorted(RuntimeEnv.known_fields))}")
+    known_keys = sorted(RuntimeEnv.known_fields)
+    for key in runtime_env:
+        if key not in known_keys:
+            raise OptionError(f"runtime_env has the unknown key {key!r}. {suggest(key, known_keys)}")
     try:
         RuntimeEnv(**runtime_env)
     except (TypeError, ValueError) as error:
@@ -147,8 +161,11 @@ def check_runtime_env(runtime_env: Any) -> dict[str, Any] | None:
 
 
 def check_zoom(zoom: Any) -> Mapping[str, Any] | None:
-    if isinstance(zoom, bool) or zoom is None:
-        return {} if zoom else None
+    """Returns the options of the second run, or None if there is to be none."""
+    if zoom is None or zoom is False:
+        return None
+    if zoom is True:
+        return {}
     if not isinstance(zoom, Mapping) or not set(zoom) <= {"args", "first_step"}:
         raise OptionError(
             "zoom must be True, False, or a dict with the keys 'args' and 'first_step' for the second run."
@@ -158,6 +175,11 @@ def check_zoom(zoom: Any) -> Mapping[str, Any] | None:
 
 
 def default_output() -> Path:
+    """A new folder below `probe-runs/`, named after the time."""
     stem = Path("probe-runs", datetime.datetime.now().strftime("%m%d-%H%M%S"))
-    names = itertools.chain([stem], (Path(f"{stem}-{number}") for number in itertools.count(2)))
-    return next(path for path in names if not path.exists())
+    path = stem
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}-{number}")
+    return path

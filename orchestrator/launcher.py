@@ -21,20 +21,27 @@ from probe.orchestrator.worker_group import WorkerGroup, last_line
 from probe.storage import manifest
 from probe.storage.manifest import Ending, State
 from probe.storage.remote.stores import Folder
+from probe.utils import formatting
 from probe.utils.errors import ProbeError
+from probe.utils.logs import get_logger
 from probe.worker_hooks import framework
 from probe.worker_hooks.capture.communication import describe_error
 
-TURN_S = 0.2
+logger = get_logger(__name__)
+
+POLL_INTERVAL_S = 0.2
 # A rank that is asked to stop finishes its files first. One that holds the interpreter's lock can't.
-STOP_PATIENCE_S = 5.0
+STOP_TIMEOUT_S = 5.0
 # Past this, the run is judged from its files.
-LAST_STATUS_S = 20.0
-WRAP_UP_PATIENCE_S = 600.0
+LAST_STATUS_TIMEOUT_S = 20.0
+FINALIZE_TIMEOUT_S = 600.0
+MAX_PROBLEMS_SHOWN = 3
 
 
 @dataclasses.dataclass
 class Launched:
+    """How a launch has ended. `results` are the return values of `train_fn`, by rank."""
+
     results: list[Any]
     has_failed: bool
     # None if the coordinator did not see everything, so that the files must be read.
@@ -42,179 +49,236 @@ class Launched:
 
 
 class Launcher:
-    def __init__(self, job: Job, announcer: Notifier | None) -> None:
-        self._job = job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
+    """Runs one job on the connected Ray cluster, from the user's process."""
+
+    def __init__(self, job: Job, notifier: Notifier | None) -> None:
+        job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
         framework.check_device(job.framework, job.device)
-        self._announcer, self._home = announcer, rank_output.home_folder(job)
-        self._console = Console(self._home, job.num_ranks)
-        self._crew = WorkerGroup(job)
+        self._job = job
+        self._notifier = notifier
+        self._launcher_folder = rank_output.launcher_folder(job)
+        self._console = Console(self._launcher_folder, job.num_ranks)
+        self._worker_group = WorkerGroup(job)
         self._coordinator: Any = None
-        self._depot: Any = None
+        self._has_coordinator = True
+        self._file_receiver: Any = None
         self._status: Status | None = None
         self._status_request: Any = None
-        self._has_coordinator = self._is_stored = True
+        self._are_files_stored = True
 
     def run(self) -> Launched:
-        job, crew = self._job, self._crew
-        with placement.reserved(job) as options:
+        """Returns once no rank runs any more, and their files are complete."""
+        with self._console.clearing_for_logs(), placement.reserved(self._job) as actor_options:
             self._create_run()
             reason: Reason | None = Reason.INTERRUPTED
             try:
-                self._start(options)
+                self._start(actor_options)
                 reason = self._watch()
             finally:
                 self._finish(reason)
+        results = [self._result(rank) for rank in range(self._job.num_ranks)]
         has_failed = reason in (Reason.FAILED, Reason.HUNG)
-        is_whole = len(crew.outcomes) == job.num_ranks and all(each.was_streamed for each in crew.outcomes.values())
-        findings = self._status.findings if is_whole and self._has_coordinator and self._status else None
-        return Launched([self._result(rank) for rank in range(job.num_ranks)], has_failed, findings)
+        return Launched(results, has_failed, self._final_findings())
 
     def _create_run(self) -> None:
         job = self._job
         try:
             if not manifest.create_run(job.store, job.identity):
                 raise ProbeError(f"{job.store} already holds a run. Choose another output folder, or remove this one.")
-            manifest.create_run(Folder(self._home), job.identity)
+            manifest.create_run(Folder(self._launcher_folder), job.identity)
         except OSError as error:
             raise manifest.unwritable(job.store, error) from None
 
-    def _start(self, options: list[dict[str, Any]]) -> None:
+    def _start(self, actor_options: list[dict[str, Any]]) -> None:
+        group = self._worker_group
         self._console.progress(f"starting {self._job.num_ranks} ranks")
-        self._crew.hire(options)
-        # Here, so that losing a rank's host never takes them along.
-        here = placement.on_node(ray.get_runtime_context().get_node_id())
-        self._coordinator = ray.remote(Coordinator).options(**here).remote()
-        self._crew.number(self._home)
-        if not all(location.sees_home for location in self._crew.locations):
-            self._depot = ray.remote(FileReceiver).options(max_restarts=-1, **here).remote(self._home)
-        self._crew.start(self._home, self._coordinator, self._depot)
+        group.create(actor_options)
+        # On this node, so that losing a rank's host never takes these actors along.
+        on_this_node = placement.on_node(_this_node())
+        self._coordinator = ray.remote(Coordinator).options(**on_this_node).remote()
+        group.assign_ranks(self._launcher_folder)
+        if not all(location.sees_home for location in group.locations):
+            receiver_class = ray.remote(FileReceiver).options(max_restarts=-1, **on_this_node)
+            self._file_receiver = receiver_class.remote(self._launcher_folder)
+        group.start(self._launcher_folder, self._coordinator, self._file_receiver)
 
     def _watch(self) -> Reason | None:
-        job, crew = self._job, self._crew
-        watchdog = Watchdog(job.num_ranks, stops_on_error=job.stops_on_error)
+        """Returns why the job must end, or None if all ranks have returned."""
+        group = self._worker_group
+        watchdog = Watchdog(self._job.num_ranks, stops_on_error=self._job.stops_on_error)
         while True:
-            self._turn()
-            if not crew.running:
-                return Reason.FAILED if crew.failed else None
-            if job.last_step is not None and self._status and len(self._status.finished_ranks) == job.num_ranks:
+            self._poll()
+            if not group.running:
+                return Reason.FAILED if group.failed else None
+            if self._is_zoom_over():
                 return Reason.ZOOMED
-            ended = crew.outcomes.keys() | crew.deaths.keys()
-            if reason := watchdog.turn(time.monotonic(), self._status, ended, crew.failed):
+            if reason := watchdog.turn(time.monotonic(), self._status, group.ended, group.failed):
                 return reason
 
-    def _turn(self) -> None:
-        self._crew.wait(TURN_S)
-        self._console.show_output()
-        if self._ask_for_status(wait_s=0.02) and self._status and self._announcer:
-            # Until the other ranks have shown what they do about a failure, a victim may look like the culprit.
-            findings = [each for each in self._status.findings if not self._crew.failed and each.kind != "crash"]
-            self._announcer.announce(findings, self._console.say)
-        if status := self._status:
-            found = sum(finding.severity == "error" for finding in status.findings)
-            verdict = f"{found} error{'s' * (found > 1)}" if found else "no error"
-            self._console.progress(f"step {status.lowest_step}, {status.num_records:,} records, {verdict}")
+    def _is_zoom_over(self) -> bool:
+        if self._job.last_step is None or self._status is None:
+            return False
+        return len(self._status.finished_ranks) == self._job.num_ranks
 
-    def _ask_for_status(self, wait_s: float) -> bool:
-        """Whether a new status has come."""
+    def _poll(self) -> None:
+        self._worker_group.wait(POLL_INTERVAL_S)
+        self._console.show_output()
+        is_new = self._refresh_status(wait_s=0.02)
+        if self._status is None:
+            return
+        if is_new:
+            self._notify(self._status.findings)
+        self._console.progress(_describe_progress(self._status))
+
+    def _notify(self, findings: list[Finding]) -> None:
+        # Until the other ranks have shown what they do about a failure, a victim may look like the culprit.
+        if self._notifier is not None and not self._worker_group.failed:
+            self._notifier.notify([finding for finding in findings if finding.kind != "crash"])
+
+    def _refresh_status(self, wait_s: float) -> bool:
+        """Returns whether a new status has come."""
         if not self._has_coordinator:
             return False
-        self._status_request = self._status_request or self._coordinator.status.remote()
-        if not ray.wait([self._status_request], timeout=wait_s)[0]:
+        if self._status_request is None:
+            self._status_request = self._coordinator.status.remote()
+        ready, _ = ray.wait([self._status_request], timeout=wait_s)
+        if not ready:
             return False
         try:
-            self._status, self._status_request = ray.get(self._status_request), None
+            self._status = ray.get(self._status_request)
         except ray.exceptions.RayError as error:
-            self._status, self._has_coordinator = None, False
-            self._console.say(
-                f"the coordinator is lost ({last_line(error)}). The ranks go on, and are judged at the end"
-            )
-        return self._has_coordinator
+            self._status = None
+            self._has_coordinator = False
+            logger.warning("the coordinator is lost (%s). The ranks go on, and are judged at the end", last_line(error))
+            return False
+        self._status_request = None
+        return True
 
     def _finish(self, reason: Reason | None) -> None:
         state: State = "interrupted" if reason is Reason.INTERRUPTED else "stopped"
         try:
-            if self._crew.running and self._has_coordinator:
+            if self._worker_group.running and self._has_coordinator:
                 self._stop_ranks(state)
             elif self._coordinator is not None and reason is not Reason.INTERRUPTED:
-                self._status_request = None
-                is_worth_it = all(each.was_streamed for each in self._crew.outcomes.values())
-                self._has_coordinator = is_worth_it and self._ask_for_status(LAST_STATUS_S)
+                self._fetch_last_status()
         finally:
-            self._crew.dismiss()
-            if self._coordinator is not None:
-                ray.kill(self._coordinator)
-            try:
-                self._wrap_up(state)
-            finally:
-                if self._depot is not None:
-                    ray.kill(self._depot)
-                self._console.show_output(to_the_end=True)
-                self._console.clear()
-                self._clear_home()
+            self._shutdown(state)
 
     def _stop_ranks(self, state: State) -> None:
         self._console.progress("stopping the ranks")
         self._coordinator.stop_ranks.remote(state)
-        deadline_s = time.monotonic() + STOP_PATIENCE_S
+        deadline_s = time.monotonic() + STOP_TIMEOUT_S
         while time.monotonic() < deadline_s and self._has_coordinator:
-            self._ask_for_status(wait_s=TURN_S)
-            if self._status and self._crew.running <= set(self._status.finished_ranks):
+            self._refresh_status(wait_s=POLL_INTERVAL_S)
+            if self._status and self._worker_group.running <= set(self._status.finished_ranks):
                 return
             time.sleep(0.05)
 
-    def _wrap_up(self, state: State) -> None:
-        """Each host seals and ships what its ranks have left."""
-        job, crew, here = self._job, self._crew, ray.get_runtime_context().get_node_id()
-        by_node: dict[str, dict[int, Ending]] = defaultdict(dict)
-        for rank in range(job.num_ranks):
-            location = crew.locations[rank] if crew.locations else None
-            if rank not in crew.outcomes or not (location and location.sees_home and isinstance(job.store, Folder)):
-                ending = crew.deaths.get(rank) or Ending(state=state, time_ns=time.time_ns())
-                by_node[location.node if location else here][rank] = ending
-        task, arguments = ray.remote(rank_output.wrap_up_host), (job, self._home, self._depot)
-        elsewhere = {
-            node: task.options(max_retries=0, **placement.on_node(node), **job.actor_options).remote(
-                *arguments, endings
-            )
-            for node, endings in by_node.items()
-            if node != here
-        }
-        problems = rank_output.wrap_up_host(*arguments, by_node.get(here, {}))
-        deadline_s = time.monotonic() + WRAP_UP_PATIENCE_S
-        for node, reference in elsewhere.items():
-            try:
-                problems |= ray.get(reference, timeout=max(0, deadline_s - time.monotonic()))
-            except ray.exceptions.RayError:
-                problems |= self._give_up_on(by_node[node])
-        self._is_stored = not problems
-        for rank, problem in list(problems.items())[:3]:
-            self._console.say(f"some of rank {rank}'s files {problem}")
+    def _fetch_last_status(self) -> None:
+        # A request that is under way may have been answered before the last rows came.
+        self._status_request = None
+        self._has_coordinator = self._was_all_streamed() and self._refresh_status(LAST_STATUS_TIMEOUT_S)
 
-    def _give_up_on(self, endings: dict[int, Ending]) -> dict[int, str]:
-        location = self._crew.locations[min(endings)]
-        lost = Ending(state="died", cause="host lost", error=f"host {location.host} at {location.address} was lost")
-        problems = {}
-        for rank in endings:
+    def _was_all_streamed(self) -> bool:
+        return all(outcome.was_streamed for outcome in self._worker_group.outcomes.values())
+
+    def _shutdown(self, state: State) -> None:
+        self._worker_group.shutdown()
+        if self._coordinator is not None:
+            ray.kill(self._coordinator)
+        try:
+            self._finalize_files(state)
+        finally:
+            if self._file_receiver is not None:
+                ray.kill(self._file_receiver)
+            self._console.show_output(to_the_end=True)
+            self._console.clear()
+            self._move_logs_to_store()
+
+    def _finalize_files(self, state: State) -> None:
+        """Each host compacts and uploads what its ranks have left."""
+        job = self._job
+        endings_by_node = self._ranks_to_finalize(state)
+        local_endings = endings_by_node.pop(_this_node(), {})
+        arguments = (job, self._launcher_folder, self._file_receiver)
+
+        task = ray.remote(rank_output.finalize_host)
+        requests = {}
+        for node, endings in endings_by_node.items():
+            task_on_node = task.options(max_retries=0, **placement.on_node(node), **job.actor_options)
+            requests[node] = task_on_node.remote(*arguments, endings)
+        problems = rank_output.finalize_host(*arguments, local_endings)
+
+        deadline_s = time.monotonic() + FINALIZE_TIMEOUT_S
+        for node, request in requests.items():
             try:
-                rank_output.give_up_on(self._job, rank, lost)
+                problems |= ray.get(request, timeout=max(0, deadline_s - time.monotonic()))
+            except ray.exceptions.RayError:
+                problems |= self._mark_host_lost(list(endings_by_node[node]))
+        self._are_files_stored = not problems
+        for rank, problem in list(problems.items())[:MAX_PROBLEMS_SHOWN]:
+            logger.warning("some of rank %d's files %s", rank, problem)
+
+    def _ranks_to_finalize(self, state: State) -> dict[str, dict[int, Ending]]:
+        """By node, the ranks that may have left files behind, and how each has ended."""
+        group = self._worker_group
+        by_node: dict[str, dict[int, Ending]] = defaultdict(dict)
+        for rank in range(self._job.num_ranks):
+            node = _this_node()
+            writes_in_place = False
+            if group.locations:
+                node = group.locations[rank].node
+                writes_in_place = group.locations[rank].sees_home and isinstance(self._job.store, Folder)
+            if rank not in group.outcomes or not writes_in_place:
+                by_node[node][rank] = group.deaths.get(rank) or Ending(state=state, time_ns=time.time_ns())
+        return by_node
+
+    def _mark_host_lost(self, ranks: list[int]) -> dict[int, str]:
+        """Returns what went wrong, by rank."""
+        location = self._worker_group.locations[ranks[0]]
+        ending = Ending(state="died", cause="host lost", error=f"host {location.host} at {location.address} was lost")
+        problems = {}
+        for rank in ranks:
+            try:
+                rank_output.mark_lost(self._job, rank, ending)
             except (OSError, ProbeError) as error:
                 problems[rank] = f"are out of reach: {error}"
         return problems
 
-    def _clear_home(self) -> None:
-        if not isinstance(self._job.store, Folder) and self._is_stored:
-            try:
-                rank_output.upload_logs(self._job, self._home)
-            except OSError as error:
-                self._console.say(f"the ranks' logs stay in {self._home}: {error}")
-            else:
-                shutil.rmtree(self._home, ignore_errors=True)
+    def _move_logs_to_store(self) -> None:
+        if isinstance(self._job.store, Folder) or not self._are_files_stored:
+            return
+        try:
+            rank_output.upload_logs(self._job, self._launcher_folder)
+        except OSError as error:
+            logger.warning("the ranks' logs stay in %s: %s", self._launcher_folder, error)
+        else:
+            shutil.rmtree(self._launcher_folder, ignore_errors=True)
+
+    def _final_findings(self) -> list[Finding] | None:
+        """The coordinator's, if it has seen every row of every rank."""
+        if not self._has_coordinator or self._status is None:
+            return None
+        if len(self._worker_group.outcomes) < self._job.num_ranks or not self._was_all_streamed():
+            return None
+        return self._status.findings
 
     def _result(self, rank: int) -> Any:
-        outcome = self._crew.outcomes.get(rank)
-        if outcome and outcome.pickled_result:
-            try:
-                return cloudpickle.loads(outcome.pickled_result)
-            except Exception as error:
-                self._console.say(f"rank {rank}'s return value can't be loaded here ({describe_error(error)})")
-        return None
+        outcome = self._worker_group.outcomes.get(rank)
+        if outcome is None or not outcome.pickled_result:
+            return None
+        try:
+            return cloudpickle.loads(outcome.pickled_result)
+        except Exception as error:
+            logger.warning("rank %d's return value can't be loaded here (%s)", rank, describe_error(error))
+            return None
+
+
+def _this_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def _describe_progress(status: Status) -> str:
+    num_errors = sum(finding.severity == "error" for finding in status.findings)
+    verdict = formatting.count(num_errors, "error") if num_errors else "no error"
+    return f"step {status.lowest_step}, {status.num_records:,} records, {verdict}"

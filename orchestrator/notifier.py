@@ -1,9 +1,9 @@
-"""Tells the user of each finding once, as it is made."""
+"""Reports each finding once, as it is made: to the log, and to the user's `on_finding`."""
 
+import logging
 from collections.abc import Callable, Hashable
 
 from probe.analysis.finding import Finding, identity, is_news
-from probe.utils.formatting import printable
 from probe.utils.logs import get_logger
 from probe.worker_hooks.capture.communication import describe_error
 
@@ -11,30 +11,35 @@ logger = get_logger(__name__)
 
 
 class Notifier:
+    """Takes all current findings again and again, and reports only those that it has not seen."""
+
     def __init__(self, callback: Callable[[Finding], object] | None) -> None:
         self._callback = callback
-        self._told: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
 
-    def announce(self, findings: list[Finding], show: Callable[[str], None]) -> None:
-        for finding in self._new(findings):
+    def notify(self, findings: list[Finding]) -> None:
+        """While the job runs."""
+        for finding in self._take_new(findings):
             if is_news(finding):
-                show(finding.message.partition("\n")[0])
+                level = logging.ERROR if finding.severity == "error" else logging.WARNING
+                logger.log(level, "%s", finding.headline)
             self._call_back(finding)
 
     def catch_up(self, findings: list[Finding]) -> None:
-        """The findings that showed only at the end. The verdict follows, so they are not printed."""
-        for finding in self._new(findings):
+        """For the findings that showed only at the end. The verdict follows, so they are not logged."""
+        for finding in self._take_new(findings):
             self._call_back(finding)
 
-    def _new(self, findings: list[Finding]) -> list[Finding]:
-        keyed = {identity(each): each for each in findings}
-        new = [finding for key, finding in keyed.items() if key not in self._told]
-        self._told.update(keyed)
+    def _take_new(self, findings: list[Finding]) -> list[Finding]:
+        by_identity = {identity(finding): finding for finding in findings}
+        new = [finding for key, finding in by_identity.items() if key not in self._seen]
+        self._seen.update(by_identity)
         return new
 
     def _call_back(self, finding: Finding) -> None:
+        if self._callback is None:
+            return
         try:
-            if self._callback is not None:
-                self._callback(finding)
+            self._callback(finding)
         except Exception as error:
-            logger.warning(printable(f"on_finding raised {describe_error(error)}. The job goes on"))
+            logger.warning("on_finding raised %s. The job goes on", describe_error(error))

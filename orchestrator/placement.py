@@ -1,4 +1,4 @@
-"""Reserves room for all ranks at once, or for none."""
+"""Where actors run: a Ray placement group reserves the resources of all ranks at once, or of none."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ _OPTION_NAMES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
 def choose_device(device: str, framework: str) -> str:
+    """Resolves "auto" to the accelerator that the cluster has."""
     if device != "auto":
         return device
     resources = ray.cluster_resources()
@@ -28,18 +29,20 @@ def choose_device(device: str, framework: str) -> str:
         return "npu"
     # MindSpore's packages are built for Ascend and the CPU.
     has_cuda = framework == "torch" and not metadata.version(framework).endswith("+cpu")
-    return "cuda" if resources.get("GPU") and has_cuda else "cpu"
+    if resources.get("GPU") and has_cuda:
+        return "cuda"
+    return "cpu"
 
 
 def on_node(node: str) -> dict[str, Any]:
+    """The options of an actor or task that must run on this node, and reserves nothing."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 @contextmanager
 def reserved(job: Job) -> Iterator[list[dict[str, Any]]]:
     """Yield the actor options for each rank."""
-    default = {RESOURCES[job.device]: 1.0} if job.device in RESOURCES else {"memory": float(RANK_MEMORY_BYTES)}
-    bundle = {name: amount for name, amount in (default | dict(job.resources)).items() if amount} or default
+    bundle = _bundle(job)
     _check_room(job, bundle)
     try:
         group = placement_group([bundle] * job.num_ranks, strategy="PACK")
@@ -51,32 +54,60 @@ def reserved(job: Job) -> Iterator[list[dict[str, Any]]]:
                 f"the cluster has room for {job.num_ranks} ranks, but other work holds its {' or '.join(bundle)}. "
                 "Stop that work, or lower num_ranks."
             )
-        custom = {name: amount for name, amount in bundle.items() if name not in _OPTION_NAMES}
-        wanted = {option: bundle[name] for name, option in _OPTION_NAMES.items() if name in bundle}
-        options = {"num_cpus": 0, "resources": custom, **wanted, **job.actor_options}
-        yield [
-            options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
-            for index in range(job.num_ranks)
-        ]
+        options = _actor_options(bundle) | dict(job.actor_options)
+        strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(job.num_ranks)]
+        yield [options | {"scheduling_strategy": strategy} for strategy in strategies]
     finally:
         remove_placement_group(group)
 
 
+def _bundle(job: Job) -> dict[str, float]:
+    """The resources of one rank. Ray refuses an empty bundle."""
+    default = {"memory": float(RANK_MEMORY_BYTES)}
+    if job.device in RESOURCES:
+        default = {RESOURCES[job.device]: 1.0}
+    requested = default | dict(job.resources)
+    nonzero = {name: amount for name, amount in requested.items() if amount}
+    return nonzero or default
+
+
+def _actor_options(bundle: dict[str, float]) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_cpus": 0, "resources": {}}
+    for name, amount in bundle.items():
+        if name in _OPTION_NAMES:
+            options[_OPTION_NAMES[name]] = amount
+        else:
+            options["resources"][name] = amount
+    return options
+
+
 def _check_room(job: Job, bundle: dict[str, float]) -> None:
+    """Ray would wait for ever for a cluster that is too small."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = _num_bundles_that_fit(bundle, nodes)
+    if room >= job.num_ranks:
+        return
 
-    def room(*names: str) -> int:
-        return sum(min(int(node.get(name, 0) / bundle[name] + 1e-9) for name in names) for node in nodes)
-
-    if room(*bundle) < job.num_ranks:
-        scarcest = min(bundle, key=room)
-        is_device = scarcest == RESOURCES.get(job.device) and bundle[scarcest] == 1
-        has = f"{room(*bundle)} {scarcest}s" if is_device else f"{scarcest} for {room(*bundle)}"
-        other = ', or use device="cpu"' if is_device else ", or ask for less" if job.resources else ""
-        if scarcest == "NPU" and not room("NPU"):
-            raise ProbeError(
-                'Ray finds no NPU. Install Ascend\'s driver and CANN, and source its set_env.sh, or use device="cpu".'
-            )
+    room_by_resource = {name: _num_bundles_that_fit({name: amount}, nodes) for name, amount in bundle.items()}
+    scarcest = min(bundle, key=lambda name: room_by_resource[name])
+    if scarcest == "NPU" and not room_by_resource["NPU"]:
         raise ProbeError(
-            f"{job.num_ranks} ranks were asked for, and the cluster has {has}. Lower num_ranks, add nodes{other}."
+            'Ray finds no NPU. Install Ascend\'s driver and CANN, and source its set_env.sh, or use device="cpu".'
         )
+
+    available = f"{scarcest} for {room}"
+    fix = "Lower num_ranks, add nodes"
+    if scarcest == RESOURCES.get(job.device) and bundle[scarcest] == 1:
+        available = f"{room} {scarcest}s"
+        fix += ', or use device="cpu"'
+    elif job.resources:
+        fix += ", or ask for less"
+    raise ProbeError(f"{job.num_ranks} ranks were asked for, and the cluster has {available}. {fix}.")
+
+
+def _num_bundles_that_fit(bundle: dict[str, float], nodes: list[dict[str, float]]) -> int:
+    total = 0
+    for resources in nodes:
+        # The margin is for fractions: 0.3 / 0.1 is just below 3.
+        total += min(int(resources.get(name, 0) / amount + 1e-9) for name, amount in bundle.items())
+    return total

@@ -1,6 +1,5 @@
-"""Where a launched rank writes, how that gets to the run, and how it is wrapped up once the process is gone."""
+"""Where a launched rank writes, how that gets to the run, and how it is finalized once the process is gone."""
 
-import contextlib
 import shutil
 import time
 from pathlib import Path
@@ -20,85 +19,108 @@ from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output import rank_output
 from probe.worker_hooks.output.upload_thread import UploadThread
 
-# All ranks together call the depot about this often.
-DEPOT_SHIPMENTS_PER_S = 200
+# All ranks together call the file receiver about this often.
+UPLOADS_PER_S = 200
 MIN_INTERVAL_S = 0.5
 
 
-def home_folder(job: Job) -> Path:
-    """On the launching host: the run itself, or its stand-in for logs if the run is in a store."""
-    return job.store.path if isinstance(job.store, Folder) else job.store.spool(job.identity)
+def launcher_folder(job: Job) -> Path:
+    """On the launching host: the run itself, or a folder for the ranks' logs if the run is in a remote store."""
+    if isinstance(job.store, Folder):
+        return job.store.path
+    return job.store.spool(job.identity)
 
 
 class LaunchedRankOutput(rank_output.RankOutput):
-    """A rank writes straight into `home` if it can see it, and otherwise into a spool on its own host."""
+    """A rank writes straight into the launcher's folder if it can see it, and otherwise into a spool on its host."""
 
-    def __init__(self, job: Job, home: Path, rank: int, depot: Any) -> None:
+    def __init__(self, job: Job, launcher_folder: Path, rank: int, file_receiver: Any) -> None:
         self._job = job
-        sees_home = sees(home, job)
-        self.files = RankFiles(home if sees_home else job.store.spool(job.identity), 0, DEFAULT_WORLD, rank)
-        logs = None if sees_home else FileReceiverClient(depot)
-        is_folder = isinstance(job.store, Folder)
-        destination = logs if is_folder else job.store
-        self._mirror = Uploader(self.files, destination, logs) if destination else None
-        self._interval_s = max(
-            MIN_INTERVAL_S if is_folder else rank_output.SHIP_EVERY_S, job.num_ranks / DEPOT_SHIPMENTS_PER_S
-        )
-        self._shipper: UploadThread | None = None
+        root = launcher_folder
+        receiver_client = None
+        if not sees(launcher_folder, job):
+            root = job.store.spool(job.identity)
+            receiver_client = FileReceiverClient(file_receiver)
+        self.files = RankFiles(root, 0, DEFAULT_WORLD, rank)
 
-    def open(self, place: RankInfo, rank: RankManifest) -> RankFiles:
-        rank.spool, rank.launcher = str(self.files.root) if self._mirror else None, self._job.launcher
+        # Logs always go to the launching host, which shows them.
+        self._uploader: Uploader | None = None
+        self._interval_s = MIN_INTERVAL_S
+        if not isinstance(job.store, Folder):
+            self._uploader = Uploader(self.files, job.store, receiver_client)
+            self._interval_s = rank_output.SHIP_EVERY_S
+        elif receiver_client is not None:
+            self._uploader = Uploader(self.files, receiver_client, receiver_client)
+        self._interval_s = max(self._interval_s, job.num_ranks / UPLOADS_PER_S)
+        self._upload_thread: UploadThread | None = None
+
+    def open(self, rank_info: RankInfo, rank: RankManifest) -> RankFiles:
+        """Write the rank's manifest, and start uploading if its files are in a spool."""
+        root = str(self.files.root)
+        rank.spool = root if self._uploader else None
+        rank.launcher = self._job.launcher
         manifest.write_rank(self.files, rank)
-        if self._mirror is not None:
-            self._shipper = UploadThread(self._mirror, self._interval_s, str(self._job.store), str(self.files.root))
-            self._shipper.start()
+        if self._uploader is not None:
+            self._upload_thread = UploadThread(self._uploader, self._interval_s, str(self._job.store), root)
+            self._upload_thread.start()
         return self.files
 
     def close(self) -> None:
-        if self._shipper is not None:
-            self._shipper.finish()
+        if self._upload_thread is not None:
+            self._upload_thread.finish()
 
-    def wrap_up(self, ending: Ending) -> None:
-        recovery.close_for(self.files, ending, _blank(self._job))
-        if self._mirror is not None:
-            self._mirror.ship()
-            self._mirror.clear()
-
-
-def sees(home: Path, job: Job) -> bool:
-    with contextlib.suppress(DamagedFileError):
-        return manifest.read_json(Folder(home), layout.MANIFEST).get("id") == job.identity
-    return False
+    def finalize(self, ending: Ending) -> None:
+        """Do what the rank's process has left undone: compact its journal, note its ending, and upload the rest."""
+        recovery.close_for(self.files, ending, _blank_manifest(self._job))
+        if self._uploader is not None:
+            self._uploader.ship()
+            self._uploader.clear()
 
 
-def wrap_up_host(job: Job, home: Path, depot: Any, endings: dict[int, Ending]) -> dict[int, str]:
+def sees(launcher_folder: Path, job: Job) -> bool:
+    """Whether this path, on this host, is the folder that the launcher has made for the job."""
+    try:
+        run_manifest = manifest.read_json(Folder(launcher_folder), layout.MANIFEST)
+    except DamagedFileError:
+        return False
+    return run_manifest.get("id") == job.identity
+
+
+def finalize_host(job: Job, launcher_folder: Path, file_receiver: Any, endings: dict[int, Ending]) -> dict[int, str]:
     """Runs on the host of these ranks. Returns what went wrong, by rank."""
     problems = {}
     for rank, ending in endings.items():
-        quarters = LaunchedRankOutput(job, home, rank, depot)
+        output = LaunchedRankOutput(job, launcher_folder, rank, file_receiver)
         try:
-            quarters.wrap_up(ending)
+            output.finalize(ending)
         except (OSError, ProbeError) as error:
-            problems[rank] = f"stay in {quarters.files.root} on its host: {error}"
-    if not problems and not sees(home, job):
+            problems[rank] = f"stay in {output.files.root} on its host: {error}"
+    if not problems and not sees(launcher_folder, job):
         shutil.rmtree(job.store.spool(job.identity), ignore_errors=True)
     return problems
 
 
-def give_up_on(job: Job, rank: int, ending: Ending) -> None:
-    """Its host is out of reach, so the run has all that it will get."""
-    store, keys = job.store, RankFiles(Path(), 0, DEFAULT_WORLD, rank)
-    found = manifest.read_rank(store, keys) if store.exists(keys.manifest) else _blank(job)
-    if found.ending.state == "running":
-        found.ending = ending.model_copy(update={"time_ns": time.time_ns()})
-        found.unwritten = liveness.left_behind(found) if found.spool else "its host's last writes may not have arrived"
-        store.write(keys.manifest, found.encode())
+def mark_lost(job: Job, rank: int, ending: Ending) -> None:
+    """Note in a rank's manifest that its host is out of reach, so that the run has all that it will get."""
+    keys = RankFiles(Path(), 0, DEFAULT_WORLD, rank)
+    rank_manifest = _blank_manifest(job)
+    if job.store.exists(keys.manifest):
+        rank_manifest = manifest.read_rank(job.store, keys)
+    if rank_manifest.ending.state != "running":
+        return
+    rank_manifest.ending = ending.model_copy(update={"time_ns": time.time_ns()})
+    if rank_manifest.spool:
+        rank_manifest.unwritten = liveness.left_behind(rank_manifest)
+    else:
+        rank_manifest.unwritten = "its host's last writes may not have arrived"
+    job.store.write(keys.manifest, rank_manifest.encode())
 
 
-def upload_logs(job: Job, home: Path) -> None:
-    for path in home.glob("logs/**/*.txt"):
-        job.store.upload(path.relative_to(home), path)
+def upload_logs(job: Job, launcher_folder: Path) -> None:
+    """Copy the ranks' logs from the launching host to the remote store."""
+    for path in launcher_folder.glob("logs/**/*.txt"):
+        job.store.upload(path.relative_to(launcher_folder), path)
 
 
-def _blank(job: Job) -> RankManifest:
+def _blank_manifest(job: Job) -> RankManifest:
     return RankManifest(world_size=job.num_ranks, config=job.capture.model_dump(mode="json"))

@@ -1,6 +1,5 @@
-"""The rank actors of one launch: starts them, numbers them, and learns how each has ended."""
+"""The worker actors of one launch: creates them, assigns their ranks, and learns how each has ended."""
 
-import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,21 @@ from probe.storage.manifest import Ending, redact
 from probe.utils.errors import ProbeError
 from probe.worker_hooks.capture.communication import describe_error
 
+MAX_ERROR_LENGTH = 300
+
 
 class WorkerGroup:
+    """One actor per rank. Call `create`, `assign_ranks` and `start`, then `wait` in a loop, and at last `shutdown`."""
+
     def __init__(self, job: Job) -> None:
+        # A rank that has ended is in `outcomes` if its actor could say how, and otherwise in `deaths`.
         self.outcomes: dict[int, Outcome] = {}
         self.deaths: dict[int, Ending] = {}
         # By rank.
         self.locations: list[Location] = []
         self._job = job
         self._actors: list[Any] = []
+        # The rank of each call that has not returned.
         self._running: dict[Any, int] = {}
 
     @property
@@ -29,66 +34,91 @@ class WorkerGroup:
         return set(self._running.values())
 
     @property
+    def ended(self) -> set[int]:
+        return self.outcomes.keys() | self.deaths.keys()
+
+    @property
     def failed(self) -> set[int]:
-        return {rank for rank, outcome in self.outcomes.items() if outcome.has_raised} | self.deaths.keys()
+        """The ranks that have raised or died."""
+        raised = {rank for rank, outcome in self.outcomes.items() if outcome.has_raised}
+        return raised | self.deaths.keys()
 
-    def hire(self, options: list[dict[str, Any]]) -> None:
-        self._actors = [ray.remote(Worker).options(**each).remote() for each in options]
+    def create(self, actor_options: list[dict[str, Any]]) -> None:
+        """Ask Ray for the actors, without waiting for them."""
+        self._actors = [ray.remote(Worker).options(**options).remote() for options in actor_options]
 
-    def number(self, home: Path) -> None:
-        """By node, and within a node by device."""
-        locations: list[Location] = _at_start([actor.locate.remote(self._job, home) for actor in self._actors])
-        order = sorted(range(len(locations)), key=lambda index: _place_in_order(locations[index]))
-        self._actors, self.locations = [self._actors[i] for i in order], [locations[i] for i in order]
+    def assign_ranks(self, launcher_folder: Path) -> None:
+        """Order the actors by node, and within a node by device."""
+        requests = [actor.locate.remote(self._job, launcher_folder) for actor in self._actors]
+        locations: list[Location] = _get_at_start(requests)
+        order = sorted(range(len(locations)), key=lambda index: _sort_key(locations[index]))
+        self._actors = [self._actors[index] for index in order]
+        self.locations = [locations[index] for index in order]
 
-    def start(self, home: Path, coordinator: Any, depot: Any) -> None:
-        nodes = [list(group) for _, group in itertools.groupby(self.locations, lambda location: location.node)]
-        (meeting,) = _at_start([self._actors[0].host_meeting.remote(len(nodes) == 1)])
-        ranks, job = itertools.count(), ray.put(self._job)
-        for node_rank, neighbours in enumerate(nodes):
-            ids = [each.device_ids for each in neighbours]
-            for local_rank, rank in zip(range(len(neighbours)), ranks, strict=False):
-                seat = RankAssignment(rank, local_rank, node_rank, ids, len(nodes), meeting)
-                self._running[self._actors[rank].run.remote(job, seat, home, coordinator, depot)] = rank
+    def start(self, launcher_folder: Path, coordinator: Any, file_receiver: Any) -> None:
+        """Have rank 0 open the rendezvous, and start `train_fn` on every rank."""
+        device_ids_by_node: dict[str, list[list[str]]] = {}
+        for location in self.locations:
+            device_ids_by_node.setdefault(location.node, []).append(location.device_ids)
+        num_nodes = len(device_ids_by_node)
+        (rendezvous,) = _get_at_start([self._actors[0].host_meeting.remote(num_nodes == 1)])
+
+        job = ray.put(self._job)
+        rank = 0
+        for node_rank, device_ids in enumerate(device_ids_by_node.values()):
+            for local_rank in range(len(device_ids)):
+                assignment = RankAssignment(rank, local_rank, node_rank, device_ids, num_nodes, rendezvous)
+                call = self._actors[rank].run.remote(job, assignment, launcher_folder, coordinator, file_receiver)
+                self._running[call] = rank
+                rank += 1
 
     def wait(self, timeout_s: float) -> None:
-        for reference in ray.wait(list(self._running), num_returns=len(self._running), timeout=timeout_s)[0]:
-            rank = self._running.pop(reference)
+        """Wait for all ranks to end, at most this long, and take note of those that have."""
+        finished, _ = ray.wait(list(self._running), num_returns=len(self._running), timeout=timeout_s)
+        for call in finished:
+            rank = self._running.pop(call)
             try:
-                self.outcomes[rank] = ray.get(reference)
+                self.outcomes[rank] = ray.get(call)
             except ray.exceptions.RayTaskError as error:
-                self.deaths[rank] = Ending(
-                    state="raised", time_ns=time.time_ns(), error=redact(describe_error(error.cause))
-                )
+                description = redact(describe_error(error.cause))
+                self.deaths[rank] = Ending(state="raised", time_ns=time.time_ns(), error=description)
             except ray.exceptions.ActorUnavailableError:
                 # The connection broke, and the rank may well be training on. This call waits behind `run`.
                 self._running[self._actors[rank].outcome.remote()] = rank
             except ray.exceptions.RayError as error:
-                is_memory = isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error)
-                reason = "Ray killed it, for its host was low on memory" if is_memory else None
-                self.deaths[rank] = Ending(state="died", time_ns=time.time_ns(), error=reason)
+                self.deaths[rank] = Ending(state="died", time_ns=time.time_ns(), error=_cause_of_death(error))
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
+        """Kill the actors, whatever they are doing."""
         for actor in self._actors:
             ray.kill(actor)
 
 
-def _at_start(references: list[Any]) -> list[Any]:
+def _get_at_start(requests: list[Any]) -> list[Any]:
     try:
-        return ray.get(references)
+        return ray.get(requests)
     except ray.exceptions.RayError as error:
-        is_environment = isinstance(error, ray.exceptions.RuntimeEnvSetupError)
-        fix = "Check runtime_env." if is_environment else "Is rankprobe installed on every node?"
+        fix = "Is rankprobe installed on every node?"
+        if isinstance(error, ray.exceptions.RuntimeEnvSetupError):
+            fix = "Check runtime_env."
         raise ProbeError(f"the ranks could not start: {last_line(error)}. {fix}") from None
 
 
-def _place_in_order(location: Location) -> tuple[list[str], str, list[str]]:
-    return (
-        [each.zfill(4) for each in location.address.split(".")],
-        location.node,
-        [each.zfill(8) for each in location.device_ids],
-    )
+def _cause_of_death(error: Exception) -> str | None:
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return "Ray killed it, for its host was low on memory"
+    return None
+
+
+def _sort_key(location: Location) -> tuple[list[str], str, list[str]]:
+    """Padding sorts numbers by value, and also works for IPv6 addresses and for devices named by UUID."""
+    address = [part.zfill(4) for part in location.address.split(".")]
+    device_ids = [device_id.zfill(8) for device_id in location.device_ids]
+    return address, location.node, device_ids
 
 
 def last_line(error: Exception) -> str:
-    return (redact(str(error).strip().rpartition("\n")[2]) or type(error).__name__)[:300].rstrip(".")
+    """The cause in one of Ray's long errors, without secrets or a full stop."""
+    line = str(error).strip().rpartition("\n")[2]
+    line = redact(line) or type(error).__name__
+    return line[:MAX_ERROR_LENGTH].rstrip(".")

@@ -15,6 +15,7 @@ MAX_OVERFLOWS_SAVED = 64
 
 
 def closer_look(job: Job, overflow: Finding, pickled_call: bytes | None, options: Mapping[str, Any]) -> Job:
+    """The job again, at level `op`, until the step in which the overflow did its damage."""
     assert overflow.step is not None
     last_step = max(overflow.step, overflow.evidence["damage_step"])
     capture = job.capture.model_copy(
