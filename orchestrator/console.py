@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import logging
 import re
 import shutil
@@ -67,11 +68,8 @@ class Console:
     """Relays each rank's stdout and stderr with its rank in front, and keeps a progress line on a terminal."""
 
     def __init__(self, root: Path, num_ranks: int) -> None:
-        self._tails: dict[tuple[int, str], Tail] = {}
-        for rank in range(num_ranks):
-            files = RankFiles(root, 0, DEFAULT_WORLD, rank)
-            for stream in ("stdout", "stderr"):
-                self._tails[rank, stream] = Tail(files.log(stream))
+        self._root = root
+        self._num_ranks = num_ranks
         self._started_at_s = time.monotonic()
         self._has_progress_line = False
 
@@ -102,6 +100,16 @@ class Console:
         if self._has_progress_line:
             self._has_progress_line = False
             self._write("stderr", _ERASE_LINE)
+
+    @functools.cached_property
+    def _tails(self) -> dict[tuple[int, str], Tail]:
+        """Made at first use, so that a launch of too many ranks is refused at once."""
+        tails = {}
+        for rank in range(self._num_ranks):
+            files = RankFiles(self._root, 0, DEFAULT_WORLD, rank)
+            for stream in ("stdout", "stderr"):
+                tails[rank, stream] = Tail(files.log(stream))
+        return tails
 
     def _clear_for_record(self, record: logging.LogRecord) -> bool:
         self.clear()

@@ -7,6 +7,18 @@ from probe.analysis.finding import Finding
 from probe.orchestrator import ray_output
 from probe.orchestrator.console import Console
 from probe.orchestrator.notifier import Notifier
+from probe.storage.layout import DEFAULT_WORLD, RankFiles
+
+
+def test_a_ranks_output_is_relayed_by_whole_lines(tmp_path, capsys):
+    log = RankFiles(tmp_path, 0, DEFAULT_WORLD, 1).log("stdout")
+    log.parent.mkdir(parents=True)
+    log.write_text("10%\r100%\n\x1b[A\nunfinished")
+    console = Console(tmp_path, 2)
+    console.show_output()
+    assert capsys.readouterr().out == "[rank 1] 100%\n"
+    console.show_output(to_the_end=True)
+    assert capsys.readouterr().out == "[rank 1] unfinished\n"
 
 
 def test_a_finding_is_logged_once_and_erases_the_progress_line_first(tmp_path, capsys, monkeypatch):
