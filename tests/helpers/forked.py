@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -12,6 +13,7 @@ import traceback
 from pathlib import Path
 
 from ray import cloudpickle
+from recording import events_of
 
 import probe
 
@@ -23,17 +25,25 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",
         "transformers.models.llama.modeling_llama",
+        "torch.profiler._cupti_monitor",
+        "pytest",
         "pandas",
         "pyarrow.dataset",
         "ray.cloudpickle",
         "probe._attach",
+        "probe.orchestrator.ray_context",
         "probe.worker_hooks.torch.adapter",
     ]
 )
 PATIENCE_S = 90
+_POLL_S = 0.1
+# Once a job is known to be stuck, its other ranks get this long to end, or to tell where they stand.
+_GRACE_S = 1.5
 
 
 def _rank_main(pickled, rank, num_ranks, folder, output, capture):
+    # `attach` looks through all objects for optimizers, which would copy all the memory that the ranks share.
+    gc.freeze()
     import torch
     import torch.distributed as dist
 
@@ -75,11 +85,42 @@ def run_ranks(train_fn, num_ranks, output=None, *, may_fail=False, **capture):
 
 
 def _wait(processes, watched):
-    deadline, times_stuck = time.monotonic() + PATIENCE_S, 0
-    while alive := [process.sentinel for process in processes if process.is_alive()]:
+    """Until all ranks have ended, or the run in `watched` shows that they never will."""
+    deadline = time.monotonic() + PATIENCE_S
+    seen = judged = give_up_at = None
+    while alive := {rank: process.sentinel for rank, process in enumerate(processes) if process.is_alive()}:
         assert time.monotonic() < deadline, "the job neither ended nor was found stuck"
-        if not multiprocessing.connection.wait(alive, 0.7) and watched and Path(watched, "manifest.json").exists():
-            kinds = {each.kind for each in probe.open(watched).findings if each.severity == "error"}
-            times_stuck = times_stuck + 1 if kinds & {"hang", "collective_mismatch", "crash"} else 0
-            if times_stuck == 2:
+        if multiprocessing.connection.wait(alive.values(), _POLL_S) or not watched:
+            continue
+        previous = seen
+        seen = (alive, _journal_bytes(watched))
+        # Judging costs as much as a small job, so it waits for a pause in the writing.
+        if seen == previous and seen != judged and Path(watched, "manifest.json").exists():
+            judged = seen
+            run = probe.open(watched)
+            if not _is_stuck(run):
+                give_up_at = None
+            elif alive.keys() <= _stalled_ranks(run):
                 return
+            elif give_up_at is None:
+                give_up_at = time.monotonic() + _GRACE_S
+        if give_up_at is not None and time.monotonic() > give_up_at:
+            return
+
+
+def _journal_bytes(output):
+    total = 0
+    for path in Path(output).glob("journal/*/*/*/*"):
+        with contextlib.suppress(FileNotFoundError):  # it has just become Parquet
+            total += path.stat().st_size
+    return total
+
+
+def _is_stuck(run):
+    errors = {finding.kind for finding in run.findings if finding.severity == "error"}
+    return bool(errors & {"hang", "collective_mismatch", "crash"})
+
+
+def _stalled_ranks(run):
+    last_kinds = {event["rank"]: event["kind"] for event in events_of(run)}
+    return {rank for rank, kind in last_kinds.items() if kind == "stall"}

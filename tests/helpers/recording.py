@@ -2,10 +2,17 @@
 
 import contextlib
 import itertools
+import json
 
 import pytest
 
 import probe
+from probe.storage.reader.datasets import dataset
+
+
+def slow(*values):
+    """A case of a parametrized test that is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -41,6 +48,13 @@ def record_ranks(new_folder):
 def _opened(folder, results):
     run = probe.open(folder)
     run.results = results
-    failures = run.sql("SELECT data->>'traceback' AS t FROM events WHERE (data->>'traceback') IS NOT NULL")
-    assert not failures.num_rows, failures["t"][0].as_py()
+    for event in events_of(run):
+        traceback = json.loads(event["data"]).get("traceback")
+        assert traceback is None, traceback
     return run
+
+
+def events_of(run):
+    """The rows of `events`, each rank's in order. Starting DuckDB for them would take as long as a small job."""
+    rows = dataset(run._stored, "events").to_table(use_threads=False).to_pylist()
+    return sorted(rows, key=lambda row: row["seq"])

@@ -1,4 +1,4 @@
-"""Replicas that part, why they did, and look-alikes that are meant to differ."""
+"""Replicas that diverge, why they did, and look-alikes that are meant to differ."""
 
 import copy
 
@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from jobs import Net, average_gradients, batch, loop, only_error, rank, seeded, verdict
+from recording import slow
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -39,16 +40,17 @@ def ddp_job(fault):
     return train
 
 
-@pytest.mark.parametrize("cause", ["outside", "hyperparameter", "optimizer", "gradient", "skip"])
+@pytest.mark.parametrize("cause", ["outside", "hyperparameter", slow("optimizer"), slow("gradient"), "skip"])
 def test_the_odd_rank_and_the_cause(record_ranks, cause):
     run = record_ranks(ddp_job(cause), 3, level="step")
     assert verdict(run) == ("divergence", 2, [1])
     evidence = run.findings[0].evidence
     assert evidence["cause"] == cause
     assert evidence["replicas"][0]["versions"] == [[0, 2], [1]]
-    assert [each["step"] for each in evidence["distances"]] == [2, 3]
+    assert [distance["step"] for distance in evidence["distances"]] == [2, 3]
 
 
+@pytest.mark.slow
 def test_of_two_ranks_the_one_that_changed_is_named(record_ranks):
     assert verdict(record_ranks(ddp_job("outside"), 2)) == ("divergence", 2, [1])
 
@@ -103,11 +105,14 @@ def test_one_parameter_left_out_of_a_hand_written_average(record_ranks):
     assert run.findings[0].where == "Net.fc2.bias"
 
 
+@pytest.mark.slow
 def test_no_synchronisation_at_all_is_a_doubt_until_declared(record_ranks):
     def train():
         loop()
 
-    assert [(each.kind, each.severity) for each in record_ranks(train, 2).findings] == [("divergence", "warning")]
+    assert [(finding.kind, finding.severity) for finding in record_ranks(train, 2).findings] == [
+        ("divergence", "warning")
+    ]
     assert verdict(record_ranks(train, 2, replicas="fc1")) == ("divergence", 0, [0, 1])
     assert record_ranks(train, 2, not_replicas="*").findings == []
 

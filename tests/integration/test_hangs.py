@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import loop, only_error, rank, seeded, verdict
+from recording import slow
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import probe
@@ -36,7 +37,7 @@ DISAGREEMENTS = {
 }
 
 
-@pytest.mark.parametrize("aspect", DISAGREEMENTS)
+@pytest.mark.parametrize("aspect", ["operation", "size", "reduce op", slow("dtype"), slow("root"), slow("splits")])
 def test_the_rank_whose_call_differs(stuck, aspect):
     run = stuck(lambda step: DISAGREEMENTS[aspect]((rank(), step) == (1, 2)))
     assert verdict(run) == ("collective_mismatch", 2, [1])
@@ -44,7 +45,7 @@ def test_the_rank_whose_call_differs(stuck, aspect):
     assert run.findings[0].source.startswith(__file__)
 
 
-@pytest.mark.parametrize("level", ["module", "op"])
+@pytest.mark.parametrize("level", ["module", slow("op")])
 def test_a_wait_inside_ddps_native_code_is_seen(record_ranks, level):
     def train():
         model = DDP(seeded(lambda: torch.nn.BatchNorm1d(8)))
@@ -54,7 +55,7 @@ def test_a_wait_inside_ddps_native_code_is_seen(record_ranks, level):
     assert verdict(record_ranks(train, 3, may_fail=True, level=level)) == ("hang", 1, [0])
 
 
-@pytest.mark.parametrize("at_step", [0, 2])
+@pytest.mark.parametrize("at_step", [slow(0), 2])
 def test_a_missing_send_blames_the_sender_and_not_the_rank_that_waits_alone(stuck, at_step):
     def pass_along(step):
         if rank() > 0:
@@ -66,6 +67,7 @@ def test_a_missing_send_blames_the_sender_and_not_the_rank_that_waits_alone(stuc
     assert verdict(stuck(pass_along, 4)) == ("hang", at_step, [2])
 
 
+@pytest.mark.slow
 def test_two_ranks_that_both_receive_first(stuck):
     run = stuck(lambda step: dist.recv(torch.empty(2), 1 - rank()) if step == 1 else None, 2)
     assert verdict(run) == ("hang", 1, [0, 1])
@@ -87,6 +89,7 @@ def test_a_skipped_call_is_dated_from_where_the_ranks_slipped(stuck):
     assert "fell out of step" in run.findings[0].message
 
 
+@pytest.mark.slow
 def test_a_call_that_only_one_rank_makes_at_the_end(stuck):
     run = stuck(lambda step: dist.barrier() if (rank(), step) == (0, 3) else None)
     assert verdict(run) == ("hang", 3, [0])
@@ -165,6 +168,7 @@ def test_a_rank_that_leaves_a_parameter_unused_is_named_at_that_step(record_rank
     assert "find_unused_parameters" in run.findings[0].message
 
 
+@pytest.mark.slow
 def test_of_a_sender_and_a_receiver_the_one_that_changed_its_size(stuck):
     def transfer(step):
         dist.send(torch.ones(2 if step == 2 else 4), 1) if rank() == 0 else dist.recv(torch.empty(4), 0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import Net, average_gradients, batch, loop, only_error, rank, seeded, verdict
+from recording import slow
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -67,7 +68,7 @@ def test_a_birth_in_backward(record, level, where):
     assert error.step == 1 and where in error.where
 
 
-@pytest.mark.parametrize("level", ["step", *LEVELS])
+@pytest.mark.parametrize("level", ["step", slow("module"), "op"])
 def test_a_weight_that_was_spoilt_between_updates(record_ranks, level):
     def train():
         model = seeded()
@@ -118,6 +119,7 @@ def test_a_birth_in_an_earlier_step(record):
     assert error.where.startswith("aten.log")
 
 
+@pytest.mark.slow
 def test_a_birth_inside_a_reduction(record_ranks):
     def train():
         model = seeded()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from jobs import fingerprint, loop, seeded
+from recording import slow
 from text_data import learn, passages, small_llama
 from torch import nn
 
@@ -86,9 +87,9 @@ def test_an_operator_that_fails_only_nearby_is_unstable(record):
 
 
 def pooled(mean, dtype):
-    """The last loss of learning a mean of 300 rows. After the first, the others are too small for a float16 sum."""
+    """The last loss of learning a mean of 100 rows. After the first, the others are too small for a float16 sum."""
     weight, target = nn.Parameter(torch.full((8,), 0.5)), torch.full((8,), 2.0)
-    rows, optimizer = torch.ones(300, 8), torch.optim.SGD([weight], 4.0)
+    rows, optimizer = torch.ones(100, 8), torch.optim.SGD([weight], 4.0)
     rows[0] = 4096
     for _ in range(2):
         optimizer.zero_grad()
@@ -103,7 +104,7 @@ def pooled(mean, dtype):
     [
         ("custom.running_mean", custom_ops.running_mean, torch.float16),
         ("custom.half_mean", custom_ops.half_mean, torch.float32),
-        ("function.HalfMean", custom_ops.HalfMean.apply, torch.float32),
+        slow("function.HalfMean", custom_ops.HalfMean.apply, torch.float32),
     ],
 )
 def test_a_float16_sum_is_found_and_fix_mode_restores_the_loss(record, name, mean, dtype):

@@ -4,6 +4,7 @@ import pyarrow.dataset as ds
 import pytest
 import torch
 from jobs import Net, average_gradients, batch, loop, rank, seeded
+from recording import slow
 from text_data import learn, passages, small_llama
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,9 +21,10 @@ def found(run):
 def test_500_healthy_steps_are_quiet(record):
     run = record(lambda: learn(small_llama(), 500), monitors=True)
     assert run.results[0][-1] < 0.5 * run.results[0][0]
-    assert run.ok and len(run.findings) <= 1, str(run)
+    assert run.findings == [], str(run)
 
 
+@pytest.mark.slow
 def test_a_bad_batch_on_one_rank(cluster, new_folder):
     def train():
         import torch
@@ -51,6 +53,7 @@ def test_a_spike_is_traced_to_its_layer(record_ranks):
     assert found(record_ranks(train, 3, monitors=True)) == [("spike", 25, [2], "Sequential.0.fc2")]
 
 
+@pytest.mark.slow
 def test_a_rank_that_stays_unlike_its_peers(record_ranks):
     def train():
         model = seeded(lambda: torch.nn.Linear(8, 8))
@@ -82,7 +85,7 @@ def test_a_layer_that_is_in_no_optimizer_and_one_that_gets_no_gradient(record):
     assert [each.evidence["cause"] for each in run.findings] == ["no optimizer", "no gradient"]
 
 
-@pytest.mark.parametrize("cause", ["zero gradient", "no change"])
+@pytest.mark.parametrize("cause", ["zero gradient", slow("no change")])
 def test_a_layer_that_stops_learning(record, cause):
     def train():
         model = seeded()
