@@ -1,4 +1,9 @@
-"""Which attempt and world a rank belongs to. Ranks decide alone, and a restart must never mix with what came before."""
+"""Decides which attempt and world of a run a rank belongs to.
+
+An attempt is one start of the job, and a world is one group of ranks in it. Ranks decide without talking to each other,
+and a restart must never mix with what came before. So the first rank of a world stores a claim (`group.json`), and each
+later rank compares that with its own.
+"""
 
 import contextlib
 import hashlib
@@ -7,7 +12,7 @@ import json
 import re
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from probe.storage import layout, manifest, processes
 from probe.storage.layout import RankFiles
@@ -15,14 +20,17 @@ from probe.storage.manifest import RankManifest
 from probe.storage.remote.stores import Store
 from probe.utils.errors import DamagedFileError
 
-# Whether a world is over is judged by this many of its ranks.
-NUM_WITNESSES = 4
+# Whether a world has ended is judged by this many of its ranks.
+NUM_SAMPLED_RANKS = 4
 # Clocks differ, and a process's start is known only to a tick.
 _MARGIN_NS = 20_000_000
 
+# The content of `group.json`: digests of an `Origin`'s `group` and `job`.
+_Claim = dict[str, Any]
+
 
 class Origin(NamedTuple):
-    """What a rank knows of where it comes from."""
+    """What a rank knows of the job and the group of ranks that it was started in."""
 
     # Common to the ranks of one world, and perhaps to their restarts.
     group: str
@@ -34,82 +42,117 @@ class Origin(NamedTuple):
 
 
 def attempts(store: Store) -> list[int]:
+    """The numbers of a run's attempts, in order."""
     return layout.numbers(store.names(Path("manifest")), "attempt=", "")
 
 
 def worlds(store: Store, attempt: int) -> list[str]:
-    names = (re.fullmatch(f"world=({layout.WORLD_NAME})", name) for name in store.names(layout.attempt_folder(attempt)))
-    return [found[1] for found in names if found]
+    """The names of an attempt's worlds."""
+    names = []
+    for folder in store.names(layout.attempt_folder(attempt)):
+        if match := re.fullmatch(f"world=({layout.WORLD_NAME})", folder):
+            names.append(match[1])
+    return names
 
 
 def ranks(store: Store, attempt: int, world: str) -> list[RankFiles]:
+    """The ranks of a world that have a manifest. Their paths are relative to the run."""
     numbers = layout.numbers(store.names(layout.world_folder(attempt, world)), "rank=", ".json")
     return [RankFiles(Path(), attempt, world, number) for number in numbers if number < manifest.MAX_WORLD_SIZE]
 
 
 def join(store: Store, origin: Origin, rank: int, own: RankManifest) -> tuple[int, str]:
-    """Put a rank's manifest into the latest attempt if it belongs there, or else into the next."""
-    manifest.create_run(store)
+    """Put a rank's manifest into the latest attempt if it belongs there, or else into the next.
+
+    Returns the attempt and the world.
+    """
+    if not manifest.create_run(store):
+        manifest.upgrade_run(store)
     claim = {"group": _digest(origin.group), "job": origin.job and _digest(origin.job)}
-    latest = max(attempts(store), default=0)
-    for attempt in itertools.count(latest):
+    attempt = max(attempts(store), default=0)
+    while True:
         world = _find_world(store, attempt, origin, claim)
         if world and store.create(RankFiles(Path(), attempt, world, rank).manifest, own.encode()):
             return attempt, world
-    raise AssertionError
+        attempt += 1
 
 
-def _find_world(store: Store, attempt: int, origin: Origin, claim: dict[str, str | None]) -> str | None:
-    claims = {world: _claim_of(store, attempt, world) for world in worlds(store, attempt)}
-    others = {world: found for world, found in claims.items() if found is not None and world != origin.world}
-    is_same_job = claim["job"] is not None and any(found.get("job") == claim["job"] for found in others.values())
-    if others and not is_same_job and all(_has_ended(store, attempt, world) for world in others):
+def _find_world(store: Store, attempt: int, origin: Origin, claim: _Claim) -> str | None:
+    """The rank's world in this attempt, or None if the rank belongs to a later attempt."""
+    claims = {world: _read_claim(store, attempt, world) for world in worlds(store, attempt)}
+    if _holds_another_finished_job(store, attempt, claims, origin, claim):
         return None
-    for number in itertools.count(1):
-        world = origin.world if number == 1 else f"{origin.world}-{number}"
+    world = origin.world
+    suffixes = itertools.count(2)
+    while True:
         store.create(layout.world_folder(attempt, world) / layout.CLAIM_NAME, json.dumps(claim).encode())
-        found = _claim_of(store, attempt, world) or {}
-        if found == claim:
-            return None if _was_over_before_us(store, attempt, world) else world
-        is_beside = origin.may_be_renamed and claim["job"] is not None and found.get("job") == claim["job"]
-        if not is_beside or (_has_ended(store, attempt, world) and claim not in claims.values()):
+        stored_claim = _read_claim(store, attempt, world) or {}
+        if stored_claim == claim:
+            if _ended_before_this_process(store, attempt, world):
+                return None
+            return world
+        if not (origin.may_be_renamed and _is_same_job(claim, stored_claim)):
             return None
-    raise AssertionError
+        if _has_ended(store, attempt, world) and claim not in claims.values():
+            return None
+        world = f"{origin.world}-{next(suffixes)}"
 
 
-def _claim_of(store: Store, attempt: int, world: str) -> dict[str, object] | None:
-    key = layout.world_folder(attempt, world) / layout.CLAIM_NAME
+def _holds_another_finished_job(
+    store: Store, attempt: int, claims: dict[str, _Claim | None], origin: Origin, claim: _Claim
+) -> bool:
+    other_worlds = []
+    for world, stored_claim in claims.items():
+        if stored_claim is None or world == origin.world:
+            continue
+        if _is_same_job(claim, stored_claim):
+            return False
+        other_worlds.append(world)
+    return bool(other_worlds) and all(_has_ended(store, attempt, world) for world in other_worlds)
+
+
+def _is_same_job(claim: _Claim, other: _Claim) -> bool:
+    return claim["job"] is not None and other.get("job") == claim["job"]
+
+
+def _read_claim(store: Store, attempt: int, world: str) -> _Claim | None:
+    """None if the world is free. A world with ranks and no readable claim has an empty one, which matches no other."""
     try:
-        return manifest.read_json(store, key)
+        return manifest.read_json(store, layout.world_folder(attempt, world) / layout.CLAIM_NAME)
     except DamagedFileError:
-        return {} if ranks(store, attempt, world) else None
+        if ranks(store, attempt, world):
+            return {}
+        return None
 
 
-def _witnesses(store: Store, attempt: int, world: str) -> list[RankManifest]:
-    found = []
-    for files in ranks(store, attempt, world)[:NUM_WITNESSES]:
+def _sample_manifests(store: Store, attempt: int, world: str) -> list[RankManifest]:
+    manifests = []
+    for files in ranks(store, attempt, world)[:NUM_SAMPLED_RANKS]:
         with contextlib.suppress(DamagedFileError):
-            found.append(manifest.read_rank(store, files))
-    return found
+            manifests.append(manifest.read_rank(store, files))
+    return manifests
 
 
 def _has_ended(store: Store, attempt: int, world: str) -> bool:
-    return any(_was_gone_at(each, time.time_ns()) for each in _witnesses(store, attempt, world))
+    return any(_was_gone_at(rank, time.time_ns()) for rank in _sample_manifests(store, attempt, world))
 
 
-def _was_over_before_us(store: Store, attempt: int, world: str) -> bool:
+def _ended_before_this_process(store: Store, attempt: int, world: str) -> bool:
     """A job may fail before all its ranks have joined, and its restart must not fill their places."""
     started_ns = processes.start_time_ns() - _MARGIN_NS
-    return any(_was_gone_at(each, started_ns) for each in _witnesses(store, attempt, world))
+    return any(_was_gone_at(rank, started_ns) for rank in _sample_manifests(store, attempt, world))
 
 
 def _was_gone_at(rank: RankManifest, time_ns: int) -> bool:
     if rank.ending.state != "running":
         return rank.last_sign_ns < time_ns
     is_alive = rank.process_is_alive()
-    return not is_alive and rank.alive_ns + (is_alive is None) * manifest.SILENT_AFTER_S * 1e9 < time_ns
+    if is_alive is None:
+        # It is on another host, so only its heartbeat tells.
+        return rank.alive_ns + manifest.SILENT_AFTER_S * 1e9 < time_ns
+    return not is_alive and rank.alive_ns < time_ns
 
 
 def _digest(text: str) -> str:
-    """The text is made of environment variables, which are not for the manifest."""
+    """The text is made of environment variables, which must not be stored."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Where each file of a run lives, and how a file comes to appear whole or not at all."""
+"""The path of each file of a run, and how to write a file atomically."""
 
 import os
 import re
@@ -22,10 +22,12 @@ TERMINATED = "terminated"
 
 
 def attempt_folder(attempt: int) -> Path:
+    """The folder of an attempt's manifests."""
     return Path("manifest", f"attempt={attempt}")
 
 
 def world_folder(attempt: int, world: str) -> Path:
+    """The folder of a world's manifests."""
     return attempt_folder(attempt) / f"world={world}"
 
 
@@ -34,8 +36,9 @@ def findings_path(attempt: int) -> Path:
 
 
 def numbers(names: Iterable[str], prefix: str, suffix: str) -> list[int]:
+    """The numbers of the names that are `prefix`, a number and `suffix`, in order."""
     pattern = re.compile(f"{re.escape(prefix)}([0-9]{{1,9}}){re.escape(suffix)}")
-    return sorted({int(found[1]) for found in map(pattern.fullmatch, names) if found})
+    return sorted({int(match[1]) for match in map(pattern.fullmatch, names) if match})
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class RankFiles:
         return replace(self, root=Path())
 
     def folder(self, top: str) -> Path:
+        """This rank's folder below one of the run's top folders, such as `records` or `journal`."""
         return self.root / top / f"attempt={self.attempt}" / f"world={self.world}" / f"rank={self.rank}"
 
     @property
@@ -63,6 +67,7 @@ class RankFiles:
         return self.folder("journal") / f"{number:06d}.journal"
 
     def part(self, table: str, segment: int) -> Path:
+        """One table of the part that begins with `segment`."""
         return self.folder(table) / f"{segment:06d}.parquet"
 
     def tensor(self, seq: int) -> Path:
@@ -75,16 +80,26 @@ class RankFiles:
         return self.folder("logs") / f"{stream}.txt"
 
     def journal_segments(self) -> list[int]:
-        return numbers((path.name for path in self.folder("journal").glob("*")), "", ".journal")
+        """The numbers of the segments that are in the journal now."""
+        return numbers(self._file_names("journal"), "", ".journal")
 
     def stored_parts(self) -> list[int]:
-        return numbers((path.name for path in self.folder("steps").glob("*")), "", ".parquet")
+        """The first segment of each complete Parquet part."""
+        return numbers(self._file_names("steps"), "", ".parquet")
 
     def unfinished_files(self) -> list[Path]:
-        return [path for table in TABLES for path in self.folder(table).glob(".*")]
+        """The hidden files of parts whose writing was never completed."""
+        paths: list[Path] = []
+        for table in TABLES:
+            paths += self.folder(table).glob(".*")
+        return paths
+
+    def _file_names(self, top: str) -> list[str]:
+        return [path.name for path in self.folder(top).glob("*")]
 
 
 def hidden_beside(path: Path) -> Path:
+    """A new hidden name in the folder of `path`. The folder is created if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
 

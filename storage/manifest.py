@@ -26,7 +26,7 @@ MAX_WORLD_SIZE = 1 << 20
 HEARTBEAT_S = 15.0
 SILENT_AFTER_S = 60.0
 # A manifest is padded by this much, so that an ending fits into it on a full disk.
-_ROOM_BYTES = 2048
+_PADDING_BYTES = 2048
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SECRET_IN_URI = re.compile(
     r"(?<=://)[^\s/@]*:[^\s@]*@|(?<=[?&])[\w-]*(?:key|token|sig|secret|credential)[^\s&]*", re.I
@@ -38,14 +38,18 @@ _Time = Annotated[int, pydantic.Field(ge=0, lt=1 << 63)]
 
 
 def redact(text: str | None) -> str | None:
-    """An exception's text may quote a URI with credentials, or a secret from the environment."""
-    for name, value in list(os.environ.items()) if text else ():
+    """Remove credentials in URIs, and secrets from the environment, which an exception's text may quote."""
+    if not text:
+        return text
+    for name, value in list(os.environ.items()):
         if len(value) >= 8 and _SECRET_NAME.search(name) and not value.startswith("/"):
-            text = text and text.replace(value, f"<{name}>")
-    return text and _SECRET_IN_URI.sub("", text)
+            text = text.replace(value, f"<{name}>")
+    return _SECRET_IN_URI.sub("", text)
 
 
 class Ending(pydantic.BaseModel):
+    """How a rank ended, or that it is still running."""
+
     state: State = "running"
     time_ns: _Time = 0
     error: str | None = None
@@ -59,9 +63,12 @@ class Ending(pydantic.BaseModel):
 
 
 class RankManifest(pydantic.BaseModel):
+    """What is stored about one rank beside its rows: its process, its options and its ending."""
+
     world_size: int = pydantic.Field(ge=1, le=MAX_WORLD_SIZE)
     process: Process | None = None
     launcher: Process | None = None
+    # The time of its last heartbeat.
     alive_ns: _Time = 0
     device: str | None = None
     versions: dict[str, str] = {}
@@ -70,6 +77,7 @@ class RankManifest(pydantic.BaseModel):
     # The folder on the rank's host that its files wait in, unless it writes into the run itself.
     spool: str | None = None
     num_segments: int | None = None
+    # Why some of its rows may be missing.
     unwritten: str | None = None
     ending: Ending = Ending()
     # The tool whose files these rows were made from.
@@ -80,22 +88,29 @@ class RankManifest(pydantic.BaseModel):
     @pydantic.field_validator("config")
     @classmethod
     def _check_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Only what the analysis relies on."""
-        Ranges.parse(config.get("steps")), Ranges.parse(config.get("ranks"))
+        """Checks only what the analysis relies on."""
+        Ranges.parse(config.get("steps"))
+        Ranges.parse(config.get("ranks"))
         if not isinstance(config.get("first_step", 0), int) or not isinstance(config.get("keep_steps"), int | None):
             raise ValueError("first_step and keep_steps must be whole numbers")
         return config
 
     @property
     def host(self) -> str:
-        return self.process.host if self.process else "unknown"
+        if self.process is None:
+            return "unknown"
+        return self.process.host
 
     @property
     def last_sign_ns(self) -> int:
+        """The last time at which the rank is known to have been alive."""
         return max(self.alive_ns, self.ending.time_ns)
 
     def process_is_alive(self) -> bool | None:
-        return self.process.is_alive() if self.process else None
+        """None where this host can't tell."""
+        if self.process is None:
+            return None
+        return self.process.is_alive()
 
     def encode(self) -> bytes:
         return json.dumps(self.model_dump(mode="json"), indent=2).encode()
@@ -123,28 +138,52 @@ def check_output(output: str | os.PathLike[str], *, may_hold_run: bool) -> Store
 
 
 def unwritable(store: Store, error: OSError) -> ProbeError:
+    """The error to show the user when a write to `store` has failed."""
     fix = "Choose another output folder" if isinstance(store, Folder) else "Check its bucket, endpoint and credentials"
-    return ProbeError(f"can't write to {store}: {str(error.strerror or error).rstrip('.')}. {fix}.")
+    reason = str(error.strerror or error).rstrip(".")
+    return ProbeError(f"can't write to {store}: {reason}. {fix}.")
 
 
 def _check_writable(root: Path) -> None:
-    with tempfile.TemporaryFile(dir=next(path for path in (root, *root.parents) if path.exists()), prefix="."):
+    nearest_existing = next(path for path in (root, *root.parents) if path.exists())
+    with tempfile.TemporaryFile(dir=nearest_existing, prefix="."):
         pass
 
 
 def create_run(store: Store, identity: str | None = None) -> bool:
-    """Return False if there was a run already."""
-    header = {"format": "probe", "format_version": FORMAT_VERSION, "created": datetime.now(UTC).isoformat()}
-    return store.create(layout.MANIFEST, json.dumps(header | {"id": identity or uuid.uuid4().hex}, indent=2).encode())
+    """Write the run's header, `manifest.json`. Returns False if there was a run already."""
+    header = {
+        "format": "probe",
+        "format_version": FORMAT_VERSION,
+        "created": datetime.now(UTC).isoformat(),
+        "id": identity or uuid.uuid4().hex,
+    }
+    return store.create(layout.MANIFEST, json.dumps(header, indent=2).encode())
+
+
+def upgrade_run(store: Store) -> None:
+    """Raise an older run's format version before adding to it, so that older releases refuse it and don't misread it.
+
+    Each version reads the files of the earlier ones, so only the header changes. Ranks that do this at the same time
+    write the same bytes, atomically.
+    """
+    try:
+        header = json.loads(store.read(layout.MANIFEST, MAX_FILE_BYTES))
+    except ValueError:
+        # Without hard links, a header is empty for a moment while another rank of this job creates it.
+        return
+    if header["format_version"] < FORMAT_VERSION:
+        header["format_version"] = FORMAT_VERSION
+        store.write(layout.MANIFEST, json.dumps(header, indent=2).encode())
 
 
 def check_run(store: Store) -> None:
+    """Raise a ProbeError unless `store` holds a run whose format this version can read."""
     if not store.exists(layout.MANIFEST):
-        is_missing = isinstance(store, Folder) and not store.path.is_dir()
-        problem = "is not a folder" if is_missing else f"has no {layout.MANIFEST}"
-        raise (ProbeError if is_missing else DamagedFileError)(
-            f"{store} {problem}. Give the folder that was the `output` of a probe run, or an msprobe dump."
-        )
+        fix = "Give the folder that was the `output` of a probe run, or an msprobe dump."
+        if isinstance(store, Folder) and not store.path.is_dir():
+            raise ProbeError(f"{store} is not a folder. {fix}")
+        raise DamagedFileError(f"{store} has no {layout.MANIFEST}. {fix}")
     header = read_json(store, layout.MANIFEST)
     if header.get("format") != "probe" or not isinstance(header.get("format_version"), int):
         raise DamagedFileError(
@@ -158,30 +197,44 @@ def check_run(store: Store) -> None:
 
 
 def read_rank(store: Store, files: RankFiles) -> RankManifest:
+    """Read a rank's manifest. Raises DamagedFileError."""
     key = files.keys.manifest
     try:
         return RankManifest.model_validate(read_json(store, key))
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        raise DamagedFileError(f"{store.name(key)}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        field = ".".join(map(str, problem["loc"]))
+        raise DamagedFileError(f"{store.name(key)}: {field}: {problem['msg']}") from None
 
 
 def write_rank(files: RankFiles, manifest: RankManifest) -> None:
+    """Replace a rank's manifest atomically, or in place if the disk is full."""
     content = manifest.encode()
+    if not manifest.ending.time_ns:
+        content += b" " * _PADDING_BYTES
     try:
-        Folder(files.root).write(files.keys.manifest, content + b" " * _ROOM_BYTES * (not manifest.ending.time_ns))
+        Folder(files.root).write(files.keys.manifest, content)
     except OSError:
-        if not files.manifest.exists():
+        if not _overwrite_in_place(files.manifest, manifest):
             raise
-        short = manifest.ending.model_copy(update={"traceback": None})
-        content, room = manifest.model_copy(update={"ending": short}).encode(), files.manifest.stat().st_size
-        if len(content) > room:
-            raise
-        with files.manifest.open("r+b") as file:
-            file.write(content.ljust(room))
+
+
+def _overwrite_in_place(path: Path, manifest: RankManifest) -> bool:
+    """This takes no new space on the disk, and leaves out the traceback. Returns False if the rest does not fit."""
+    if not path.exists():
+        return False
+    short_ending = manifest.ending.model_copy(update={"traceback": None})
+    content = manifest.model_copy(update={"ending": short_ending}).encode()
+    room = path.stat().st_size
+    if len(content) > room:
+        return False
+    with path.open("r+b") as file:
+        file.write(content.ljust(room))
+    return True
 
 
 def read_json(store: Store, key: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object. Raises DamagedFileError."""
     try:
         content = json.loads(store.read(key, MAX_FILE_BYTES))
     except (OSError, ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Names a process so that a reader on the same host can tell, later, whether it still lives."""
+"""Identifies a process so that a reader on the same host can tell, later, whether it still lives."""
 
 import hashlib
 import os
@@ -10,6 +10,8 @@ import pydantic
 
 
 class Process(pydantic.BaseModel, frozen=True):
+    """The identity of a process. Its id alone would not do, since ids are reused."""
+
     host: str
     pid: int = pydantic.Field(ge=0)
     # Containers may share a host's name and not its process ids.
@@ -21,19 +23,21 @@ class Process(pydantic.BaseModel, frozen=True):
         """None where this host can't tell."""
         if self.start is None or (self.host, self.namespace) != (socket.gethostname(), _namespace()):
             return None
-        return _start(self.pid) == self.start
+        return _start_ticks(self.pid) == self.start
 
 
 def this_process() -> Process:
-    return Process(host=socket.gethostname(), pid=os.getpid(), namespace=_namespace(), start=_start(os.getpid()))
+    pid = os.getpid()
+    return Process(host=socket.gethostname(), pid=pid, namespace=_namespace(), start=_start_ticks(pid))
 
 
 def start_time_ns() -> int:
     """When this process began, or 0 if that is not known."""
-    ticks = _start(os.getpid())
+    ticks = _start_ticks(os.getpid())
     if ticks is None:
         return 0
-    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    boot_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    return boot_ns + ticks * 10**9 // os.sysconf("SC_CLK_TCK")
 
 
 def _namespace() -> str | None:
@@ -44,9 +48,14 @@ def _namespace() -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _start(pid: int) -> int | None:
+def _start_ticks(pid: int) -> int | None:
+    """None if the process is gone, or is a zombie."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
     except OSError:
         return None
-    return None if fields[0] == b"Z" else int(fields[19])
+    # The command's name comes before these, in parentheses, and may hold spaces.
+    fields = stat.rpartition(b")")[2].split()
+    if fields[0] == b"Z":
+        return None
+    return int(fields[19])

@@ -1,4 +1,4 @@
-"""The tables of a run: all that capture and analysis share."""
+"""The Arrow schemas of a run's tables. They are all that capture and analysis share."""
 
 import functools
 
@@ -11,6 +11,7 @@ SKETCH_SIZE = 16
 PHASES = ("user", "forward", "recompute", "backward", "clip", "optimizer")
 P2P_OPS = ("send", "recv")
 REDUCING_OPS = ("all_reduce", "reduce", "reduce_scatter")
+# The large tables. They are packed in the journal, and `keep_steps` drops rows only from them.
 BULK_TABLES = ("records", "calls")
 
 # A completion's error starts with this if the operation never began.
@@ -27,7 +28,9 @@ Batch = dict[str, pa.Table]
 
 PARTITION = pa.schema([("attempt", pa.int32()), ("world", pa.string()), ("rank", pa.int32())])
 
-_INT, _TEXT, _FLOAT = pa.int64(), pa.string(), pa.float64()
+_INT = pa.int64()
+_TEXT = pa.string()
+_FLOAT = pa.float64()
 _INTS = pa.list_(pa.field("element", _INT))
 _TEXTS = pa.list_(pa.field("element", _TEXT))
 
@@ -131,11 +134,18 @@ FINDINGS = pa.schema(
 
 
 def with_partition(table: str) -> pa.Schema:
+    """A table's schema with the columns that its folders give: `attempt`, `world` and `rank`."""
     return pa.schema([*TABLES[table], *PARTITION])
 
 
 @functools.cache
 def with_encoded_text(table: str) -> pa.Schema:
-    """How a table is held between reading and use. The bulk repeats a few texts, which are kept once each."""
-    encoded = pa.dictionary(pa.int32(), _TEXT) if table in BULK_TABLES else _TEXT
-    return pa.schema([field.with_type(encoded) if field.type == _TEXT else field for field in TABLES[table]])
+    """A table's schema in memory. The bulk tables repeat a few texts, so those are dictionary-encoded."""
+    if table not in BULK_TABLES:
+        return TABLES[table]
+    fields = []
+    for field in TABLES[table]:
+        if field.type == _TEXT:
+            field = field.with_type(pa.dictionary(pa.int32(), _TEXT))
+        fields.append(field)
+    return pa.schema(fields)

@@ -29,12 +29,36 @@ def summarise(
     checksum: object = None,
 ) -> Summary:
     """`moments` are min, max, mean and norm over all elements, and `counts` are of NaN, +Inf and -Inf."""
-    low, high = moments[:2]
-    # Only the extremes tell. A sum may overflow by itself, and an empty tensor's mean is NaN.
-    seen = (any(each is not None and math.isnan(each) for each in (low, high)), high == math.inf, low == -math.inf)
-    nan, above, below = (
-        int(has and math.prod(shape) > 0) if n is None else n for n, has in zip(counts, seen, strict=True)
+    low, high, mean, norm = moments
+    num_nan, num_pos_inf, num_neg_inf = counts
+    # Only the extremes tell of non-finite elements. A sum may overflow by itself, and an empty tensor's mean is NaN.
+    has_elements = math.prod(shape) > 0
+    if num_nan is None:
+        num_nan = int(has_elements and (_is_nan(low) or _is_nan(high)))
+    if num_pos_inf is None:
+        num_pos_inf = int(has_elements and high == math.inf)
+    if num_neg_inf is None:
+        num_neg_inf = int(has_elements and low == -math.inf)
+    description = repr((dtype, tuple(shape), tuple(moments), checksum))
+    digest = hashlib.blake2b(description.encode(), digest_size=8).digest()
+    return Summary(
+        min=_finite_or_nan(low),
+        max=_finite_or_nan(high),
+        mean=_finite_or_nan(mean),
+        norm=_finite_or_nan(norm),
+        num_nan=num_nan,
+        num_pos_inf=num_pos_inf,
+        num_neg_inf=num_neg_inf,
+        num_zero=0,
+        hash=int.from_bytes(digest, "little"),
     )
-    finite = [each if each is not None and math.isfinite(each) else math.nan for each in moments]
-    digest = hashlib.blake2b(repr((dtype, tuple(shape), tuple(moments), checksum)).encode(), digest_size=8).digest()
-    return Summary(finite[0], finite[1], finite[2], finite[3], nan, above, below, 0, int.from_bytes(digest, "little"))
+
+
+def _is_nan(value: float | None) -> bool:
+    return value is not None and math.isnan(value)
+
+
+def _finite_or_nan(value: float | None) -> float:
+    if value is None or not math.isfinite(value):
+        return math.nan
+    return value

@@ -1,4 +1,4 @@
-"""Whole tensors, one safetensors file each. Loading one never runs code."""
+"""Saves and loads whole tensors, one safetensors file each. Loading one never runs code."""
 
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ _COMPLEX_PARTS = {"complex64": np.float32, "complex128": np.float64}
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The numpy dtype of that name, including bfloat16 and the float8 types."""
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # it takes half a second, which each rank would pay at its start
 
@@ -25,7 +26,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def save(path: Path, array: NDArray[Any]) -> None:
-    """A complex array is stored as a real one with a last dim of 2."""
+    """Write an array atomically. A complex array is stored as a real one with a last dim of 2."""
     array = np.require(array, requirements="C")
     if array.dtype.name in _COMPLEX_PARTS:
         array = array[..., np.newaxis].view(_COMPLEX_PARTS[array.dtype.name])
@@ -53,6 +54,7 @@ def load(store: Store, key: Path, dtype: str) -> NDArray[Any]:
 
 
 def float_limits(dtype: np.dtype[Any]) -> "np.finfo[Any]":
+    """Like `np.finfo`, and also for bfloat16 and the float8 types."""
     import ml_dtypes
 
     return ml_dtypes.finfo(dtype)

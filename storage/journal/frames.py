@@ -1,4 +1,4 @@
-"""The bytes of a journal: checksummed frames, each whole or ignored."""
+"""The byte format of a journal: a sequence of checksummed frames. A reader takes a frame whole or not at all."""
 
 import json
 import struct
@@ -13,34 +13,52 @@ from probe.utils.errors import DamagedFileError
 
 MAX_FRAME_BYTES = 256 << 20
 _MAGIC = b"PRJ1"
+# The magic, the lengths of the three sections, and their CRC-32.
 _HEADER = struct.Struct("<4sIIII")
 
-# Calls and records are the bulk, so they are packed. All else is a JSON entry.
+# Most rows are calls and records, so those are packed. All else is a JSON entry.
 CALL = struct.Struct("<qqqIIIIB7x")
 CALL_DTYPE = np.dtype(
     [
-        *((name, "<i8") for name in ("seq", "parent", "forward_call")),
-        *((name, "<u4") for name in ("site", "stack", "arguments", "microbatch")),
+        ("seq", "<i8"),
+        ("parent", "<i8"),
+        ("forward_call", "<i8"),
+        ("site", "<u4"),
+        ("stack", "<u4"),
+        ("arguments", "<u4"),
+        ("microbatch", "<u4"),
         ("phase", "u1"),
         ("padding", "V7"),
     ]
 )
+# The fields of a record that come before its statistics.
 RECORD_HEAD = struct.Struct("<qqIIIIBB2xIQ")
 RECORD_DTYPE = np.dtype(
     [
-        *((name, "<i8") for name in ("seq", "call")),
-        *((name, "<u4") for name in ("site", "port", "layout", "microbatch")),
+        ("seq", "<i8"),
+        ("call", "<i8"),
+        ("site", "<u4"),
+        ("port", "<u4"),
+        ("layout", "<u4"),
+        ("microbatch", "<u4"),
         ("phase", "u1"),
         ("flags", "u1"),
         ("padding", "V2"),
         ("crc32", "<u4"),
         ("storage", "<u8"),
-        *((name, "<f8") for name in ("min", "max", "mean", "norm")),
-        *((name, "<i8") for name in ("num_nan", "num_pos_inf", "num_neg_inf", "num_zero")),
+        ("min", "<f8"),
+        ("max", "<f8"),
+        ("mean", "<f8"),
+        ("norm", "<f8"),
+        ("num_nan", "<i8"),
+        ("num_pos_inf", "<i8"),
+        ("num_neg_inf", "<i8"),
+        ("num_zero", "<i8"),
         ("hash", "<u8"),
         ("sketch", "<f8", SKETCH_SIZE),
     ]
 )
+# The field `crc32` is set.
 FLAG_CRC32 = 1
 # The statistics are a `Summary`.
 FLAG_SUMMARY = 2
@@ -55,22 +73,29 @@ DICTIONARIES = {
 
 
 class Frame(NamedTuple):
+    """One write to a journal: its JSON entries, its packed calls and its packed records."""
+
     entries: list[Any]
     calls: bytes
     records: bytes
 
 
 def encode(entries: Sequence[Any], calls: bytes, records: bytes) -> bytes:
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode(errors="replace") if entries else b""
+    """The bytes of one frame."""
+    text = b""
+    if entries:
+        text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
     checksum = zlib.crc32(records, zlib.crc32(calls, zlib.crc32(text)))
-    return b"".join((_HEADER.pack(_MAGIC, len(text), len(calls), len(records), checksum), text, calls, records))
+    header = _HEADER.pack(_MAGIC, len(text), len(calls), len(records), checksum)
+    return b"".join((header, text, calls, records))
 
 
 def length_of_whole(content: bytes) -> int:
-    """Of the frames at the start of `content`. What follows may yet be taken back, if its write failed."""
+    """The length of the whole frames that `content` starts with. The rest may yet be undone, if its write failed."""
     length = 0
     while length + _HEADER.size <= len(content):
-        end = length + _HEADER.size + sum(_HEADER.unpack_from(content, length)[1:4])
+        _, text_bytes, call_bytes, record_bytes, _ = _HEADER.unpack_from(content, length)
+        end = length + _HEADER.size + text_bytes + call_bytes + record_bytes
         if end > len(content):
             break
         length = end
@@ -97,5 +122,6 @@ def read(file: BinaryIO) -> Iterator[Frame]:
             entries = json.loads(body[:text_bytes]) if text_bytes else []
         except (ValueError, RecursionError):
             raise DamagedFileError(f"the frame at byte {start} is corrupt") from None
-        yield Frame(entries, body[text_bytes : text_bytes + call_bytes], body[text_bytes + call_bytes :])
+        records_start = text_bytes + call_bytes
+        yield Frame(entries, body[text_bytes:records_start], body[records_start:])
     file.seek(start)

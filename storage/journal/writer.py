@@ -4,8 +4,8 @@ Rows carry no step. A commit gives one to all earlier rows that have none, so a 
 """
 
 import contextlib
+import dataclasses
 import itertools
-import json
 import os
 import threading
 import time
@@ -13,25 +13,29 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any, Protocol
 
-from probe.storage.events import Event
+from probe.storage.events import Event, Gap
 from probe.storage.journal import frames
 from probe.storage.layout import RankFiles
 
-# One segment becomes one Parquet file per table, and is held in memory whole while it does.
+# A segment is held in memory whole while it is compacted to Parquet.
 SEGMENT_BYTES = 4 << 20
 MAX_VOLATILE_VALUES = 20_000
 MAX_ROWS_PER_FRAME = 200_000
 
 # What later rows or the analysis depend on is kept through a failed write, up to this many entries.
 MAX_KEPT_ENTRIES = 100_000
-_DISPENSABLE_TABLES = ("collectives", "completions")
+# A step may add any number of rows to these, so a failed write drops them.
+_COLLECTIVE_TABLES = ("collectives", "completions")
+_DISPENSABLE_TABLES = (*_COLLECTIVE_TABLES, "scalars")
 
 
 class Dictionary(dict[Any, int]):
     """Numbers the values that packed rows refer to, and journals each on first use."""
 
     def __init__(self, name: str, entries: list[Any], *, volatile: bool = False) -> None:
-        self._name, self._entries, self._volatile = name, entries, volatile
+        self._name = name
+        self._entries = entries
+        self._volatile = volatile
         self._numbers = itertools.count(1)
         self._definitions: list[Any] = []
         # Other keys for the same numbers, which expire with them.
@@ -58,15 +62,22 @@ class Dictionary(dict[Any, int]):
 class LateRecords(Protocol):
     """Records that a device is still computing."""
 
-    def send_off(self) -> list[Any]: ...
+    def send_off(self) -> list[Any]:
+        """Start to copy the records so far to the host. Returns handles of the copies."""
 
-    def collect(self) -> None: ...
+    def collect(self) -> None:
+        """Append the records that have arrived to the journal, without waiting for others."""
 
-    def has_collected(self, sent: list[Any], /) -> bool: ...
+    def has_collected(self, sent: list[Any], /) -> bool:
+        """Whether all the records of an earlier `send_off` are in the journal."""
 
 
 class Journal:
-    """Any thread may append to `calls` and `records`. Rows wait in memory until `open` says where they go."""
+    """The writer of one rank's journal.
+
+    Any thread may append packed rows to `calls` and `records`. Rows wait in memory until `open` says where they go, and
+    reach the operating system at each `flush`. A write that fails never raises: it is noted as a `Gap` event.
+    """
 
     def __init__(self, step: int = 0) -> None:
         self.next_seq = itertools.count().__next__
@@ -84,25 +95,32 @@ class Journal:
         self.uncommitted_bytes = 0
         self.has_ended_step = False
         self._num_rows_taken = 0
-        self._segment_step = self._open_step = step
-        self._carried: list[Any] = []
+        # The step that is open now, and the one that was open when this segment began.
+        self._open_step = step
+        self._segment_step = step
+        # Each segment starts with these entries, so that it can be decoded alone.
+        self._carried_definitions: list[Any] = []
         self._settings: list[Any] = []
         self._descriptor: int | None = None
         self._size = 0
-        self._gap: dict[str, Any] | None = None
-        self._closed = self._wants_roll = False
+        # What has been lost since the last write that succeeded.
+        self._gap: Gap | None = None
+        self._gap_seq = 0
+        self._closed = False
+        self._wants_new_segment = False
         # Commits that wait for late records, each with what it waits for.
-        self._held: deque[tuple[Any, list[Any]]] = deque()
+        self._held_commits: deque[tuple[Any, list[Any]]] = deque()
         # Reentrant, since a signal handler or a finaliser may record while its thread is writing.
         self._lock = threading.RLock()
         self._writing = False
 
     @property
     def num_rows(self) -> int:
-        """Calls and records so far."""
+        """The number of calls and records so far."""
         return self._num_rows_taken + len(self.calls) + len(self.records)
 
     def open(self, files: RankFiles) -> None:
+        """Say where to write, once the rank is known."""
         self.files = files
 
     def derive_series(self, every: int) -> None:
@@ -111,11 +129,15 @@ class Journal:
         self._entries += self._settings
 
     def row(self, table: str, seq: int | None = None, /, **columns: Any) -> int:
-        columns["seq"] = seq = self.next_seq() if seq is None else seq
+        """Add a row to one of the small tables. Returns its `seq`, which is a new one unless given."""
+        if seq is None:
+            seq = self.next_seq()
+        columns["seq"] = seq
         self._entries.append(("row", table, columns))
         return seq
 
     def event(self, event: Event, seq: int | None = None) -> int:
+        """Add a row to the table `events`. Returns its `seq`."""
         return self.row("events", seq, time_ns=time.time_ns(), kind=event.kind, data=event.to_json())
 
     def commit(self, seq: int, step: int, next_step: int, *, is_urgent: bool = False) -> None:
@@ -124,65 +146,75 @@ class Journal:
         An urgent commit does not wait for a device, which may be stuck.
         """
         with self._lock:
-            self._held.append((("commit", seq, step, next_step), self.late.send_off() if self.late else []))
-            self._release(is_urgent)
+            awaited = self.late.send_off() if self.late else []
+            self._held_commits.append((("commit", seq, step, next_step), awaited))
+            self._release_commits(is_urgent)
         self._open_step = next_step
         self.uncommitted_bytes = 0
 
-    def _release(self, is_urgent: bool) -> None:
+    def _release_commits(self, is_urgent: bool) -> None:
         if self.late:
             self.late.collect()
-        while self._held and (is_urgent or not self.late or self.late.has_collected(self._held[0][1])):
-            self._entries.append(self._held.popleft()[0])
+        while self._held_commits:
+            if self.late and not is_urgent and not self.late.has_collected(self._held_commits[0][1]):
+                return
+            commit, _ = self._held_commits.popleft()
+            self._entries.append(commit)
 
     def end_step(self, seq: int, step: int, **columns: Any) -> None:
+        """Add the step's row of the table `steps`, and commit the rows up to `seq`."""
         # This row names its step, since its `seq` may lie before a commit that has been made meanwhile.
         self.row("steps", seq, step=step, **columns)
         self.commit(seq, step, step + 1)
         self.has_ended_step = True
 
     def flush(self, *, may_roll: bool = False) -> None:
-        """Hand all rows to the operating system. Pass `may_roll` right after a commit."""
+        """Hand all rows to the operating system. Right after a commit, `may_roll` lets a full segment end."""
         with self._lock:
             if self.files is None or self._closed or self._writing:
                 return
             self._writing = True
-            self._wants_roll |= (
-                may_roll and self._size + len(self.records) * frames.RECORD_DTYPE.itemsize >= SEGMENT_BYTES
-            )
+            if may_roll and self._size + len(self.records) * frames.RECORD_DTYPE.itemsize >= SEGMENT_BYTES:
+                self._wants_new_segment = True
             try:
-                self._release(False)
-                while self._write_frame() and max(len(self.records), len(self.calls)) >= MAX_ROWS_PER_FRAME:
-                    pass
-                if self._wants_roll and self._size and not self._entries and not self._held:
-                    self._roll()
+                self._release_commits(is_urgent=False)
+                while self._write_frame():
+                    if max(len(self.records), len(self.calls)) < MAX_ROWS_PER_FRAME:
+                        break
+                if self._wants_new_segment and self._size and not self._entries and not self._held_commits:
+                    self._end_segment()
             finally:
                 self._writing = False
 
     def close(self) -> None:
+        """Commit and write all that is left. Later rows are ignored."""
         with self._lock:
             self.commit(self.next_seq(), self._open_step, self._open_step, is_urgent=True)
             self.flush()
             self._closed = True
             if self._descriptor is not None:
-                self._roll()
+                self._end_segment()
 
     def _write_frame(self) -> bool:
+        """Returns whether a frame was written."""
         # Rows are taken before entries, so whatever a row refers to is in its frame or an earlier one.
-        records, calls = _take(self.records, MAX_ROWS_PER_FRAME), _take(self.calls, MAX_ROWS_PER_FRAME)
+        records = _take(self.records, MAX_ROWS_PER_FRAME)
+        calls = _take(self.calls, MAX_ROWS_PER_FRAME)
         entries = _take(self._entries, len(self._entries))
         self._num_rows_taken += len(records) + len(calls)
         if not (records or calls or entries):
             return False
-        preamble = [] if self._size else [("begin", self._segment_step), *self._settings, *self._carried]
+        preamble = []
+        if not self._size:
+            preamble = [("begin", self._segment_step), *self._settings, *self._carried_definitions]
         if self._gap:
-            gap = {"seq": self._gap.get("seq", 0), "time_ns": time.time_ns(), "kind": "gap"}
-            preamble.append(("row", "events", gap | {"data": json.dumps(self._gap)}))
+            row = {"seq": self._gap_seq, "time_ns": time.time_ns(), "kind": Gap.kind, "data": self._gap.to_json()}
+            preamble.append(("row", "events", row))
         frame = frames.encode(preamble + entries, b"".join(calls), b"".join(records))
         try:
             self._append(frame)
         except OSError as error:
-            self._note_gap(error, entries, len(records))
+            self._handle_failed_write(error, entries, len(records))
             return False
         self._gap = None
         self._size += len(frame)
@@ -199,30 +231,41 @@ class Journal:
         while written < len(frame):
             written += os.pwrite(self._descriptor, memoryview(frame)[written:], self._size + written)
 
-    def _note_gap(self, error: OSError, entries: list[Any], num_records: int) -> None:
+    def _handle_failed_write(self, error: OSError, entries: list[Any], num_records: int) -> None:
+        """Undo the partial frame, note what is lost, and keep for the next frame what can't be done without."""
         if self._descriptor is not None:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
         self.write_error = f"the journal could not be written: {error.strerror or error}"
-        self._gap = self._gap or {"seq": self.next_seq(), "reason": self.write_error, "num_records": 0}
-        self._gap["num_records"] += num_records
-        kept = [entry for entry in entries if entry[0] != "row" or entry[1] not in _DISPENSABLE_TABLES]
-        if len(kept) < len(entries):
-            self._gap["lost_collectives"] = True
+        if self._gap is None:
+            self._gap = Gap(reason=self.write_error)
+            self._gap_seq = self.next_seq()
+        lost_collectives = self._gap.lost_collectives
+        kept = []
+        for entry in entries:
+            if entry[0] != "row" or entry[1] not in _DISPENSABLE_TABLES:
+                kept.append(entry)
+            elif entry[1] in _COLLECTIVE_TABLES:
+                lost_collectives = True
+        num_lost = self._gap.num_records + num_records
+        self._gap = dataclasses.replace(self._gap, num_records=num_lost, lost_collectives=lost_collectives)
         if len(kept) > MAX_KEPT_ENTRIES:
             self._closed = True
         else:
             self._entries[:0] = kept
 
-    def _roll(self) -> None:
+    def _end_segment(self) -> None:
         assert self._descriptor is not None
         with contextlib.suppress(OSError):
             os.close(self._descriptor)
-        dictionaries = (self.sites, self.ports, self.layouts, self.arguments)
-        self._carried = [definition for dictionary in dictionaries for definition in dictionary.carry_over()]
-        self._descriptor, self._size, self._segment_step = None, 0, self._open_step
+        self._carried_definitions = []
+        for dictionary in (self.sites, self.ports, self.layouts, self.arguments):
+            self._carried_definitions += dictionary.carry_over()
+        self._descriptor = None
+        self._size = 0
+        self._segment_step = self._open_step
         self.segment += 1
-        self._wants_roll = False
+        self._wants_new_segment = False
 
 
 def _take(rows: list[Any], limit: int) -> list[Any]:

@@ -1,7 +1,7 @@
 """Turns a rank's finished journal segments into Parquet parts. A segment is removed only once all of it is stored."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
@@ -13,42 +13,58 @@ from probe.utils.errors import DamagedFileError
 
 # A part grows with the run, so that a long run has few files and a short one is soon Parquet.
 MAX_SEGMENTS_PER_PART = 64
+# A part may have one more segment for each this many that came before it.
 SHARE_OF_RUN = 8
 
 
 class Compactor:
+    """Collects one rank's segments into parts. Unless it `grows`, each part is as large as a part can be."""
+
     def __init__(self, files: RankFiles, *, grows: bool = True) -> None:
-        self._files, self._grows = files, grows
+        self._files = files
+        self._grows = grows
         self._writer: parts.PartWriter | None = None
 
     def add(self, segment: int, select: Callable[[Batch], Batch] = lambda batch: batch) -> None:
-        """If this fails, the segments of the open part stay as they are."""
+        """Add the rows of a segment that `select` keeps. If this fails, the open part's segments stay as they are."""
         if self._writer is not None and self._writer.first_segment + self._writer.num_segments != segment:
             self.finish()
         batch = select(decode(self._files, segment))
-        writer = self._writer = self._writer or parts.PartWriter(self._files, segment)
-        self._guarded(lambda: writer.add(batch))
-        limit = min(MAX_SEGMENTS_PER_PART, 1 + writer.first_segment // SHARE_OF_RUN)
-        if writer.num_segments >= (limit if self._grows else parts.MAX_SEGMENTS):
+        if self._writer is None:
+            self._writer = parts.PartWriter(self._files, segment)
+        writer = self._writer
+        with self._abandoning_on_error(writer):
+            writer.add(batch)
+        if writer.num_segments >= self._max_segments(writer.first_segment):
             self.finish()
 
     def finish(self) -> None:
-        if (writer := self._writer) is not None:
-            self._guarded(writer.finish)
-            self._writer = None
-            _remove(self._files, writer.first_segment, writer.num_segments)
+        """Complete the open part, if there is one, and remove its segments from the journal."""
+        writer = self._writer
+        if writer is None:
+            return
+        with self._abandoning_on_error(writer):
+            writer.finish()
+        self._writer = None
+        _remove_segments(self._files, writer.first_segment, writer.num_segments)
 
-    def _guarded(self, write: Callable[[], None]) -> None:
+    def _max_segments(self, first_segment: int) -> int:
+        if not self._grows:
+            return parts.MAX_SEGMENTS
+        return min(MAX_SEGMENTS_PER_PART, 1 + first_segment // SHARE_OF_RUN)
+
+    @contextlib.contextmanager
+    def _abandoning_on_error(self, writer: parts.PartWriter) -> Iterator[None]:
         try:
-            write()
+            yield
         except (OSError, pa.ArrowException) as error:
-            assert self._writer is not None
-            self._writer.abandon()
+            writer.abandon()
             self._writer = None
             raise OSError(str(error)) from None
 
 
 def decode(files: RankFiles, segment: int) -> Batch:
+    """All rows of a journal segment on this host. Raises DamagedFileError."""
     decoder = SegmentDecoder()
     with files.segment(segment).open("rb") as file:
         batch = decoder.read(file, to_the_end=True)
@@ -58,20 +74,21 @@ def decode(files: RankFiles, segment: int) -> Batch:
 
 
 def seal_the_rest(files: RankFiles) -> None:
-    """Of a rank that writes no more. A damaged segment stays as it is, for a reader to name."""
-    for first in files.stored_parts()[-1:]:
+    """Compact the journal of a rank that writes no more. A damaged segment stays as it is, for a reader to name."""
+    if stored := files.stored_parts():
+        # The rank may have died between storing its last part and removing that part's segments.
         with contextlib.suppress(DamagedFileError):
-            _remove(files, first, parts.count_segments(files, first))
+            _remove_segments(files, stored[-1], parts.count_segments(files, stored[-1]))
     for hidden in files.unfinished_files():
         hidden.unlink()
-    sealer = Compactor(files, grows=False)
+    compactor = Compactor(files, grows=False)
     for segment in files.journal_segments():
         with contextlib.suppress(DamagedFileError):
-            sealer.add(segment)
-    sealer.finish()
+            compactor.add(segment)
+    compactor.finish()
 
 
-def _remove(files: RankFiles, first: int, count: int) -> None:
-    # The first goes last: while it is there, the part is not shipped.
+def _remove_segments(files: RankFiles, first: int, count: int) -> None:
+    # The first goes last: while it is there, the part is not uploaded.
     for segment in reversed(range(first, first + count)):
         files.segment(segment).unlink(missing_ok=True)

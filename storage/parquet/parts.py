@@ -1,11 +1,14 @@
-"""Parquet parts. A part holds consecutive journal segments: one file per table, and one row group per segment."""
+"""Writes and reads Parquet parts.
+
+A part holds consecutive journal segments: one file per table, and one row group per segment.
+"""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,28 +25,37 @@ MAX_SEGMENTS = 4096
 MAX_GROUP_BYTES = 1 << 30
 MAX_GROUP_ROWS = 4_000_000
 _INDEX_KEY = b"probe.part"
+# Columns that mostly rise in small steps, and columns of floats. Each kind has an encoding that suits it.
 _COUNTERS = ("step", "seq", "call", "time_ns")
-_MEASURES = ("min", "max", "mean", "norm", "sketch.list.element")
+_FLOATS = ("min", "max", "mean", "norm", "sketch.list.element")
 
 
 class Index(pydantic.BaseModel):
-    """In the footer of a part's `steps` file."""
+    """Which segments a part holds, and where. It is stored in the footer of the part's `steps` file."""
 
     num_segments: int = pydantic.Field(ge=1, le=MAX_SEGMENTS)
     # By table, the segment of each row group, counted from the part's first.
     row_groups: dict[str, list[int]]
 
 
+class _OpenFile(NamedTuple):
+    hidden_path: Path
+    file: BinaryIO
+    writer: pq.ParquetWriter
+
+
 class PartWriter:
-    """Nothing is visible before `finish`, and until then the segments must stay."""
+    """Writes one part. Nothing is visible before `finish`, and until then the segments must stay."""
 
     def __init__(self, files: RankFiles, first_segment: int) -> None:
-        self.first_segment, self.num_segments = first_segment, 0
+        self.first_segment = first_segment
+        self.num_segments = 0
         self._files = files
         self._row_groups: dict[str, list[int]] = {}
-        self._open: dict[str, tuple[Path, BinaryIO, pq.ParquetWriter]] = {}
+        self._open: dict[str, _OpenFile] = {}
 
     def add(self, batch: Batch) -> None:
+        """Append the rows of the next segment."""
         for table, rows in batch.items():
             if rows.num_rows:
                 self._writer(table, rows.schema).write_table(rows, row_group_size=rows.num_rows)
@@ -51,6 +63,7 @@ class PartWriter:
         self.num_segments += 1
 
     def finish(self) -> None:
+        """Make the files visible. That of `steps` comes last, and marks the part as complete."""
         index = Index(num_segments=self.num_segments, row_groups=self._row_groups)
         self._writer("steps", TABLES["steps"]).add_key_value_metadata({_INDEX_KEY: index.model_dump_json()})
         for _, file, writer in self._open.values():
@@ -60,9 +73,10 @@ class PartWriter:
             file.close()
         for table in TABLES:
             if table in self._open:
-                self._open[table][0].replace(self._files.part(table, self.first_segment))
+                self._open[table].hidden_path.replace(self._files.part(table, self.first_segment))
 
     def abandon(self) -> None:
+        """Remove what has been written, after a failure."""
         for hidden, file, writer in self._open.values():
             for undo in (writer.close, file.close, hidden.unlink):
                 with contextlib.suppress(OSError, ValueError):
@@ -73,29 +87,40 @@ class PartWriter:
             hidden = layout.hidden_beside(self._files.part(table, self.first_segment))
             file = hidden.open("wb", buffering=0)
             try:
-                self._open[table] = (hidden, file, pq.ParquetWriter(file, schema, **_options(schema, table)))
+                writer = pq.ParquetWriter(file, schema, **_options(schema, table))
             except OSError:
                 file.close()
                 hidden.unlink()
                 raise
-        return self._open[table][2]
+            self._open[table] = _OpenFile(hidden, file, writer)
+        return self._open[table].writer
 
 
 def encode_table(table: pa.Table) -> bytes:
+    """The bytes of a Parquet file that holds `table`."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, **_options(table.schema, ""))
     return sink.getvalue().to_pybytes()
 
 
 def _options(schema: pa.Schema, table: str) -> dict[str, Any]:
-    leaves = [f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name for field in schema]
-    encodings = {name: "DELTA_BINARY_PACKED" for name in leaves if name in _COUNTERS}
-    encodings |= {name: "BYTE_STREAM_SPLIT" for name in leaves if name in _MEASURES}
+    encodings = {}
+    in_dictionary = []
+    for field in schema:
+        leaf = field.name
+        if pa.types.is_list(field.type):
+            leaf += ".list.element"
+        if leaf in _COUNTERS:
+            encodings[leaf] = "DELTA_BINARY_PACKED"
+        elif leaf in _FLOATS:
+            encodings[leaf] = "BYTE_STREAM_SPLIT"
+        elif leaf != "hash":
+            in_dictionary.append(leaf)
     return {
         "compression": "zstd",
-        "use_dictionary": [name for name in leaves if name not in encodings and name != "hash"],
+        "use_dictionary": in_dictionary,
         "column_encoding": encodings,
-        "write_statistics": [name for name in ("step", "seq", "num_nan", "num_inf") if name in leaves],
+        "write_statistics": [name for name in ("step", "seq", "num_nan", "num_inf") if name in schema.names],
         "write_page_checksum": True,
         "memory_pool": pa.system_memory_pool(),  # the default pool keeps tens of megabytes of a rank's memory
         # So that every reader sees plain text, whichever way it was handed in.
@@ -104,29 +129,31 @@ def _options(schema: pa.Schema, table: str) -> dict[str, Any]:
 
 
 def read_index(store: Store, key: Path) -> Index:
+    """The index in a part's `steps` file. Like every read here, this raises DamagedFileError."""
     with _opened(store, key, "steps") as file:
         return Index.model_validate(json.loads((file.metadata.metadata or {})[_INDEX_KEY]))
 
 
 def count_segments(files: RankFiles, first: int) -> int:
-    """Of a part among a rank's files on this host."""
+    """The number of segments in a part on this host."""
     return read_index(Folder(files.root), files.keys.part("steps", first)).num_segments
 
 
 def read_group(store: Store, key: Path, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
-    """The text of the bulk's tables is dictionary-encoded."""
+    """One row group of a part's file. The text of the bulk tables is dictionary-encoded."""
     with _opened(store, key, table) as file:
         return _read(file, table, group, columns)
 
 
 def read_all(store: Store, key: Path, table: str) -> Iterator[pa.Table]:
+    """Each row group of a part's file."""
     with _opened(store, key, table) as file:
         for group in range(file.num_row_groups):
             yield _read(file, table, group)
 
 
 def stored_bytes(store: Store, key: Path, table: str) -> int:
-    """Also checks the footer."""
+    """The unpacked size of a part's file. This also checks its footer."""
     with _opened(store, key, table) as file:
         if file.schema_arrow.names != TABLES[table].names:
             raise ValueError("it has other columns")
@@ -138,7 +165,9 @@ def _read(file: pq.ParquetFile, table: str, group: int, columns: Sequence[str] |
     rows = file.read_row_group(group, columns or TABLES[table].names, use_threads=False)
     rows.validate(full=True)
     schema = with_encoded_text(table)
-    return rows.cast(pa.schema(map(schema.field, columns)) if columns else schema)
+    if columns:
+        schema = pa.schema(map(schema.field, columns))
+    return rows.cast(schema)
 
 
 def _checked_size(group: pq.RowGroupMetaData) -> int:
@@ -157,4 +186,5 @@ def _opened(store: Store, key: Path, table: str) -> Iterator[pq.ParquetFile]:
     except FileNotFoundError:
         raise DamagedFileError(f"{store.name(key)} is missing") from None
     except (OSError, ValueError, LookupError, RecursionError, pa.ArrowException) as error:
-        raise DamagedFileError(f"{store.name(key)} can't be read: {str(error).partition(chr(10))[0][:200]}") from None
+        first_line = str(error).partition("\n")[0]
+        raise DamagedFileError(f"{store.name(key)} can't be read: {first_line[:200]}") from None

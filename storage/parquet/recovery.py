@@ -1,6 +1,7 @@
 """Finishes the files of a rank whose process could not."""
 
 import contextlib
+import os
 import time
 
 from probe.storage import manifest
@@ -10,40 +11,61 @@ from probe.storage.parquet import compactor, parts
 from probe.storage.remote.stores import Folder
 from probe.utils.errors import DamagedFileError
 
-# A killed process may take a moment to go, and must not write to a journal that is being sealed.
-EXIT_PATIENCE_S = 10.0
-_FATAL = ("what():", "Fatal Python error")
+# A killed process may take a moment to go, and must not write to a journal that is being compacted.
+EXIT_TIMEOUT_S = 10.0
+# What marks the line that tells why a process died, the best first.
+_FATAL_MARKERS = ("what():", "Fatal Python error")
+_LOG_TAIL_BYTES = 20_000
 
 
 def close_for(files: RankFiles, ending: Ending, blank: RankManifest) -> None:
-    """`blank` stands in if the rank never got as far as writing a manifest. An ending of its own stays."""
+    """Store `ending` for a rank, unless it has stored one itself, and compact its journal.
 
-    def read() -> RankManifest:
-        return manifest.read_rank(Folder(files.root), files) if files.manifest.exists() else blank
-
-    found, deadline_s = read(), time.monotonic() + EXIT_PATIENCE_S
-    while found.process_is_alive() and time.monotonic() < deadline_s:
-        time.sleep(0.01)
-    found = read()
-    if found.ending.state == "running":
-        reason = ending.error or (manifest.redact(_last_words(files)) if ending.state == "died" else None)
-        found.ending, found.num_segments = ending.model_copy(update={"error": reason}), _count_segments(files)
-        manifest.write_rank(files, found)
+    `blank` stands in if the rank never got as far as writing a manifest.
+    """
+    _wait_for_exit(_read_manifest(files, blank))
+    rank = _read_manifest(files, blank)
+    if rank.ending.state == "running":
+        reason = ending.error or None
+        if reason is None and ending.state == "died":
+            reason = manifest.redact(_fatal_log_line(files))
+        rank.ending = ending.model_copy(update={"error": reason})
+        rank.num_segments = _count_segments(files)
+        manifest.write_rank(files, rank)
     compactor.seal_the_rest(files)
+
+
+def _read_manifest(files: RankFiles, blank: RankManifest) -> RankManifest:
+    if not files.manifest.exists():
+        return blank
+    return manifest.read_rank(Folder(files.root), files)
+
+
+def _wait_for_exit(rank: RankManifest) -> None:
+    deadline_s = time.monotonic() + EXIT_TIMEOUT_S
+    while rank.process_is_alive() and time.monotonic() < deadline_s:
+        time.sleep(0.01)
 
 
 def _count_segments(files: RankFiles) -> int:
     count = max(files.journal_segments(), default=-1) + 1
-    for first in files.stored_parts()[-1:]:
+    if stored := files.stored_parts():
         with contextlib.suppress(DamagedFileError):
-            count = max(count, first + parts.count_segments(files, first))
+            count = max(count, stored[-1] + parts.count_segments(files, stored[-1]))
     return count
 
 
-def _last_words(files: RankFiles) -> str | None:
+def _fatal_log_line(files: RankFiles) -> str | None:
     """The line of a dead rank's log that best tells why it died."""
-    with contextlib.suppress(OSError), files.log("stderr").open("rb") as log:
-        log.seek(max(0, log.seek(0, 2) - 20_000))
-        lines = log.read().decode(errors="replace").splitlines()
-        return next((line.strip()[:300] for word in _FATAL for line in reversed(lines) if word in line), None)
+    try:
+        with files.log("stderr").open("rb") as log:
+            size = log.seek(0, os.SEEK_END)
+            log.seek(max(0, size - _LOG_TAIL_BYTES))
+            lines = log.read().decode(errors="replace").splitlines()
+    except OSError:
+        return None
+    for marker in _FATAL_MARKERS:
+        for line in reversed(lines):
+            if marker in line:
+                return line.strip()[:300]
     return None

@@ -8,34 +8,41 @@ import pyarrow.compute as pc
 
 from probe.storage.schema import BULK_TABLES, Batch
 
-# The first steps show which parameters are replicas, and which non-finite values are routine.
+# The first steps show which parameters are replicas, and which non-finite values are expected.
 NUM_FIRST_STEPS = 2
-# As far as a birth is traced back, and as long as its consequences take.
+# As far as a non-finite value is traced back, and as long as its consequences take.
 STEPS_BEFORE = 8
 STEPS_AFTER = 2
 MAX_ONSETS = 32
+# A non-finite value in one of these does real damage. Elsewhere it may be harmless.
 _DAMAGE_ROLES = pa.array(["loss", "parameter", "updated", "state", "buffer"])
 
 
 class Retention:
+    """Drops one rank's records and calls before they are compacted. The other tables keep every step."""
+
     def __init__(self, num_steps: int, first_step: int) -> None:
         self._num_steps = num_steps
         self._kept = set(range(first_step, first_step + NUM_FIRST_STEPS))
-        self._damaged_at: dict[str, int] = {}
+        # By a tensor's name, the last step at which it was not finite.
+        self._last_nonfinite_step: dict[str, int] = {}
+        # The steps at which a tensor stopped being finite.
         self._onsets: set[int] = set()
-        self._last_with_records = first_step
+        self._last_step_with_records = first_step
 
     def keep_around(self, steps: Iterable[int]) -> None:
+        """Keep these steps, and those just before and after them."""
         for step in steps:
             self._kept.update(range(step - STEPS_BEFORE, step + STEPS_AFTER + 1))
 
     def look_at(self, batch: Batch) -> int:
-        """Note where this rank's own damage begins. Returns the batch's last step."""
+        """Keep the steps at which this rank's own tensors stop being finite. Returns the batch's last step."""
         if "records" in batch:
             records = batch["records"].select(["step", "name", "role", "num_nan", "num_inf"])
-            is_bad = pc.greater(pc.add(records["num_nan"], records["num_inf"]), 0)
-            bad = records.filter(pc.and_(is_bad, pc.is_in(records["role"], _DAMAGE_ROLES)))
-            self._note_onsets(np.unique(records["step"].to_numpy()).tolist(), bad)
+            is_nonfinite = pc.greater(pc.add(records["num_nan"], records["num_inf"]), 0)
+            damaged = records.filter(pc.and_(is_nonfinite, pc.is_in(records["role"], _DAMAGE_ROLES)))
+            steps = np.unique(records["step"].to_numpy()).tolist()
+            self._note_onsets(steps, damaged)
         return max((pc.max(rows["step"]).as_py() or 0 for rows in batch.values()), default=0)
 
     def is_decided(self, step: int, judged_step: int) -> bool:
@@ -43,8 +50,11 @@ class Retention:
         return step < judged_step - max(self._num_steps, STEPS_BEFORE)
 
     def select(self, batch: Batch, judged_step: int) -> Batch:
-        saved = batch["tensors"]["step"].to_pylist() if "tensors" in batch else []
-        kept = pa.array([*self._kept, *saved], pa.int64())
+        """The batch without the records and calls that are not kept. A step with a saved tensor is kept."""
+        kept_steps = list(self._kept)
+        if "tensors" in batch:
+            kept_steps += batch["tensors"]["step"].to_pylist()
+        kept = pa.array(kept_steps, pa.int64())
         for table in BULK_TABLES:
             if table in batch:
                 steps = batch[table]["step"]
@@ -52,14 +62,18 @@ class Retention:
                 batch[table] = batch[table].filter(pc.or_(is_recent, pc.is_in(steps, kept)))
         return batch
 
-    def _note_onsets(self, steps: list[int], bad: pa.Table) -> None:
-        names: dict[int, list[str]] = {}
-        for step, name in zip(bad["step"].to_pylist(), bad["name"].cast(pa.string()).to_pylist(), strict=True):
-            names.setdefault(step, []).append(name)
+    def _note_onsets(self, steps: list[int], damaged: pa.Table) -> None:
+        names_by_step: dict[int, list[str]] = {}
+        all_names = damaged["name"].cast(pa.string()).to_pylist()
+        for step, name in zip(damaged["step"].to_pylist(), all_names, strict=True):
+            names_by_step.setdefault(step, []).append(name)
         for step in steps:
-            is_onset = any(self._damaged_at.get(name, -1) < self._last_with_records for name in names.get(step, ()))
-            if is_onset and len(self._onsets) < MAX_ONSETS:
+            names = names_by_step.get(step, [])
+            if len(self._onsets) < MAX_ONSETS and any(map(self._was_finite_before, names)):
                 self._onsets.add(step)
                 self.keep_around([step])
-            self._damaged_at |= dict.fromkeys(names.get(step, ()), step)
-            self._last_with_records = step
+            self._last_nonfinite_step |= dict.fromkeys(names, step)
+            self._last_step_with_records = step
+
+    def _was_finite_before(self, name: str) -> bool:
+        return self._last_nonfinite_step.get(name, -1) < self._last_step_with_records

@@ -24,72 +24,97 @@ MAX_BYTES_HELD = 256 << 20
 
 
 def dataset(run: StoredRun, table: str, ranks: list[StoredRank] | None = None) -> ds.Dataset:
+    """A table over the given ranks, or over all. Damaged files are left out."""
+    if ranks is None:
+        ranks = run.ranks
     builder = _Builder(table)
     try:
-        for rank in run.ranks if ranks is None else ranks:
-            for source in rank.segments.sources():
-                if isinstance(source, Part):
-                    builder.add_part(rank, source)
-                elif table in (batch := rank.segments.read(source, {table: None}).batch):
-                    builder.add_rows(rank.keys, batch[table])
+        for rank in ranks:
+            builder.add_rank(rank)
     except OSError as error:
         raise ProbeError(f"can't read {run.store}: {error}. Check that it can be reached.") from None
     return builder.build()
 
 
 class _Builder:
-    def __init__(self, table: str) -> None:
-        self._table, self._schema = table, with_partition(table)
-        self._filesystems: dict[str, pyarrow.fs.FileSystem] = {"local": pyarrow.fs.LocalFileSystem()}
-        self._files: dict[str, list[tuple[str, ds.Expression]]] = defaultdict(list)
-        self._held: list[pa.Table] = []
-        self._checked_bytes = self._held_bytes = 0
-        self._folder: Path | None = None
+    """Gathers the files and the in-memory rows of one table."""
 
-    def add_part(self, rank: StoredRank, part: Part) -> None:
+    def __init__(self, table: str) -> None:
+        self._table = table
+        self._schema = with_partition(table)
+        # These three are by the name of the file system's type.
+        self._filesystems: dict[str, pyarrow.fs.FileSystem] = {}
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        self._partitions: dict[str, list[ds.Expression]] = defaultdict(list)
+        self._held: list[pa.Table] = []
+        self._held_bytes = 0
+        self._checked_bytes = 0
+        self._spill_folder: Path | None = None
+
+    def add_rank(self, rank: StoredRank) -> None:
+        for source in rank.segments.sources():
+            if isinstance(source, Part):
+                self._add_part(rank, source)
+                continue
+            batch = rank.segments.read(source.first, {self._table: None}).batch
+            if self._table in batch:
+                self._add_rows(rank.keys, batch[self._table])
+
+    def build(self) -> ds.Dataset:
+        parquet = ds.ParquetFileFormat(page_checksum_verification=True)
+        children = []
+        for name, filesystem in self._filesystems.items():
+            children.append(
+                ds.FileSystemDataset.from_paths(
+                    self._paths[name], self._schema, parquet, filesystem, self._partitions[name]
+                )
+            )
+        if self._held or not children:
+            children.append(ds.InMemoryDataset(self._held, self._schema))
+        if len(children) == 1:
+            return children[0]
+        return ds.dataset(children)
+
+    def _add_part(self, rank: StoredRank, part: Part) -> None:
+        if part.contents is not None and self._table not in part.contents.row_groups:
+            return
         key = rank.keys.part(self._table, part.first)
-        is_listed = isinstance(part.listing, str) or self._table in part.listing.row_groups
-        if not is_listed or key in rank.segments.damaged_files:
+        if key in rank.segments.damaged_files:
             return
         try:
             self._checked_bytes += parts.stored_bytes(part.store, key, self._table)
-            for _ in parts.read_all(part.store, key, self._table) if self._checked_bytes <= MAX_BYTES_CHECKED else ():
-                pass
+            if self._checked_bytes <= MAX_BYTES_CHECKED:
+                for _ in parts.read_all(part.store, key, self._table):
+                    pass
         except DamagedFileError:
             return
         filesystem, path = part.store.locate(key)
-        self._filesystems[filesystem.type_name] = filesystem
-        self._add_file(filesystem.type_name, path, rank.keys)
+        self._add_file(filesystem, path, rank.keys)
 
-    def add_rows(self, keys: RankFiles, rows: pa.Table) -> None:
+    def _add_rows(self, keys: RankFiles, rows: pa.Table) -> None:
         rows = rows.cast(TABLES[self._table])
         self._held_bytes += rows.nbytes
-        if self._held_bytes <= MAX_BYTES_HELD:
-            for name, value in _partition(keys).items():
-                rows = rows.append_column(name, pa.repeat(value, rows.num_rows))
-            self._held.append(rows)
+        if self._held_bytes > MAX_BYTES_HELD:
+            self._spill(keys, rows)
             return
-        if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="probe-"))
-            atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
-        path = self._folder / f"{self._held_bytes}.parquet"
+        for name, value in _partition(keys).items():
+            rows = rows.append_column(name, pa.repeat(value, rows.num_rows))
+        self._held.append(rows)
+
+    def _spill(self, keys: RankFiles, rows: pa.Table) -> None:
+        if self._spill_folder is None:
+            self._spill_folder = Path(tempfile.mkdtemp(prefix="probe-"))
+            atexit.register(shutil.rmtree, self._spill_folder, ignore_errors=True)
+        path = self._spill_folder / f"{self._held_bytes}.parquet"
         path.write_bytes(parts.encode_table(rows))
-        self._add_file("local", str(path), keys)
+        self._add_file(pyarrow.fs.LocalFileSystem(), str(path), keys)
 
-    def build(self) -> ds.Dataset:
-        checked = ds.ParquetFileFormat(page_checksum_verification=True)
-        found = [
-            ds.FileSystemDataset.from_paths(
-                [path for path, _ in files], self._schema, checked, self._filesystems[kind], [at for _, at in files]
-            )
-            for kind, files in self._files.items()
-        ]
-        found += [ds.InMemoryDataset(self._held, self._schema)] if self._held or not found else []
-        return found[0] if len(found) == 1 else ds.dataset(found)
-
-    def _add_file(self, kind: str, path: str, keys: RankFiles) -> None:
+    def _add_file(self, filesystem: pyarrow.fs.FileSystem, path: str, keys: RankFiles) -> None:
         attempt, world, rank = (ds.field(name) == value for name, value in _partition(keys).items())
-        self._files[kind].append((path, attempt & world & rank))
+        name = filesystem.type_name
+        self._filesystems[name] = filesystem
+        self._paths[name].append(path)
+        self._partitions[name].append(attempt & world & rank)
 
 
 def _partition(keys: RankFiles) -> dict[str, pa.Scalar]:

@@ -16,6 +16,7 @@ from probe.storage.schema import BULK_TABLES, TABLES, Batch
 from probe.utils.errors import DamagedFileError
 
 MAX_JOURNAL_BYTES = 1 << 30
+# A segment's number, and in an object store, the offset of one piece of it.
 _JOURNAL_NAME = re.compile(r"([0-9]{1,12})\.journal(?:\.([0-9]{1,12}))?")
 # By table, its columns, or None for all.
 Wanted = Mapping[str, Sequence[str] | None]
@@ -24,6 +25,8 @@ _EVERYTHING: Wanted = dict.fromkeys(TABLES)
 
 @dataclass
 class Segment:
+    """The rows of one segment, and a message for each of its files that is damaged or missing."""
+
     # None where this only tells of what is missing.
     number: int | None
     batch: Batch = field(default_factory=dict)
@@ -31,21 +34,48 @@ class Segment:
 
 
 class Part(NamedTuple):
+    """A Parquet part, which holds the segments from `first` up to but not including `end`."""
+
     store: Store
     first: int
-    # Its description, if the index is damaged.
-    listing: parts.Index | str
+    # None if the part's index can't be read, and `damage` then says why.
+    contents: parts.Index | None
+    damage: str = ""
 
     @property
     def end(self) -> int:
-        return self.first + (1 if isinstance(self.listing, str) else self.listing.num_segments)
+        if self.contents is None:
+            return self.first + 1
+        return self.first + self.contents.num_segments
+
+
+class JournalSegment(NamedTuple):
+    """A segment that is not in a part yet."""
+
+    first: int
+
+    @property
+    def end(self) -> int:
+        return self.first + 1
+
+
+class _JournalCopy(NamedTuple):
+    """The files of a journal segment in one store."""
+
+    store: Store
+    names_by_offset: dict[int, str]
 
 
 class Segments:
+    """One rank's segments. `stores` are the run and perhaps a spool, and `expected` is the manifest's count."""
+
     def __init__(self, stores: list[Store], keys: RankFiles, *, is_finished: bool, expected: int) -> None:
-        self._stores, self._keys, self._is_finished, self._expected = stores, keys, is_finished, expected
+        self._stores = stores
+        self._keys = keys
+        self._is_finished = is_finished
+        self._expected = expected
         self._parts: dict[int, Part] = {}
-        self._journals: dict[int, list[tuple[Store, dict[int, str]]]] = {}
+        self._journals: dict[int, list[_JournalCopy]] = {}
         self.damaged_files: set[Path] = set()
         # Called for each segment that a pass over all of them reads.
         self.on_progress: Callable[[], None] | None = None
@@ -54,134 +84,154 @@ class Segments:
         return self.select(_EVERYTHING)
 
     def select(self, wanted: Wanted) -> Iterator[Segment]:
-        """In order, with a description of whatever is damaged or missing. A segment may have more than is wanted."""
+        """All segments in order, and whatever is damaged or missing. A segment may have more than is wanted."""
         try:
             sources = self.sources()
         except OSError as error:
             yield Segment(None, damage=[f"its files in {self._stores[0]} can't be listed: {error}"])
             return
-        following, is_exact = 0, True
+        # None after a part with a damaged index, which may hold any number of segments.
+        next_number: int | None = 0
         for source in sources:
-            first = source if isinstance(source, int) else source.first
-            if first > following and is_exact:
-                yield self._missing(following)
-            if isinstance(source, Part) and isinstance(source.listing, str):
-                yield from self._salvage(source, source.listing)
-                following, is_exact = first + 1, False
-            else:
-                following, is_exact = source + 1 if isinstance(source, int) else source.end, True
-                for number in range(first, following):
-                    yield self.read(number, wanted)
-                    if self.on_progress:
-                        self.on_progress()
-        if following < self._expected and is_exact:
-            yield self._missing(following)
+            if next_number is not None and source.first > next_number:
+                yield self._missing(next_number)
+            if isinstance(source, Part) and source.contents is None:
+                yield from self._salvage(source)
+                next_number = None
+                continue
+            next_number = source.end
+            for number in range(source.first, source.end):
+                yield self.read(number, wanted)
+                if self.on_progress:
+                    self.on_progress()
+        if next_number is not None and next_number < self._expected:
+            yield self._missing(next_number)
 
-    def sources(self) -> list[Part | int]:
-        """Parts, and the numbers of the segments that are only in a journal. No two overlap."""
-        self._list()
-        found: list[Part | int] = []
-        following = 0
+    def sources(self) -> list[Part | JournalSegment]:
+        """The parts, and the segments that are only in a journal, in order. No two overlap."""
+        self._list_files()
+        sources: list[Part | JournalSegment] = []
         for number in sorted({*self._parts, *self._journals}):
+            if sources and number < sources[-1].end:
+                continue
             part = self._parts.get(number)
-            if number >= following:
-                is_usable = part is not None and not (isinstance(part.listing, str) and number in self._journals)
-                found.append(part if part and is_usable else number)
-                following = part.end if part and is_usable else number + 1
-        return found
+            if part is None or (part.contents is None and number in self._journals):
+                sources.append(JournalSegment(number))
+            else:
+                sources.append(part)
+        return sources
 
     def count(self) -> int:
+        """How many segments there are, with any that are missing in between. 0 if they can't be listed."""
         try:
-            return max((each + 1 if isinstance(each, int) else each.end for each in self.sources()), default=0)
+            return max((source.end for source in self.sources()), default=0)
         except OSError:
             return 0
 
     def read(self, number: int, wanted: Wanted = _EVERYTHING) -> Segment:
-        """A running rank's segment may move between a listing and the read, so a failure gets a second look."""
+        """Read one segment. That of a running rank may move after a listing, so a failure gets a second try."""
         segment = self._read(number, wanted)
         if segment.damage and not self._is_finished:
             try:
                 self._parts.clear()
-                self._list()
+                self._list_files()
             except OSError:
                 return segment
             return self._read(number, wanted)
         return segment
 
-    def _list(self) -> None:
-        # Journals are listed first: a segment that is sealed meanwhile then shows up as stored.
+    def _list_files(self) -> None:
+        # Journals are listed first: a segment that is compacted meanwhile then shows up in a part.
         self._journals = {}
         for store in self._stores:
-            pieces: dict[int, dict[int, str]] = {}
-            for found in filter(None, map(_JOURNAL_NAME.fullmatch, store.names(self._keys.folder("journal")))):
-                pieces.setdefault(int(found[1]), {})[int(found[2] or 0)] = found[0]
-            for number, by_offset in pieces.items():
-                self._journals.setdefault(number, []).append((store, by_offset))
+            self._list_journal(store)
         for store in reversed(self._stores):
-            for first in layout.numbers(store.names(self._keys.folder("steps")), "", ".parquet"):
-                if first not in self._parts:
-                    try:
-                        self._parts[first] = Part(
-                            store, first, parts.read_index(store, self._keys.part("steps", first))
-                        )
-                    except DamagedFileError as error:
-                        self._parts[first] = Part(store, first, str(error))
+            self._list_parts(store)
+
+    def _list_journal(self, store: Store) -> None:
+        pieces: dict[int, dict[int, str]] = {}
+        for name in store.names(self._keys.folder("journal")):
+            if match := _JOURNAL_NAME.fullmatch(name):
+                offset = int(match[2] or 0)
+                pieces.setdefault(int(match[1]), {})[offset] = name
+        for number, names_by_offset in pieces.items():
+            self._journals.setdefault(number, []).append(_JournalCopy(store, names_by_offset))
+
+    def _list_parts(self, store: Store) -> None:
+        for first in layout.numbers(store.names(self._keys.folder("steps")), "", ".parquet"):
+            if first in self._parts:
+                continue
+            try:
+                self._parts[first] = Part(store, first, parts.read_index(store, self._keys.part("steps", first)))
+            except DamagedFileError as error:
+                self._parts[first] = Part(store, first, None, str(error))
 
     def _read(self, number: int, wanted: Wanted) -> Segment:
-        first = max((each for each in self._parts if each <= number), default=None)
-        part = None if first is None else self._parts[first]
-        if part is None or number >= part.end or isinstance(part.listing, str):
-            return self._from_journal(number)
+        nearest = max((first for first in self._parts if first <= number), default=-1)
+        part = self._parts.get(nearest)
+        if part is None or part.contents is None or number >= part.end:
+            return self._read_journal(number)
         segment = Segment(number)
+        offset = number - part.first
         for table, columns in wanted.items():
-            if (offset := number - part.first) in (groups := part.listing.row_groups.get(table, [])):
-                key = self._keys.part(table, part.first)
-                try:
-                    segment.batch[table] = parts.read_group(part.store, key, table, groups.index(offset), columns)
-                except DamagedFileError as error:
-                    segment.damage.append(str(error))
-                    self.damaged_files.add(key)
+            groups = part.contents.row_groups.get(table, [])
+            if offset not in groups:
+                continue
+            key = self._keys.part(table, part.first)
+            try:
+                segment.batch[table] = parts.read_group(part.store, key, table, groups.index(offset), columns)
+            except DamagedFileError as error:
+                segment.damage.append(str(error))
+                self.damaged_files.add(key)
         return segment
 
-    def _from_journal(self, number: int) -> Segment:
-        name, content = self._stores[0].name(self._keys.segment(number)), b""
-        try:
-            for store, pieces in self._journals.get(number, ()):
-                if len(found := self._joined(store, pieces)) >= len(content):
-                    name, content = store.name(self._keys.segment(number)), found
-        except (OSError, DamagedFileError) as error:
-            return Segment(number, damage=[f"{name} can't be read: {error}"])
+    def _read_journal(self, number: int) -> Segment:
         if number not in self._journals:
             return self._missing(number)
+        key = self._keys.segment(number)
+        name = self._stores[0].name(key)
+        content = b""
+        try:
+            # A spool may be ahead of the run, so the longest copy is taken.
+            for copy in self._journals[number]:
+                candidate = self._join_pieces(copy)
+                if len(candidate) >= len(content):
+                    name = copy.store.name(key)
+                    content = candidate
+        except (OSError, DamagedFileError) as error:
+            return Segment(number, damage=[f"{name} can't be read: {error}"])
         decoder = SegmentDecoder()
-        batch = decoder.read(io.BytesIO(content), to_the_end=True)
+        segment = Segment(number, decoder.read(io.BytesIO(content), to_the_end=True))
         if decoder.damage:
-            return Segment(number, batch, [f"{name} is damaged: {decoder.damage}"])
-        return Segment(number, batch, [f"{name} is cut short"] if decoder.unread_bytes and self._is_finished else [])
+            segment.damage.append(f"{name} is damaged: {decoder.damage}")
+        elif decoder.unread_bytes and self._is_finished:
+            segment.damage.append(f"{name} is cut short")
+        return segment
 
-    def _joined(self, store: Store, pieces: dict[int, str]) -> bytes:
+    def _join_pieces(self, copy: _JournalCopy) -> bytes:
         """Pieces may overlap, where an upload was repeated."""
         content = bytearray()
-        for offset, name in sorted(pieces.items()):
+        for offset, name in sorted(copy.names_by_offset.items()):
             if offset > len(content):
                 raise OSError(f"the piece before byte {offset} is missing")
-            piece = store.read(self._keys.folder("journal") / name, MAX_JOURNAL_BYTES - offset)
+            piece = copy.store.read(self._keys.folder("journal") / name, MAX_JOURNAL_BYTES - offset)
             content += piece[len(content) - offset :]
         return bytes(content)
 
-    def _salvage(self, part: Part, damage: str) -> Iterator[Segment]:
+    def _salvage(self, part: Part) -> Iterator[Segment]:
         """Without the index, row groups can't be told apart by segment. The small tables go first, and whole."""
-        yield Segment(None, damage=[damage])
+        yield Segment(None, damage=[part.damage])
         for table in sorted(TABLES, key=lambda table: table in BULK_TABLES):
+            if table == "steps":
+                continue
             key = self._keys.part(table, part.first)
             try:
-                for rows in parts.read_all(part.store, key, table) if table != "steps" else ():
+                for rows in parts.read_all(part.store, key, table):
                     yield Segment(None, {table: rows})
             except DamagedFileError:
                 self.damaged_files.add(key)
 
     def _missing(self, number: int) -> Segment:
-        journal, part = (
-            self._stores[0].name(key) for key in (self._keys.segment(number), self._keys.part("steps", number))
-        )
+        journal = self._stores[0].name(self._keys.segment(number))
+        part = self._stores[0].name(self._keys.part("steps", number))
         return Segment(None, damage=[f"neither {journal} nor {part} exists"])

@@ -4,7 +4,7 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from probe.storage import attempts, layout, manifest
 from probe.storage.layout import RankFiles
@@ -19,6 +19,8 @@ _NUM_THREADS = 16
 
 @dataclass
 class StoredRank:
+    """One rank of a stored run: its manifest, and the way to its rows."""
+
     # The run, and this host's spool for it if there is one.
     stores: list[Store]
     keys: RankFiles
@@ -31,8 +33,14 @@ class StoredRank:
 
 
 class StoredRun:
+    """One attempt of a run, by default the latest. Manifests are read at once, and rows on demand.
+
+    What can't be read is described in `damage`. With `may_be_unreachable`, so is a store that fails altogether.
+    """
+
     def __init__(self, store: Store, attempt: int | None = None, *, may_be_unreachable: bool = False) -> None:
-        self.store, self.attempt = store, 0
+        self.store = store
+        self.attempt = 0
         self.attempts: list[int] = []
         self.worlds: dict[str, list[StoredRank]] = {}
         self.damage: list[str] = []
@@ -43,7 +51,9 @@ class StoredRun:
             if not may_be_unreachable:
                 raise ProbeError(f"{problem}. Check its address, and your right to read it.") from None
             self.damage.append(problem)
-        self.ranks = [rank for ranks in self.worlds.values() for rank in ranks]
+        self.ranks: list[StoredRank] = []
+        for ranks in self.worlds.values():
+            self.ranks += ranks
 
     def _open(self, attempt: int | None) -> None:
         store = self.store
@@ -54,14 +64,17 @@ class StoredRun:
             if not self.attempts:
                 raise
             self.damage.append(str(error).partition(". Give ")[0])
-        if attempt is not None and attempt not in self.attempts:
+        if attempt is None:
+            attempt = max(self.attempts, default=0)
+        elif attempt not in self.attempts:
             raise ProbeError(f"{store} has no attempt {attempt}. It has: {', '.join(map(str, self.attempts))}.")
-        self.attempt = max(self.attempts, default=0) if attempt is None else attempt
-        self.worlds = {name: self._open_world(name) for name in attempts.worlds(store, self.attempt)}
-        self.damage += [
-            f"no rank of world {name} has recorded anything" for name, ranks in self.worlds.items() if not ranks
-        ]
-        self.damage += [] if self.worlds else ["no rank has recorded anything"]
+        self.attempt = attempt
+        self.worlds = {name: self._open_world(name) for name in attempts.worlds(store, attempt)}
+        for name, ranks in self.worlds.items():
+            if not ranks:
+                self.damage.append(f"no rank of world {name} has recorded anything")
+        if not self.worlds:
+            self.damage.append("no rank has recorded anything")
 
     def _open_world(self, name: str) -> list[StoredRank]:
         listed = attempts.ranks(self.store, self.attempt, name)
@@ -79,28 +92,38 @@ class StoredRun:
     def _open_rank(self, keys: RankFiles) -> StoredRank:
         stores = [self.store]
         try:
-            found = manifest.read_rank(self.store, keys)
-            if found.spool and found.ending.state == "running":
-                spool = Folder(self.store.spool(PurePosixPath(found.spool).name))
-                stores += [spool] if spool.exists(keys.manifest) else []
-            if found.ending.state == "running" and (len(stores) > 1 or found.process_is_alive() is False):
-                found = _latest_manifest(stores, keys)  # it may have ended properly since the first read
+            own = manifest.read_rank(self.store, keys)
+            if own.ending.state == "running":
+                stores += self._local_spools(own, keys)
+                if len(stores) > 1 or own.process_is_alive() is False:
+                    own = _latest_manifest(stores, keys)  # it may have ended properly since the first read
         except DamagedFileError as error:
             self.damage.append(str(error))
-            found = RankManifest(world_size=keys.rank + 1)
-        return StoredRank(stores, keys, found)
+            own = RankManifest(world_size=keys.rank + 1)
+        return StoredRank(stores, keys, own)
+
+    def _local_spools(self, own: RankManifest, keys: RankFiles) -> list[Store]:
+        """The rank's spool, if it has one and that is on this host."""
+        if own.spool:
+            spool = Folder(self.store.spool(PurePosixPath(own.spool).name))
+            if spool.exists(keys.manifest):
+                return [spool]
+        return []
 
 
 def _latest_manifest(stores: list[Store], keys: RankFiles) -> RankManifest:
-    for spool in stores[1:]:
+    """An ending in the spool may not have reached the run yet."""
+    run, *spools = stores
+    for spool in spools:
         with contextlib.suppress(DamagedFileError):
-            if (found := manifest.read_rank(spool, keys)).ending.state != "running":
-                return found
-    return manifest.read_rank(stores[0], keys)
+            spooled = manifest.read_rank(spool, keys)
+            if spooled.ending.state != "running":
+                return spooled
+    return manifest.read_rank(run, keys)
 
 
 def _was_terminated(rank: StoredRank) -> bool:
-    key: Path = rank.keys.log(layout.TERMINATED)
+    key = rank.keys.log(layout.TERMINATED)
     for store in rank.stores:
         with contextlib.suppress(OSError), store.open(key) as file:
             return file.size() > 0

@@ -10,9 +10,14 @@ from probe.storage import tensors
 from probe.storage.reader.datasets import dataset
 from probe.storage.reader.stored_run import StoredRank, StoredRun
 
+# The columns of `records` that tell one saved tensor from another.
+_COLUMNS = ["step", "seq", "call", "microbatch", "phase", "kind", "name", "module", "role", "slot", "dtype", "device"]
+
 
 @dataclass(frozen=True)
 class SavedTensor:
+    """A tensor that was saved whole, with its row of the table `records`."""
+
     record: dict[str, Any]
     rank: StoredRank
     dtype: str
@@ -22,28 +27,20 @@ class SavedTensor:
 
 
 def load_saved(rank: StoredRank, seq: int, dtype: str) -> NDArray[Any]:
-    key, stores = rank.keys.tensor(seq), rank.stores
-    return tensors.load(stores[-1] if stores[-1].exists(key) else stores[0], key, dtype)
+    """The tensor of the record `seq`. It may still be in the rank's spool."""
+    key = rank.keys.tensor(seq)
+    store = rank.stores[-1]
+    if not store.exists(key):
+        store = rank.stores[0]
+    return tensors.load(store, key, dtype)
 
 
 def saved_tensors(run: StoredRun, rank: StoredRank, condition: ds.Expression | None = None) -> list[SavedTensor]:
-    """In the order in which they were recorded. `condition` is on the columns of `records`."""
+    """A rank's saved tensors, in the order of their records. `condition` is on the columns of `records`."""
     listed = dataset(run, "tensors", [rank]).to_table(["record", "dtype"])
     dtypes = dict(zip(listed["record"].to_pylist(), listed["dtype"].to_pylist(), strict=True))
     wanted = ds.field("seq").isin(listed["record"].combine_chunks())
-    columns = [
-        "step",
-        "seq",
-        "call",
-        "microbatch",
-        "phase",
-        "kind",
-        "name",
-        "module",
-        "role",
-        "slot",
-        "dtype",
-        "device",
-    ]
-    records = dataset(run, "records", [rank]).to_table(columns, wanted if condition is None else wanted & condition)
+    if condition is not None:
+        wanted &= condition
+    records = dataset(run, "records", [rank]).to_table(_COLUMNS, wanted)
     return [SavedTensor(record, rank, dtypes[record["seq"]]) for record in records.sort_by("seq").to_pylist()]

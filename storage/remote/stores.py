@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.fs
@@ -24,24 +25,27 @@ _COPY_BYTES = 8 << 20
 
 
 class Destination(Protocol):
-    """What a rank can ship its files to. Each call may be repeated, and fails with OSError."""
+    """What a rank can upload its files to. Each call may be repeated, and fails with OSError."""
 
     def write(self, key: Path, content: bytes) -> None:
-        """The file appears whole or not at all."""
+        """Write a file, which appears whole or not at all."""
 
     def upload(self, key: Path, source: Path) -> None:
-        """Likewise, and in bounded memory."""
+        """Like `write`, from a local file and in bounded memory."""
 
-    def append(self, key: Path, offset: int, content: bytes) -> None: ...
+    def append(self, key: Path, offset: int, content: bytes) -> None:
+        """Add bytes to a file that has `offset` bytes so far."""
 
     def join_pieces(self, key: Path, source: Path) -> None:
-        """After the last `append`, where that leaves many files."""
+        """After the last `append`: where each has made a file of its own, replace those by `source`."""
 
     def delete(self, key: Path) -> None:
-        """With all that was appended to it."""
+        """Delete a file, with all that was appended to it."""
 
 
 class Store(ABC):
+    """The place that holds a run. It is a `Destination` that can also be read. A key is a path relative to the run."""
+
     #: What users see of it: a folder, or a URI without credentials and options.
     path: Path | str
 
@@ -49,16 +53,20 @@ class Store(ABC):
         return str(self.path)
 
     def name(self, key: Path) -> str:
+        """How messages name a file."""
         return f"{self}/{key.as_posix()}"
 
     def spool(self, name: str) -> Path:
         """Where files wait on a host that can't write here directly. A manifest can choose only among this run's."""
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         parent = os.environ.get("PROBE_SPOOL") or os.path.join(cache, "probe")
-        own = hashlib.sha256(os.fsencode(str(self))).hexdigest()[:16]
-        return Path(parent, own, name if re.fullmatch("[0-9a-f]{32}", name) else "unknown").absolute()
+        run_digest = hashlib.sha256(os.fsencode(str(self))).hexdigest()[:16]
+        if not re.fullmatch("[0-9a-f]{32}", name):
+            name = "unknown"
+        return Path(parent, run_digest, name).absolute()
 
     def read(self, key: Path, max_bytes: int) -> bytes:
+        """A file's content. One that is larger than `max_bytes` counts as damaged, and is not read."""
         with self.open(key) as file:
             if file.size() > max_bytes:
                 raise DamagedFileError(f"{self.name(key)} is larger than the limit of {max_bytes >> 20} MiB")
@@ -66,7 +74,7 @@ class Store(ABC):
 
     @abstractmethod
     def names(self, folder: Path) -> list[str]:
-        """Of the files and folders in it. None if it does not exist."""
+        """The sorted names of the files and folders in `folder`. The list is empty if that does not exist."""
 
     @abstractmethod
     def exists(self, key: Path) -> bool: ...
@@ -75,7 +83,8 @@ class Store(ABC):
     def open(self, key: Path) -> pa.NativeFile: ...
 
     @abstractmethod
-    def locate(self, key: Path) -> tuple[pyarrow.fs.FileSystem, str]: ...
+    def locate(self, key: Path) -> tuple[pyarrow.fs.FileSystem, str]:
+        """A file's file system and path, as pyarrow takes them."""
 
     @abstractmethod
     def create(self, key: Path, content: bytes) -> bool:
@@ -98,6 +107,8 @@ class Store(ABC):
 
 
 class Folder(Store):
+    """A run in a folder that this host has mounted. No link is followed out of it."""
+
     path: Path
 
     def __init__(self, path: Path) -> None:
@@ -117,8 +128,10 @@ class Folder(Store):
 
     def locate(self, key: Path) -> tuple[pyarrow.fs.FileSystem, str]:
         path = self.inside(key)
-        if not path.is_file():  # opening a pipe would block
-            raise OSError("it is not a plain file") if path.exists() else FileNotFoundError("it does not exist")
+        if not path.is_file():
+            if path.exists():
+                raise OSError("it is not a plain file")  # opening a pipe would block
+            raise FileNotFoundError("it does not exist")
         return pyarrow.fs.LocalFileSystem(), str(path)
 
     def create(self, key: Path, content: bytes) -> bool:
@@ -147,7 +160,7 @@ class Folder(Store):
             file.write(content)
 
     def join_pieces(self, key: Path, source: Path) -> None:
-        pass
+        """Nothing to do, since `append` grows one file."""
 
     def rename(self, key: Path, new_key: Path) -> None:
         self.inside(key).replace(self.inside(new_key))
@@ -156,6 +169,7 @@ class Folder(Store):
         self.inside(key).unlink(missing_ok=True)
 
     def inside(self, key: Path) -> Path:
+        """The full path of `key`. Raises PermissionError if that leads out of the folder."""
         path = self.path / key
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
             raise PermissionError("it leads out of the run, by a link. Copy the run with its links resolved")
@@ -163,13 +177,19 @@ class Folder(Store):
 
 
 class Remote(Store):
-    """Objects can't grow, so what is appended at an offset becomes the object `NAME.OFFSET`."""
+    """A run at a URI, as a rule in an object store.
+
+    Objects can't grow, so what is appended at an offset becomes the object `NAME.OFFSET`.
+    """
 
     path: str
 
     def __init__(self, uri: str, inner: PurePosixPath | None = None) -> None:
-        self._uri, self._inner = uri, inner
-        self.path = without_secrets(uri).rstrip("/") + (f"/{inner}" if inner else "")
+        self._uri = uri
+        self._inner = inner
+        self.path = without_secrets(uri).rstrip("/")
+        if inner:
+            self.path += f"/{inner}"
         try:
             self._fs, root = pyarrow.fs.FileSystem.from_uri(uri)
         except (OSError, ValueError, pa.ArrowException) as error:
@@ -189,7 +209,7 @@ class Remote(Store):
     def names(self, folder: Path) -> list[str]:
         selector = pyarrow.fs.FileSelector(self._full(folder), allow_not_found=True)
         with _as_os_error():
-            return sorted(each.base_name for each in self._fs.get_file_info(selector))
+            return sorted(info.base_name for info in self._fs.get_file_info(selector))
 
     def exists(self, key: Path) -> bool:
         with _as_os_error():
@@ -218,7 +238,9 @@ class Remote(Store):
             shutil.copyfileobj(file, stream, _COPY_BYTES)
 
     def append(self, key: Path, offset: int, content: bytes) -> None:
-        self.write(key.with_name(f"{key.name}.{offset}") if offset else key, content)
+        if offset:
+            key = key.with_name(f"{key.name}.{offset}")
+        self.write(key, content)
 
     def join_pieces(self, key: Path, source: Path) -> None:
         self.upload(key, source)
@@ -238,22 +260,23 @@ class Remote(Store):
 
     @contextlib.contextmanager
     def _appearing(self, key: Path) -> Iterator[pa.NativeFile]:
-        is_atomic = self._fs.type_name in _OBJECT_STORES
-        written = key if is_atomic else key.with_name(f".{key.name}.{uuid.uuid4().hex}")
+        """Yield a stream whose content becomes visible as `key` only once it is complete."""
         with _as_os_error():
-            if not is_atomic:
-                self._fs.create_dir(self._full(key.parent))
-            with self._fs.open_output_stream(self._full(written), compression=None) as stream:
+            if self._fs.type_name in _OBJECT_STORES:
+                with self._fs.open_output_stream(self._full(key), compression=None) as stream:
+                    yield stream
+                return
+            hidden = key.with_name(f".{key.name}.{uuid.uuid4().hex}")
+            self._fs.create_dir(self._full(key.parent))
+            with self._fs.open_output_stream(self._full(hidden), compression=None) as stream:
                 yield stream
-            if not is_atomic:
-                self._fs.move(self._full(written), self._full(key))
+            self._fs.move(self._full(hidden), self._full(key))
 
 
 def at(address: str | os.PathLike[str]) -> Store:
+    """The store at a path or a URI."""
     text = os.fspath(address)
     if text.startswith("file://"):
-        from urllib.parse import unquote, urlsplit
-
         text = unquote(urlsplit(text).path)
     if _URI.match(text):
         return Remote(text)
@@ -265,11 +288,14 @@ def at(address: str | os.PathLike[str]) -> Store:
 
 
 def below(store: Store, key: Path) -> Store:
-    return store.below(key) if isinstance(store, Remote) else Folder(Folder(Path(store.path)).inside(key))
+    """The store of a run that lies inside another, as that of `zoom` does."""
+    if isinstance(store, Remote):
+        return store.below(key)
+    return Folder(Folder(Path(store.path)).inside(key))
 
 
 def without_secrets(uri: str) -> str:
-    """A password may hold a slash, so all up to the last @ goes."""
+    """A URI without its credentials and options. A password may hold a slash, so all up to the last @ goes."""
     return re.sub(r"(?s)(:/+)(?:.*@)?([^?#]*).*", r"\1\2", uri, count=1)
 
 

@@ -1,4 +1,7 @@
-"""Ships a rank's files from its spool to the run. Whatever fails stays in the spool, and is tried again."""
+"""Uploads a rank's files from its spool, a local folder, to the run.
+
+Whatever fails stays in the spool, and is tried again.
+"""
 
 import contextlib
 import os
@@ -13,97 +16,124 @@ from probe.storage.remote.stores import Destination, Folder
 from probe.storage.schema import TABLES
 from probe.utils.errors import DamagedFileError
 
+# The most that one request appends to a file.
 PIECE_BYTES = 16 << 20
+# A finished segment that went up in more pieces than this is uploaded again as one.
 MAX_PIECES = 4
+
+_OnProgress = Callable[[], None]
 
 
 class Uploader:
-    def __init__(self, files: RankFiles, destination: Destination | None, logs: Destination | None = None) -> None:
-        self._files, self._keys = files, files.keys
-        self._destination, self._logs = destination, logs
-        self._shipped_bytes: dict[Path, int] = {}
-        self._num_pieces: Counter[Path] = Counter()
-        self._manifest = b""
+    """Copies one rank's logs to `logs`, and moves its other files to `destination`. Either may be None."""
 
-    def ship(self, on_progress: Callable[[], None] = lambda: None) -> None:
-        """All that is there now. The manifest is read first and sent last, so that no ending outruns its rows."""
-        files, keys, destination = self._files, self._keys, self._destination
-        for stream in LOG_STREAMS if self._logs else ():
-            self._append(keys.log(stream), self._logs, len, on_progress)
+    def __init__(self, files: RankFiles, destination: Destination | None, logs: Destination | None = None) -> None:
+        self._files = files
+        self._keys = files.keys
+        self._destination = destination
+        self._logs = logs
+        self._uploaded_bytes: dict[Path, int] = {}
+        self._num_pieces: Counter[Path] = Counter()
+        self._uploaded_manifest = b""
+
+    def ship(self, on_progress: _OnProgress = lambda: None) -> None:
+        """Upload all that is there now. Raises OSError."""
+        if self._logs:
+            for stream in LOG_STREAMS:
+                self._append_new_bytes(self._keys.log(stream), self._logs, len, on_progress)
+        destination = self._destination
         if destination is None:
             return
-        manifest = files.manifest.read_bytes() if files.manifest.exists() else b""
-        for top, suffix in (("tensors", ".safetensors"), ("kernels", ".tar")):
-            for name in Folder(files.root).names(keys.folder(top)):
-                if name.endswith(suffix) and not name.startswith("."):
-                    self._move(keys.folder(top) / name)
-                    on_progress()
-        # Journals go first: one that is sealed meanwhile is then found as a part.
-        segments = files.journal_segments()
-        for segment in segments:
-            key = keys.segment(segment)
-            self._append(key, destination, frames.length_of_whole, on_progress)
-            if segment < segments[-1] and self._num_pieces[key] > MAX_PIECES:
-                with contextlib.suppress(FileNotFoundError):
-                    destination.join_pieces(key, files.segment(segment))
-                del self._num_pieces[key]
-        for first in files.stored_parts():
-            if not files.segment(first).exists():
-                self._ship_part(first, destination)
+        # The manifest is read first and sent last, so that no ending arrives before its rows.
+        manifest = b""
+        if self._files.manifest.exists():
+            manifest = self._files.manifest.read_bytes()
+        self._move_folder("tensors", ".safetensors", destination, on_progress)
+        self._move_folder("kernels", ".tar", destination, on_progress)
+        # Journals go before parts: a segment that is compacted meanwhile is then found as a part.
+        self._upload_journal(destination, on_progress)
+        for first in self._files.stored_parts():
+            if not self._files.segment(first).exists():
+                self._move_part(first, destination)
                 on_progress()
-        if manifest and manifest != self._manifest:
-            destination.write(keys.manifest, manifest)
-            self._manifest = manifest
+        if manifest and manifest != self._uploaded_manifest:
+            destination.write(self._keys.manifest, manifest)
+            self._uploaded_manifest = manifest
 
     def clear(self) -> None:
-        """After the last `ship` of a rank that has ended."""
+        """Remove what is left in the spool, after the last `ship` of a rank that has ended."""
         files = self._files
-        shipped = [files.log(stream) for stream in LOG_STREAMS if self._logs]
-        for path in [*shipped, *([files.manifest] if self._destination else [])]:
-            path.unlink(missing_ok=True)
-        for folder in (files.manifest.parent, *map(files.folder, (*TABLES, "journal", "logs", "kernels"))):
+        if self._logs:
+            for stream in LOG_STREAMS:
+                files.log(stream).unlink(missing_ok=True)
+        if self._destination:
+            files.manifest.unlink(missing_ok=True)
+        own_folders = map(files.folder, (*TABLES, "journal", "logs", "kernels"))
+        for folder in (files.manifest.parent, *own_folders):
             # Other ranks may still be making theirs, so only this rank's own folders go.
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
-    def _append(
-        self, key: Path, target: Destination | None, usable: Callable[[bytes], int], on_progress: Callable[[], None]
+    def _move_folder(self, top: str, suffix: str, destination: Destination, on_progress: _OnProgress) -> None:
+        folder = self._keys.folder(top)
+        for name in Folder(self._files.root).names(folder):
+            if name.endswith(suffix) and not name.startswith("."):
+                path = self._files.root / folder / name
+                destination.upload(folder / name, path)
+                path.unlink()
+                on_progress()
+
+    def _upload_journal(self, destination: Destination, on_progress: _OnProgress) -> None:
+        segments = self._files.journal_segments()
+        for segment in segments:
+            key = self._keys.segment(segment)
+            self._append_new_bytes(key, destination, frames.length_of_whole, on_progress)
+            is_finished = segment < segments[-1]
+            if is_finished and self._num_pieces[key] > MAX_PIECES:
+                with contextlib.suppress(FileNotFoundError):
+                    destination.join_pieces(key, self._files.segment(segment))
+                del self._num_pieces[key]
+
+    def _append_new_bytes(
+        self, key: Path, target: Destination, usable_length: Callable[[bytes], int], on_progress: _OnProgress
     ) -> None:
+        """Upload what a file has grown by. `usable_length` says how much of some new bytes may go."""
         try:
             file = (self._files.root / key).open("rb")
         except FileNotFoundError:
             return
         with file:
-            size, limit = os.fstat(file.fileno()).st_size, PIECE_BYTES
-            while target and (offset := self._shipped_bytes.get(key, 0)) < size:
+            size = os.fstat(file.fileno()).st_size
+            offset = self._uploaded_bytes.get(key, 0)
+            limit = PIECE_BYTES
+            while offset < size:
                 content = os.pread(file.fileno(), min(limit, size - offset), offset)
-                if length := usable(content):
+                length = usable_length(content)
+                if length:
                     target.append(key, offset, content[:length])
-                    self._shipped_bytes[key] = offset + length
+                    offset += length
+                    self._uploaded_bytes[key] = offset
                     self._num_pieces[key] += 1
                     on_progress()
                 elif offset + limit < size:
-                    limit *= 2
+                    limit *= 2  # the next frame is larger than a piece
                 else:
                     return
 
-    def _ship_part(self, first: int, destination: Destination) -> None:
-        files, keys = self._files, self._keys
+    def _move_part(self, first: int, destination: Destination) -> None:
+        """Upload a part, delete the journal segments that it replaces, and then remove it from the spool."""
+        files = self._files
         try:
             num_segments = parts.count_segments(files, first)
         except DamagedFileError as error:
             raise OSError(str(error)) from None
         tables = [table for table in TABLES if files.part(table, first).exists()]
         for table in tables:
-            destination.upload(keys.part(table, first), files.part(table, first))
+            destination.upload(self._keys.part(table, first), files.part(table, first))
         for segment in range(first, first + num_segments):
-            destination.delete(keys.segment(segment))
-            self._shipped_bytes.pop(keys.segment(segment), None)
-            del self._num_pieces[keys.segment(segment)]
+            key = self._keys.segment(segment)
+            destination.delete(key)
+            self._uploaded_bytes.pop(key, None)
+            del self._num_pieces[key]
         for table in reversed(tables):
             files.part(table, first).unlink()
-
-    def _move(self, key: Path) -> None:
-        assert self._destination is not None
-        self._destination.upload(key, self._files.root / key)
-        (self._files.root / key).unlink()

@@ -5,9 +5,14 @@ from fnmatch import fnmatchcase
 
 
 def matches(glob: str, name: str, *, or_inside: bool = True) -> bool:
-    """The first part of the name (the model's class, or `aten`) may be left out. A module's name covers its insides."""
-    globs = (glob, f"{glob}.*") if or_inside else (glob,)
-    return any(fnmatchcase(candidate, each) for each in globs for candidate in (name, name.partition(".")[2] or name))
+    """Whether a glob matches a dotted name, with or without its first part (the model's class, or `aten`).
+
+    With `or_inside`, a glob that matches a module also matches all that is inside it.
+    """
+    short_name = name.partition(".")[2] or name
+    if fnmatchcase(name, glob) or fnmatchcase(short_name, glob):
+        return True
+    return or_inside and (fnmatchcase(name, f"{glob}.*") or fnmatchcase(short_name, f"{glob}.*"))
 
 
 class Patterns:
@@ -18,6 +23,10 @@ class Patterns:
         self.unmatched = set(globs)
 
     def match(self, *names: str | None) -> bool:
-        found = [glob for glob in self.globs if any(name and matches(glob, name) for name in names)]
-        self.unmatched.difference_update(found)
-        return bool(found)
+        """Whether any of the globs matches any of the names."""
+        has_match = False
+        for glob in self.globs:
+            if any(name and matches(glob, name) for name in names):
+                self.unmatched.discard(glob)
+                has_match = True
+        return has_match

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 _ENDLESS = 1 << 62
 _MAX_ITEMS = 100_000
-_SPAN = re.compile(r"(?:(all)|(\d+)(?:\s*([-\u2013])\s*(\d+)?)?)?\s*(?:every\s*(\d+))?")
+_SPAN = re.compile(r"(?:all|(?P<first>\d+)(?:\s*(?P<dash>[-\u2013])\s*(?P<last>\d+)?)?)?\s*(?:every\s*(?P<every>\d+))?")
 _FORMS = "write 3, [0, 5], '4-6', '100-', 'every 10' or '100-200 every 10'"
+_NOT_NUMBERS = f"expected whole numbers from 0; {_FORMS}"
 
 
 @dataclass(frozen=True)
@@ -20,49 +21,79 @@ class Ranges:
 
     @classmethod
     def parse(cls, value: Any) -> Self:
+        """From a number, a range, a text such as "4-6, 100- every 10", or a list of those. None selects all."""
         if isinstance(value, cls):
             return value
         if value is None:
             return cls((range(_ENDLESS),))
-        many = isinstance(value, Iterable) and not isinstance(value, str | bytes | range | dict)
+        items = value
+        if not isinstance(value, Iterable) or isinstance(value, str | bytes | range | dict):
+            items = [value]
         spans: list[range] = []
-        for item in value if many else [value]:
-            spans.extend(map(_span, item.split(",")) if isinstance(item, str) else [_span(item)])
+        for item in items:
+            if isinstance(item, str):
+                spans += map(_parse_text, item.split(","))
+            else:
+                spans.append(_parse_value(item))
             if len(spans) > _MAX_ITEMS:
                 raise ValueError(f"it lists more than {_MAX_ITEMS:,} items; {_FORMS}")
         if not any(spans):
             raise ValueError("it selects nothing; leave it out to select all")
-        return cls(tuple(span for span in spans if span))
+        return cls(tuple(filter(None, spans)))
 
     def __contains__(self, number: int) -> bool:
         return any(number in span for span in self.spans)
 
     def __str__(self) -> str:
-        return "all" if self.spans == (range(_ENDLESS),) else ",".join(map(_text, self.spans))
+        if self.spans == (range(_ENDLESS),):
+            return "all"
+        return ",".join(map(_format, self.spans))
 
     def overlaps(self, other: range) -> bool:
-        firsts = (span.start + max(0, -((span.start - other.start) // span.step)) * span.step for span in self.spans)
-        return any(first in other and first in self for first in firsts)
+        """Whether any of the consecutive numbers in `other` is in this set."""
+        for span in self.spans:
+            # The span's first number from the start of `other` on, if the span had no end.
+            num_skipped = max(0, -((span.start - other.start) // span.step))
+            first = span.start + num_skipped * span.step
+            if first in other and first in self:
+                return True
+        return False
 
 
-def _span(item: Any) -> range:
-    if isinstance(item, float) and item.is_integer():
-        item = int(item)
-    if isinstance(item, numbers.Integral) and not isinstance(item, bool):
-        item = range(int(item), int(item) + 1)
-    elif isinstance(item, str) and item.strip() and (found := _SPAN.fullmatch(item.strip().lower())):
-        _, first, dash, last, every = found.groups()
-        stop = int(last) + 1 if last else int(first) + 1 if first and not dash and not every else _ENDLESS
-        if stop <= int(first or 0) or (every and not int(every)):
-            raise ValueError(f"{item.strip()!r} selects nothing; {_FORMS}")
-        item = range(int(first or 0), stop, int(every or 1))
-    if not isinstance(item, range) or item.start < 0 or item.step < 0:
-        raise ValueError(f"expected whole numbers from 0; {_FORMS}")
-    return item
+def _parse_value(value: Any) -> range:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        value = range(int(value), int(value) + 1)
+    if not isinstance(value, range) or value.start < 0 or value.step < 0:
+        raise ValueError(_NOT_NUMBERS)
+    return value
 
 
-def _text(span: range) -> str:
+def _parse_text(text: str) -> range:
+    text = text.strip()
+    match = _SPAN.fullmatch(text.lower())
+    if not text or match is None:
+        raise ValueError(_NOT_NUMBERS)
+    start = int(match["first"] or 0)
+    step = int(match["every"] or 1)
+    if match["last"]:
+        stop = int(match["last"]) + 1
+    elif match["first"] and not match["dash"] and not match["every"]:
+        stop = start + 1
+    else:
+        stop = _ENDLESS
+    if stop <= start or step == 0:
+        raise ValueError(f"{text!r} selects nothing; {_FORMS}")
+    return range(start, stop, step)
+
+
+def _format(span: range) -> str:
     if span[0] == span[-1]:
         return str(span.start)
-    last = "" if span.stop >= _ENDLESS else span[-1]
-    return f"{span.start}-{last}" + (f" every {span.step}" if span.step > 1 else "")
+    text = f"{span.start}-"
+    if span.stop < _ENDLESS:
+        text += str(span[-1])
+    if span.step > 1:
+        text += f" every {span.step}"
+    return text
