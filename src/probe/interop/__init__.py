@@ -1,1 +1,1 @@
-"""Other tools' file formats."""
+"""Readers and writers of other tools' file formats."""

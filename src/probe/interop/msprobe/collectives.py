@@ -1,14 +1,14 @@
-"""A dump's `Distributed` entries as collectives. It has no numbers for them, so each step's are counted anew."""
+"""Turns a dump's `Distributed` entries into collectives. A dump doesn't number them, so each step counts anew."""
 
 import math
-from collections import Counter
 from typing import Any
 
 from probe.interop.msprobe import entries
 from probe.interop.msprobe.entries import Entry
 from probe.interop.msprobe.rows import Call, Row, Rows
+from probe.storage.schema import P2P_OPS
 
-# The operation, and the function's parameters. "<" marks what it sends, and ">" what it receives into.
+# By function, its operation and its parameters. "<" marks what it sends, and ">" what it receives into.
 _SIGNATURES = {
     "all_reduce": ("all_reduce", "<>tensor op group async_op"),
     "broadcast": ("broadcast", "<>tensor src group async_op"),
@@ -32,53 +32,63 @@ _STALE = "it was dumped before the call had completed"
 
 
 def is_known(entry: Entry) -> bool:
-    return (
-        entry.kind == "collective"
-        and entry.part == "forward"
-        and entry.name.rpartition(".")[2] in (*_SIGNATURES, _BATCH)
-    )
+    """Whether the entry is a call of a collective function whose parameters are known here."""
+    if entry.kind != "collective" or entry.part != "forward":
+        return False
+    function = entry.name.rpartition(".")[2]
+    return function in _SIGNATURES or function == _BATCH
 
 
 class Collectives:
-    """Of one rank's step."""
+    """Adds the collective calls of one rank's step to its `Rows`."""
 
     def __init__(self, rows: Rows, world_size: int) -> None:
-        self._rows, self._everyone = rows, list(range(world_size))
-        self._counts: Counter[str] = Counter()
+        self._rows = rows
+        self._all_ranks = list(range(world_size))
+        # By group, how many collectives it has had in this step.
+        self._counts: dict[str, int] = {}
 
     def add(self, entry: Entry, call: Call, parent: Call | None, stack: int | None) -> None:
-        function, content = entry.name.rpartition(".")[2], entry.content
-        args, kwargs = content.get("input_args") or [], content.get("input_kwargs") or {}
+        """Add an entry that `is_known`."""
+        function = entry.name.rpartition(".")[2]
+        args = entry.content.get("input_args") or []
+        kwargs = entry.content.get("input_kwargs") or {}
+        values = [*args, *kwargs.values()]
         if function == _BATCH:
-            for each in next(iter([*args, *kwargs.values()]), None) or ():
-                given = {"tensor": each["tensor"], "src": each["peer"], "dst": each["peer"], "tag": each.get("tag")}
-                self._issue(each["op"], given, given, call, parent, stack)
-        else:
-            names = [*(name.lstrip("<>") for name in _SIGNATURES[function][1].split()[: len(args)]), *kwargs]
-            before = dict(zip(names, [*args, *kwargs.values()], strict=False))
-            self._issue(
-                function, before, dict(zip(names, content.get("output") or (), strict=False)), call, parent, stack
-            )
+            p2p_ops = next(iter(values), None) or ()
+            for p2p in p2p_ops:
+                arguments = {"tensor": p2p["tensor"], "src": p2p["peer"], "dst": p2p["peer"], "tag": p2p.get("tag")}
+                self._add_call(p2p["op"], arguments, arguments, call, parent, stack)
+            return
+        _, signature = _SIGNATURES[function]
+        positional = [name.lstrip("<>") for name in signature.split()[: len(args)]]
+        names = [*positional, *kwargs]
+        before = dict(zip(names, values, strict=False))
+        # The entry's output is the arguments again, as the call left them.
+        after = dict(zip(names, entry.content.get("output") or (), strict=False))
+        self._add_call(function, before, after, call, parent, stack)
 
-    def _issue(
+    def _add_call(
         self, function: str, before: Row, after: Row, call: Call, parent: Call | None, stack: int | None
     ) -> None:
-        rows, (op, signature) = self._rows, _SIGNATURES[function]
-        sent, received = (
-            [
-                each
-                for name in signature.split()
-                if mark in name
-                for _, each in entries.tensors(given.get(name.lstrip("<>")))
-            ]
-            for mark, given in (("<", before), (">", after))
-        )
-        values = {name: entries.plain(before.get(name)) for name in ("op", "src", "dst", "tag", "async_op")}
-        is_p2p, other = op in ("send", "recv"), values["src" if op in ("recv", "broadcast", "scatter") else "dst"]
-        other = other if type(other) is int else None
-        group = self._group(None if is_p2p else before.get("group"))
-        self._counts[group] += not is_p2p
-        reduce_op = str(values["op"] or "SUM").rpartition(".")[2].upper() if "reduce" in op else None
+        """`before` and `after` hold the arguments by name."""
+        rows = self._rows
+        op, signature = _SIGNATURES[function]
+        sent = _marked_tensors(signature, "<", before)
+        received = _marked_tensors(signature, ">", after)
+        other_rank = _other_rank(op, before)
+        columns: Row
+        if op in P2P_OPS:
+            columns = {"group": self._group(None), "peer": other_rank, "tag": entries.plain(before.get("tag")) or 0}
+        else:
+            group = self._group(before.get("group"))
+            self._counts[group] += 1
+            columns = {"group": group, "group_seq": self._counts[group], "root": other_rank}
+        if "reduce" in op:
+            reduce_op = str(entries.plain(before.get("op")) or "SUM")
+            columns["reduce_op"] = reduce_op.rpartition(".")[2].upper()
+        if tensors := sent + received:
+            columns["dtype"] = entries.dtype_name(tensors[0]["dtype"])
         call = rows.call(call._replace(name=op), parent, stack=stack)
         rows.add(
             "collectives",
@@ -88,33 +98,61 @@ class Collectives:
             module=call.module,
             stack=stack,
             op=op,
-            group=group,
-            group_seq=None if is_p2p else self._counts[group],
-            reduce_op=reduce_op,
-            dtype=next((entries.dtype_name(each["dtype"]) for each in sent + received), None),
-            input_numels=[math.prod(each["shape"]) for each in sent],
-            output_numels=[math.prod(each["shape"]) for each in received],
-            **({"peer": other, "tag": values["tag"] or 0} if is_p2p else {"root": other}),
+            input_numels=[math.prod(tensor["shape"]) for tensor in sent],
+            output_numels=[math.prod(tensor["shape"]) for tensor in received],
+            **columns,
         )
-        is_root = other == rows.rank
-        for slot, tensor in enumerate([] if op == "broadcast" and not is_root else sent):
-            rows.record(call, "input", str(slot), tensor)
-        for slot, tensor in enumerate([] if op == "reduce" and not is_root else received):
-            rows.record(
-                call, "output", str(slot), tensor, _STALE if function == "irecv" or values["async_op"] else None
-            )
+        is_root = other_rank == rows.rank
+        if op != "broadcast" or is_root:
+            for slot, tensor in enumerate(sent):
+                rows.record(call, "input", str(slot), tensor)
+        if op != "reduce" or is_root:
+            is_async = function == "irecv" or entries.plain(before.get("async_op"))
+            unread = _STALE if is_async else None
+            for slot, tensor in enumerate(received):
+                rows.record(call, "output", str(slot), tensor, unread)
         rows.add("completions", time_ns=0, call=call.seq)
 
-    def _group(self, given: Any) -> str:
-        """Two groups of the same ranks can't be told apart. Of one of MindSpore's, a dump has only the name."""
-        name = entries.plain(given)
-        if isinstance(given, dict) and "group_ranks" in given:
-            members, name = [int(each) for each in given["group_ranks"]], None
+    def _group(self, argument: Any) -> str:
+        """The name of a call's group, which is added on first use. Two groups of the same ranks can't be told apart."""
+        given = entries.plain(argument)
+        if isinstance(argument, dict) and "group_ranks" in argument:
+            members = list(map(int, argument["group_ranks"]))
+            name = _abbreviate(members)
+        elif isinstance(given, str) and "world" not in given:
+            # Of one of MindSpore's groups, a dump has only the name.
+            members = []
+            name = given
         else:
-            members, name = ([], name) if isinstance(name, str) and "world" not in name else (self._everyone, None)
-        ends = members if len(members) <= 4 else [*members[:2], "...", members[-1]]
-        group = f"{name or ','.join(map(str, ends))} of step {self._rows.step}"
+            members = self._all_ranks
+            name = _abbreviate(members)
+        group = f"{name} of step {self._rows.step}"
         if group not in self._counts:
-            self._counts[group], self._rows.highest_rank = 0, max(self._rows.highest_rank, *members, 0)
+            self._counts[group] = 0
+            self._rows.highest_rank = max([self._rows.highest_rank, *members])
             self._rows.add("groups", group=group, members=members)
         return group
+
+
+def _marked_tensors(signature: str, mark: str, arguments: Row) -> list[Row]:
+    tensors = []
+    for parameter in signature.split():
+        if mark in parameter:
+            for _, tensor in entries.tensors(arguments.get(parameter.lstrip("<>"))):
+                tensors.append(tensor)
+    return tensors
+
+
+def _other_rank(op: str, arguments: Row) -> int | None:
+    """The root of a collective, or the peer of a send or a receive."""
+    parameter = "src" if op in ("recv", "broadcast", "scatter") else "dst"
+    rank = entries.plain(arguments.get(parameter))
+    if type(rank) is not int:
+        return None
+    return rank
+
+
+def _abbreviate(members: list[int]) -> str:
+    if len(members) <= 4:
+        return ",".join(map(str, members))
+    return f"{members[0]},{members[1]},...,{members[-1]}"

@@ -1,4 +1,4 @@
-"""msprobe's `config.json` as capture options. Each key is honoured, or refused by name."""
+"""Translates msprobe's `config.json` to capture options. Each key is honoured, or refused by name."""
 
 import glob
 from collections.abc import Mapping
@@ -7,11 +7,14 @@ from typing import Any, NoReturn
 from probe.interop.msprobe import entries
 from probe.utils.errors import OptionError
 
+# msprobe's tasks and levels, each with probe's.
 _TASKS = {"statistics": "statistics", "tensor": "tensor", "structure": "structure"}
 _TASKS |= {"overflow_check": "overflow", "nan_check": "overflow", "free_benchmark": "self_check"}
-_OTHER_TASKS = {"acc_check": 'task="self_check"', "run_ut": 'task="self_check"', "grad_probe": "monitors=1"}
 _LEVELS = {"L0": "module", "L1": "op", "mix": "op", "L2": "op", "debug": "step"}
+# The tasks that are refused, each with what to use in its place.
+_OTHER_TASKS = {"acc_check": 'task="self_check"', "run_ut": 'task="self_check"', "grad_probe": "monitors=1"}
 _OWN_KEYS = {"dump_path", "rank", "step", "async_dump", "precision", "extra_info", "risk_level", "enable_dataloader"}
+_TOP_KEYS = {"task", "level", *_OWN_KEYS, *_TASKS, *_OTHER_TASKS}
 _MONITOR_KEYS = {"targets", "xy_distribution", "wg_distribution", "mv_distribution", "param_distribution", "output_dir"}
 # The values that ask for nothing that probe doesn't do anyway, and what to use for the others.
 _ACCEPTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -33,7 +36,7 @@ _ACCEPTED: dict[str, tuple[tuple[Any, ...], str]] = {
 _SECTION_KEYS = ("scope", "list", "tensor_list", "data_mode", "summary_mode", "overflow_nums")
 # msprobe names a function of Python's, and probe the operator that it runs.
 _OPERATORS = {"linear": "*mm", "matmul": "*mm", "truediv": "div", "cross_entropy": "*nll_loss*"}
-_OPERATORS |= {f"conv{dims}d": "convolution*" for dims in (1, 2, 3)}
+_OPERATORS |= dict.fromkeys(("conv1d", "conv2d", "conv3d"), "convolution*")
 _API_PREFIXES = (
     "Functional",
     "Tensor",
@@ -49,21 +52,25 @@ _API_PREFIXES = (
 
 
 def is_msprobes(content: Mapping[str, Any]) -> bool:
-    keys = _OWN_KEYS - {"rank", "step"} | _MONITOR_KEYS | {"statistics", "tensor", "overflow_check", "free_benchmark"}
-    return (
-        bool(keys & content.keys())
-        or str(content.get("level")) in _LEVELS
-        or str(content.get("task")) in ("overflow_check", "free_benchmark")
-    )
+    """Whether a file of options is written for msprobe, and not for probe."""
+    task_sections = {"statistics", "tensor", "overflow_check", "free_benchmark"}
+    telling_keys = (_OWN_KEYS - {"rank", "step"}) | _MONITOR_KEYS | task_sections
+    if telling_keys & content.keys():
+        return True
+    return str(content.get("level")) in _LEVELS or str(content.get("task")) in ("overflow_check", "free_benchmark")
 
 
 def translate(content: Mapping[str, Any]) -> dict[str, Any]:
-    """`dump_path` is left to the caller. As in msprobe, the sections of other tasks are not in force."""
-    if found := _MONITOR_KEYS & content.keys():
+    """The capture options for a `config.json`. Raises OptionError.
+
+    `dump_path` is left to the caller. As in msprobe, the sections of other tasks are not in force.
+    """
+    if monitor_keys := _MONITOR_KEYS & content.keys():
         raise OptionError(
-            f"{min(found)!r} configures msprobe's monitor. Use monitors=1, which takes all of its series."
+            f"{min(monitor_keys)!r} configures msprobe's monitor. Use monitors=1, which takes all of its series."
         )
-    task, level = str(content.get("task") or "statistics"), str(content.get("level") or "L1")
+    task = str(content.get("task") or "statistics")
+    level = str(content.get("level") or "L1")
     if task not in _TASKS:
         _refuse("task", task, _OTHER_TASKS.get(task, f"one of {', '.join(_TASKS)}"))
     if level not in _LEVELS:
@@ -71,85 +78,130 @@ def translate(content: Mapping[str, Any]) -> dict[str, Any]:
     section = content.get(task) or {}
     if not isinstance(section, Mapping):
         _refuse(task, section, "an object with that task's keys")
-    known = {"task", "level", *_OWN_KEYS, *_TASKS, *_OTHER_TASKS}
+    _check_keys(content, section)
+
+    options: dict[str, Any] = {"task": _TASKS[task], "level": _LEVELS[level]}
+    if level == "L2":
+        options["task"] = "kernel"
+    for key, option in (("rank", "ranks"), ("step", "steps")):
+        if content.get(key) not in (None, []):
+            options[option] = content[key]
+    options |= _selection(section)
+    options |= _data_mode(_text_list(section, "data_mode"))
+    options |= _summary_mode(section)
+    max_overflows = section.get("overflow_nums")
+    if max_overflows == -1:
+        max_overflows = 1 << 40  # no limit
+    if max_overflows is not None:
+        options["max_overflows"] = max_overflows
+    if options["task"] == "self_check":
+        options |= _self_check(section, options["include"])
+    return options
+
+
+def _check_keys(content: Mapping[str, Any], section: Mapping[str, Any]) -> None:
     for key, value in (*content.items(), *section.items()):
-        if key in _ACCEPTED and value not in (*_ACCEPTED[key][0], None, ""):
-            _refuse(key, value, _ACCEPTED[key][1])
-        elif key not in _ACCEPTED and not (key in known if key in content else key in _SECTION_KEYS):
-            _refuse(
-                key,
-                value,
-                "nothing in its place: remove it"
-                if key in ("preheat_step", "max_sample")
-                else "one of probe's own options",
-            )
-    options: dict[str, Any] = {"task": "kernel" if level == "L2" else _TASKS[task], "level": _LEVELS[level]}
-    options |= {
-        new: content[old] for old, new in (("rank", "ranks"), ("step", "steps")) if content.get(old) not in (None, [])
-    }
-    options |= _selection(section) | _data_mode(_listed(section, "data_mode"))
-    summary = section.get("summary_mode") or "statistics"
-    if summary not in ("statistics", "md5", "xor"):
-        _refuse("summary_mode", summary, '"statistics", "md5" or "xor"; for a graph, kernels.categories')
-    options |= {"crc32": True} if summary == "md5" else {}
-    if (count := section.get("overflow_nums")) is not None:
-        options["max_overflows"] = 1 << 40 if count == -1 else count
-    return options | (_self_check(section, options) if options["task"] == "self_check" else {})
+        if key in _ACCEPTED:
+            accepted, alternative = _ACCEPTED[key]
+            if value not in (*accepted, None, ""):
+                _refuse(key, value, alternative)
+            continue
+        known = _TOP_KEYS if key in content else _SECTION_KEYS
+        if key in known:
+            continue
+        if key in ("preheat_step", "max_sample"):
+            _refuse(key, value, "nothing in its place: remove it")
+        _refuse(key, value, "one of probe's own options")
 
 
 def _selection(section: Mapping[str, Any]) -> dict[str, Any]:
-    scope, names = _listed(section, "scope"), _listed(section, "list")
-    options: dict[str, Any] = {"save": list(map(_glob, _listed(section, "tensor_list")))}
-    if len(scope) > 1:
-        ends = [entries.parse(each, None) for each in scope]
-        if len(scope) > 2 or not all(each and each.kind == "module" for each in ends):
-            _refuse(
-                "scope",
-                scope,
-                "two modules, or the operators' names in list: probe does not number an operator's calls",
-            )
+    scope = _text_list(section, "scope")
+    names = _text_list(section, "list")
+    options: dict[str, Any] = {"save": list(map(_glob, _text_list(section, "tensor_list")))}
+    if len(scope) == 1:
+        names = [*names, *scope]
+    elif len(scope) == 2 and all(map(_is_module_key, scope)):
         options["scope"] = list(map(_glob, scope))
-    return options | {"include": list(map(_glob, [*names, *scope[: len(scope) == 1]]))}
+    elif scope:
+        alternative = "two modules, or the operators' names in list: probe does not number an operator's calls"
+        _refuse("scope", scope, alternative)
+    options["include"] = list(map(_glob, names))
+    return options
+
+
+def _is_module_key(text: str) -> bool:
+    entry = entries.parse(text, None)
+    return entry is not None and entry.kind == "module"
 
 
 def _glob(text: str) -> str:
-    """Of a whole name, or of any part of one."""
-    entry, (prefix, _, rest) = entries.parse(text, None), text.partition(".")
+    """probe's pattern for the key of an entry, or for any part of one."""
+    entry = entries.parse(text, None)
     if entry and entry.kind == "module":
         return glob.escape(entry.name) or "*"
+    prefix, _, rest = text.partition(".")
     if prefix in ("Module", "Cell") and rest:
-        parts = entries.without_wrappers(rest).split(".")
-        return glob.escape(".".join(parts[:-1] if parts[1:] and parts[-1][:1].isupper() else parts)) + "*" * (
-            not rest.endswith(".")
-        )
-    function = rest.partition(".")[0] if prefix in _API_PREFIXES and rest else text
-    function = function.strip("_") if function.startswith("__") else function
+        return _module_glob(rest)
+    function = text
+    if prefix in _API_PREFIXES and rest:
+        function = rest.partition(".")[0]
+    if function.startswith("__"):
+        function = function.strip("_")
     return _OPERATORS.get(function, f"*{glob.escape(function)}*")
+
+
+def _module_glob(path_start: str) -> str:
+    parts = entries.without_wrappers(path_start).split(".")
+    if len(parts) > 1 and parts[-1][:1].isupper():
+        parts.pop()  # the module's class
+    pattern = glob.escape(".".join(parts))
+    if path_start.endswith("."):
+        return pattern
+    return f"{pattern}*"
 
 
 def _data_mode(modes: list[str]) -> dict[str, str]:
     if unknown := set(modes) - {"all", "forward", "backward", "input", "output"}:
         _refuse("data_mode", min(unknown), "all, forward, backward, input or output")
+    if "all" in modes:
+        return {}
+    options = {}
     directions = {"forward", "backward"} & set(modes)
+    if len(directions) == 1:
+        options["direction"] = directions.pop()
     sides = {"input", "output"} & set(modes)
-    options = {"direction": directions.pop()} if len(directions) == 1 and "all" not in modes else {}
-    return options | ({"side": f"{sides.pop()}s"} if len(sides) == 1 and "all" not in modes else {})
+    if len(sides) == 1:
+        options["side"] = f"{sides.pop()}s"
+    return options
 
 
-def _self_check(section: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def _summary_mode(section: Mapping[str, Any]) -> dict[str, bool]:
+    mode = section.get("summary_mode") or "statistics"
+    if mode not in ("statistics", "md5", "xor"):
+        _refuse("summary_mode", mode, '"statistics", "md5" or "xor"; for a graph, kernels.categories')
+    if mode == "md5":
+        return {"crc32": True}
+    return {}
+
+
+def _self_check(section: Mapping[str, Any], include: list[str]) -> dict[str, Any]:
     """All perturbations are made, whichever one is named."""
-    is_on_cpu = section.get("pert_mode") == "to_cpu" or section.get("fuzz_device") == "cpu"
-    settings: dict[str, Any] = {"oracle": "cpu" if is_on_cpu else "precision"}
+    settings: dict[str, Any] = {"oracle": "precision"}
+    if section.get("pert_mode") == "to_cpu" or section.get("fuzz_device") == "cpu":
+        settings["oracle"] = "cpu"
     if section.get("handler_type") == "fix":
-        if not options["include"]:
+        if not include:
             _refuse("handler_type", "fix", "list beside it, with the operators to fix")
-        settings["fix"] = options["include"]
-    return {"self_check": settings} | ({"direction": "forward"} if section.get("fuzz_stage") == "forward" else {})
+        settings["fix"] = include
+    options: dict[str, Any] = {"self_check": settings}
+    if section.get("fuzz_stage") == "forward":
+        options["direction"] = "forward"
+    return options
 
 
-def _listed(section: Mapping[str, Any], key: str) -> list[str]:
+def _text_list(section: Mapping[str, Any], key: str) -> list[str]:
     values = section.get(key) or []
-    if not isinstance(values, list) or not all(isinstance(each, str) and each for each in values):
+    if not isinstance(values, list) or not all(isinstance(value, str) and value for value in values):
         _refuse(key, values, "a list of texts")
     return values
 

@@ -1,5 +1,6 @@
-"""What the name of a dump's entry says, and the values in it."""
+"""Parses the entries of a `dump.json`: keys such as `Module.fc1.Linear.forward.0`, and the values under them."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,47 +8,65 @@ from typing import Any, NamedTuple
 MAX_DEPTH = 16
 _NAME = re.compile(r"(.+?)(?:\.(\d+))?\.(forward|backward|parameters_grad|debug)(?:\.(\d+))?")
 _MODULE_PREFIXES = ("Module", "Cell")
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_backbone", "network")
+# Parts of a module's path that wrappers add: at any depth, and only around the whole model.
+_INNER_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_OUTER_WRAPPERS = ("module", "_backbone", "network")
 _DTYPES = {"bool_": "bool", "half": "float16", "float": "float32", "double": "float64", "long": "int64"}
 
 
 class Entry(NamedTuple):
+    """One item of a dump's `data`, with its key taken apart."""
+
     key: str
     # "module", "op", "collective" or "saved".
     kind: str
     # Of a module, its path without wrappers: the model itself has an empty one.
     name: str
+    # A module's class.
     type: str | None
+    # "forward", "backward", "parameters_grad" or "debug".
     part: str
+    # Counts the calls of this name in the step.
     number: int
     content: Any
 
     @property
     def forward_key(self) -> str:
+        """The key of the same call's forward entry."""
         head, _, tail = self.key.rpartition(f".{self.part}")
-        return f"{head}.forward{tail or '.0' * (self.kind == 'module')}"
+        if not tail and self.kind == "module":
+            tail = ".0"
+        return f"{head}.forward{tail}"
 
 
 def parse(key: str, content: Any) -> Entry | None:
-    found = _NAME.fullmatch(key)
-    if found is None:
+    """None if the key has no known form."""
+    match = _NAME.fullmatch(key)
+    if match is None:
         return None
-    name, before, part, after = found.groups()
+    # An operator has its number before the part, and a module after it.
+    name, number_before, part, number_after = match.groups()
+    index = int((number_after or number_before or "0")[:9])
     prefix, _, rest = name.partition(".")
-    index = int((after or before or "0")[:9])
     if part == "debug":
         return Entry(key, "saved", name, None, part, index, content)
     if prefix in _MODULE_PREFIXES:
-        path, _, kind = rest.rpartition(".")
-        return Entry(key, "module", without_wrappers(path), kind.removeprefix("FSDP") or kind, part, index, content)
-    return Entry(key, "collective" if prefix.endswith("Distributed") else "op", name, None, part, index, content)
+        path, _, class_name = rest.rpartition(".")
+        class_name = class_name.removeprefix("FSDP") or class_name
+        return Entry(key, "module", without_wrappers(path), class_name, part, index, content)
+    if prefix.endswith("Distributed"):
+        return Entry(key, "collective", name, None, part, index, content)
+    return Entry(key, "op", name, None, part, index, content)
 
 
 def without_wrappers(path: str) -> str:
-    """Each of several models, such as a pipeline's chunks, has its number before its wrappers."""
-    parts = [part for part in path.split(".") if part and part not in _WRAPPERS[:3]]
-    start = int(len(parts) > 1 and parts[0].isdecimal() and parts[1] == "module")
-    while parts[start : start + 1] and parts[start] in ("module", *_WRAPPERS[3:]):
+    """A module's path without what DDP, FSDP, `torch.compile` and the like have added to it."""
+    parts = [part for part in path.split(".") if part and part not in _INNER_WRAPPERS]
+    start = 0
+    # Each of several models, such as a pipeline's chunks, has its number before its wrappers.
+    if len(parts) > 1 and parts[0].isdecimal() and parts[1] == "module":
+        start = 1
+    while start < len(parts) and parts[start] in _OUTER_WRAPPERS:
         del parts[start]
     return ".".join(parts)
 
@@ -57,53 +76,75 @@ def is_tensor(value: Any) -> bool:
 
 
 def tensors(value: Any, slot: str = "", depth: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its slot."""
+    """The tensors in a nested value, each with its slot: the path to it, as in `1.logits`."""
     if is_tensor(value):
         yield slot, value
-    elif depth < MAX_DEPTH and type(value) in (list, dict) and not _is_plain(value):
-        for key, item in value.items() if type(value) is dict else enumerate(value):
-            yield from tensors(item, f"{slot}.{key}" if slot else str(key), depth + 1)
+        return
+    if depth >= MAX_DEPTH or type(value) not in (list, dict) or _is_plain(value):
+        return
+    items = value.items() if type(value) is dict else enumerate(value)
+    if slot:
+        slot += "."
+    for key, item in items:
+        yield from tensors(item, f"{slot}{key}", depth + 1)
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """As in the `arguments` of a call."""
+    """A value in the form that the column `arguments` has."""
     if is_tensor(value):
         return {"$": "tensor"}
     if depth >= MAX_DEPTH:
         return {"$": "cut", "value": "depth"}
     if type(value) is list:
         return [plain(item, depth + 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "value": repr(value)}
     if type(value) is not dict:
-        return {"$": "float", "value": repr(value)} if isinstance(value, float) and value - value != 0 else value
+        return value
     if _is_plain(value):
         return plain(value["value"], depth + 1)
     return {key: plain(item, depth + 1) for key, item in value.items()}
 
 
 def dtype_name(text: str) -> str:
+    """probe's name for a dtype such as `torch.half` or `Float32`. A bare `float` is a monitor's, of unknown width."""
     name = text.rpartition(".")[2].lower()
-    return _DTYPES.get(name, name) if "." in text or name != "float" else name
+    if name == "float" and "." not in text:
+        return name
+    return _DTYPES.get(name, name)
 
 
 def number(value: Any) -> float | None:
-    """A tool that has saved the file again may have quoted NaN and the infinities, or put a comma for the point."""
+    """A value as a float, or None if it is no number.
+
+    A tool that has saved the file again may have quoted NaN and the infinities, or put a comma for the point.
+    """
     if type(value) is float or value is None:
         return value
+    if isinstance(value, str):
+        value = value.replace(",", ".")
     try:
-        return float(value.replace(",", ".") if isinstance(value, str) else value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return None
 
 
 def shape(value: Any) -> list[int] | None:
-    """Such a tool may also have made the sizes floats, or text."""
+    """A tensor's shape, whose sizes another tool may have saved as floats or text. Raises ValueError."""
     if value is None:
         return None
-    sizes = [size if type(size) is int else number(size) for size in value] if type(value) is list else [None]
-    if any(size is None or not 0 <= size < 1 << 62 or size % 1 for size in sizes):
+    if type(value) is not list:
         raise ValueError("a shape is no list of sizes")
-    return [int(size or 0) for size in sizes]
+    sizes = []
+    for size in value:
+        if type(size) is not int:
+            size = number(size)
+        if size is None or not 0 <= size < 1 << 62 or size % 1:
+            raise ValueError("a shape is no list of sizes")
+        sizes.append(int(size))
+    return sizes
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether it is how a dump writes a Python value, as in `{"type": "int", "value": 3}`."""
     return type(value) is dict and len(value) == 2 and "value" in value and type(value.get("type")) is str

@@ -17,11 +17,11 @@ _MONITOR_FILE = re.compile(r"([a-z_]+?)_(?:step)?(\d{1,12})-(\d{1,12})\.csv")
 _STEP = re.compile(r"step_?(\d{1,12})(?!\d)", re.IGNORECASE)
 _RANK = re.compile(r"(?:^|-)rank_?(\d{1,7})(?!\d)", re.IGNORECASE)
 _PROCESS = re.compile(r"proc(\d+)")
-_LEFT_OUT = ("dump_tensor_data", "__MACOSX")
+_SKIPPED_FOLDERS = ("dump_tensor_data", "__MACOSX")
 
 
-class Piece(NamedTuple):
-    """One step's folder, or the monitors' files of some steps."""
+class StepFiles(NamedTuple):
+    """One rank's files of one step, or its monitor's files of the steps from `step` on."""
 
     step: int
     folder: Path
@@ -33,6 +33,7 @@ class Piece(NamedTuple):
 
     @property
     def names_rank(self) -> bool:
+        """Whether the folder is named for a rank, as in a distributed job."""
         return _RANK.search(self.folder.name) is not None
 
     @property
@@ -41,53 +42,93 @@ class Piece(NamedTuple):
 
 
 def holds_dump(path: Path) -> bool:
-    return next(_pieces(path), None) is not None
+    """Whether there is any file of a dump at `path`, or a few folders below it."""
+    return next(_walk(path), None) is not None
 
 
-def find(path: Path) -> dict[int, list[Piece]]:
-    """By rank, in the order of the steps. Processes that have no rank are numbered in the order of their ids."""
-    pieces = list(_pieces(path))
-    if not pieces:
+def find(path: Path) -> dict[int, list[StepFiles]]:
+    """A dump's files by rank, in the order of the steps. A monitor's files count only where there are no others."""
+    found = list(_walk(path))
+    if not found:
         raise ProbeError(f"{path} holds no dump.json, debug.json or monitor's CSV. Give a folder that msprobe wrote.")
-    pieces = [each for each in pieces if not each.is_monitor] or pieces
-    processes = sorted({int(found[1]) for each in pieces if (found := _PROCESS.fullmatch(each.folder.name))})
-    by_rank: dict[int, dict[int, Piece]] = defaultdict(dict)
-    for piece in sorted(pieces):
-        rank, process = _RANK.search(piece.folder.name), _PROCESS.fullmatch(piece.folder.name)
-        number = int(rank[1]) if rank else processes.index(int(process[1])) if process else 0
-        if number >= MAX_WORLD_SIZE:
-            raise ProbeError(f"{piece.folder} is past the limit of {MAX_WORLD_SIZE:,} ranks.")
-        if (other := by_rank[number].setdefault(piece.step, piece)) is not piece:
-            raise ProbeError(
-                f"{path} holds several dumps, such as {other.folder} and {piece.folder}. Give one of them."
-            )
-    tops = {_top(each) for each in pieces}
-    if len(tops) > 1 and processes:
-        raise ProbeError(f"{path} holds several dumps, such as {min(tops)} and {max(tops)}. Give one of them.")
-    return {number: list(by_rank[number].values()) for number in sorted(by_rank)}
-
-
-def _top(piece: Piece) -> Path:
-    return piece.folder.parent.parent if _STEP.match(piece.folder.parent.name) else piece.folder.parent
-
-
-def _pieces(path: Path) -> Iterator[Piece]:
-    top = Path(os.path.abspath(path.parent if path.is_file() and path.suffix in (".json", ".csv") else path))
-    for count, (name, folders, files) in enumerate(os.walk(top)):
-        folder = Path(name)
-        if count > MAX_FOLDERS:
-            raise ProbeError(f"{path} has over {MAX_FOLDERS:,} folders. Give the dump's own.")
-        is_deep = len(folder.parts) - len(top.parts) >= MAX_DEPTH
-        folders[:] = [] if is_deep else [each for each in folders if each not in _LEFT_OUT and each[0] != "."]
-        if own := tuple(folder / each for each in ENTRY_FILES if each in files and (folder / each).is_file()):
-            step = _STEP.match(folder.parent.name) or _STEP.match(folder.name)
-            yield Piece(int(step[1]) if step else 0, folder, own)
-        by_step: dict[int, list[Path]] = defaultdict(list)
-        for found in filter(None, map(_MONITOR_FILE.fullmatch, sorted(files))):
-            by_step[int(found[2])].append(folder / found[0])
-        yield from (Piece(step, folder, tuple(paths)) for step, paths in by_step.items())
+    found = [files for files in found if not files.is_monitor] or found
+    process_ids = _process_ids(found)
+    by_rank: dict[int, dict[int, StepFiles]] = defaultdict(dict)
+    for files in sorted(found):
+        rank = _rank_of(files.folder, process_ids)
+        if rank >= MAX_WORLD_SIZE:
+            raise ProbeError(f"{files.folder} is past the limit of {MAX_WORLD_SIZE:,} ranks.")
+        if other := by_rank[rank].get(files.step):
+            raise _several_dumps(path, other.folder, files.folder)
+        by_rank[rank][files.step] = files
+    roots = {_dump_root(files.folder) for files in found}
+    if len(roots) > 1 and process_ids:
+        raise _several_dumps(path, min(roots), max(roots))
+    return {rank: list(by_rank[rank].values()) for rank in sorted(by_rank)}
 
 
 def kind_of(monitor_file: Path) -> str:
-    found = _MONITOR_FILE.fullmatch(monitor_file.name)
-    return found[1] if found else ""
+    """What a monitor's file holds by its name, such as `grad_reduced`."""
+    match = _MONITOR_FILE.fullmatch(monitor_file.name)
+    if match is None:
+        return ""
+    return match[1]
+
+
+def _several_dumps(path: Path, one: Path, other: Path) -> ProbeError:
+    return ProbeError(f"{path} holds several dumps, such as {one} and {other}. Give one of them.")
+
+
+def _process_ids(found: list[StepFiles]) -> list[int]:
+    ids = set()
+    for files in found:
+        if match := _PROCESS.fullmatch(files.folder.name):
+            ids.add(int(match[1]))
+    return sorted(ids)
+
+
+def _rank_of(folder: Path, process_ids: list[int]) -> int:
+    """Processes that have no rank are numbered in the order of their ids."""
+    if match := _RANK.search(folder.name):
+        return int(match[1])
+    if match := _PROCESS.fullmatch(folder.name):
+        return process_ids.index(int(match[1]))
+    return 0
+
+
+def _step_of(folder: Path) -> int:
+    if match := _STEP.match(folder.parent.name) or _STEP.match(folder.name):
+        return int(match[1])
+    return 0
+
+
+def _dump_root(folder: Path) -> Path:
+    if _STEP.match(folder.parent.name):
+        return folder.parent.parent
+    return folder.parent
+
+
+def _walk(path: Path) -> Iterator[StepFiles]:
+    top = Path(os.path.abspath(path))
+    if path.is_file() and path.suffix in (".json", ".csv"):
+        top = top.parent
+    for count, (current, subfolders, file_names) in enumerate(os.walk(top)):
+        if count > MAX_FOLDERS:
+            raise ProbeError(f"{path} has over {MAX_FOLDERS:,} folders. Give the dump's own.")
+        folder = Path(current)
+        if len(folder.parts) - len(top.parts) >= MAX_DEPTH:
+            subfolders.clear()
+        subfolders[:] = [name for name in subfolders if name not in _SKIPPED_FOLDERS and not name.startswith(".")]
+        yield from _files_in(folder, file_names)
+
+
+def _files_in(folder: Path, names: list[str]) -> Iterator[StepFiles]:
+    entry_files = [folder / name for name in ENTRY_FILES if name in names and (folder / name).is_file()]
+    if entry_files:
+        yield StepFiles(_step_of(folder), folder, tuple(entry_files))
+    monitor_files: dict[int, list[Path]] = defaultdict(list)
+    for name in sorted(names):
+        if match := _MONITOR_FILE.fullmatch(name):
+            monitor_files[int(match[2])].append(folder / name)
+    for first_step, paths in monitor_files.items():
+        yield StepFiles(first_step, folder, tuple(paths))

@@ -1,16 +1,17 @@
-"""The CSV files of msprobe's two monitors, and of its free benchmark."""
+"""Imports the CSV files of msprobe's two monitors, and of its free benchmark."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from probe.interop.msprobe import entries, files, folders
-from probe.interop.msprobe.calls import UNNAMED_MODEL, Calls
+from probe.interop.msprobe.calls import UNNAMED_MODEL, Calls, full_name
 from probe.interop.msprobe.entries import Entry
 from probe.interop.msprobe.rows import Call, Row, Rows
+from probe.storage.events import Remark
 
 # By the first monitor's file or the second's scope: the role of a record, and the tensor of a series.
 _KINDS = {
@@ -22,13 +23,32 @@ _KINDS = {
     "param_updated": ("updated", "updated"),
     **dict.fromkeys(("exp_avg", "exp_avg_sq"), ("state", "state")),
 }
+# By column, its metric in the table `monitors`.
 _METRICS = {"min": "min", "max": "max", "mean": "mean", "norm": "norm", "zeros": "zero_share", "nans": "num_nan"}
-_PORT = re.compile(r"(.*)\.(input|output)(?:[._](\d+))?")
+# The name of a module's input or output, as in `fc1.output.0`.
+_MODULE_TENSOR = re.compile(r"(?P<path>.*)\.(?P<side>input|output)(?:[._](?P<index>\d+))?")
+
 # The kind of each line, and its cells.
 Lines = list[tuple[str, dict[str, str]]]
+# A module's tensors, by side (`input` or `output`) and index.
+_Sides = dict[str, dict[str, Row]]
+
+
+class _ModuleCall(NamedTuple):
+    # "forward" or "backward".
+    part: str
+    path: str
+    microbatch: int
+
+
+class _ParameterTensor(NamedTuple):
+    path: str
+    slot: str
+    tensor: Row
 
 
 def steps_of(paths: tuple[Path, ...], damage: list[str]) -> Iterator[tuple[int, Lines]]:
+    """The lines of some monitor files, by step and in the order of the steps."""
     by_step: dict[int, Lines] = defaultdict(list)
     for path in paths:
         for cells in files.read_csv(path, damage, "step"):
@@ -43,81 +63,107 @@ def steps_of(paths: tuple[Path, ...], damage: list[str]) -> Iterator[tuple[int, 
 
 
 def add_step(rows: Rows, lines: Lines) -> None:
-    modules: dict[tuple[str, str, int], dict[str, dict[str, Row]]] = {}
-    parameters: dict[str, list[tuple[str, str, Row]]] = defaultdict(list)
+    """Add one step's lines: as series in `monitors`, and as records, so that they can be judged."""
+    modules: dict[_ModuleCall, _Sides] = {}
+    parameters: dict[str, list[_ParameterTensor]] = defaultdict(list)
     for kind, cells in lines:
-        path, (role, series) = cells.get("name") or cells.get("module_name") or "", _KINDS.get(kind, ("", kind))
-        port, tensor = _PORT.fullmatch(path) if role in ("forward", "backward") else None, _tensor(cells)
+        tensor = _tensor(cells)
         if tensor is None:
             continue
-        slot = kind if role == "state" else port[2] if port else ""
-        name = entries.without_wrappers(port[1] if port else path.removesuffix(f".{kind}"))
-        for column, metric in _METRICS.items():
-            if (value := entries.number(cells.get(column))) is not None and math.isfinite(value):
-                rows.add(
-                    "monitors", name=_full(name) if role else path, tensor=series, slot=slot, metric=metric, value=value
-                )
-        if port:
-            # A module's line comes after its children's, or in the second monitor, that of its output does.
-            key = (role, name, int(entries.number(cells.get("micro_step")) or 0))
-            sides = modules[key] = modules.pop(key, {})
-            sides.setdefault(port[2], {})[port[3] or "0"] = tensor
-        elif role:
-            parameters[role].append((name, slot, tensor))
-    listed = [_entry(*key, sides) for key, sides in sorted(modules.items(), key=lambda each: each[0][0] == "backward")]
-    Calls(rows, listed, {}, {}, None).add_all()
-    call = None
-    for role in ("local_grad", "parameter", "grad", "updated", "state"):
-        if role != "local_grad" and parameters[role] and call is None:
-            call = rows.call(Call(None, "optimizer", "update", "the optimizer", None)).seq
-        for name, slot, tensor in parameters[role]:
-            own = Call(
-                call,
-                "backward" if call is None else "optimizer",
-                "parameter",
-                _full(name),
-                _full(name.rpartition(".")[0]),
-            )
-            rows.record(own, role, slot, tensor)
+        name = cells.get("name") or cells.get("module_name") or ""
+        if kind not in _KINDS:
+            _add_series(rows, cells, name, kind, "")
+            continue
+        role, series = _KINDS[kind]
+        if role in ("forward", "backward") and (match := _MODULE_TENSOR.fullmatch(name)):
+            path = entries.without_wrappers(match["path"])
+            _add_series(rows, cells, _full_name(path), series, match["side"])
+            call = _ModuleCall(role, path, int(entries.number(cells.get("micro_step")) or 0))
+            # A module moves to the end: its line, or in the second monitor its output's, comes after its children's.
+            sides = modules.pop(call, {})
+            sides.setdefault(match["side"], {})[match["index"] or "0"] = tensor
+            modules[call] = sides
+        else:
+            path = entries.without_wrappers(name.removesuffix(f".{kind}"))
+            slot = kind if role == "state" else ""
+            _add_series(rows, cells, _full_name(path), series, slot)
+            parameters[role].append(_ParameterTensor(path, slot, tensor))
+    forward_first = sorted(modules, key=lambda call: call.part == "backward")
+    Calls(rows, [_entry(call, modules[call]) for call in forward_first], {}, {}, None).add_all()
+    _add_parameters(rows, parameters)
 
 
 def add_perturbations(rows: Rows, path: Path) -> None:
-    lines = files.read_csv(path, rows.damage, "api_name") if path.exists() else []
+    """Add the lines of a `free_benchmark.csv`, if there is one, as series and with a remark."""
+    if not path.exists():
+        return
+    lines = files.read_csv(path, rows.damage, "api_name")
     for cells in lines:
         value = entries.number(cells.get("max_rel"))
-        rows.add(
-            "monitors",
-            name=cells["api_name"],
-            tensor="perturbed",
-            slot=cells.get("pert_mode"),
-            metric="max_rel",
-            value=value,
-        )
+        slot = cells.get("pert_mode")
+        rows.add("monitors", name=cells["api_name"], tensor="perturbed", slot=slot, metric="max_rel", value=value)
     if lines:
         names = ", ".join(cells["api_name"] for cells in lines[:3])
-        rows.event(
-            "remark",
-            message=f"msprobe's free benchmark lists {len(lines)} calls, first {names}. Healthy operators pass its "
-            'fixed limit too, so this is no verdict. task="self_check" allows for conditioning',
+        message = (
+            f"msprobe's free benchmark lists {len(lines)} calls, first {names}. Healthy operators pass its "
+            'fixed limit too, so this is no verdict. task="self_check" allows for conditioning'
         )
+        rows.event(Remark(message))
 
 
-def _full(path: str) -> str:
-    return f"{UNNAMED_MODEL}.{path}" if path else UNNAMED_MODEL
+def _add_series(rows: Rows, cells: dict[str, str], name: str, series: str, slot: str) -> None:
+    for column, metric in _METRICS.items():
+        value = entries.number(cells.get(column))
+        if value is not None and math.isfinite(value):
+            rows.add("monitors", name=name, tensor=series, slot=slot, metric=metric, value=value)
+
+
+def _add_parameters(rows: Rows, by_role: dict[str, list[_ParameterTensor]]) -> None:
+    """Unreduced gradients belong to the backward pass, and all else to one update."""
+    for parameter in by_role["local_grad"]:
+        _record_parameter(rows, parameter, "local_grad", "backward", None)
+    roles = ("parameter", "grad", "updated", "state")
+    if not any(by_role[role] for role in roles):
+        return
+    update = rows.call(Call(None, "optimizer", "update", "the optimizer", None))
+    for role in roles:
+        for parameter in by_role[role]:
+            _record_parameter(rows, parameter, role, "optimizer", update.seq)
+
+
+def _record_parameter(rows: Rows, parameter: _ParameterTensor, role: str, phase: str, call: int | None) -> None:
+    module = _full_name(parameter.path.rpartition(".")[0])
+    owner = Call(call, phase, "parameter", _full_name(parameter.path), module)
+    rows.record(owner, role, parameter.slot, parameter.tensor)
+
+
+def _full_name(path: str) -> str:
+    return full_name(UNNAMED_MODEL, path)
 
 
 def _tensor(cells: dict[str, str]) -> Row | None:
-    """None for a line of nothing but NaN, its count too: no such tensor existed."""
+    """A line as a dump would describe its tensor. None if even its count or shape is NaN: no such tensor existed."""
     num_nan = entries.number(cells.get("nans"))
     if cells.get("shape") == "nan" or (num_nan is not None and not math.isfinite(num_nan)):
         return None
-    shape = [int(size[:18]) for size in re.findall(r"\d+", cells["shape"])] if "shape" in cells else None
-    tensor: dict[str, Any] = {"dtype": cells.get("dtype") or "float", "shape": shape}
-    tensor |= {key.title(): cells.get(key) or None for key in ("min", "max", "mean", "norm")}
-    return tensor | ({} if num_nan is None else {"counts": (min(int(num_nan), 1 << 62), None, None)})
+    tensor: dict[str, Any] = {"dtype": cells.get("dtype") or "float", "shape": None}
+    if "shape" in cells:
+        tensor["shape"] = [int(size[:18]) for size in re.findall(r"\d+", cells["shape"])]
+    for column in ("min", "max", "mean", "norm"):
+        tensor[column.title()] = cells.get(column) or None
+    if num_nan is not None:
+        tensor["counts"] = (min(int(num_nan), 1 << 62), None, None)
+    return tensor
 
 
-def _entry(part: str, name: str, index: int, sides: dict[str, dict[str, Row]]) -> Entry:
-    inputs, outputs = (list(sides.get(side, {}).values()) for side in ("input", "output"))
-    content = {"input_args": inputs, "output": outputs} if part == "forward" else {"input": outputs, "output": inputs}
-    return Entry(f"{_full(name)}.{part}.{index}", "module", name, None, part, index, content)
+def _entry(call: _ModuleCall, sides: _Sides) -> Entry:
+    """A module's lines as the entry that a dump would have."""
+    inputs = list(sides.get("input", {}).values())
+    outputs = list(sides.get("output", {}).values())
+    if call.part == "forward":
+        content = {"input_args": inputs, "output": outputs}
+    else:
+        # A backward takes the gradients of the outputs, and gives those of the inputs.
+        content = {"input": outputs, "output": inputs}
+    key = f"{_full_name(call.path)}.{call.part}.{call.microbatch}"
+    return Entry(key, "module", call.path, None, call.part, call.microbatch, content)

@@ -1,7 +1,6 @@
-"""The rows of one rank, made a step at a time."""
+"""Builds the tables of one imported rank, a step at a time."""
 
 import itertools
-import json
 import math
 import re
 from collections import defaultdict
@@ -14,8 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from probe.interop.msprobe import entries, tensor_files
+from probe.storage.events import Event, Gap
 from probe.storage.schema import DUMPED, TABLES, Batch
 from probe.storage.summaries import summarise
+
+# Of one step, this many messages about damage are stored.
+MAX_GAPS = 3
 
 Row = dict[str, Any]
 # The recorder's statistics of an array: min, max, mean, norm, the counts of NaN, +Inf, -Inf and zeros, hash, sketch.
@@ -25,6 +28,8 @@ _LIBRARIES = re.compile(r"(^|[/\\])(torch|torch_npu|mindspore|msprobe|msadapter)
 
 
 class Call(NamedTuple):
+    """The columns that a call shares with its records. `seq` is None until the call has been added."""
+
     seq: int | None
     phase: str
     kind: str
@@ -34,101 +39,122 @@ class Call(NamedTuple):
 
 
 class SavedTensor(NamedTuple):
+    """A tensor file of the dump, and the `seq` of its record."""
+
     seq: int
     path: Path
     dtype: str
 
 
 class Rows:
+    """Collects one rank's rows of the current `step`, until `end_step` returns them as tables."""
+
     def __init__(self, rank: int, measure: Measure) -> None:
-        self.rank, self.step = rank, 0
+        self.rank = rank
+        self.step = 0
+        # What is wrong with the current step's files.
         self.damage: list[str] = []
         self.saved: list[SavedTensor] = []
+        # The highest rank that any group or mesh has named.
         self.highest_rank = rank
         # Where this step's tensors are, if it has saved any.
         self.tensor_folder: Path | None = None
-        self._measure, self._next_seq = measure, itertools.count().__next__
+        self._measure = measure
+        self._next_seq = itertools.count().__next__
         self._tables: dict[str, list[Row]] = defaultdict(list)
+        # Records are many, so each is a tuple in the order of the table's columns.
         self._records: list[tuple[Any, ...]] = []
         self._stacks: dict[tuple[str, ...], int] = {}
         self._placements: dict[str, int | None] = {}
         self._modules: set[str] = set()
 
     def add(self, table: str, **columns: Any) -> int:
-        seq = self._next_seq() if columns.get("seq") is None else columns["seq"]
+        """Add a row to any table but `records`. Returns its `seq`, which is a new one unless given."""
+        seq = columns.get("seq")
+        if seq is None:
+            seq = self._next_seq()
         self._tables[table].append(columns | {"seq": seq, "step": self.step})
         return seq
 
-    def event(self, kind: str, **data: Any) -> None:
-        self.add("events", time_ns=0, kind=kind, data=json.dumps(data))
+    def event(self, event: Event) -> None:
+        self.add("events", time_ns=0, kind=event.kind, data=event.to_json())
 
     def call(self, call: Call, parent: Call | None = None, **columns: Any) -> Call:
+        """Add a call, and return it with its `seq`."""
         seq = self.add("calls", **call._asdict(), parent=parent and parent.seq, **columns)
         return call._replace(seq=seq)
 
-    def module(self, name: str, kind: str | None, parameters: list[str]) -> None:
+    def module(self, name: str, class_name: str | None, parameters: list[str]) -> None:
+        """Add a module, unless it is known."""
         if name and name not in self._modules:
             parent = name.rpartition(".")[0]
             self._modules.add(name)
-            self.add("modules", name=name, parent=parent or None, type=kind or "", parameters=parameters)
+            self.add("modules", name=name, parent=parent or None, type=class_name or "", parameters=parameters)
 
     def stack(self, frames: Sequence[str]) -> int | None:
-        """A dump has the innermost frame first."""
-        if (key := tuple(frames)) and key not in self._stacks:
-            found = [each.groups() for each in map(_FRAME.match, map(str, key)) if each]
-            own = (f"{path}:{line}" for path, line, _ in found if not _LIBRARIES.search(path))
+        """The number of a stack, which is added on first use. A dump has the innermost frame first."""
+        key = tuple(frames)
+        if key and key not in self._stacks:
             self._stacks[key] = len(self._stacks) + 1
-            texts = [f"{path}:{line} in {function}" for path, line, function in reversed(found)]
-            self.add("stacks", stack=self._stacks[key], source=next(own, None), frames=texts)
+            source, texts = _parse_stack(key)
+            self.add("stacks", stack=self._stacks[key], source=source, frames=texts)
         return self._stacks.get(key)
 
     def record(self, call: Call, role: str, slot: str, tensor: Row, unread: str | None = None) -> None:
-        dtype, shape = entries.dtype_name(tensor["dtype"]), entries.shape(tensor["shape"])
-        seq, checksum = self._next_seq(), tensor.get("md5") or None
+        """Add the record of a tensor. It is measured if the dump has saved it. Else the dump's statistics serve."""
+        dtype = entries.dtype_name(tensor["dtype"])
+        shape = entries.shape(tensor["shape"])
+        seq = self._next_seq()
+        checksum = tensor.get("md5") or None
         moments = [entries.number(tensor.get(key)) for key in ("Min", "Max", "Mean", "Norm")]
         if unread is None and moments == [None] * 4 and not checksum and shape != [0] and "counts" not in tensor:
             unread = "not in the dump"
-        statistics = self._of_file(seq, tensor.get("data_name"), dtype) if self.tensor_folder else None
-        sketch = num_zero = None
-        if statistics is not None:
-            unread, sketch, num_zero = None, list(statistics[9]), statistics[7]
+        measured = self._measure_file(seq, tensor.get("data_name"), dtype)
+        if measured is not None:
+            unread = None
+            statistics = _statistics_columns(measured)
         else:
-            statistics = summarise(dtype, shape or (), moments, tensor.get("counts", (None,) * 3), checksum)
-        finite = [None if unread or math.isnan(each) else each for each in statistics[:4]]
-        counts = (
-            (None,) * 5
-            if unread
-            else (statistics[4], statistics[5] + statistics[6], statistics[6], num_zero, statistics[8])
-        )
-        crc32 = int(checksum, 16) if isinstance(checksum, str) and re.fullmatch("[0-9a-f]{8}", checksum) else None
-        placement = self._placement(tensor, shape) if "placements" in tensor and shape is not None else None
-        self._records.append(
-            (
-                *(self.step, seq, call.microbatch, call.seq, call.phase, call.kind, call.name, call.module, role, slot),
-                *(dtype, shape, "unknown", placement, False, unread, *finite, *counts, sketch, crc32, None),
-            )
-        )
+            summary = summarise(dtype, shape or (), moments, tensor.get("counts", (None,) * 3), checksum)
+            statistics = _statistics_columns((*summary, None))
+        if unread:
+            statistics = [None] * len(statistics)
+        crc32 = None
+        if isinstance(checksum, str) and re.fullmatch("[0-9a-f]{8}", checksum):
+            crc32 = int(checksum, 16)  # msprobe's "md5" is a CRC-32
+        placement = None
+        if "placements" in tensor and shape is not None:
+            placement = self._placement(tensor, shape)
+        where = (self.step, seq, call.microbatch, call.seq, call.phase, call.kind, call.name, call.module, role, slot)
+        meta = (dtype, shape, "unknown", placement, False, unread)
+        self._records.append((*where, *meta, *statistics, crc32, None))
 
     def end_step(self) -> Batch:
-        for text in self.damage[:3]:
-            self.event("gap", reason=text, lost_collectives=True)
+        """The step's tables, with its damage as `Gap` events."""
+        for reason in self.damage[:MAX_GAPS]:
+            self.event(Gap(reason=reason, lost_collectives=True))
         self.add("steps", time_ns=None, ended_by=DUMPED)
         batch = {table: pa.Table.from_pylist(rows, TABLES[table]) for table, rows in self._tables.items()}
         if self._records:
             schema = TABLES["records"]
-            columns = zip(zip(*self._records, strict=True), schema, strict=True)
-            batch["records"] = pa.Table.from_arrays(
-                [pa.array(each, field.type) for each, field in columns], schema=schema
-            )
-        self._tables, self._records, self.damage = defaultdict(list), [], []
+            columns = zip(*self._records, strict=True)
+            arrays = [pa.array(column, field.type) for column, field in zip(columns, schema, strict=True)]
+            batch["records"] = pa.Table.from_arrays(arrays, schema=schema)
+        self._clear()
         return batch
 
     def discard_step(self, reason: str) -> None:
-        self._tables, self._records, self.damage = defaultdict(list), [], [reason]
+        """Drop the step's rows, and note why."""
+        self._clear()
+        self.damage.append(reason)
 
-    def _of_file(self, seq: int, name: Any, dtype: str) -> Sequence[Any] | None:
+    def _clear(self) -> None:
+        self._tables = defaultdict(list)
+        self._records = []
+        self.damage = []
+
+    def _measure_file(self, seq: int, name: Any, dtype: str) -> Sequence[Any] | None:
         """A name never leads out of the folder, and the dump's own word on where that is is never followed."""
-        if not isinstance(name, str) or name == "-1" or self.tensor_folder is None:
+        if self.tensor_folder is None or not isinstance(name, str) or name == "-1":
             return None
         path = self.tensor_folder / Path(name).name
         try:
@@ -141,25 +167,64 @@ class Rows:
         return self._measure(array)
 
     def _placement(self, tensor: Row, shape: list[int]) -> int | None:
-        """A dump has no whole shape, so shards are taken to be even. Some entries don't fit their mesh."""
+        """The number of a DTensor's layout, which is added on first use. None for one that doesn't fit its mesh."""
         key = repr((tensor.get("device_mesh"), tensor["placements"], shape))
-        if key not in self._placements:
-            mesh, whole, kinds = np.array(tensor.get("device_mesh") or [], np.int64), list(shape), []
-            for each, size in zip(tensor["placements"], mesh.shape, strict=False):
-                ((kind, details),) = each.items()
-                if "dim" in details:
-                    whole[details["dim"]] *= size
-                kinds.append(
-                    f"Shard({details['dim']})"
-                    if "dim" in details
-                    else kind + "".join(f"({x})" for x in details.values())
-                )
+        if key in self._placements:
+            return self._placements[key]
+        mesh = np.array(tensor.get("device_mesh") or [], np.int64)
+        placements, global_shape = _parse_placements(tensor["placements"], mesh.shape, shape)
+        if len(tensor["placements"]) != mesh.ndim or self.rank not in mesh:
             self._placements[key] = None
-            if len(tensor["placements"]) == mesh.ndim and self.rank in mesh:
-                self._placements[key], self.highest_rank = (
-                    len(self._placements),
-                    max(self.highest_rank, int(mesh.max())),
-                )
-                columns = {"mesh_shape": list(mesh.shape), "mesh_ranks": mesh.flatten().tolist(), "global_shape": whole}
-                self.add("placements", placement=self._placements[key], placements=kinds, **columns)
-        return self._placements[key]
+            return None
+        number = len(self._placements) + 1
+        self._placements[key] = number
+        self.highest_rank = max(self.highest_rank, int(mesh.max()))
+        self.add(
+            "placements",
+            placement=number,
+            placements=placements,
+            mesh_shape=list(mesh.shape),
+            mesh_ranks=mesh.flatten().tolist(),
+            global_shape=global_shape,
+        )
+        return number
+
+
+def _statistics_columns(statistics: Sequence[Any]) -> list[Any]:
+    """A record's columns from `min` to `sketch`, from values in the order that a `Measure` gives them."""
+    *moments, num_nan, num_pos_inf, num_neg_inf, num_zero, digest, sketch = statistics
+    if sketch is None:
+        num_zero = None  # a summary has neither
+    else:
+        sketch = list(sketch)
+    finite = [None if math.isnan(moment) else moment for moment in moments]
+    return [*finite, num_nan, num_pos_inf + num_neg_inf, num_neg_inf, num_zero, digest, sketch]
+
+
+def _parse_stack(frames: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The innermost line of the user's own code, and all frames from the outermost on."""
+    source = None
+    texts = []
+    for frame in reversed(frames):
+        if match := _FRAME.match(str(frame)):
+            path, line, function = match.groups()
+            texts.append(f"{path}:{line} in {function}")
+            if not _LIBRARIES.search(path):
+                source = f"{path}:{line}"
+    return source, texts
+
+
+def _parse_placements(
+    placements: list[Row], mesh_shape: Sequence[int], shape: list[int]
+) -> tuple[list[str], list[int]]:
+    """The placements as text, and the global shape. A dump lacks that, so shards are taken to be even."""
+    texts = []
+    global_shape = list(shape)
+    for placement, size in zip(placements, mesh_shape, strict=False):
+        ((kind, details),) = placement.items()
+        if "dim" in details:
+            global_shape[details["dim"]] *= size
+            texts.append(f"Shard({details['dim']})")
+        else:
+            texts.append(kind + "".join(f"({detail})" for detail in details.values()))
+    return texts, global_shape

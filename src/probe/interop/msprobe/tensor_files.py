@@ -30,33 +30,43 @@ _STORAGES = {
 
 
 def load(path: Path, dtype: str) -> NDArray[Any]:
-    """As `dtype`, which the dump names: MindSpore's files hold bfloat16 as float32. Raises ValueError."""
+    """Read a file as the `dtype` that the dump names: MindSpore's hold bfloat16 as float32. Raises ValueError."""
     try:
         if not path.is_file():
             raise OSError("it is missing")
-        array = np.load(path, mmap_mode="r", allow_pickle=False) if path.suffix == ".npy" else _load_torch(path)
-        return np.array(array, numpy_dtype(dtype), order="C")
+        return np.array(_load_as_stored(path), numpy_dtype(dtype), order="C")
     except Exception as error:  # a stranger's pickle can raise anything
         raise ValueError(f"{path} can't be read: {str(error)[:200]}") from None
 
 
+def _load_as_stored(path: Path) -> NDArray[Any]:
+    if path.suffix == ".npy":
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    return _load_torch(path)
+
+
 def _load_torch(path: Path) -> NDArray[Any]:
     with zipfile.ZipFile(path) as archive:
-        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
-        if any(each.compress_type != zipfile.ZIP_STORED for each in members.values()):
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
             raise ValueError("it is compressed, as torch never does")
         if members["data.pkl"].file_size > MAX_PICKLE_BYTES:
             raise ValueError("it describes more than one tensor")
         described = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
         if not isinstance(described, _Tensor):
             raise ValueError("it holds no tensor")
-        (_, storage_type, key, *_), offset, shape, strides, *rest = described
-        dtype = numpy_dtype(rest[2] if storage_type is None else storage_type)
+        storage, offset, shape, strides, *rest = described
+        _, dtype_name, key, *_ = storage
+        if dtype_name is None:
+            # An untyped storage, whose dtype comes after `requires_grad` and the hooks.
+            dtype_name = rest[2]
+        dtype = numpy_dtype(dtype_name)
         if dtype.hasobject or np.prod(shape, dtype=float) * dtype.itemsize > MAX_FILE_BYTES:
             raise ValueError(f"it is past the limit of {MAX_FILE_BYTES >> 30} GiB, or holds no numbers")
-        # numpy refuses strides that lead out of the buffer.
         content = archive.read(members[f"data/{key}"])
-        return np.ndarray(shape, dtype, content, offset * dtype.itemsize, [each * dtype.itemsize for each in strides])
+        byte_strides = [stride * dtype.itemsize for stride in strides]
+        # numpy refuses strides that lead out of the buffer.
+        return np.ndarray(shape, dtype, content, offset * dtype.itemsize, byte_strides)
 
 
 class _Tensor(tuple[Any, ...]):
@@ -64,6 +74,8 @@ class _Tensor(tuple[Any, ...]):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Gives stand-ins for the few names that the pickle of a tensor uses, and refuses every other."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             return lambda *arguments: _Tensor(arguments)

@@ -14,6 +14,8 @@ from probe.storage.remote.stores import Folder
 
 
 class DumpView(Folder):
+    """The temporary run of the dump at `source`. `tensors` says which file of the dump each saved tensor is."""
+
     def __init__(self, source: Path) -> None:
         super().__init__(Path(tempfile.mkdtemp(prefix="probe-dump-")))
         self.source = source
@@ -33,4 +35,5 @@ class DumpView(Folder):
 
 
 def copy_tensor(saved: SavedTensor, target: Path) -> None:
+    """Convert one of a dump's tensor files to the run's format."""
     tensors.save(target, tensor_files.load(saved.path, saved.dtype))
