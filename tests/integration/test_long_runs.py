@@ -39,7 +39,7 @@ def test_keep_steps_keeps_the_first_and_the_last(record):
     run = record(lambda: loop(num_steps=40, before=lambda step: step == 20 and probe.save("x", batch(0))), keep_steps=5)
     assert column(run, STEPS) == [0, 1, 20, 35, 36, 37, 38, 39] and run.tensor("x").shape == (6, 8)
     assert column(run, "SELECT count(*) FROM steps") == [41]
-    assert [(each.severity, each.where) for each in run.findings] == [("info", "keep_steps")]
+    assert [(finding.severity, finding.where) for finding in run.findings] == [("info", "keep_steps")]
 
 
 def test_keep_steps_keeps_an_overflow_with_no_coordinator(record):

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from commands import command
 from jobs import batch, loop, only_error, verdict
-from test_cli import command
 
 import probe
 
@@ -47,7 +47,7 @@ def dump(tmp_path_factory):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_dump_has_no_error_and_no_warning(dump, name):
-    assert {each.severity for each in probe.open(dump(name)).findings} == {"info"}
+    assert {finding.severity for finding in probe.open(dump(name)).findings} == {"info"}
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -74,7 +74,7 @@ def test_import_keeps_the_verdict_and_the_tensors_and_leaves_the_dump_alone(dump
     assert command("import", source, "-o", tmp_path / "run").returncode == 0
     direct, imported = probe.open(source), probe.open(tmp_path / "run")
     assert imported.findings == direct.findings
-    tensors = [each.tensor("Net.head", rank=1, step=0) for each in (direct, imported)]
+    tensors = [run.tensor("Net.head", rank=1, step=0) for run in (direct, imported)]
     assert tensors[0].shape == (8, 4) and (tensors[0] == tensors[1]).all()
     assert before == {path: path.stat().st_mtime_ns for path in source.rglob("*")}
 

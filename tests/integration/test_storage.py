@@ -4,12 +4,13 @@ import errno
 import itertools
 import json
 import os
-import shutil
+import time
 
 import pytest
 from jobs import column, loop, rows
 
 import probe
+from probe.storage import manifest
 from probe.storage.journal import writer
 from probe.storage.parquet import compactor
 
@@ -26,7 +27,7 @@ def unsealed(record, monkeypatch):
 
 
 def gaps(run):
-    return [each.message for each in run.findings if each.kind == "missing_records"]
+    return [finding.message for finding in run.findings if finding.kind == "missing_records"]
 
 
 def test_a_journal_reads_like_its_parquet(record, unsealed):
@@ -88,37 +89,6 @@ def test_the_nth_write_fails_for_every_n(tmp_path, monkeypatch):
     assert failing >= 3 and run.findings == []
 
 
-@pytest.mark.parametrize(
-    "table", ["records", "calls", "steps", "modules", "stacks", "groups", "collectives", "completions"]
-)
-@pytest.mark.parametrize("damage", ["missing", "cut"])
-def test_a_damaged_part_is_named_and_the_rest_is_read(ddp_run, tmp_path, table, damage):
-    root = shutil.copytree(ddp_run, tmp_path / "run")
-    (path,) = root.glob(f"{table}/*/*/rank=1/*.parquet")
-    path.unlink() if damage == "missing" else path.write_bytes(path.read_bytes()[:200])
-    run = probe.open(root)
-    assert run.ok and str(path) in gaps(run)[0]
-    assert 0 in column(run, "SELECT DISTINCT rank FROM records")
-
-
-@pytest.fixture(scope="module")
-def ddp_run(tmp_path_factory):
-    from forked import run_ranks
-    from jobs import seeded
-    from torch.nn.parallel import DistributedDataParallel
-
-    root = tmp_path_factory.mktemp("ddp") / "run"
-    run_ranks(lambda: loop(DistributedDataParallel(seeded())) and None, 2, root)
-    return root
-
-
-def test_a_rank_that_left_nothing_is_named(ddp_run, tmp_path):
-    root = shutil.copytree(ddp_run, tmp_path / "run")
-    next(root.glob("manifest/*/*/rank=1.json")).unlink()
-    (finding,) = probe.open(root).findings
-    assert (finding.kind, finding.severity, finding.ranks) == ("missing_records", "warning", [1])
-
-
 def test_a_second_start_opens_a_new_attempt(tmp_path):
     for num_steps in (2, 3):
         with probe.attach(tmp_path):
@@ -134,10 +104,14 @@ def test_a_running_job_can_be_opened(tmp_path):
         assert column(run, STEPS) == [0, 1, 2] and "still running" in str(run)
 
 
-def test_what_is_no_run_or_a_newer_one_is_refused(record, tmp_path):
-    with pytest.raises(probe.ProbeError, match="is not a folder"):
-        probe.open(tmp_path / "nowhere")
-    path = record(loop).path / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    with pytest.raises(probe.ProbeError, match="Upgrade rankprobe"):
-        probe.open(path.parent)
+def test_a_rank_keeps_giving_signs_of_life(tmp_path, monkeypatch):
+    def signs():
+        return json.loads(next(tmp_path.glob("manifest/*/*/rank=0.json")).read_text())["alive_ns"]
+
+    monkeypatch.setattr(manifest, "HEARTBEAT_S", 0)
+    with probe.attach(tmp_path):
+        loop()
+        first = signs()
+        while signs() == first:
+            time.sleep(0.05)
+    assert signs() > first

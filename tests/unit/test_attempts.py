@@ -1,10 +1,9 @@
 """Restarts, worlds, and ranks on hosts that the reader can't ask."""
 
-import json
 import time
 
 import pytest
-from jobs import loop, verdict
+from jobs import verdict
 
 import probe
 from probe.storage import attempts, manifest, processes
@@ -64,19 +63,6 @@ def test_a_host_that_fell_silent_before_its_peers_failed_is_named(tmp_path):
 def test_silence_alone_is_a_warning(tmp_path):
     run = stored(tmp_path, far("a"), far("b", age_s=700))
     assert run.ok and "missing records on rank 1: host b has given no sign" in str(run)
-
-
-def test_a_rank_keeps_giving_signs_of_life(tmp_path, monkeypatch):
-    def signs():
-        return json.loads(next(tmp_path.glob("manifest/*/*/rank=0.json")).read_text())["alive_ns"]
-
-    monkeypatch.setattr(manifest, "HEARTBEAT_S", 0)
-    with probe.attach(tmp_path):
-        loop()
-        first = signs()
-        while signs() == first:
-            time.sleep(0.05)
-    assert signs() > first
 
 
 @pytest.mark.parametrize("world", ["", "../up", "a/b", "7", 3, "x" * 81])

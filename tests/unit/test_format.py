@@ -3,12 +3,16 @@
 `format-1` has two attempts of a DDP job. The first was killed, and is partly journal. The second overflowed.
 """
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
-from jobs import rows, verdict
+from jobs import column, rows, verdict
+from journals import write_run
 
 import probe
+from probe.storage import manifest
 
 ROOT = Path(__file__).parents[1] / "fixtures" / "format-1"
 TABLES = ("records", "calls", "collectives", "completions", "groups", "placements")
@@ -42,3 +46,46 @@ def test_format_1(attempt, found, counts, checksum):
     assert [run.sql(f"SELECT * FROM {table}").num_rows for table in TABLES] == counts
     assert rows(run, CHECKSUM) == [checksum]
     assert run.tensor("sharded", rank=1).tolist() == [2.0, 3.0]
+
+
+def contents(root):
+    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_format_1_has_the_newer_tables_empty_and_is_not_changed_by_reading(tmp_path, attempt):
+    root = shutil.copytree(ROOT, tmp_path / "run")
+    run = probe.open(root, attempt=attempt)
+    assert rows(run, "SELECT name, value FROM scalars") == rows(run, "SELECT signals FROM coverage") == []
+    assert len(run.findings) == 1
+    assert contents(root) == contents(ROOT)
+
+
+def test_a_new_attempt_raises_the_version_of_an_old_run(tmp_path, monkeypatch):
+    root = shutil.copytree(ROOT, tmp_path / "run")
+    write_run(root, num_ranks=2)
+
+    before, after = contents(ROOT), contents(root)
+    old_header = json.loads(before.pop(Path("manifest.json")))
+    assert json.loads(after[Path("manifest.json")]) == old_header | {"format_version": 2}
+    assert before.items() <= after.items()
+
+    latest = probe.open(root)
+    assert latest.findings == [] and column(latest, "SELECT DISTINCT attempt FROM scalars") == [2]
+    assert verdict(probe.open(root, attempt=0)) == ("crash", 2, [1])
+    assert verdict(probe.open(root, attempt=1)) == ("overflow", 2, [1])
+
+    monkeypatch.setattr(manifest, "FORMAT_VERSION", 1)
+    with pytest.raises(probe.ProbeError, match="has format version 2, and this probe reads up to 1"):
+        probe.open(root)
+
+
+def test_nothing_is_added_to_an_old_run_whose_version_cannot_be_raised(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise PermissionError("read-only")
+
+    root = shutil.copytree(ROOT, tmp_path / "run")
+    monkeypatch.setattr(Path, "replace", refuse)
+    with pytest.raises(PermissionError):
+        write_run(root)
+    assert contents(root) == contents(ROOT)

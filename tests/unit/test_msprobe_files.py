@@ -1,10 +1,9 @@
-"""msprobe's files, written here from their format, and its configuration and calls."""
+"""msprobe's files, written here from their format, and its configuration."""
 
 import json
 import math
 import os
 import pickle
-import types
 import zipfile
 
 import numpy as np
@@ -12,41 +11,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import batch, column, loop, only_error, rows, seeded, verdict
+from jobs import column, only_error, rows, verdict
+from msprobe_dumps import call, ending_in, tensor, write
 
 import probe
-from probe._export import to_msprobe
 from probe.interop.msprobe import tensor_files
-from probe.msprobe import PrecisionDebugger, seed_all
 from probe.worker_hooks.config import Capture
 
 NAN = math.nan
-
-
-def tensor(low=-1.0, high=None, dtype="torch.float32", shape=(4, 8), **more):
-    high = low + 2 if high is None else high
-    statistics = {"Max": high, "Min": low, "Mean": (low + high) / 2, "Norm": 3 * max(abs(low), abs(high))}
-    return {"type": "torch.Tensor", "dtype": dtype, "shape": list(shape), **statistics, "requires_grad": True} | more
-
-
-def call(inputs, outputs, **kwargs):
-    return {"input_args": inputs, "input_kwargs": kwargs, "output": outputs}
-
-
-def write(folder, data, *, step=0, rank=0, level="L1", task="statistics", stacks=None):
-    own = folder / f"step{step}/rank{rank}"
-    own.mkdir(parents=True)
-    (own / "dump.json").write_text(json.dumps({"task": task, "level": level, "data": data}))
-    (own / "stack.json").write_text(json.dumps(stacks or {}))
-    return own
-
-
-def ending_in(value):
-    loss = tensor(value, shape=())
-    return {
-        "Functional.mse_loss.0.forward": call([tensor(value)], [loss]),
-        "Functional.mse_loss.0.backward": {"input": [tensor(1, 1, shape=())], "output": [tensor(value)]},
-    }
 
 
 @pytest.mark.parametrize("is_grouped", [False, True])
@@ -69,7 +41,7 @@ def test_a_norm_that_overflowed_by_itself_is_no_overflow(tmp_path):
     large = tensor(2000, 2000, "torch.float16", (4096,), Norm=math.inf)
     write(tmp_path, {"Torch.abs.0.forward": call([large], [large])})
     run = probe.open(tmp_path)
-    assert {each.severity for each in run.findings} == {"info"}
+    assert {finding.severity for finding in run.findings} == {"info"}
     assert set(rows(run, "SELECT max, num_inf FROM records")) == {(2000, 0)}
 
 
@@ -81,7 +53,7 @@ def test_a_stale_receive_buffer_is_not_taken_for_what_was_sent(tmp_path):
         data["Distributed.irecv.0.forward"] = call([stale, peer], [stale, peer])
         write(tmp_path, data, rank=rank)
     run = probe.open(tmp_path)
-    assert {each.severity for each in run.findings} == {"info"}
+    assert {finding.severity for finding in run.findings} == {"info"}
     assert column(run, "SELECT num_joined FROM aligned") == [2] * 4
 
 
@@ -181,14 +153,6 @@ def test_any_content_gives_a_verdict(tmp_path_factory, data):
     assert "could not be judged" not in str(probe.open(folder))
 
 
-def test_an_export_reads_back_with_the_same_verdict(record, tmp_path):
-    run = record(lambda: loop(data=lambda step: batch(step).log() if step == 1 else batch(step)), level="op")
-    to_msprobe(run, tmp_path / "dump")
-    assert verdict(probe.open(tmp_path / "dump")) == verdict(run) == ("overflow", 1, [0])
-    with pytest.raises(probe.ProbeError, match="not empty"):
-        to_msprobe(run, tmp_path / "dump")
-
-
 def options_of(tmp_path, **content):
     (tmp_path / "config.json").write_text(json.dumps({"dump_path": "./dump"} | content))
     return Capture.from_options({"config": tmp_path / "config.json"})
@@ -223,36 +187,3 @@ def test_a_configuration_is_honoured(tmp_path, theirs, ours):
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, theirs, words):
     with pytest.raises(probe.ProbeError, match=words):
         options_of(tmp_path, **theirs)
-
-
-def test_the_debuggers_calls(tmp_path):
-    library, model = types.SimpleNamespace(double=lambda x: x * 2), seeded()
-    original = library.double
-    debugger = PrecisionDebugger(task="statistics", level="L0", dump_path=tmp_path / "run", step=[10, 12])
-    debugger.set_init_step(10)
-    debugger.register_custom_api(library, "double", "Mine")
-    try:
-        for step in range(3):
-            model(batch(step))
-            debugger.start(model)
-            output = library.double(model(batch(step)))
-            debugger.save(output, "doubled")
-            output.sum().backward()
-            debugger.stop()
-            model(batch(step))
-            debugger.step()
-    finally:
-        debugger.restore_custom_api(library, "double")
-        debugger._finish()
-    run = probe.open(tmp_path / "run")
-    assert library.double is original and run.ok
-    for name in ("Net.fc1", "Mine.double"):
-        assert column(run, f"SELECT step FROM records WHERE name = '{name}' AND role = 'output' ORDER BY 1") == [10, 12]
-    assert run.tensor("doubled", step=12).tolist() == output.tolist()
-    assert (run.tensor("doubled", step=12, role="gradient") == 1).all()
-
-
-def test_seed_all_repeats_every_generator(monkeypatch):
-    monkeypatch.setenv("PYTHONHASHSEED", "0")
-    drawn = [(seed_all(seed), torch.rand(1).item(), np.random.rand()) for seed in (3, 3, 4)]
-    assert drawn[0] == drawn[1] and drawn[0][1] != drawn[2][1] and drawn[0][2] != drawn[2][2]

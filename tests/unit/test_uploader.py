@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from jobs import loop, rows
+from jobs import rows
+from journals import write_run
 
 import probe
 from probe.storage import layout, manifest
@@ -26,11 +27,11 @@ class Killed(BaseException):
 
 
 @pytest.fixture
-def unsealed(record, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(writer, "SEGMENT_BYTES", 1)
-        patch.setattr(compactor.Compactor, "add", lambda *args: None)
-        return record(loop)
+def unsealed(tmp_path, monkeypatch):
+    """A run that is still only a journal, with a segment for each step."""
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 1)
+    write_run(tmp_path / "unsealed", compact=False)
+    return probe.open(tmp_path / "unsealed")
 
 
 def failing_at(patch, failing, error, places):
@@ -56,10 +57,8 @@ def assert_whole(root, expected):
 
 @pytest.mark.parametrize("error", [OSError("No space left"), Killed()])
 def test_the_nth_write_of_sealing_fails_for_every_n(unsealed, tmp_path, monkeypatch, error):
-    expected, places = (
-        rows(unsealed, ALL),
-        [(os, "fsync"), (Path, "replace"), (Path, "unlink"), (layout, "hidden_beside")],
-    )
+    expected = rows(unsealed, ALL)
+    places = [(os, "fsync"), (Path, "replace"), (Path, "unlink"), (layout, "hidden_beside")]
     for failing in itertools.count():
         files = RankFiles(shutil.copytree(unsealed.path, tmp_path / str(failing)), 0, "default", 0)
         with monkeypatch.context() as patch:
@@ -80,26 +79,26 @@ def test_the_nth_write_of_sealing_fails_for_every_n(unsealed, tmp_path, monkeypa
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_the_nth_shipment_fails_for_every_n(unsealed, tmp_path, monkeypatch, in_pieces):
     expected = rows(unsealed, ALL)
-    monkeypatch.setattr("probe.storage.remote.uploader.PIECE_BYTES", 3000)
+    monkeypatch.setattr("probe.storage.remote.uploader.PIECE_BYTES", 100)
     for failing in itertools.count():
         files = RankFiles(shutil.copytree(unsealed.path, tmp_path / f"spool{failing}"), 0, "default", 0)
         root = tmp_path / f"run{failing}"
         store = stores.Remote(root.as_uri()) if in_pieces else stores.Folder(root)
         manifest.create_run(store)
-        mirror = Uploader(files, store)
+        uploader = Uploader(files, store)
         with monkeypatch.context() as patch:
             places = [(store, name) for name in ("write", "upload", "append", "delete")]
             calls = failing_at(patch, failing, OSError("gone"), places)
             for prepare in (lambda _: None, compactor.seal_the_rest):
                 prepare(files)
                 try:
-                    mirror.ship()
+                    uploader.ship()
                 except OSError:
                     assert (
                         "no error found in 1 rank" not in str(probe.open(root))
                         or rows(probe.open(root), ALL) == expected
                     )
-                    mirror.ship()
+                    uploader.ship()
                 assert_whole(root, expected)
         assert not list(root.glob("journal/**/*.journal*"))
         if next(calls) <= failing:
