@@ -7,14 +7,14 @@ import pyarrow as pa
 
 from probe.comparison import table
 from probe.comparison.compare_step import ComparedStep
-from probe.comparison.findings.differences import Suspect
+from probe.comparison.findings.root_causes import Suspect
 from probe.comparison.numerics.kinds import DTYPE, IDENTICAL, INHERITED, Judged
 from probe.comparison.numerics.limits import TOO_FAR, Limits
 from probe.comparison.numerics.tolerance import History, Tolerance
-from probe.comparison.pairing.keys import ACTIVATION_ROLES, WEIGHT_ROLES, Keyed
 from probe.comparison.pairing.names import NameMap, Namer
 from probe.comparison.pairing.pairs import Pairing, Unmatched
-from probe.comparison.pairing.recorded import RankStep, RecordedWorld
+from probe.comparison.pairing.rank_tensors import ACTIVATION_ROLES, WEIGHT_ROLES, Keyed
+from probe.comparison.pairing.readers import RankStep, RecordedWorld
 from probe.comparison.pairing.step_tensors import StepTensors
 from probe.comparison.tensor import Key
 from probe.storage.reader.stored_run import StoredRank

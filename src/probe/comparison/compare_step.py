@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-from probe.comparison.findings import differences, settings
-from probe.comparison.findings.differences import Scene, Suspect
+from probe.comparison.findings import root_causes, settings
+from probe.comparison.findings.root_causes import Scene, Suspect
 from probe.comparison.numerics import kinds
 from probe.comparison.numerics.distance import measure
 from probe.comparison.numerics.exact import exact_metrics
 from probe.comparison.numerics.kinds import Judged
 from probe.comparison.numerics.limits import Limits
 from probe.comparison.numerics.tolerance import Tolerance
-from probe.comparison.pairing.keys import ACTIVATION_ROLES, FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.pairing.operators import Alignment
 from probe.comparison.pairing.pairs import Pairing
+from probe.comparison.pairing.rank_tensors import ACTIVATION_ROLES, FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.tensor import Key, Pair
 
 _OF_UPDATE = ("state", "updated")
@@ -53,9 +53,9 @@ class ComparedStep:
             yield changed_at if first is None else first, missing
         for index in dict.fromkeys(each for each in (first, data) if each is not None):
             scene = Scene(self.pairing, self.number, self.judged, index)
-            yield index, differences.of_tensor(scene, self._operator_behind(self.judged[index]))
+            yield index, root_causes.of_tensor(scene, self._operator_behind(self.judged[index]))
         if changes:
-            yield changed_at, differences.of_hyperparameters(self.pairing.run, self.number, changes)
+            yield changed_at, root_causes.of_hyperparameters(self.pairing.run, self.number, changes)
 
     def judged_operators(self) -> Iterator[Judged]:
         """Their outputs, for the table."""
@@ -92,5 +92,5 @@ class ComparedStep:
         for (lacking, own), others in zip(gradients.items(), reversed(gradients.values()), strict=True):
             names = [each.name for name, each in others.items() if name not in own and each.size and name in held]
             if names and own.keys() & others.keys() and not self.skipped_by:
-                return differences.of_missing_gradients(run, self.number, names, lacking)
+                return root_causes.of_missing_gradients(run, self.number, names, lacking)
         return None

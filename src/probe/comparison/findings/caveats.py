@@ -9,7 +9,7 @@ from probe.analysis.finding import Finding, Severity
 from probe.comparison.compare_run import ComparedWorld
 from probe.comparison.findings import settings
 from probe.comparison.pairing.pairs import ONLY_IN_REFERENCE, ONLY_IN_RUN
-from probe.comparison.pairing.recorded import RecordedWorld
+from probe.comparison.pairing.readers import RecordedWorld
 from probe.utils import formatting
 
 MIN_OVERLAP = 0.5

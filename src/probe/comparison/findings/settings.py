@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from probe.comparison.pairing.recorded import RecordedWorld
+from probe.comparison.pairing.readers import RecordedWorld
 from probe.comparison.pairing.step_tensors import StepTensors
 
 # These choose an implementation, or only remember a value.

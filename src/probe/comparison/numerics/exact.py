@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.comparison.pairing.pairs import Pairing
-from probe.comparison.pairing.recorded import RecordedRank
+from probe.comparison.pairing.readers import RecordedRank
 from probe.comparison.tensor import Pair, Tensor
 from probe.storage.reader.tensor_index import load_saved
 from probe.utils.errors import DamagedFileError

@@ -18,8 +18,8 @@ from probe.comparison.numerics.limits import (
     in_backward,
     in_forward,
 )
-from probe.comparison.pairing.keys import ACTIVATION_ROLES, BACKWARD_ROLES, FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.pairing.pairs import Pairing
+from probe.comparison.pairing.rank_tensors import ACTIVATION_ROLES, BACKWARD_ROLES, FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.tensor import ROUNDING, Pair, sketch_distance
 
 # The roles of what a module gives out, which its caller sees. What it takes in is seen by the module itself.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from probe.comparison.pairing import unshard
-from probe.comparison.pairing.keys import ACTIVATION_ROLES
+from probe.comparison.pairing.rank_tensors import ACTIVATION_ROLES
 from probe.comparison.tensor import Key, Pair, Tensor, sketch_distance
 
 MAX_VERSIONS_TRIED = 16

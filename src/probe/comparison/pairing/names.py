@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
-from probe.comparison.pairing.recorded import RankStep
+from probe.comparison.pairing.readers import RankStep
 from probe.comparison.tensor import Tensor
 from probe.utils.errors import OptionError
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from probe.analysis.ingest.rank_updates import Row
-from probe.comparison.pairing.keys import Keyed
 from probe.comparison.pairing.pairs import ONLY_IN_REFERENCE, ONLY_IN_RUN, Unmatched
+from probe.comparison.pairing.rank_tensors import Keyed
 from probe.comparison.tensor import Key, Pair, Tensor
 from probe.utils import formatting
 

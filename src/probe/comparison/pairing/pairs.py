@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from probe.comparison.pairing import infer_layout, unshard
-from probe.comparison.pairing.keys import ACTIVATION_ROLES, BACKWARD_ROLES, Position
+from probe.comparison.pairing.rank_tensors import ACTIVATION_ROLES, BACKWARD_ROLES, Position
 from probe.comparison.pairing.step_tensors import StepTensors
 from probe.comparison.tensor import Key, Pair, Tensor
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from functools import cached_property
 
 from probe.comparison.pairing import unshard
-from probe.comparison.pairing.keys import BACKWARD_ROLES, FORWARD_ROLES, Keyed, Position
-from probe.comparison.pairing.recorded import RecordedRank
+from probe.comparison.pairing.rank_tensors import BACKWARD_ROLES, FORWARD_ROLES, Keyed, Position
+from probe.comparison.pairing.readers import RecordedRank
 from probe.comparison.tensor import ROUNDING, Key, Tensor
 from probe.storage.schema import DUMPED
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from probe.analysis.ingest.rank_updates import Row
-from probe.comparison.pairing.recorded import RecordedRank
+from probe.comparison.pairing.readers import RecordedRank
 from probe.comparison.tensor import Tensor
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from probe.analysis.ingest.rank_updates import Row
 from probe.comparison.pairing.names import Rename
-from probe.comparison.pairing.recorded import RankStep
+from probe.comparison.pairing.readers import RankStep
 from probe.comparison.tensor import Key, Tensor
 from probe.storage.schema import DUMPED
 

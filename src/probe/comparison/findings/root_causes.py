@@ -10,8 +10,8 @@ from probe.analysis.ingest.rank_updates import Row
 from probe.comparison.findings.settings import Changed
 from probe.comparison.numerics import kinds
 from probe.comparison.numerics.kinds import Judged
-from probe.comparison.pairing.keys import FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.pairing.pairs import Pairing
+from probe.comparison.pairing.rank_tensors import FORWARD_ROLES, WEIGHT_ROLES
 from probe.comparison.pairing.step_tensors import StepTensors
 from probe.comparison.tensor import Pair, Tensor
 from probe.utils import formatting
