@@ -28,6 +28,8 @@ FAULT_SEED = 1
 
 
 class Probe:
+    """Records a job with probe, and judges it with `probe.compare`."""
+
     def record(self, folder, job):
         import probe
 
@@ -38,24 +40,28 @@ class Probe:
         import probe
 
         comparison = probe.compare(folder, reference)
-        if fault is None and not comparison.ok:
+        if comparison.ok:
+            return False
+        if fault is None:
             print(comparison.findings[0], flush=True)
-        return not comparison.ok and (fault is None or comparison.findings[0].where.endswith(fault.module))
+            return True
+        return comparison.findings[0].where.endswith(fault.module)
 
 
 class Msprobe:
-    """It leaves hooks and state behind, so each use gets a process of its own."""
+    """The same with msprobe. It leaves hooks and state behind, so each use gets a process of its own."""
 
     def __init__(self, marks):
         import msprobe.msprobe
         import msprobe.pytorch
 
-        self._main, self._marks = msprobe.msprobe.main, marks
+        self._main = msprobe.msprobe.main
+        self._marks = marks
 
     def record(self, folder, job):
         @contextlib.contextmanager
         def dumping(model):
-            with contenders.with_msprobe("L0", "statistics")(model, str(folder)) as each_step, each_step():
+            with contenders.with_msprobe("L0", "statistics")(model, str(folder)) as step_context, step_context():
                 yield
 
         folder.mkdir()
@@ -63,19 +69,25 @@ class Msprobe:
 
     def judge(self, folder, reference, fault):
         def compare():
-            own, other = (str(next(each.glob("step0/*/dump.json"))) for each in (folder, reference))
-            sys.argv = ["msprobe", "compare", "-tp", own, "-gp", other, "-o", str(folder / "result")]
+            run_dump = str(next(folder.glob("step0/*/dump.json")))
+            reference_dump = str(next(reference.glob("step0/*/dump.json")))
+            sys.argv = ["msprobe", "compare", "-tp", run_dump, "-gp", reference_dump, "-o", str(folder / "result")]
             self._main()
 
         in_child(compare)
         csv.field_size_limit(1 << 30)
         with next(folder.glob("result/*.csv")).open() as file:
             rows = list(csv.DictReader(file))
-        inside = "" if fault is None else f".{fault.module.rpartition('.')[0]}."
-        return any(row["Result"] in self._marks and inside in row["NPU Name"] for row in rows)
+        marked = [row["NPU Name"] for row in rows if row["Result"] in self._marks]
+        if fault is None:
+            return bool(marked)
+        enclosing_module = fault.module.rpartition(".")[0]
+        return any(f".{enclosing_module}." in name for name in marked)
 
 
 def in_child(function):
+    """Run it in a forked process, with its output discarded."""
+
     def quietly():
         for stream in (sys.stdout, sys.stderr):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -88,11 +100,17 @@ def in_child(function):
 
 
 class Bench:
+    """Measures one tool on one model."""
+
     def __init__(self, tool, model, scratch):
-        self._tool, self._model, self._scratch = tool, model, Path(scratch)
+        self._tool = tool
+        self._model = model
+        self._scratch = Path(scratch)
 
     def reports(self, seed, dtype, fault=None):
-        reference, folder = self._scratch / f"{self._model}-{seed}", self._scratch / "twin"
+        """Whether the tool reports the fault, or without one raises a false alarm."""
+        reference = self._scratch / f"{self._model}-{seed}"
+        folder = self._scratch / "run"
         if not reference.exists():
             self._tool.record(reference, functools.partial(reference_jobs.step, self._model, seed, None, None))
         shutil.rmtree(folder, ignore_errors=True)
@@ -107,9 +125,15 @@ class Bench:
 
         index = 0
         for site in sites[::-1]:
-            if index < len(SIZES) and not (index and is_found(site, SIZES[index])):
-                index = bisect.bisect_left(SIZES, True, index + bool(index), key=functools.partial(is_found, site))
-        return f"{100 * SIZES[index]:g}%" if index < len(SIZES) else "none"
+            if index > 0:
+                # The floor of the sites so far often holds here too, which saves the search.
+                if is_found(site, SIZES[index]):
+                    continue
+                index += 1
+            index = bisect.bisect_left(SIZES, True, index, key=functools.partial(is_found, site))
+            if index == len(SIZES):
+                return "none"
+        return f"{100 * SIZES[index]:g}%"
 
 
 TOOLS = {
@@ -133,16 +157,16 @@ def main():
     print(f"| {options.tool} | dtype | false alarms | {' | '.join(options.shapes)} |")
     with tempfile.TemporaryDirectory() as scratch:
         for model in options.models:
-            bench, sites = (
-                Bench(TOOLS[options.tool](), model, scratch),
-                reference_jobs.sites(model),
-            )
+            bench = Bench(TOOLS[options.tool](), model, scratch)
+            sites = reference_jobs.sites(model)
             seeds = range(options.first_seed, options.first_seed + math.ceil(options.pairs / len(DTYPES)))
             for dtype in DTYPES:
                 num_alarms = sum(bench.reports(seed, dtype) for seed in seeds)
-                is_blind = num_alarms == len(seeds) > 0  # what fails every pair finds nothing
-                floors = " | ".join("-" if is_blind else bench.floor(dtype, shape, sites) for shape in options.shapes)
-                print(f"| {model} | {dtype} | {num_alarms} of {len(seeds)} | {floors} |", flush=True)
+                if seeds and num_alarms == len(seeds):  # what fails every pair finds nothing
+                    floors = ["-"] * len(options.shapes)
+                else:
+                    floors = [bench.floor(dtype, shape, sites) for shape in options.shapes]
+                print(f"| {model} | {dtype} | {num_alarms} of {len(seeds)} | {' | '.join(floors)} |", flush=True)
 
 
 if __name__ == "__main__":

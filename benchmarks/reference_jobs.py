@@ -13,25 +13,30 @@ LLAMAS = {"small": 2, "deep": 24}
 PRETRAINED = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 DTYPES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 SHAPES = ("scale", "noise", "offset", "one column", "scale in backward")
-BATCH, LENGTH = 2, 32
+BATCH = 2
+LENGTH = 32
 LOSS_SCALE = 128.0
-PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+MATMULS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
 
 class Fault(NamedTuple):
+    """An error that is injected into a module. `shape` is one of `SHAPES`."""
+
     module: str
     shape: str
     # The norm of the error, over that of the tensor.
     size: float
 
 
-class WideProducts(TorchDispatchMode):
+class Float32Matmuls(TorchDispatchMode):
     """Multiplies 16-bit matrices as an accelerator does: in float32, rounding once. Many CPUs take 20 times as long."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket in PRODUCTS and args[0].itemsize == 2:
-            return func(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func.overloadpacket in MATMULS and args[0].itemsize == 2:
+            upcast = [matrix.float() for matrix in args]
+            return func(*upcast, **kwargs).to(args[0].dtype)
+        return func(*args, **kwargs)
 
 
 @functools.cache
@@ -63,35 +68,46 @@ def sites(name):
     return list(dict.fromkeys((found[0], found[len(found) // 2], found[-1])))
 
 
-def spoil(fault, x):
-    exact, chance = x.float(), torch.Generator().manual_seed(0)
+def corrupt(fault, x):
+    exact = x.float()
     if fault.shape.startswith("scale"):
         return (exact * (1 + fault.size)).to(x.dtype)
-    error = torch.ones(x.shape) if fault.shape == "offset" else torch.randn(x.shape, generator=chance)
+    if fault.shape == "offset":
+        error = torch.ones(x.shape)
+    else:
+        error = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
     if fault.shape == "one column":
         error[..., 1:] = 0
     return (exact + error * (fault.size * exact.detach().norm() / error.norm())).to(x.dtype)
 
 
-def plant(model, fault):
+def inject(model, fault):
+    """Register the hook that makes the fault, and return its handle."""
+
     def before(_, args):
-        (x := args[0].clone()).register_hook(functools.partial(spoil, fault))
+        x = args[0].clone()
+        x.register_hook(functools.partial(corrupt, fault))
         return x
 
     module = model.get_submodule(fault.module)
     if fault.shape.endswith("backward"):
         return module.register_forward_pre_hook(before)
-    return module.register_forward_hook(lambda _, args, output: spoil(fault, output))
+    return module.register_forward_hook(lambda _, args, output: corrupt(fault, output))
 
 
 def step(name, seed, dtype, fault, tool):
-    """`dtype` is None for the reference. The fp32 twin has eager attention, so that its rounding differs too."""
+    """`dtype` is None for the reference. The fp32 run has eager attention, so that its rounding differs too."""
     model, tokens = make(name, seed)
     model.set_attn_implementation("eager" if dtype == "fp32" else "sdpa")
-    optimizer, cast = torch.optim.SGD(model.parameters(), lr=0.0), DTYPES.get(dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    cast = DTYPES.get(dtype)
     scaler = torch.amp.GradScaler("cpu", init_scale=LOSS_SCALE, enabled=dtype == "fp16")
-    products = WideProducts() if cast else contextlib.nullcontext()
-    with plant(model, fault) if fault else contextlib.nullcontext(), products, tool(model):
+    with contextlib.ExitStack() as stack:
+        if fault:
+            stack.enter_context(inject(model, fault))
+        if cast:
+            stack.enter_context(Float32Matmuls())
+        stack.enter_context(tool(model))
         with torch.autocast("cpu", cast or torch.bfloat16, enabled=cast is not None):
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         scaler.scale(loss).backward()

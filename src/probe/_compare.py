@@ -1,5 +1,6 @@
-"""A comparison of two runs, as users hold it."""
+"""`probe.compare`, and the `Comparison` that it returns."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,13 +19,17 @@ from probe.utils.ranges import Ranges
 from probe.worker_hooks.config_files import read_mapping
 
 RunOrPath = _run.Run | str | os.PathLike[str]
+# A YAML file of names can hold a table that contains itself.
+_MAX_NAME_DEPTH = 32
 
 
 class Comparison:
-    """`probe.compare` makes one."""
+    """How a run differs from a reference run: findings, and a table of all tensors. `probe.compare` makes one."""
 
     def __init__(self, compared: runs.Compared, run: StoredRun, reference: StoredRun) -> None:
-        self._compared, self._run, self._reference = compared, run, reference
+        self._compared = compared
+        self._run = run
+        self._reference = reference
         #: Errors first, and the first cause at index 0.
         self.findings: list[Finding] = compared.findings
         #: One row per matched tensor.
@@ -46,8 +51,8 @@ class Comparison:
         """Write the page, and return its path. By default it is `comparison.html` in the run."""
         from probe.report.page import pages
 
-        parts = (self._compared, self._run, self._reference)
-        self._report_path = _pages.write(lambda: pages.of_comparison(*parts), path, self._run, "comparison")
+        render = functools.partial(pages.of_comparison, self._compared, self._run, self._reference)
+        self._report_path = _pages.write(render, path, self._run, "comparison")
         return self._report_path
 
     def _repr_html_(self) -> str:
@@ -78,18 +83,31 @@ def compare(
         selected = Ranges.parse(steps)
     except ValueError as error:
         raise OptionError(f"steps can't be {steps!r:.80}: {error}.") from None
-    own, other = _stored(run), _stored(reference)
-    healthy = None if noise is None else _stored(noise)
-    with reading("comparing the runs", own.ranks):
-        return Comparison(runs.compare(own, other, healthy, dict(_flat(names or {})), selected), own, other)
+    stored_run = _open_stored(run)
+    stored_reference = _open_stored(reference)
+    stored_noise = None
+    if noise is not None:
+        stored_noise = _open_stored(noise)
+    with reading("comparing the runs", stored_run.ranks):
+        compared = runs.compare(stored_run, stored_reference, stored_noise, _flatten(names or {}), selected)
+    return Comparison(compared, stored_run, stored_reference)
 
 
-def _stored(run: RunOrPath) -> StoredRun:
-    return (run if isinstance(run, _run.Run) else _run.open(run))._stored
+def _open_stored(run: RunOrPath) -> StoredRun:
+    if not isinstance(run, _run.Run):
+        run = _run.open(run)
+    return run._stored
 
 
-def _flat(names: Mapping[Any, Any], prefix: str = "") -> list[tuple[Any, Any]]:
-    """TOML reads a dotted key without quotes as nested tables."""
-    nested = {old: new for old, new in names.items() if isinstance(new, Mapping) and prefix.count(".") < 32}
-    found = [(f"{prefix}{old}" if prefix else old, new) for old, new in names.items() if old not in nested]
-    return found + [rule for old, new in nested.items() for rule in _flat(new, f"{prefix}{old}.")]
+def _flatten(names: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
+    """TOML reads a dotted key without quotes as nested tables. This joins them into one key again."""
+    rules = {}
+    nested_rules = {}
+    for old, new in names.items():
+        if isinstance(new, Mapping) and prefix.count(".") < _MAX_NAME_DEPTH:
+            nested_rules.update(_flatten(new, f"{prefix}{old}."))
+        elif prefix:
+            rules[f"{prefix}{old}"] = new
+        else:
+            rules[old] = new
+    return rules | nested_rules

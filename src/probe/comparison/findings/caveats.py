@@ -1,15 +1,17 @@
 """Says what a comparison has not seen, so that silence never reads as agreement."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 
 import pyarrow.compute as pc
 
 from probe.analysis.finding import Finding, Severity
-from probe.comparison.compare_run import ComparedWorld
+from probe.comparison.compare_run import RunComparison
 from probe.comparison.findings import settings
-from probe.comparison.pairing.pairs import ONLY_IN_REFERENCE, ONLY_IN_RUN
-from probe.comparison.pairing.readers import RecordedWorld
+from probe.comparison.findings.evidence import ConfigurationEvidence
+from probe.comparison.pairing.pairs import ONLY_IN_REFERENCE, ONLY_IN_RUN, Unmatched
+from probe.comparison.pairing.readers import RunReader
 from probe.utils import formatting
 
 MIN_OVERLAP = 0.5
@@ -18,94 +20,151 @@ MAX_DAMAGE_SHOWN = 3
 WIDE_LIMIT = 0.01
 
 
-def caveats(world: ComparedWorld) -> Iterator[Finding]:
-    if problem := _too_little(world):
-        yield _finding("too_little_overlap", "error", "the runs", f"too little overlap: {problem}")
-    for who, recorded in (("run", world.run), ("reference", world.reference)):
-        for text in _missing(recorded):
-            yield _finding("missing_records", "warning", "files", f"missing records in the {who}: {text}")
-    if world.stop is not None:
-        yield _finding("not_compared", "warning", "steps", world.stop[1], world.stop[0])
-    for reason, steps in world.blurred.items() if not world.suspects else ():
-        text = f"a fault could pass for noise in {formatting.steps(steps)}: {reason}"
-        yield _finding("not_compared", "warning", "steps", text, steps[0])
-    if not world.suspects and (wide := _wide_limits(world)):
-        yield _finding("not_compared", "info", "limits", wide)
-    yield from _unmatched(world)
-    for who, steps in zip(("run", "reference"), world.lone_steps, strict=True):
-        if steps and world.steps:
-            text = f"only the {who} has values of {formatting.steps(steps)}"
-            yield _finding("not_compared", "info", "steps", text, steps[0])
-    if world.has_summaries:
-        text = "where a dump has only statistics, a change that keeps min, max, mean and norm can't be placed"
-        yield _finding("imported", "info", "dump", text)
-    if world.splits_batch:
-        text = (
+def caveats(comparison: RunComparison) -> Iterator[Finding]:
+    """All findings of a finished comparison, other than its root causes."""
+    yield from _too_little_overlap(comparison)
+    yield from _missing_records(comparison.run, "run")
+    yield from _missing_records(comparison.reference, "reference")
+    if comparison.early_stop is not None:
+        step, message = comparison.early_stop
+        yield Finding.create("not_compared", "warning", message, step=step, where="steps")
+    if not comparison.root_causes:
+        yield from _inconclusive_steps(comparison)
+        yield from _wide_limits(comparison)
+    yield from _unmatched_tensors(comparison)
+    yield from _unmatched_steps(comparison)
+    yield from _compared_by_statistics(comparison)
+    yield from _other_dtype(comparison)
+    yield from _other_configuration(comparison)
+
+
+def _too_little_overlap(comparison: RunComparison) -> Iterator[Finding]:
+    details = []
+    if not comparison.steps:
+        run_steps = _list_steps(comparison.steps_only_in_run)
+        reference_steps = _list_steps(comparison.steps_only_in_reference)
+        problem = f"the run has values of {run_steps}, and the reference of {reference_steps}"
+        advice = "record the same steps in both"
+    elif not comparison.num_computed or comparison.num_matched < MIN_OVERLAP * comparison.num_matchable:
+        problem = f"{comparison.num_matched:,} of {comparison.num_matchable:,} tensors have a partner"
+        if not comparison.num_computed:
+            problem += ", and none that the training computed"
+        for reason in (ONLY_IN_RUN, ONLY_IN_REFERENCE):
+            names = sorted({tensor.name for tensor in comparison.unmatched if tensor.reason == reason})
+            if names:
+                details.append(f"{reason}: {formatting.some(names)}")
+        advice = "map the run's names to the reference's with names"
+        if comparison.run.is_dump or comparison.reference.is_dump:
+            advice = f"dump both at one level, or {advice}"
+    else:
+        return
+    headline = f"too little overlap: {problem}"
+    yield Finding.create("too_little_overlap", "error", headline, details=details, advice=advice, where="the runs")
+
+
+def _list_steps(steps: list[int]) -> str:
+    if not steps:
+        return "no step"
+    return formatting.steps(steps)
+
+
+def _missing_records(run: RunReader, label: str) -> Iterator[Finding]:
+    problems = []
+    absent_ranks = set(range(run.world_size)) - run.readers.keys()
+    if absent_ranks and not run.is_dump:
+        problems.append(f"nothing was recorded on {formatting.ranks(absent_ranks)}")
+    failed_ranks = []
+    for rank, reader in run.readers.items():
+        for damage in reader.damage:
+            problems.append(f"rank {rank}: {damage}")
+        if reader.stored.manifest.ending.state in ("raised", "died"):
+            failed_ranks.append(rank)
+    del problems[MAX_DAMAGE_SHOWN:]
+    if failed_ranks:
+        problems.append(f"{formatting.ranks(failed_ranks)} failed; probe check tells why")
+    for problem in problems:
+        yield Finding.create("missing_records", "warning", f"missing records in the {label}: {problem}", where="files")
+
+
+def _inconclusive_steps(comparison: RunComparison) -> Iterator[Finding]:
+    for reason, steps in comparison.inconclusive_steps.items():
+        headline = f"a fault could pass for noise in {formatting.steps(steps)}: {reason}"
+        yield Finding.create("not_compared", "warning", headline, step=steps[0], where="steps")
+
+
+def _wide_limits(comparison: RunComparison) -> Iterator[Finding]:
+    """Tells the median limit on the modules' outputs, in the first step and in the one where it is widest."""
+    is_module_output = (pc.field("kind") == "module") & (pc.field("role") == "output")
+    has_limit = (pc.field("distance") > 0) & pc.field("factor_limit").is_valid()
+    limit_by_step: dict[int, float] = {}
+    for table in comparison.tables:
+        rows = table.filter(is_module_output & has_limit)
+        if rows.num_rows:
+            limit_by_step[rows["step"][0].as_py()] = statistics.median(rows["factor_limit"].to_pylist())
+    if not limit_by_step or max(limit_by_step.values()) < WIDE_LIMIT:
+        return
+    first_step = min(limit_by_step)
+    widest_step = max(limit_by_step, key=lambda step: limit_by_step[step])
+    shown = [f"{100 * limit_by_step[step]:.2g}% at step {step}" for step in sorted({first_step, widest_step})]
+    headline = f"a module's output could be scaled by about {', and '.join(shown)}, and pass for rounding"
+    yield Finding.create("not_compared", "info", headline, where="limits")
+
+
+def _unmatched_tensors(comparison: RunComparison) -> Iterator[Finding]:
+    """A parameter that only one run has is a change of the model. Other tensors come and go with the implementation."""
+    by_reason: dict[str, list[Unmatched]] = defaultdict(list)
+    for tensor in sorted(comparison.unmatched):
+        by_reason[tensor.reason].append(tensor)
+    for reason, tensors in sorted(by_reason.items()):
+        severity: Severity
+        names = [tensor.name for tensor in tensors if tensor.role == "parameter"]
+        if names:
+            severity = "warning"
+            count = formatting.count(len(names), "parameter")
+        else:
+            severity = "info"
+            count = formatting.count(len(tensors), "tensor")
+            names = sorted({tensor.name for tensor in tensors})
+        headline = f"{count} not matched ({reason}): {formatting.some(names)}"
+        yield Finding.create("unmatched", severity, headline, where=names[0])
+
+
+def _unmatched_steps(comparison: RunComparison) -> Iterator[Finding]:
+    if not comparison.steps:
+        return  # too little overlap, which names the steps
+    for label, steps in (("run", comparison.steps_only_in_run), ("reference", comparison.steps_only_in_reference)):
+        if steps:
+            headline = f"only the {label} has values of {formatting.steps(steps)}"
+            yield Finding.create("not_compared", "info", headline, step=steps[0], where="steps")
+
+
+def _compared_by_statistics(comparison: RunComparison) -> Iterator[Finding]:
+    if comparison.has_imported_stats:
+        headline = "where a dump has only statistics, a change that keeps min, max, mean and norm can't be placed"
+        yield Finding.create("imported", "info", headline, where="dump")
+    if comparison.splits_batch:
+        headline = (
             "the batch is split differently, so activations are compared by their statistics, and not their gradients"
         )
-        yield _finding("not_compared", "info", "layout", text)
-    if (cast := world.first_cast) is not None:
-        run, reference = cast.pair.run, cast.pair.reference
-        text = f"dtypes differ, first in the {cast.pair.key.role} of {run.name}: {run.dtype} against {reference.dtype}"
-        yield _finding("dtype", "info", run.name, text)
-    if changes := settings.configuration(world.run, world.reference):
-        message = formatting.lines("the configurations differ", *map(str, changes))
-        evidence = {"changes": [each._asdict() for each in changes]}
-        yield Finding("configuration", "info", None, [], "configuration", None, message, evidence)
+        yield Finding.create("not_compared", "info", headline, where="layout")
 
 
-def _too_little(world: ComparedWorld) -> str | None:
-    if not world.steps:
-        own, others = (formatting.steps(steps) if steps else "no step" for steps in world.lone_steps)
-        return f"the run has values of {own}, and the reference of {others}\ntry: record the same steps in both"
-    if world.num_computed and world.num_matched >= MIN_OVERLAP * world.num_matchable:
-        return None
-    examples = [
-        f"{reason}: {formatting.some(names)}"
-        for reason in (ONLY_IN_RUN, ONLY_IN_REFERENCE)
-        if (names := sorted({each.name for each in world.unmatched if each.reason == reason}))
-    ]
-    computed = "" if world.num_computed else ", and none that the training computed"
-    counts = f"{world.num_matched:,} of {world.num_matchable:,} tensors have a partner{computed}"
-    levels = "dump both at one level, or " * (world.run.is_dump or world.reference.is_dump)
-    return formatting.lines(counts, *examples, f"try: {levels}map the run's names to the reference's with names")
+def _other_dtype(comparison: RunComparison) -> Iterator[Finding]:
+    pair = comparison.first_dtype_difference
+    if pair is not None:
+        dtypes = f"{pair.run.dtype} against {pair.reference.dtype}"
+        headline = f"dtypes differ, first in the {pair.key.role} of {pair.run.name}: {dtypes}"
+        yield Finding.create("dtype", "info", headline, where=pair.run.name)
 
 
-def _wide_limits(world: ComparedWorld) -> str | None:
-    """By the median limit on the modules' outputs, in the first step and in the one where it is widest."""
-    is_judged = (pc.field("kind") == "module") & (pc.field("role") == "output") & (pc.field("distance") > 0)
-    limits = {
-        rows["step"][0].as_py(): statistics.median(rows["factor_limit"].to_pylist())
-        for table in world.tables
-        if (rows := table.filter(is_judged & pc.field("factor_limit").is_valid())).num_rows
-    }
-    if not limits or max(limits.values()) < WIDE_LIMIT:
-        return None
-    steps = dict.fromkeys((min(limits), max(limits, key=limits.__getitem__)))
-    sizes = ", and ".join(f"{100 * limits[step]:.2g}% at step {step}" for step in steps)
-    return f"a module's output could be scaled by about {sizes}, and pass for rounding"
-
-
-def _missing(world: RecordedWorld) -> list[str]:
-    absent = set() if world.is_dump else set(range(world.size)) - world.ranks.keys()
-    found = [f"nothing was recorded on {formatting.ranks(absent)}"] if absent else []
-    found += [f"rank {rank.number}: {text}" for rank in world.ranks.values() for text in rank.damage]
-    failed = [n for n, rank in world.ranks.items() if rank.stored.manifest.ending.state in ("raised", "died")]
-    return found[:MAX_DAMAGE_SHOWN] + ([f"{formatting.ranks(failed)} failed; probe check tells why"] if failed else [])
-
-
-def _unmatched(world: ComparedWorld) -> Iterator[Finding]:
-    """A parameter that only one run has is a change of the model. Other tensors come and go with the implementation."""
-    for reason in dict.fromkeys(sorted(each.reason for each in world.unmatched)):
-        left = sorted(each for each in world.unmatched if each.reason == reason)
-        parameters = [each.name for each in left if each.role == "parameter"]
-        names = parameters or list(dict.fromkeys(each.name for each in left))
-        counted = (
-            formatting.count(len(parameters), "parameter") if parameters else formatting.count(len(left), "tensor")
+def _other_configuration(comparison: RunComparison) -> Iterator[Finding]:
+    changes = settings.changed_configuration(comparison.run, comparison.reference)
+    if changes:
+        yield Finding.create(
+            "configuration",
+            "info",
+            "the configurations differ",
+            details=map(str, changes),
+            where="configuration",
+            evidence=ConfigurationEvidence(changes=[change.evidence() for change in changes]),
         )
-        text = f"{counted} not matched ({reason}): {formatting.some(names)}"
-        yield _finding("unmatched", "warning" if parameters else "info", names[0], text)
-
-
-def _finding(kind: str, severity: Severity, where: str, message: str, step: int | None = None) -> Finding:
-    return Finding(kind, severity, step, [], where, None, message)

@@ -1,285 +1,360 @@
-"""Puts the first real difference into words: where it begins, what kind it is, and what to try."""
+"""Explains a difference that nothing before it explains: where it begins, what has caused it, and what to try."""
 
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from probe.analysis.finding import Finding
 from probe.analysis.ingest.rank_updates import Row
-from probe.comparison.findings.settings import Changed
+from probe.comparison.findings import wording
+from probe.comparison.findings.evidence import CauseEvidence, DifferenceEvidence
+from probe.comparison.findings.settings import SettingChange
 from probe.comparison.numerics import kinds
-from probe.comparison.numerics.kinds import Judged
-from probe.comparison.pairing.pairs import Pairing
-from probe.comparison.pairing.rank_tensors import FORWARD_ROLES, WEIGHT_ROLES
+from probe.comparison.numerics.kinds import PairResult
+from probe.comparison.pairing.operators import OperatorOrigin
+from probe.comparison.pairing.pairs import StepPairing
 from probe.comparison.pairing.step_tensors import StepTensors
-from probe.comparison.tensor import Pair, Tensor
+from probe.comparison.tensor import FORWARD_ROLES, WEIGHT_ROLES, TensorKey, TensorPair
 from probe.utils import formatting
 
-_ROLE_WORDS = {
-    "input": "its input",
-    "output": "its output",
-    "value": "the saved value",
-    "gradient": "the saved value's gradient",
-    "loss": "the loss",
-    "grad_input": "the gradient of its input",
-    "grad_output": "the gradient of its output",
-    "local_grad": "its gradient before the reduction",
-    "grad": "its gradient",
-    "total_norm": "the norm that the gradients are clipped by",
-    "state": "its optimizer state",
-    "updated": "its value after the update",
-    "updated buffer": "its value after the step",
-    "parameter": "its value",
-    "buffer": "its value",
-}
-_ADVICE = {
-    "data": "give both runs the same batches in the same order: check the loader's seed, and the sampler",
-    "weights": "load one checkpoint into both, or seed them alike; check which slice each rank loads",
-    "random state": "seed both alike, or turn dropout off: across devices and layouts the draws always differ",
-    "partial sum": "all-reduce it before it is used",
-    "missing": "look for a detach, a no_grad or a frozen parameter in one run",
-    "hyperparameters": "set them alike, and step both schedulers equally often",
-    kinds.FACTOR: "look for a sum where the other run has a mean, or for a scale that is applied once more or less",
-    kinds.ORDER: "look for a wrong offset, transpose, reshape or order of shards",
-    kinds.SHAPE: "check sizes, padding and how it is split; if these are two different things, map them with names",
-    kinds.NON_FINITE: "run probe check on the run that has them, to find their birth",
-    kinds.VALUES: 'record both again with level="op" and task="tensor" to see the operator and the elements',
-}
-_RANDOM_OPERATOR = re.compile(r"dropout|bernoulli|rand|normal|uniform|multinomial|exponential", re.IGNORECASE)
+# The values of `evidence["cause"]`, besides the kinds of difference.
+DATA = "data"
+WEIGHTS = "weights"
+HYPERPARAMETERS = "hyperparameters"
+RANDOM_STATE = "random state"
+PARTIAL_SUM = "partial sum"
+MISSING_GRADIENT = "missing"
+
+MAX_CONSEQUENCES_NAMED = 20
+MAX_PARAMETERS_NAMED = 200
+MAX_CONSUMERS_NAMED = 3
 # This share of the gradients counts as all of them.
 NEARLY_ALL = 0.9
 
+_ADVICE = {
+    DATA: "give both runs the same batches in the same order: check the loader's seed, and the sampler",
+    WEIGHTS: "load one checkpoint into both, or seed them alike; check which slice each rank loads",
+    RANDOM_STATE: "seed both alike, or turn dropout off: across devices and layouts the draws always differ",
+    PARTIAL_SUM: "all-reduce it before it is used",
+    MISSING_GRADIENT: "look for a detach, a no_grad or a frozen parameter in one run",
+    HYPERPARAMETERS: "set them alike, and step both schedulers equally often",
+    kinds.FACTOR: "look for a sum where the other run has a mean, or for a scale that is applied once more or less",
+    kinds.ORDER: "look for a wrong offset, transpose, reshape or order of shards",
+    kinds.SHAPE: "check sizes, padding and how it is split; if these are two different things, map them with names",
+    kinds.NON_FINITE: "run probe check on the run that has them, to find where they first appeared",
+    kinds.VALUES: 'record both again with level="op" and task="tensor" to see the operator and the elements',
+    kinds.CHECKSUM: "dump both again with statistics, to see how far apart they are",
+}
+_RANDOM_OPERATOR = re.compile(r"dropout|bernoulli|rand|normal|uniform|multinomial|exponential", re.IGNORECASE)
+# What the code around a module computes, and hands to it: what to call it, and where that code runs.
+_FROM_CALLER = {"input": ("the input", "before"), "grad_output": ("the gradient of the output", "after")}
 
-@dataclass
-class Suspect:
-    """A difference that nothing before it explains."""
+
+@dataclass(kw_only=True)
+class RootCause:
+    """A difference that nothing before it explains. It gathers its consequences, and then becomes a finding."""
 
     cause: str
     step: int
+    # Where it stands among its step's results. What differs from there on is a consequence.
+    index: int
+    # The first tensor that differs, unless the cause is no tensor.
+    key: TensorKey | None = None
     ranks: list[int]
     where: str
     source: str | None
-    lines: list[str]
-    evidence: dict[str, Any] = field(default_factory=dict)
-    consequences: list[str] = field(default_factory=list)
+    details: list[str | None]
+    evidence: CauseEvidence
+    first_consequences: list[str] = field(default_factory=list)
     num_consequences: int = 0
+
+    def add_consequence(self, pair: TensorPair) -> None:
+        self.num_consequences += 1
+        if len(self.first_consequences) < MAX_CONSEQUENCES_NAMED:
+            self.first_consequences.append(f"{pair.key.role} of {pair.run.name}")
 
     def finding(self) -> Finding:
         place = formatting.place(self.where, formatting.line(self.source))
-        followed = formatting.count(self.num_consequences, "later tensor")
-        message = formatting.lines(
+        evidence: DifferenceEvidence = {
+            "cause": self.cause,
+            **self.evidence,
+            "num_consequences": self.num_consequences,
+            "first_consequences": self.first_consequences,
+        }
+        return Finding.create(
+            "difference",
+            "error",
             f"difference at step {self.step} on {formatting.ranks(self.ranks)} in {place}",
-            *self.lines,
-            f"{followed} differ{'s' * (self.num_consequences == 1)} as a consequence"
-            if self.num_consequences
-            else None,
-            f"try: {_ADVICE[self.cause]}",
+            details=[*self.details, self._describe_consequences()],
+            advice=_ADVICE[self.cause],
+            step=self.step,
+            ranks=self.ranks,
+            where=self.where,
+            source=self.source,
+            evidence=evidence,
         )
-        evidence = {"cause": self.cause, **self.evidence}
-        evidence |= {"num_consequences": self.num_consequences, "first_consequences": self.consequences}
-        return Finding("difference", "error", self.step, self.ranks, self.where, self.source, message, evidence)
+
+    def _describe_consequences(self) -> str | None:
+        if self.num_consequences == 0:
+            return None
+        if self.num_consequences == 1:
+            return "1 later tensor differs as a consequence"
+        return f"{self.num_consequences:,} later tensors differ as a consequence"
 
 
-class Scene(NamedTuple):
-    """A step's judged pairs, and the index of the first that differs."""
-
-    pairing: Pairing
-    step: int
-    judged: list[Judged]
-    first: int
-
-
-def of_tensor(scene: Scene, operator: tuple[Row, bool] | None) -> Suspect:
-    pairing, bad = scene.pairing, scene.judged[scene.first]
-    pair, role = bad.pair, bad.pair.key.role
-    ranks = sorted(
-        {rank for each in scene.judged if each.pair.key == pair.key and each.differs for rank in each.pair.ranks}
+def from_hyperparameters(run: StepTensors, step: int, index: int, changes: list[SettingChange]) -> RootCause:
+    """The optimizers were given other options."""
+    updates: list[Row] = []
+    for rank_tensors in run.ranks.values():
+        updates += rank_tensors.calls_of_kind("update", "skip")
+    update = updates[0]
+    names = [change.name for change in changes]
+    return RootCause(
+        cause=HYPERPARAMETERS,
+        step=step,
+        index=index,
+        ranks=list(run.ranks),
+        where=f"{update['name']} ({formatting.some(names)})",
+        source=run.first_rank.step.source(update["seq"]),
+        details=list(map(str, changes)),
+        evidence={"hyperparameters": [change.evidence() for change in changes]},
     )
-    if partial := _unreduced(scene):
-        return _of_partial_sum(scene, partial)
-    where, subject = _place(scene), _ROLE_WORDS[role]
-    source = pairing.run.ranks[pair.run.rank].step.source(pair.run.call)
-    cause, notes = bad.difference, []
-    if role in ("input", "grad_output") and where != pair.run.name:
-        subject = f"{subject.replace('its ', 'the ')} of {pair.run.name}"
-    subject += f" {pair.run.slot!r}" if pair.run.slot.isidentifier() else ""
-    if role in WEIGHT_ROLES:
-        cause, notes = "weights", _about_weights(scene)
-    elif pairing.is_data(pair):
-        cause, notes = "data", ["the two runs were given different data"]
-    elif role in FORWARD_ROLES and (note := _about_randomness(scene, operator)):
-        cause, notes = "random state", [note]
-    elif role == "grad" and _is_common_factor(scene):
-        where, subject = "all gradients", "every gradient"
+
+
+def from_missing_gradients(run: StepTensors, step: int, index: int, names: list[str], missing_in: str) -> RootCause:
+    """These parameters have no gradient in `missing_in`, which is "run" or "reference"."""
+    parameters = formatting.count(len(names), "parameter")
+    return RootCause(
+        cause=MISSING_GRADIENT,
+        step=step,
+        index=index,
+        ranks=list(run.ranks),
+        where=formatting.some(names),
+        source=None,
+        details=[f"{parameters} got no gradient in the {missing_in}, but did in the other"],
+        evidence={"parameters": names[:MAX_PARAMETERS_NAMED]},
+    )
+
+
+def from_tensor(
+    pairing: StepPairing, step: int, results: list[PairResult], index: int, operator: OperatorOrigin | None
+) -> RootCause:
+    """The pair of `results[index]` differs. `operator` is where that begins, if operators were recorded."""
+    partial_index = _find_unreduced_sum(pairing, results, index)
+    if partial_index is not None:
+        return _from_partial_sum(pairing, step, results, index, partial_index)
+
+    result = results[index]
+    pair = result.pair
+    rank_step = pairing.run.ranks[pair.run.rank].step
+    where = _location(pairing, results, index)
+    subject = _subject(pair, where)
+    source = rank_step.source(pair.run.call)
+    cause, notes = _diagnose(pairing, results, result, operator)
+    if pair.key.role == "grad" and _all_gradients_share_factor(results, result):
+        where = "all gradients"
+        subject = "every gradient"
+
+    details: list[str | None] = [f"{subject} {wording.describe_difference(result, pairing)}", *notes]
     if operator is not None:
-        call, is_in_both = operator
-        where = f"{call['name']} ({where})"
-        source = pairing.run.ranks[pair.run.rank].step.source(call["seq"]) or source
-        notes += [] if is_in_both else [f"the reference does not run {call['name']} there"]
-    lines = [f"{subject} {_how(bad, pairing)}", *notes, *_margin(bad, cause)]
-    evidence: dict[str, Any] = {
-        "difference": bad.difference,
-        "name": pair.run.name,
-        "role": role,
-        "slot": pair.run.slot,
-    }
-    if bad.distance is not None:
-        evidence |= {"distance": bad.distance.apart, "factor": bad.distance.factor}
-    return Suspect(cause, scene.step, ranks, where, source, lines, evidence)
+        where = f"{operator.call['name']} ({where})"
+        source = rank_step.source(operator.call["seq"]) or source
+        if not operator.is_in_reference:
+            details.append(f"the reference does not run {operator.call['name']} there")
+    if cause not in (DATA, WEIGHTS):
+        details.append(wording.describe_limit(result))
 
-
-def of_hyperparameters(side: StepTensors, step: int, changes: list[Changed]) -> Suspect:
-    call = next(call for keyed in side.ranks.values() for call, _ in keyed.arguments("update", "skip"))
-    where = f"{call['name']} ({formatting.some([each.name for each in changes])})"
-    evidence = {"hyperparameters": [each._asdict() for each in changes]}
-    source = side.first.step.source(call["seq"])
-    return Suspect("hyperparameters", step, list(side.ranks), where, source, list(map(str, changes)), evidence)
-
-
-def of_missing_gradients(side: StepTensors, step: int, names: list[str], lacking: str) -> Suspect:
-    line = f"{formatting.count(len(names), 'parameter')} got no gradient in the {lacking}, but did in the other"
-    return Suspect("missing", step, list(side.ranks), formatting.some(names), None, [line], {"parameters": names[:200]})
-
-
-def _place(scene: Scene) -> str:
-    pair = scene.judged[scene.first].pair
-    caller = scene.pairing.caller_of(pair)
-    if pair.key.role == "grad_input":
-        return " or ".join(_consumers(scene)[:3])
-    if pair.key.role in ("input", "grad_output") and not scene.pairing.is_data(pair):
-        side = "before" if pair.key.role == "input" else "after"
-        return f"{caller or 'the training code'}, {side} {pair.run.name.removeprefix(f'{caller}.')}"
-    return "the loss" if pair.key.role == "loss" else pair.run.name
-
-
-def _consumers(scene: Scene) -> list[str]:
-    """A tensor has one gradient, from all the modules that take it."""
-    first = scene.judged[scene.first].pair.run.records[0]
-    same = (each.pair.run.records[0] for each in scene.judged[scene.first :] if each.pair.key.role == "grad_input")
-    names = dict.fromkeys(each.name for each in same if (each.hash, each.norm) == (first.hash, first.norm))
-    return [name for name in names if not any(other.startswith(f"{name}.") for other in names)][::-1]
-
-
-def _non_finite(tensor: Tensor) -> str:
-    if tensor.is_summary:  # it tells only whether there are any
-        return "NaN" if tensor.num_nan else "Inf" if tensor.num_inf else "only finite values"
-    return f"{tensor.num_nan:,} NaN and {tensor.num_inf:,} Inf"
-
-
-def _how(bad: Judged, pairing: Pairing) -> str:
-    run, reference, distance = bad.pair.run, bad.pair.reference, bad.distance
-    if bad.difference == kinds.SHAPE:
-        return f"has {_size(run)} in the run, and {_size(reference)} in the reference"
-    if bad.difference == kinds.NON_FINITE:
-        return f"has {_non_finite(run)} in the run, and {_non_finite(reference)} in the reference"
-    if bad.difference == kinds.CHECKSUM:
-        return "has another checksum; the dumps have no statistics to tell whether that is more than rounding"
-    if distance is None:
-        return (
-            f"masks {run.numel - run.num_zero:,} elements, and the reference's {reference.numel - reference.num_zero:,}"
-        )
-    if bad.difference == kinds.FACTOR and distance.factor is not None:
-        if distance.factor == 0:
-            return "is zero in the run, and not in the reference"
-        factor = kinds.name_factor(distance.factor, max(bad.limits.scale, 1e-4), _known_factors(pairing))
-        return f"is the reference's times {factor}"
-    if bad.difference == kinds.ORDER:
-        return "has the reference's values in another order"
-    least = "" if distance.residual is not None else "at least "
-    norms = f"norm {run.size:.6g} against {reference.size:.6g}"
-    return f"is {least}{percent(distance.apart)} away from the reference's ({norms})"
-
-
-def _margin(bad: Judged, cause: str) -> list[str]:
-    if bad.distance is None or cause in ("data", "weights") or not bad.limits.inherited:
-        return []
-    is_scale = bad.distance.apart <= bad.limits.apart or bad.difference == kinds.FACTOR
-    limit = (
-        f"{percent(bad.limits.scale)} of scale"
-        if is_scale and bad.limits.scale < math.inf
-        else percent(bad.limits.apart)
+    evidence = CauseEvidence(difference=result.difference, name=pair.run.name, role=pair.key.role, slot=pair.run.slot)
+    if result.distance is not None:
+        evidence["distance"] = result.distance.elementwise
+        evidence["factor"] = result.distance.factor
+    return RootCause(
+        cause=cause,
+        step=step,
+        index=index,
+        key=pair.key,
+        ranks=_ranks_that_differ(results, pair.key),
+        where=where,
+        source=source,
+        details=details,
+        evidence=evidence,
     )
-    return [f"all before it is within {percent(bad.limits.inherited)}, which explains at most {limit}"]
 
 
-def percent(share: float) -> str:
-    return f"{float(f'{100 * share:.2g}'):g}%" if share >= 1e-4 else f"{share:.1e}"
+def _from_partial_sum(
+    pairing: StepPairing, step: int, results: list[PairResult], index: int, partial_index: int
+) -> RootCause:
+    differing = results[index].pair
+    partial = results[partial_index].pair
+    subject = wording.ROLE_SUBJECTS[partial.key.role]
+    details: list[str | None] = [
+        f"{subject} is a partial sum: those of {formatting.ranks(partial.ranks)} add up to the reference's"
+    ]
+    if partial is not differing:
+        details.append(f"no collective adds them up before {differing.run.name} uses it")
+    return RootCause(
+        cause=PARTIAL_SUM,
+        step=step,
+        index=index,
+        key=differing.key,
+        ranks=partial.ranks,
+        where=_location(pairing, results, partial_index),
+        source=pairing.run.ranks[partial.run.rank].step.source(partial.run.call),
+        details=details,
+        evidence={"name": partial.run.name, "role": partial.key.role, "slot": partial.run.slot},
+    )
 
 
-def _size(tensor: Any) -> str:
-    return f"{tensor.numel:,} elements over all ranks" if tensor.joined_as == "pool" else f"shape {tensor.shape}"
+def _find_unreduced_sum(pairing: StepPairing, results: list[PairResult], index: int) -> int | None:
+    """The index of the first partial sum before the difference that no collective has added up since."""
+    differing = results[index].pair
+    is_forward = differing.key.role in FORWARD_ROLES
+    seq_by_rank: dict[int, int] = {}
+    for record in differing.run.records:
+        seq_by_rank.setdefault(record.rank, record.seq)
 
-
-def _known_factors(pairing: Pairing) -> list[tuple[float, str]]:
-    sides = (pairing.run, pairing.reference)
-    sizes = {size for side in sides for rank in side.recorded.values() for size in rank.group_sizes}
-    known = [(float(size), "the size of the group") for size in sorted(sizes) if size]
-    known += [(float(len(side.trained_turns) or 1), "the number of microbatches") for side in sides]
-    known += [(side.loss_scale, "the loss scale") for side in sides]
-    return known + [(math.sqrt(size), "the root of the size of the group") for size in sorted(sizes) if size]
-
-
-def _unreduced(scene: Scene) -> Pair | None:
-    """The first of the partial sums before the difference that no collective has added up since."""
-    bad = scene.judged[scene.first].pair
-    for each in scene.judged[: scene.first + 1]:
-        tensor = each.pair.run
-        adds_up = tensor.joined_as == "terms" and each.distance and each.limits.excess(each.distance) <= 1
-        if adds_up and (each.pair.key.role in FORWARD_ROLES) == (bad.key.role in FORWARD_ROLES):
-            until = next((record.seq for record in bad.run.records if record.rank == tensor.rank), bad.run.seq)
-            if not any(tensor.seq < seq < until for seq in scene.pairing.run.ranks[tensor.rank].step.reductions):
-                return each.pair
+    for partial_index, result in enumerate(results[: index + 1]):
+        tensor = result.pair.run
+        if tensor.joined_as != "inferred sum" or (result.pair.key.role in FORWARD_ROLES) != is_forward:
+            continue
+        if result.distance is None or not result.limits.allow(result.distance):
+            continue
+        used_at = seq_by_rank.get(tensor.rank, differing.run.seq)
+        reductions = pairing.run.ranks[tensor.rank].step.reductions
+        if not any(tensor.seq < seq < used_at for seq in reductions):
+            return partial_index
     return None
 
 
-def _of_partial_sum(scene: Scene, pair: Pair) -> Suspect:
-    index = next(index for index, each in enumerate(scene.judged) if each.pair is pair)
-    bad = scene.judged[scene.first].pair
-    lines = [
-        f"{_ROLE_WORDS[pair.key.role]} is a partial sum: those of {formatting.ranks(pair.ranks)} add up to the reference's"
-    ]
-    if bad is not pair:
-        lines.append(f"no collective adds them up before {bad.run.name} uses it")
-    source = scene.pairing.run.ranks[pair.run.rank].step.source(pair.run.call)
-    evidence = {"name": pair.run.name, "role": pair.key.role, "slot": pair.run.slot}
-    return Suspect("partial sum", scene.step, pair.ranks, _place(scene._replace(first=index)), source, lines, evidence)
+def _diagnose(
+    pairing: StepPairing, results: list[PairResult], result: PairResult, operator: OperatorOrigin | None
+) -> tuple[str, list[str]]:
+    """The cause, and lines that say more about it."""
+    pair = result.pair
+    if pair.key.role in WEIGHT_ROLES:
+        return WEIGHTS, _describe_weights(results, pair)
+    if pairing.is_data(pair):
+        return DATA, ["the two runs were given different data"]
+    if pair.key.role in FORWARD_ROLES:
+        note = _describe_randomness(pairing, result, operator)
+        if note:
+            return RANDOM_STATE, [note]
+    return result.difference, []
 
 
-def _about_weights(scene: Scene) -> list[str]:
-    weights = [each for each in scene.judged if each.pair.key.role in WEIGHT_ROLES]
-    differing = {each.pair.key for each in weights if each.differs}
-    notes = [f"{len(differing):,} of {len({each.pair.key for each in weights}):,} weights differ as the step begins"]
-    parts = scene.judged[scene.first].pair.run.parts
-    if len(parts) > 1 and len({(each.min, each.max) for each in parts}) == 1 and parts[0].min != parts[0].max:
-        notes.append(f"{formatting.verb(scene.judged[scene.first].pair.ranks, 'holds', 'hold')} the same shard")
+def _location(pairing: StepPairing, results: list[PairResult], index: int) -> str:
+    """The code that has computed the tensor."""
+    pair = results[index].pair
+    role = pair.key.role
+    if role == "grad_input":
+        return " or ".join(_consumers(results, index)[:MAX_CONSUMERS_NAMED])
+    if role in _FROM_CALLER and not pairing.is_data(pair):
+        _, before_or_after = _FROM_CALLER[role]
+        caller = pairing.caller_of(pair)
+        callee = pair.run.name.removeprefix(f"{caller}.")
+        return f"{caller or 'the training code'}, {before_or_after} {callee}"
+    if role == "loss":
+        return "the loss"
+    return pair.run.name
+
+
+def _subject(pair: TensorPair, where: str) -> str:
+    """What to call the tensor under a headline that names `where`."""
+    role = pair.key.role
+    subject = wording.ROLE_SUBJECTS[role]
+    if role in _FROM_CALLER and where != pair.run.name:
+        noun, _ = _FROM_CALLER[role]
+        subject = f"{noun} of {pair.run.name}"
+    if pair.run.slot.isidentifier():
+        subject += f" {pair.run.slot!r}"
+    return subject
+
+
+def _consumers(results: list[PairResult], index: int) -> list[str]:
+    """The innermost modules that take a tensor, in forward's order. It has one gradient, from all of them."""
+    gradient = results[index].pair.run.records[0]
+    names = []
+    for result in results[index:]:
+        if result.pair.key.role != "grad_input":
+            continue
+        record = result.pair.run.records[0]
+        if (record.hash, record.norm) == (gradient.hash, gradient.norm) and record.name not in names:
+            names.append(record.name)
+    innermost = []
+    for name in reversed(names):
+        if not any(other.startswith(f"{name}.") for other in names):
+            innermost.append(name)
+    return innermost
+
+
+def _ranks_that_differ(results: list[PairResult], key: TensorKey) -> list[int]:
+    ranks: set[int] = set()
+    for result in results:
+        if result.pair.key == key and result.differs:
+            ranks.update(result.pair.ranks)
+    return sorted(ranks)
+
+
+def _describe_weights(results: list[PairResult], pair: TensorPair) -> list[str]:
+    weights = set()
+    differing = set()
+    for result in results:
+        if result.pair.key.role in WEIGHT_ROLES:
+            weights.add(result.pair.key)
+            if result.differs:
+                differing.add(result.pair.key)
+    notes = [f"{len(differing):,} of {len(weights):,} weights differ as the step begins"]
+
+    shards = pair.run.parts
+    value_ranges = {(shard.min, shard.max) for shard in shards}
+    if len(shards) > 1 and len(value_ranges) == 1 and shards[0].min != shards[0].max:
+        notes.append(f"{formatting.verb(pair.ranks, 'holds', 'hold')} the same shard")
     return notes
 
 
-def _about_randomness(scene: Scene, operator: tuple[Row, bool] | None) -> str | None:
-    pairing, bad = scene.pairing, scene.judged[scene.first]
-    states = [
-        {(each.rank, each.slot, each.hash) for keyed in side.ranks.values() for each in keyed.having("random_state")}
-        for side in (pairing.run, pairing.reference)
-    ]
-    if bad.difference in (kinds.SHAPE, kinds.NON_FINITE, kinds.FACTOR, kinds.ORDER):
+def _describe_randomness(pairing: StepPairing, result: PairResult, operator: OperatorOrigin | None) -> str | None:
+    """None unless random numbers explain the difference."""
+    if result.difference in (kinds.SHAPE, kinds.NON_FINITE, kinds.FACTOR, kinds.ORDER):
         return None
-    if any(states) and not all(states):
-        return f"only the {'run' if states[0] else 'reference'} draws random numbers in its model"
-    if any(states) and (states[0] != states[1] or not pairing.is_rank_by_rank):
+    run_states = _random_states(pairing.run)
+    reference_states = _random_states(pairing.reference)
+    if run_states and not reference_states:
+        return "only the run draws random numbers in its model"
+    if reference_states and not run_states:
+        return "only the reference draws random numbers in its model"
+    if run_states and (run_states != reference_states or not pairing.is_rank_by_rank):
         return "the model draws random numbers, and the two runs don't draw from the same state"
-    kind = pairing.run.recorded[bad.pair.run.rank].modules.get(bad.pair.run.name, {}).get("type") or ""
-    is_random = _RANDOM_OPERATOR.search(operator[0]["name"] if operator else kind.rpartition(".")[2])
-    return "it draws random numbers, and draws others than the reference" if is_random else None
+
+    if operator is not None:
+        name = operator.call["name"]
+    else:
+        tensor = result.pair.run
+        name = pairing.run.readers[tensor.rank].module_class(tensor.name)
+    if _RANDOM_OPERATOR.search(name):
+        return "it draws random numbers, and draws others than the reference"
+    return None
 
 
-def _is_common_factor(scene: Scene) -> bool:
-    first = scene.judged[scene.first]
+def _random_states(step: StepTensors) -> set[tuple[int, str, int | None]]:
+    """The rank, name and hash of each generator that the model has drawn from."""
+    states = set()
+    for rank_tensors in step.ranks.values():
+        for state in rank_tensors.with_role("random_state"):
+            states.add((state.rank, state.slot, state.hash))
+    return states
+
+
+def _all_gradients_share_factor(results: list[PairResult], first: PairResult) -> bool:
+    """Whether nearly all gradients that have a limit are off by the factor that the first one is."""
     if first.difference != kinds.FACTOR or first.distance is None or not first.distance.factor:
         return False
-    gradients = [each for each in scene.judged if each.pair.key.role == "grad" and each.limits.apart < math.inf]
     margin = max(first.distance.scale / 4, first.limits.scale)
-    factors = [
-        each.distance.factor / first.distance.factor for each in gradients if each.distance and each.distance.factor
-    ]
-    return len(gradients) > 1 and sum(abs(each - 1) <= margin for each in factors) >= NEARLY_ALL * len(gradients)
+    num_gradients = 0
+    num_alike = 0
+    for result in results:
+        if result.pair.key.role == "grad" and result.limits.elementwise < math.inf:
+            num_gradients += 1
+            factor = result.distance and result.distance.factor
+            if factor and abs(factor / first.distance.factor - 1) <= margin:
+                num_alike += 1
+    return num_gradients > 1 and num_alike >= NEARLY_ALL * num_gradients

@@ -1,4 +1,4 @@
-"""Exact metrics, for a pair whose tensors were saved in both runs."""
+"""Element-wise metrics, for a pair whose tensors were saved in both runs."""
 
 import math
 from collections.abc import Mapping
@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.comparison.pairing.pairs import Pairing
-from probe.comparison.pairing.readers import RecordedRank
-from probe.comparison.tensor import Pair, Tensor
+from probe.comparison.pairing.pairs import StepPairing
+from probe.comparison.pairing.readers import RankReader
+from probe.comparison.tensor import RecordedTensor, TensorPair
 from probe.storage.reader.tensor_index import load_saved
 from probe.utils.errors import DamagedFileError
 
 CHUNK_NUMEL = 1 << 20
 
 
-class Exact(NamedTuple):
+class ExactMetrics(NamedTuple):
     """Over the elements that are finite in both. Relative errors are to the reference's element, where it isn't 0."""
 
     cosine: float | None
@@ -27,54 +27,86 @@ class Exact(NamedTuple):
     error_norm: float
 
 
-def exact_metrics(pair: Pair, pairing: Pairing) -> Exact | None:
-    sides = ((pair.run, pairing.run.recorded), (pair.reference, pairing.reference.recorded))
-    if pair.run.numel != pair.reference.numel or not all(_is_saved(*side) for side in sides):
+def exact_metrics(pair: TensorPair, pairing: StepPairing) -> ExactMetrics | None:
+    """None unless both tensors are saved in full, with equally many elements."""
+    if not _is_saved(pair.run, pairing.run.readers) or not _is_saved(pair.reference, pairing.reference.readers):
         return None
-    own, other = (_load(*side) for side in sides)
-    if own is None or other is None or own.size != other.size:
+    if pair.run.numel != pair.reference.numel:
         return None
-    return _metrics(own.reshape(-1), other.reshape(-1), pair.run.factor, pair.reference.factor)
+    run = _load(pair.run, pairing.run.readers)
+    reference = _load(pair.reference, pairing.reference.readers)
+    if run is None or reference is None or run.size != reference.size:
+        return None
+    return _compute(run.reshape(-1), reference.reshape(-1), pair.run.scaled_by, pair.reference.scaled_by)
 
 
-def _is_saved(tensor: Tensor, ranks: Mapping[int, RecordedRank]) -> bool:
-    if not ranks[tensor.rank].saved or tensor.sketch is None or tensor.joined_as not in (None, "shards"):
+def _is_saved(tensor: RecordedTensor, readers: Mapping[int, RankReader]) -> bool:
+    if not readers[tensor.rank].saved_dtypes or tensor.sketch is None or tensor.joined_as not in (None, "shards"):
         return False
-    return all(record.seq in ranks[record.rank].saved for record in tensor.records)
+    return all(record.seq in readers[record.rank].saved_dtypes for record in tensor.records)
 
 
-def _load(tensor: Tensor, ranks: Mapping[int, RecordedRank]) -> NDArray[Any] | None:
-    rank = ranks[tensor.rank]
-    if not tensor.parts:
-        try:
-            return load_saved(rank.stored, tensor.seq, rank.saved[tensor.seq])
-        except DamagedFileError as error:
-            rank.damage.append(str(error))
-            return None
-    whole = None
+def _load(tensor: RecordedTensor, readers: Mapping[int, RankReader]) -> NDArray[Any] | None:
+    if tensor.parts:
+        return _load_shards(tensor, readers)
+    reader = readers[tensor.rank]
+    try:
+        return load_saved(reader.stored, tensor.seq, reader.saved_dtypes[tensor.seq])
+    except DamagedFileError as error:
+        reader.damage.append(str(error))
+        return None
+
+
+def _load_shards(tensor: RecordedTensor, readers: Mapping[int, RankReader]) -> NDArray[Any] | None:
+    full = None
     for shard in tensor.parts:
-        placement, values = ranks[shard.rank].placements[shard.placement or 0], _load(shard, ranks)
+        placement = readers[shard.rank].placements[shard.placement or 0]
+        values = _load(shard, readers)
         if values is None or any(kind.startswith("Strided") for kind in placement["placements"]):
             return None
-        whole = np.empty(tensor.shape, values.dtype) if whole is None else whole
-        box = (slice(start, start + size) for start, size in zip(placement["offset"], values.shape, strict=True))
-        whole[tuple(box)] = values
-    return whole
+        if full is None:
+            full = np.empty(tensor.shape, values.dtype)
+        region = [slice(start, start + size) for start, size in zip(placement["offset"], values.shape, strict=True)]
+        full[tuple(region)] = values
+    return full
 
 
-def _metrics(own: NDArray[Any], other: NDArray[Any], own_factor: float, other_factor: float) -> Exact:
-    wide = np.complex128 if "c" in (own.dtype.kind, other.dtype.kind) else np.float64
-    sums, largest, counts = np.zeros(4), np.zeros(2), np.zeros(3)
-    for start in range(0, own.size, CHUNK_NUMEL):
-        with np.errstate(all="ignore"):
-            x, y = (each[start : start + CHUNK_NUMEL].astype(wide) for each in (own, other))
-            is_finite = np.isfinite(x) & np.isfinite(y)
-            x, y = x[is_finite] * own_factor, y[is_finite] * other_factor
-            error, size = np.abs(x - y), np.abs(y)
-            sums += [np.vdot(a, b).real for a, b in ((x, y), (x, x), (y, y), (error, error))]
-            largest = np.maximum(largest, [error.max(initial=0), (error / size)[size > 0].max(initial=0)])
-            counts += [x.size, (error > 0.001 * size).sum(), (error > 0.005 * size).sum()]
-    norms = math.sqrt(sums[1]) * math.sqrt(sums[2])
-    cosine = min(1.0, float(sums[0] / norms)) if 0 < norms < math.inf else None
-    shares = counts[1:] / max(counts[0], 1)
-    return Exact(cosine, float(largest[0]), float(largest[1]), float(shares[0]), float(shares[1]), math.sqrt(sums[3]))
+def _compute(run: NDArray[Any], reference: NDArray[Any], run_factor: float, reference_factor: float) -> ExactMetrics:
+    """In chunks, so that the copies in double precision stay small."""
+    is_complex = "c" in (run.dtype.kind, reference.dtype.kind)
+    dtype = np.complex128 if is_complex else np.float64
+    dot = run_square = reference_square = error_square = 0.0
+    max_abs_error = max_rel_error = 0.0
+    num_finite = num_beyond_0_1_percent = num_beyond_0_5_percent = 0
+    with np.errstate(all="ignore"):
+        for start in range(0, run.size, CHUNK_NUMEL):
+            actual = run[start : start + CHUNK_NUMEL].astype(dtype)
+            expected = reference[start : start + CHUNK_NUMEL].astype(dtype)
+            is_finite = np.isfinite(actual) & np.isfinite(expected)
+            actual = actual[is_finite] * run_factor
+            expected = expected[is_finite] * reference_factor
+            error = np.abs(actual - expected)
+            size = np.abs(expected)
+
+            dot += np.vdot(actual, expected).real
+            run_square += np.vdot(actual, actual).real
+            reference_square += np.vdot(expected, expected).real
+            error_square += np.vdot(error, error).real
+            max_abs_error = np.maximum(max_abs_error, error.max(initial=0))
+            max_rel_error = np.maximum(max_rel_error, (error / size)[size > 0].max(initial=0))
+            num_finite += actual.size
+            num_beyond_0_1_percent += int((error > 0.001 * size).sum())
+            num_beyond_0_5_percent += int((error > 0.005 * size).sum())
+
+    norm_product = math.sqrt(run_square) * math.sqrt(reference_square)
+    cosine = None
+    if 0 < norm_product < math.inf:
+        cosine = min(1.0, float(dot / norm_product))
+    return ExactMetrics(
+        cosine=cosine,
+        max_abs_error=float(max_abs_error),
+        max_rel_error=float(max_rel_error),
+        share_beyond_0_1_percent=num_beyond_0_1_percent / max(num_finite, 1),
+        share_beyond_0_5_percent=num_beyond_0_5_percent / max(num_finite, 1),
+        error_norm=math.sqrt(error_square),
+    )

@@ -1,59 +1,93 @@
-"""Pairs one tensor across layouts, where plain tensors don't say whether they are copies, pieces or partial sums."""
+"""Pairs one tensor across two parallel layouts.
 
-from collections.abc import Iterator
+Plain tensors don't say whether they are replicas, shards or partial sums. Their sizes and values tell.
+"""
+
+import itertools
 from dataclasses import replace
 
 from probe.comparison.pairing import unshard
-from probe.comparison.pairing.rank_tensors import ACTIVATION_ROLES
-from probe.comparison.tensor import Key, Pair, Tensor, sketch_distance
+from probe.comparison.tensor import ACTIVATION_ROLES, RecordedTensor, TensorKey, TensorPair, sketch_distance
 
-MAX_VERSIONS_TRIED = 16
+MAX_REPLICAS_TRIED = 16
 
 
-def pairs_of(key: Key, ones: list[Tensor], twos: list[Tensor], *, splits_batch: bool, is_batch: bool) -> list[Pair]:
-    """`ones` are the run's and `twos` the reference's, from all ranks. Their sizes tell how they belong together."""
-    mine, theirs = unshard.distinct(ones), unshard.distinct(twos)
-    everyone, is_activation = sorted({rank for each in ones for rank in each.ranks}), key.role in ACTIVATION_ROLES
-    is_one_size = len({each.numel for each in mine + theirs}) == 1
-    if len(ones) == len(twos) == 1 or (is_one_size and len(mine) == len(theirs) == 1):
-        return [Pair(key, mine[0], theirs[0], everyone)]
-    if is_one_size and not (splits_batch and is_activation):
-        return list(_copies_or_terms(key, ones, theirs))
-    mine, theirs = _made_up(mine, ones, theirs), _made_up(theirs, twos, mine)
-    if _numel(mine) == _numel(theirs) or is_batch or not is_activation:
-        return [Pair(key, _as_one(mine), _as_one(theirs), everyone)]
+def pair_across_layouts(
+    key: TensorKey,
+    run: list[RecordedTensor],
+    reference: list[RecordedTensor],
+    *,
+    splits_batch: bool,
+    is_model_input: bool,
+) -> list[TensorPair]:
+    """Pair the tensors that all ranks and microbatches have of one key. Empty if their sizes don't fit together."""
+    run_values = unshard.distinct(run)
+    reference_values = unshard.distinct(reference)
+    ranks = _ranks_of(run)
+    is_activation = key.role in ACTIVATION_ROLES
+    is_same_size = len({tensor.numel for tensor in run_values + reference_values}) == 1
+
+    if len(run) == len(reference) == 1 or (is_same_size and len(run_values) == len(reference_values) == 1):
+        return [TensorPair(key, run_values[0], reference_values[0], ranks)]
+    if is_same_size and not (splits_batch and is_activation):
+        return _pair_full_tensors(key, run, run_values, reference_values)
+
+    run_shards = _with_equal_shards(run_values, len(run), reference_values)
+    reference_shards = _with_equal_shards(reference_values, len(reference), run_shards)
+    if _total_numel(run_shards) == _total_numel(reference_shards) or is_model_input or not is_activation:
+        return [TensorPair(key, _joined(run_shards), _joined(reference_shards), ranks)]
     return []
 
 
-def _copies_or_terms(key: Key, ones: list[Tensor], theirs: list[Tensor]) -> Iterator[Pair]:
-    """Tensors of the full size that differ between ranks are partial sums, or else copies of which some are wrong."""
-    mine = unshard.distinct(ones)
-    may_add_up = key.role in (*ACTIVATION_ROLES, "grad")
-    own, others = (_readings(versions, may_add_up) for versions in (mine, theirs))
-    one, other = min(((a, b) for a in own for b in others), key=lambda both: sketch_distance(*both))
-    if one.joined_as == "terms":
-        yield Pair(key, one, other, one.ranks)
-        return
-    for one in mine:
-        ranks = {rank for each in ones if (each.hash, each.size) == (one.hash, one.size) for rank in each.ranks}
-        yield Pair(key, one, other, sorted(ranks))
+def _pair_full_tensors(
+    key: TensorKey, run: list[RecordedTensor], run_values: list[RecordedTensor], reference_values: list[RecordedTensor]
+) -> list[TensorPair]:
+    """Full-size tensors that differ between ranks are partial sums, or else replicas of which some are wrong."""
+    may_add_up = key.role in ACTIVATION_ROLES or key.role == "grad"
+    candidates = itertools.product(_candidates(run_values, may_add_up), _candidates(reference_values, may_add_up))
+    closest, reference = min(candidates, key=lambda candidate: sketch_distance(*candidate))
+    if closest.joined_as == "inferred sum":
+        return [TensorPair(key, closest, reference, closest.ranks)]
+    pairs = []
+    for value in run_values:
+        replicas = [tensor for tensor in run if (tensor.hash, tensor.magnitude) == (value.hash, value.magnitude)]
+        pairs.append(TensorPair(key, value, reference, _ranks_of(replicas)))
+    return pairs
 
 
-def _readings(versions: list[Tensor], may_add_up: bool) -> list[Tensor]:
-    total = unshard.summed(versions) if may_add_up and len(versions) > 1 else None
-    return versions[:MAX_VERSIONS_TRIED] + ([replace(total, joined_as="terms")] if total else [])
+def _candidates(values: list[RecordedTensor], may_add_up: bool) -> list[RecordedTensor]:
+    """What the true value may be: one of them, or their sum."""
+    candidates = values[:MAX_REPLICAS_TRIED]
+    if may_add_up and len(values) > 1:
+        total = unshard.summed(values)
+        if total is not None:
+            candidates.append(replace(total, joined_as="inferred sum"))
+    return candidates
 
 
-def _made_up(pieces: list[Tensor], everything: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-    """Equal pieces are copies, unless they are needed to make up the size, as the halves of a tensor of ones are."""
-    times, rest = divmod(_numel(others), _numel(pieces))
-    is_needed = not rest and times * len(pieces) <= len(everything) and pieces[0].numel < others[0].numel
-    return pieces * times if is_needed else pieces
+def _with_equal_shards(
+    values: list[RecordedTensor], num_tensors: int, other_shards: list[RecordedTensor]
+) -> list[RecordedTensor]:
+    """Equal tensors are replicas, unless they are needed to make up the size, as the halves of a tensor of ones are."""
+    repeats, remainder = divmod(_total_numel(other_shards), _total_numel(values))
+    has_enough = repeats * len(values) <= num_tensors
+    if not remainder and has_enough and values[0].numel < other_shards[0].numel:
+        return values * repeats
+    return values
 
 
-def _numel(pieces: list[Tensor]) -> int:
-    return sum(each.numel for each in pieces)
+def _ranks_of(tensors: list[RecordedTensor]) -> list[int]:
+    ranks: set[int] = set()
+    for tensor in tensors:
+        ranks.update(tensor.ranks)
+    return sorted(ranks)
 
 
-def _as_one(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else unshard.pooled(pieces)
+def _total_numel(shards: list[RecordedTensor]) -> int:
+    return sum(shard.numel for shard in shards)
+
+
+def _joined(shards: list[RecordedTensor]) -> RecordedTensor:
+    if len(shards) == 1:
+        return shards[0]
+    return unshard.pooled(shards)

@@ -1,18 +1,21 @@
-"""Gives the run's modules and parameters the names that they have in the reference."""
+"""Gives the run's modules and parameters the names that they have in the reference.
+
+The user's rules come first. What they leave open is inferred from parameters whose initial values are equal.
+"""
 
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 
-from probe.comparison.pairing.readers import RankStep
-from probe.comparison.tensor import Tensor
-from probe.utils.errors import OptionError
+from probe.comparison.pairing.name_rules import NameRules
+from probe.comparison.pairing.readers import RankStep, RankSteps
+from probe.comparison.tensor import RecordedTensor
 
-MAX_RULES = 10_000
-# A stage may get its input through an attribute, and not as an argument of its outermost module.
-FIRST_INPUTS = 16
-# What frameworks call a layer's own tensors.
+# A pipeline stage may get its input through an attribute, and not as an argument of its outermost module. So this many
+# of its first module inputs are searched for what another rank has sent.
+NUM_INPUTS_SEARCHED = 16
+# What other frameworks call a layer's own tensors, and what torch calls them.
 SYNONYMS = {
     "gamma": "weight",
     "beta": "bias",
@@ -20,181 +23,203 @@ SYNONYMS = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
+
 Rename = Callable[[str], str]
-Steps = dict[int, RankStep]
+_ParametersByRank = dict[int, list[RecordedTensor]]
 
 
-class NameMap:
-    """The user's rules. Each replaces whole parts of a name, anywhere in it, and `*` stands for one part."""
-
-    def __init__(self, rules: Mapping[str, str]) -> None:
-        if len(rules) > MAX_RULES:
-            raise OptionError(f"names has {len(rules):,} rules, and the limit is {MAX_RULES:,}. Join them with *.")
-        self._rules = sorted((_rule(*rule) for rule in rules.items()), key=lambda rule: -len(rule[0]))
-        self.unused = {".".join(old) for old, _ in self._rules}
-
-    def __call__(self, name: str) -> str:
-        parts, renamed = name.split("."), []
-        while parts:
-            rule = next((rule for rule in self._rules if _starts_with(parts, rule[0])), None)
-            if rule is None:
-                renamed.append(parts.pop(0))
-                continue
-            old, new = rule
-            self.unused.discard(".".join(old))
-            kept = iter([part for part, pattern in zip(parts, old, strict=False) if pattern == "*"])
-            renamed += [next(kept) if part == "*" else part for part in new]
-            del parts[: len(old)]
-        return ".".join(renamed)
-
-
-def _rule(old: object, new: object) -> tuple[list[str], list[str]]:
-    example = 'as in {"blocks.*.ffn": "layers.*.mlp"}'
-    if not isinstance(old, str) or not isinstance(new, str) or not old.strip():
-        raise OptionError(f"names must map a name in the run to one in the reference, {example}. {old!r:.80} doesn't.")
-    olds, news = old.strip().split("."), new.strip().split(".") if new.strip() else []
-    if "" in olds + news or any("*" in part and part != "*" for part in olds + news):
-        raise OptionError(f"names can't map {old!r:.80} to {new!r:.80}. Give whole parts of names, {example}.")
-    if news.count("*") > olds.count("*"):
-        raise OptionError(f"names can't map {old!r:.80} to {new!r:.80}, which has more *. Write it {example}.")
-    return olds, news
-
-
-def _starts_with(parts: list[str], pattern: list[str]) -> bool:
-    return len(parts) >= len(pattern) and all(want in ("*", part) for part, want in zip(parts, pattern, strict=False))
-
-
-class Renaming:
-    """Of one rank, towards the other run. What the user's rules leave open is learnt from equal weights."""
+class RankRenamer:
+    """When called, maps a name on one rank to the name that both runs share."""
 
     def __init__(self, rules: Rename) -> None:
         self._rules = rules
+        # Inferred: the other run's name for a model, a module or a parameter.
         self._prefixes: dict[str, str] = {}
-        self._known: dict[str, str] = {}
-        self._stage = ""
+        self._stage_suffix = ""
+        self._cache: dict[str, str] = {}
 
     def __call__(self, name: str) -> str:
-        if name not in self._known:
-            parts = self._rules(name).split(".")
-            splits = ((".".join(parts[:end]), parts[end:]) for end in range(len(parts), 0, -1))
-            found = (".".join([self._prefixes[head], *rest]) for head, rest in splits if head in self._prefixes)
-            model, dot, inner = next(found, ".".join(parts)).partition(".")
+        if name not in self._cache:
+            renamed = self._replace_prefix(self._rules(name))
+            model, dot, inner = renamed.partition(".")
             path, last_dot, last = inner.rpartition(".")
-            self._known[name] = model + self._stage + dot + path + last_dot + SYNONYMS.get(last, last)
-        return self._known[name]
+            self._cache[name] = model + self._stage_suffix + dot + path + last_dot + SYNONYMS.get(last, last)
+        return self._cache[name]
 
-    def learn(self, own: list[Tensor], others: dict[str, Tensor], *, is_stage: bool) -> None:
-        """A pipeline stage may number its layers from 0, so there a name that both have proves nothing."""
-        by_value: dict[Hashable, list[str]] = defaultdict(list)
+    def infer(self, parameters: list[RecordedTensor], others: dict[str, RecordedTensor], *, is_stage: bool) -> None:
+        """Learn names from the other run's parameters, `others`, where exactly one of them has the same value."""
+        others_by_value: dict[Hashable, list[str]] = defaultdict(list)
         for name, tensor in others.items():
-            by_value[_value(tensor)].append(name)
-        names = {self._rules(tensor.name): tensor for tensor in own}
-        self._pair_models(list(names), list(others))
-        votes: dict[str, Counter[str]] = defaultdict(Counter)
-        is_unique = Counter(map(_value, own))
-        for name, tensor in names.items():
-            twins, value = by_value[_value(tensor)], _value(tensor)
-            if len(twins) != 1 or is_unique[value] != 1 or tensor.min == tensor.max:
+            others_by_value[_value_key(tensor)].append(name)
+        value_counts = Counter(map(_value_key, parameters))
+        by_name = {self._rules(tensor.name): tensor for tensor in parameters}
+        self._match_models(by_name, others)
+
+        candidates: dict[str, set[str]] = defaultdict(set)
+        for name, tensor in by_name.items():
+            value = _value_key(tensor)
+            is_constant = tensor.min == tensor.max
+            if len(others_by_value[value]) != 1 or value_counts[value] != 1 or is_constant:
                 continue
-            if self(tensor.name) not in others or (is_stage and _without_numbers(name) == _without_numbers(twins[0])):
-                for old, new in _implied(name, twins[0]):
-                    votes[old][new] += 1
-        self._prefixes |= {old: next(iter(found)) for old, found in votes.items() if len(found) == 1}
-        self._known.clear()
+            other_name = others_by_value[value][0]
+            # A pipeline stage may number its layers from 0, so there a name that both have proves nothing.
+            may_be_renumbered = is_stage and _without_numbers(name) == _without_numbers(other_name)
+            if self(tensor.name) not in others or may_be_renumbered:
+                for old, new in _implied_renames(name, other_name):
+                    candidates[old].add(new)
+        for old, new_names in candidates.items():
+            if len(new_names) == 1:
+                self._prefixes[old] = new_names.pop()
+        self._cache.clear()
 
-    def set_apart(self, stage: int) -> None:
-        """From an earlier stage that has the same names."""
-        self._stage = f"@{stage}"
-        self._known.clear()
+    def mark_stage(self, stage: int) -> None:
+        """Keep this rank's names apart from those of an earlier pipeline stage that has the same ones."""
+        self._stage_suffix = f"@{stage}"
+        self._cache.clear()
 
-    def _pair_models(self, own: list[str], others: list[str]) -> None:
-        """Models whose classes have other names are paired by the parameters that they have in common."""
-        mine, theirs = _by_model(own), _by_model(others)
-        free = [model for model in theirs if model not in mine]
-        for model, inner in mine.items():
-            if model not in theirs and free:
-                self._prefixes[model] = best = max(free, key=lambda other: len(inner & theirs[other]))
-                free.remove(best)
-        self._known.clear()
+    def _replace_prefix(self, name: str) -> str:
+        """The longest known prefix is replaced."""
+        parts = name.split(".")
+        for end in range(len(parts), 0, -1):
+            prefix = ".".join(parts[:end])
+            if prefix in self._prefixes:
+                return ".".join([self._prefixes[prefix], *parts[end:]])
+        return name
+
+    def _match_models(self, names: Iterable[str], other_names: Iterable[str]) -> None:
+        """Models whose classes have other names are matched by the parameters that they have in common."""
+        models = _group_by_model(names)
+        other_models = _group_by_model(other_names)
+        unclaimed = [model for model in other_models if model not in models]
+        for model, parameters in models.items():
+            if model in other_models or not unclaimed:
+                continue
+            best = max(unclaimed, key=lambda other: len(parameters & other_models[other]))
+            self._prefixes[model] = best
+            unclaimed.remove(best)
+        self._cache.clear()
 
 
-class Namer:
-    """The renamings of both runs' ranks. Names are the reference's, except that its own stages take the run's."""
+class NameMatcher:
+    """The renamers of both runs, by rank. Names are the reference's, except that its pipeline stages take the run's."""
 
-    def __init__(self, rules: NameMap) -> None:
+    def __init__(self, rules: NameRules) -> None:
         self._rules = rules
-        self._run: dict[int, Renaming] = {}
-        self._reference: dict[int, Renaming] = {}
+        self.run: dict[int, RankRenamer] = {}
+        self.reference: dict[int, RankRenamer] = {}
 
-    def renamings(self, run: Steps, reference: Steps) -> tuple[dict[int, Renaming], dict[int, Renaming]]:
-        if run.keys() - self._run.keys() or reference.keys() - self._reference.keys():
-            own, others = ({rank: _parameters(step) for rank, step in steps.items()} for steps in (run, reference))
-            self._run = {rank: Renaming(self._rules) for rank in run}
-            self._reference = {rank: Renaming(str) for rank in reference}
-            _learn(self._reference, others, _named(self._run, own), only_stages=True)
-            _learn(self._run, own, _named(self._reference, others), only_stages=False)
-            _set_stages_apart(self._run, own, run)
-            _set_stages_apart(self._reference, others, reference)
-        return self._run, self._reference
-
-
-def _parameters(step: RankStep) -> list[Tensor]:
-    found = {each.name: each for each in reversed(step.tensors) if each.role in ("initial", "parameter")}
-    return list(found.values())[::-1]
+    def update(self, run: RankSteps, reference: RankSteps) -> None:
+        """Infer the names from this step, if it has a rank that has no renamer yet."""
+        if run.keys() <= self.run.keys() and reference.keys() <= self.reference.keys():
+            return
+        run_parameters = {rank: _initial_parameters(step) for rank, step in run.items()}
+        reference_parameters = {rank: _initial_parameters(step) for rank, step in reference.items()}
+        self.run = {rank: RankRenamer(self._rules) for rank in run}
+        self.reference = {rank: RankRenamer(str) for rank in reference}
+        _infer_names(self.reference, reference_parameters, _renamed(self.run, run_parameters), only_stages=True)
+        _infer_names(self.run, run_parameters, _renamed(self.reference, reference_parameters), only_stages=False)
+        _mark_stages(self.run, run_parameters, run)
+        _mark_stages(self.reference, reference_parameters, reference)
 
 
-def _named(renamings: dict[int, Renaming], parameters: dict[int, list[Tensor]]) -> list[dict[str, Tensor]]:
-    return [{renamings[rank](each.name): each for each in own} for rank, own in parameters.items()]
+def _initial_parameters(step: RankStep) -> list[RecordedTensor]:
+    """The first record of each parameter."""
+    by_name = {}
+    for tensor in reversed(step.tensors):
+        if tensor.role in ("initial", "parameter"):
+            by_name[tensor.name] = tensor
+    return list(reversed(by_name.values()))
 
 
-def _learn(
-    renamings: dict[int, Renaming], own: dict[int, list[Tensor]], others: list[dict[str, Tensor]], *, only_stages: bool
+def _renamed(renamers: dict[int, RankRenamer], parameters: _ParametersByRank) -> dict[int, dict[str, RecordedTensor]]:
+    """Each rank's parameters, by their shared names."""
+    renamed = {}
+    for rank, tensors in parameters.items():
+        rename = renamers[rank]
+        renamed[rank] = {rename(tensor.name): tensor for tensor in tensors}
+    return renamed
+
+
+def _infer_names(
+    renamers: dict[int, RankRenamer],
+    parameters: _ParametersByRank,
+    others_by_rank: dict[int, dict[str, RecordedTensor]],
+    *,
+    only_stages: bool,
 ) -> None:
-    theirs = {name: each for of_rank in others for name, each in of_rank.items()}
-    for rank, parameters in own.items():
-        is_stage = len(own) > 1 and len(parameters) < min(map(len, others))
+    others: dict[str, RecordedTensor] = {}
+    for tensors_by_name in others_by_rank.values():
+        others |= tensors_by_name
+    fewest_on_other_rank = min(map(len, others_by_rank.values()))
+    for rank, tensors in parameters.items():
+        is_stage = len(parameters) > 1 and len(tensors) < fewest_on_other_rank
         if is_stage or not only_stages:
-            renamings[rank].learn(parameters, theirs, is_stage=is_stage)
+            renamers[rank].infer(tensors, others, is_stage=is_stage)
 
 
-def _set_stages_apart(renamings: dict[int, Renaming], parameters: dict[int, list[Tensor]], steps: Steps) -> None:
-    """A rank whose first module takes what another rank has sent is the stage after that one."""
-    sent: dict[int | None, int] = {}
-    taken: dict[int, set[int | None]] = {}
-    for rank, step in steps.items():
-        sent |= {each.hash: rank for each in step.tensors if each.name == "send" and each.kind == "collective"}
-        inputs = (each for each in step.tensors if each.kind == "module" and each.role == "input")
-        taken[rank] = {each.hash for each in itertools.islice(inputs, FIRST_INPUTS) if each.min != each.max}
-    before = {rank: sent[each] for rank, hashes in taken.items() for each in hashes if sent.get(each, rank) != rank}
-    names = {rank: {renamings[rank](each.name) for each in own} for rank, own in parameters.items()}
-    for rank in before:
-        earlier = [before[rank]]
-        while earlier[-1] in before and len(earlier) <= len(steps):
-            earlier.append(before[earlier[-1]])
+def _mark_stages(renamers: dict[int, RankRenamer], parameters: _ParametersByRank, steps: RankSteps) -> None:
+    """Mark each pipeline stage that shares most of its names with an earlier one."""
+    previous_stage = _previous_stages(steps)
+    names = {rank: set(by_name) for rank, by_name in _renamed(renamers, parameters).items()}
+    for rank in previous_stage:
+        earlier = [previous_stage[rank]]
+        # The bound ends a cycle.
+        while earlier[-1] in previous_stage and len(earlier) <= len(steps):
+            earlier.append(previous_stage[earlier[-1]])
         if any(2 * len(names[rank] & names[other]) > len(names[rank]) for other in earlier):
-            renamings[rank].set_apart(len(earlier))
+            renamers[rank].mark_stage(len(earlier))
 
 
-def _by_model(names: list[str]) -> dict[str, set[str]]:
+def _previous_stages(steps: RankSteps) -> dict[int, int]:
+    """A rank whose first modules take what another rank has sent is the stage after that one."""
+    sender_by_hash: dict[int | None, int] = {}
+    for rank, step in steps.items():
+        for tensor in step.tensors:
+            if tensor.name == "send" and tensor.kind == "collective":
+                sender_by_hash[tensor.hash] = rank
+    previous_stage = {}
+    for rank, step in steps.items():
+        for input_hash in _first_input_hashes(step):
+            sender = sender_by_hash.get(input_hash, rank)
+            if sender != rank:
+                previous_stage[rank] = sender
+    return previous_stage
+
+
+def _first_input_hashes(step: RankStep) -> set[int | None]:
+    """Constant tensors are left out, since any two ranks may have them."""
+    inputs = (tensor for tensor in step.tensors if tensor.kind == "module" and tensor.role == "input")
+    return {tensor.hash for tensor in itertools.islice(inputs, NUM_INPUTS_SEARCHED) if tensor.min != tensor.max}
+
+
+def _group_by_model(names: Iterable[str]) -> dict[str, set[str]]:
     models: dict[str, set[str]] = defaultdict(set)
-    for model, _, inner in (name.partition(".") for name in names):
+    for name in names:
+        model, _, inner = name.partition(".")
         models[model].add(inner)
     return models
 
 
-def _value(tensor: Tensor) -> Hashable:
-    return tensor.numel, tensor.hash if tensor.hash is not None else (tensor.min, tensor.max)
+def _value_key(tensor: RecordedTensor) -> Hashable:
+    if tensor.hash is None:
+        return tensor.numel, (tensor.min, tensor.max)
+    return tensor.numel, tensor.hash
 
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name.partition(".")[2])
 
 
-def _implied(old: str, new: str) -> list[tuple[str, str]]:
-    """That two parameters are one says the same of their modules, and of each enclosing pair that holds them alike."""
-    olds, news = old.split("."), new.split(".")
-    pairs = [(old, new)]
-    while len(olds) > 1 and len(news) > 1 and (len(pairs) == 1 or olds[-1] == news[-1] or len(olds) == len(news)):
-        del olds[-1], news[-1]
-        pairs.append((".".join(olds), ".".join(news)))
-    return pairs
+def _implied_renames(old: str, new: str) -> list[tuple[str, str]]:
+    """If two parameters are the same, so are their modules, and the enclosing modules that hold those alike."""
+    old_parts = old.split(".")
+    new_parts = new.split(".")
+    renames = [(old, new)]
+    while len(old_parts) > 1 and len(new_parts) > 1:
+        is_parameter = len(renames) == 1
+        is_held_alike = old_parts[-1] == new_parts[-1] or len(old_parts) == len(new_parts)
+        if not is_parameter and not is_held_alike:
+            break
+        del old_parts[-1], new_parts[-1]
+        renames.append((".".join(old_parts), ".".join(new_parts)))
+    return renames

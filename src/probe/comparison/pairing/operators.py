@@ -1,4 +1,4 @@
-"""Level `op`: lines up the operators within each module call, past those that only one run has.
+"""Level `op`: aligns the operators within each module call, skipping those that only one run has.
 
 Two implementations of a module may agree and have no operator in common, so operators raise no error by themselves.
 They tell where a difference that a module's tensor has shown begins.
@@ -11,103 +11,167 @@ from typing import NamedTuple
 
 from probe.analysis.ingest.rank_updates import Row
 from probe.comparison.pairing.pairs import ONLY_IN_REFERENCE, ONLY_IN_RUN, Unmatched
-from probe.comparison.pairing.rank_tensors import Keyed
-from probe.comparison.tensor import Key, Pair, Tensor
+from probe.comparison.pairing.rank_tensors import RankTensors
+from probe.comparison.tensor import RecordedTensor, TensorKey, TensorPair
 from probe.utils import formatting
 
-# Lining up takes time in the square of this. Longer runs of operators are matched only as far as they are the same.
+# Aligning takes time in the square of this. Longer sequences of operators are matched only as far as they are the same.
 MAX_OPERATORS_IN_CALL = 2000
 
 
 class Operator(NamedTuple):
+    """One call of an operator, and its tensors by role and slot."""
+
     call: Row
-    tensors: dict[tuple[str, str], Tensor]
+    tensors: dict[tuple[str, str], RecordedTensor]
 
     @property
-    def token(self) -> Hashable:
-        return self.call["name"], *(tuple(each.shape) for (role, _), each in self.tensors.items() if role == "output")
+    def signature(self) -> Hashable:
+        """Its name and the shapes of its outputs. Only operators with equal signatures are matched."""
+        shapes = [tuple(tensor.shape) for tensor in self.tensors.values() if tensor.role == "output"]
+        return self.call["name"], *shapes
 
 
-class Alignment:
-    """Of one rank in each run."""
+class OperatorOrigin(NamedTuple):
+    """The operator at which a difference begins."""
 
-    def __init__(self, run: Keyed, reference: Keyed, scales: tuple[float, float]) -> None:
-        self._rank, self._scales = run.step.rank.number, scales
+    call: Row
+    is_in_reference: bool
+
+
+class OperatorAlignment:
+    """Matches the operators of one rank's step with those of the same rank in the reference."""
+
+    def __init__(self, run: RankTensors, reference: RankTensors, run_scale: float, reference_scale: float) -> None:
+        """The scales are the two runs' loss scales."""
+        # Each of the run's operators with the reference's, in the run's order.
         self.matched: list[tuple[Operator, Operator]] = []
         self.unmatched: list[Unmatched] = []
-        self._own: list[Operator] = []
-        own, others = _by_place(run), _by_place(reference)
-        for place in dict.fromkeys([*own, *others]) if own and others else ():
-            self._line_up(own.get(place, []), others.get(place, []))
-        self.matched.sort(key=lambda both: both[0].call["seq"])
-        self._own.sort(key=lambda operator: operator.call["seq"])
+        self._rank = run.step.reader.rank
+        self._run_scale = run_scale
+        self._reference_scale = reference_scale
+        self._run_operators: list[Operator] = []
 
-    def pairs(self, one: Operator, other: Operator, role: str) -> Iterator[Pair]:
-        factors = [1 / scale if one.call["phase"] == "backward" else 1.0 for scale in self._scales]
-        for port, tensor in one.tensors.items():
-            if port[0] == role and port in other.tensors and tensor.numel == other.tensors[port].numel > 0:
-                key = Key(tensor.name, role, 0, 0, port[1])
-                yield Pair(key, tensor.scaled(factors[0]), other.tensors[port].scaled(factors[1]), [self._rank])
+        run_groups = _group_by_module_call(run)
+        reference_groups = _group_by_module_call(reference)
+        if not run_groups or not reference_groups:
+            return
+        for group in dict.fromkeys([*run_groups, *reference_groups]):
+            self._align(run_groups.get(group, []), reference_groups.get(group, []))
+        self.matched.sort(key=lambda operators: operators[0].call["seq"])
+        self._run_operators.sort(key=lambda operator: operator.call["seq"])
 
-    def origin(self, bad: Tensor, differs: Callable[[Pair], bool]) -> tuple[Row, bool] | None:
-        """Follows differing inputs back from a tensor. Returns an operator's call, and whether both runs have it."""
-        partners = {one.call["seq"]: other for one, other in self.matched}
-        operator, found = self._producer(bad), None
+    def pairs(self, run: Operator, reference: Operator, role: str) -> Iterator[TensorPair]:
+        """The inputs or the outputs of two matched operators, with the loss scale undone."""
+        is_backward = run.call["phase"] == "backward"
+        for (tensor_role, slot), tensor in run.tensors.items():
+            if tensor_role != role:
+                continue
+            other = reference.tensors.get((role, slot))
+            if other is None or not tensor.numel == other.numel > 0:
+                continue
+            if is_backward:
+                tensor = tensor.scaled(1 / self._run_scale)
+                other = other.scaled(1 / self._reference_scale)
+            yield TensorPair(TensorKey(tensor.name, role, 0, 0, slot), tensor, other, [self._rank])
+
+    def trace_back(self, tensor: RecordedTensor, differs: Callable[[TensorPair], bool]) -> OperatorOrigin | None:
+        """Follow differing inputs back from a tensor of the run, to the first operator that has none."""
+        partners = {run.call["seq"]: reference for run, reference in self.matched}
+        origin = None
+        operator = self._producer(tensor)
         while operator is not None:
             partner = partners.get(operator.call["seq"])
-            found = (operator.call, partner is not None)
+            origin = OperatorOrigin(operator.call, is_in_reference=partner is not None)
             if partner is None:
-                makers = (self._producer(each) for (role, _), each in operator.tensors.items() if role == "input")
-                suspects = [
-                    maker
-                    for maker in makers
-                    if maker
-                    and (other := partners.get(maker.call["seq"]))
-                    and any(map(differs, self.pairs(maker, other, "output")))
-                ]
-                operator = suspects[0] if suspects else None
+                operator = self._producer_that_differs(operator, partners, differs)
             else:
-                wrong = next(filter(differs, self.pairs(operator, partner, "input")), None)
-                operator = self._producer(wrong.run) if wrong else None
-        return found
+                operator = self._producer_of_differing_input(operator, partner, differs)
+        return origin
 
-    def _producer(self, tensor: Tensor) -> Operator | None:
-        """The last operator before a record that gave out its bits without having been given them, as a view is."""
-        for operator in reversed(self._own):
-            if operator.call["seq"] < tensor.seq and operator.call["seq"] != tensor.call:
-                roles = {role for (role, _), each in operator.tensors.items() if each.hash == tensor.hash}
-                if "output" in roles and "input" not in roles:
-                    return operator
+    def _producer_of_differing_input(
+        self, operator: Operator, partner: Operator, differs: Callable[[TensorPair], bool]
+    ) -> Operator | None:
+        for pair in self.pairs(operator, partner, "input"):
+            if differs(pair):
+                return self._producer(pair.run)
         return None
 
-    def _line_up(self, own: list[Operator], others: list[Operator]) -> None:
-        self._own += own
-        mine, theirs = [each.token for each in own], [each.token for each in others]
-        if mine == theirs or max(len(mine), len(theirs)) > MAX_OPERATORS_IN_CALL:
-            length = next((i for i, (a, b) in enumerate(zip(mine, theirs, strict=False)) if a != b), None)
-            blocks = [(0, 0, min(len(mine), len(theirs)) if length is None else length)]
-        else:
-            blocks = list(difflib.SequenceMatcher(None, mine, theirs, autojunk=False).get_matching_blocks())
-        indices = [(first + i, second + i) for first, second, length in blocks for i in range(length)]
-        self.matched += [(own[first], others[second]) for first, second in indices]
-        for side, operators, reason in ((0, own, ONLY_IN_RUN), (1, others, ONLY_IN_REFERENCE)):
-            taken = {both[side] for both in indices}
-            left = (each.call for index, each in enumerate(operators) if index not in taken)
-            self.unmatched += [
-                Unmatched(formatting.place(call["name"], call["module"]), "output", "", reason) for call in left
-            ]
+    def _producer_that_differs(
+        self, operator: Operator, partners: dict[int, Operator], differs: Callable[[TensorPair], bool]
+    ) -> Operator | None:
+        """An operator with no partner has no inputs to compare, so the outputs of their producers are compared."""
+        for tensor in operator.tensors.values():
+            if tensor.role != "input":
+                continue
+            producer = self._producer(tensor)
+            if producer is None or producer.call["seq"] not in partners:
+                continue
+            outputs = self.pairs(producer, partners[producer.call["seq"]], "output")
+            if any(map(differs, outputs)):
+                return producer
+        return None
+
+    def _producer(self, tensor: RecordedTensor) -> Operator | None:
+        """The last operator before a record that returned its bits. One that was also given them is only a view."""
+        for operator in reversed(self._run_operators):
+            if operator.call["seq"] >= tensor.seq or operator.call["seq"] == tensor.call:
+                continue
+            roles = {other.role for other in operator.tensors.values() if other.hash == tensor.hash}
+            if "output" in roles and "input" not in roles:
+                return operator
+        return None
+
+    def _align(self, run: list[Operator], reference: list[Operator]) -> None:
+        self._run_operators += run
+        matches = _match_indices(run, reference)
+        for run_index, reference_index in matches.items():
+            self.matched.append((run[run_index], reference[reference_index]))
+        self._add_unmatched(run, set(matches), ONLY_IN_RUN)
+        self._add_unmatched(reference, set(matches.values()), ONLY_IN_REFERENCE)
+
+    def _add_unmatched(self, operators: list[Operator], matched_indices: set[int], reason: str) -> None:
+        for index, operator in enumerate(operators):
+            if index not in matched_indices:
+                name = formatting.place(operator.call["name"], operator.call["module"])
+                self.unmatched.append(Unmatched(name, "output", "", reason))
 
 
-def _by_place(keyed: Keyed) -> dict[Hashable, list[Operator]]:
-    """An operator of backward belongs to the module call that made its node."""
-    calls = keyed.step.calls
-    tensors: dict[int, dict[tuple[str, str], Tensor]] = defaultdict(dict)
-    for tensor in keyed.step.tensors:
+def _match_indices(run: list[Operator], reference: list[Operator]) -> dict[int, int]:
+    """For each of the run's operators that has a partner, the partner's index."""
+    run_signatures = [operator.signature for operator in run]
+    reference_signatures = [operator.signature for operator in reference]
+    matches = {}
+    if run_signatures == reference_signatures or max(len(run), len(reference)) > MAX_OPERATORS_IN_CALL:
+        for index in range(min(len(run), len(reference))):
+            if run_signatures[index] != reference_signatures[index]:
+                break
+            matches[index] = index
+        return matches
+    matcher = difflib.SequenceMatcher(None, run_signatures, reference_signatures, autojunk=False)
+    for run_start, reference_start, length in matcher.get_matching_blocks():
+        for offset in range(length):
+            matches[run_start + offset] = reference_start + offset
+    return matches
+
+
+def _group_by_module_call(rank_tensors: RankTensors) -> dict[Hashable, list[Operator]]:
+    """By phase and enclosing module call. An operator of backward belongs to the module call that made its node."""
+    tensors_by_call: dict[int, dict[tuple[str, str], RecordedTensor]] = defaultdict(dict)
+    for tensor in rank_tensors.step.tensors:
         if tensor.kind == "op":
-            tensors[tensor.call][tensor.role, tensor.slot] = tensor
-    found: dict[Hashable, list[Operator]] = defaultdict(list)
-    for seq, call in calls.items() if tensors else ():
-        if call["kind"] == "op" and call["phase"] in ("forward", "backward", "user"):
-            outer = keyed.enclosing(call["forward_call"] if call["phase"] == "backward" else seq)
-            found[call["phase"], keyed.places.get(outer["seq"]) if outer else None].append(Operator(call, tensors[seq]))
-    return found
+            tensors_by_call[tensor.call][tensor.role, tensor.slot] = tensor
+    if not tensors_by_call:
+        return {}
+
+    groups: dict[Hashable, list[Operator]] = defaultdict(list)
+    for seq, call in rank_tensors.step.calls.items():
+        if call["kind"] != "op" or call["phase"] not in ("forward", "backward", "user"):
+            continue
+        forward_seq = call["forward_call"] if call["phase"] == "backward" else seq
+        module_call = rank_tensors.enclosing_module_call(forward_seq)
+        module_key = None
+        if module_call is not None:
+            module_key = rank_tensors.call_keys.get(module_call["seq"])
+        groups[call["phase"], module_key].append(Operator(call, tensors_by_call[seq]))
+    return groups

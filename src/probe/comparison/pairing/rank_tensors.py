@@ -1,151 +1,218 @@
-"""Names each tensor of one rank's step in a way that wrappers and recomputes don't change."""
+"""Gives each tensor of one rank's step a key that wrappers and activation checkpointing don't change."""
 
 import dataclasses
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from probe.analysis.ingest.rank_updates import Row
 from probe.comparison.pairing.names import Rename
 from probe.comparison.pairing.readers import RankStep
-from probe.comparison.tensor import Key, Tensor
+from probe.comparison.tensor import ACTIVATION_ROLES, BACKWARD_ROLES, RecordedTensor, TensorKey
 from probe.storage.schema import DUMPED
 
-FORWARD_ROLES = ("input", "output", "value", "loss")
-BACKWARD_ROLES = ("grad_output", "grad_input", "gradient")
-WEIGHT_ROLES = ("parameter", "buffer")
-ACTIVATION_ROLES = (*FORWARD_ROLES, *BACKWARD_ROLES)
-_MASTER = ".main_param"
+_MASTER_WEIGHT_SUFFIX = ".main_param"
 
-# Sorts the tensors of a step by cause and effect.
+# A sort key that puts the tensors of a step in the order of cause and effect. It is one of:
+#   (AT_START, seq)                                    for weights as the step begins,
+#   (IN_STEP, seq)                                     for activations and their gradients,
+#   (IN_STEP, the update's seq, a part of it, ...)     for what an optimizer reads and writes.
 Position = tuple[int, ...]
+AT_START, IN_STEP = range(2)
+_GRADIENTS, _CLIPPING, _RESULTS = range(3)
 
 
-class Keyed:
+class CallKey(NamedTuple):
+    """Identifies a call within a step, in the same way in both runs. The fields are those of `TensorKey`."""
+
+    name: str
+    microbatch: int
+    occurrence: int
+
+
+class RankTensors:
+    """The tensors of one rank's step, by key."""
+
     def __init__(self, step: RankStep, rename: Rename) -> None:
-        self.step, self.rename = step, rename
-        self.tensors: dict[Key, Tensor] = {}
-        self.positions: dict[Key, Position] = {}
-        # The name, turn and occurrence of each module call, and of each call of `probe.save` or backward.
-        self.places: dict[int, tuple[str, int, int]] = {}
-        # The calls that no module encloses, each with its turn.
-        self.outermost: dict[int, int] = {}
-        self.trained_turns: set[int] = set()
-        self._counts: Counter[Any] = Counter()
-        self._first_calls: dict[str, int] = {}
-        self._place_calls()
-        self._place_recomputes()
+        self.step = step
+        self.tensors: dict[TensorKey, RecordedTensor] = {}
+        self.positions: dict[TensorKey, Position] = {}
+        # By `seq`, for each call of a module, of `probe.save` and of backward.
+        self.call_keys: dict[int, CallKey] = {}
+        # The microbatch of each call that no module encloses, by `seq`.
+        self.outermost_calls: dict[int, int] = {}
+        # The microbatches that have a backward pass.
+        self.trained_microbatches: set[int] = set()
         # A dump of operators alone has nothing else to compare, and there the job's own calls are named.
-        self.has_only_operators = step.ended_by == DUMPED and all(
-            each["kind"] != "module" for each in step.calls.values()
-        )
+        self.has_only_operators = step.ended_by == DUMPED and not any(self.calls_of_kind("module"))
+        self._rename = rename
+        self._counts: Counter[Hashable] = Counter()
+        # The `seq` of each module's first call.
+        self._first_calls: dict[str, int] = {}
+
+        self._key_calls()
+        self._key_recomputes()
         if self.has_only_operators:
-            self._place_operators()
-        for tensor in step.tensors:
-            if tensor.kind == "parameter":
-                self._add_of_parameter(tensor)
-            elif tensor.kind == "clip":
-                self._add_counted(tensor, "clip", "total_norm", (1, self._after(tensor.seq), 1))
-            elif tensor.call in self.places and tensor.kind == "op" and tensor.phase == "backward":
-                role = "grad_output" if tensor.role == "input" else "grad_input"
-                self._add_of_call(dataclasses.replace(tensor, role=role))
-            elif tensor.call in self.places and tensor.role in ACTIVATION_ROLES:
-                self._add_of_call(tensor)
+            self._key_operators()
+        self._key_tensors()
 
-    @property
+    @cached_property
+    def parameters(self) -> dict[TensorKey, RecordedTensor]:
+        return {key: tensor for key, tensor in self.tensors.items() if key.role == "parameter"}
+
+    @cached_property
     def parameter_names(self) -> frozenset[str]:
-        return frozenset(key.name for key in self.tensors if key.role == "parameter")
+        return frozenset(key.name for key in self.parameters)
 
-    def having(self, role: str) -> list[Tensor]:
+    def with_role(self, role: str) -> list[RecordedTensor]:
+        """All records with this role, also those that have no key."""
         return [tensor for tensor in self.step.tensors if tensor.role == role]
 
-    def arguments(self, *kinds: str) -> Iterator[tuple[Row, Any]]:
-        calls = (call for call in self.step.calls.values() if call["kind"] in kinds)
-        return ((call, json.loads(call["arguments"] or "null")) for call in calls)
+    def calls_of_kind(self, *kinds: str) -> Iterator[Row]:
+        return (call for call in self.step.calls.values() if call["kind"] in kinds)
 
-    def enclosing(self, call: int) -> Row | None:
-        """The module call that a call is made in."""
+    def enclosing_module_call(self, seq: int) -> Row | None:
+        """The module call that the call `seq` is made in."""
         calls = self.step.calls
-        parent = calls.get(calls[call]["parent"]) if call in calls else None
+        if seq not in calls:
+            return None
+        parent = calls.get(calls[seq]["parent"])
         while parent is not None and parent["kind"] != "module":
-            parent = calls.get(parent["parent"]) if (parent["parent"] or 0) < parent["seq"] else None
+            if (parent["parent"] or 0) >= parent["seq"]:
+                return None  # a damaged file must not make this loop endless
+            parent = calls.get(parent["parent"])
         return parent
 
-    def _place_calls(self) -> None:
+    def _key_calls(self) -> None:
         for seq, call in self.step.calls.items():
-            if call["kind"] in ("module", "saved", "backward") and call["phase"] != "recompute":
-                name, outer = self.rename(call["name"]), self.enclosing(seq)
-                if outer is not None and outer["seq"] in self.places:
-                    turn = self.places[outer["seq"]][1]
-                else:
-                    turn = self.outermost[seq] = self._count(name)
-                self.places[seq] = (name, turn, self._count(name, turn))
-                self._first_calls.setdefault(call["name"], seq)
+            if call["kind"] not in ("module", "saved", "backward") or call["phase"] == "recompute":
+                continue
+            name = self._rename(call["name"])
+            outer = self.enclosing_module_call(seq)
+            if outer is not None and outer["seq"] in self.call_keys:
+                microbatch = self.call_keys[outer["seq"]].microbatch
+            else:
+                microbatch = self._next_index(name)
+                self.outermost_calls[seq] = microbatch
+            self.call_keys[seq] = CallKey(name, microbatch, self._next_index(name, microbatch))
+            self._first_calls.setdefault(call["name"], seq)
 
-    def _place_operators(self) -> None:
-        operators = [call for call in self.step.calls.values() if call["kind"] == "op" and call["phase"] != "recompute"]
-        self.outermost = {call["seq"]: 0 for call in operators[:1]}
-        for call in operators:
-            place = self.places.get(call["forward_call"])
-            self.places[call["seq"]] = place or (call["name"], 0, self._count(call["name"], call["phase"]))
-
-    def _place_recomputes(self) -> None:
+    def _key_recomputes(self) -> None:
         """Under reentrant checkpointing, gradients belong to the recompute. Its input tells which call it repeats."""
-        inputs: dict[int, int | None] = {}
+        input_hashes: dict[int, int | None] = {}
         for tensor in self.step.tensors:
             if tensor.role == "input":
-                inputs.setdefault(tensor.call, tensor.hash)
-        originals: dict[str, list[int]] = defaultdict(list)
+                input_hashes.setdefault(tensor.call, tensor.hash)
+        originals_by_name: dict[str, list[int]] = defaultdict(list)
         for seq, call in self.step.calls.items():
-            if call["kind"] == "module" and call["phase"] != "recompute":
-                originals[call["name"]].append(seq)
-            elif call["kind"] == "module" and (earlier := originals[call["name"]]):
-                same = [each for each in earlier if inputs.get(each) == inputs.get(seq)]
-                self.places[seq] = self.places[(same or earlier)[-1]]
+            if call["kind"] != "module":
+                continue
+            originals = originals_by_name[call["name"]]
+            if call["phase"] != "recompute":
+                originals.append(seq)
+            elif originals:
+                same_input = [original for original in originals if input_hashes.get(original) == input_hashes.get(seq)]
+                repeated = (same_input or originals)[-1]
+                self.call_keys[seq] = self.call_keys[repeated]
 
-    def _add_of_call(self, tensor: Tensor) -> None:
-        name, turn, occurrence = self.places[tensor.call]
+    def _key_operators(self) -> None:
+        """The first operator stands in for the model. An operator of backward gets the key of its forward call."""
+        self.outermost_calls = {}
+        for call in self.calls_of_kind("op"):
+            if call["phase"] == "recompute":
+                continue
+            if not self.outermost_calls:
+                self.outermost_calls[call["seq"]] = 0
+            key = self.call_keys.get(call["forward_call"])
+            if key is None:
+                key = CallKey(call["name"], 0, self._next_index(call["name"], call["phase"]))
+            self.call_keys[call["seq"]] = key
+
+    def _key_tensors(self) -> None:
+        for tensor in self.step.tensors:
+            if tensor.kind == "parameter":
+                self._add_parameter_tensor(tensor)
+            elif tensor.kind == "clip":
+                self._add_numbered(tensor, "clip", "total_norm", (IN_STEP, self._next_update(tensor.seq), _CLIPPING))
+            elif tensor.call not in self.call_keys:
+                continue
+            elif tensor.kind == "op" and tensor.phase == "backward":
+                role = "grad_output" if tensor.role == "input" else "grad_input"
+                self._add_activation(dataclasses.replace(tensor, role=role))
+            elif tensor.role in ACTIVATION_ROLES:
+                self._add_activation(tensor)
+
+    def _add_activation(self, tensor: RecordedTensor) -> None:
+        name, microbatch, occurrence = self.call_keys[tensor.call]
         if tensor.role in BACKWARD_ROLES:
-            self.trained_turns.add(turn)
-        if tensor.phase != "recompute" and (tensor.kind != "backward" or tensor.role == "loss"):
-            self._add(Key(name, tensor.role, turn, occurrence, tensor.slot), tensor, (1, tensor.seq))
+            self.trained_microbatches.add(microbatch)
+        if tensor.phase == "recompute" or (tensor.kind == "backward" and tensor.role != "loss"):
+            return
+        self._add(TensorKey(name, tensor.role, microbatch, occurrence, tensor.slot), tensor, (IN_STEP, tensor.seq))
 
-    def _add_of_parameter(self, tensor: Tensor) -> None:
-        name, role = self.rename(tensor.name.removesuffix(_MASTER)), tensor.role
-        if role in ("initial", "parameter") or (role == "buffer" and tensor.phase != "optimizer"):
-            key = Key(name, "buffer" if role == "buffer" else "parameter", 0, 0, "")
-            if tensor.name.endswith(_MASTER):
-                self.tensors.pop(key, None)
-            self._add(key, tensor, (0, tensor.seq))
+    def _add_parameter_tensor(self, tensor: RecordedTensor) -> None:
+        """A parameter or a buffer, or a parameter's gradient, optimizer state or updated value."""
+        name = self._rename(tensor.name.removesuffix(_MASTER_WEIGHT_SUFFIX))
+        role = tensor.role
+        if role in ("initial", "parameter"):
+            self._add_weight(tensor, name, "parameter")
+        elif role == "buffer" and tensor.phase != "optimizer":
+            self._add_weight(tensor, name, "buffer")
         elif role == "local_grad":
-            self._add_counted(tensor, name, role, (1, tensor.seq))
+            self._add_numbered(tensor, name, role, (IN_STEP, tensor.seq))
         elif role == "grad" or (role == "model_grad" and not self._counts[name, "grad", ""]):
             # In backward's order, so that the first one to differ is the nearest to the fault.
-            self._add_counted(tensor, name, "grad", (1, tensor.call, 0, -self._first_use(tensor), tensor.seq))
-        elif role in ("updated", "state", "buffer"):
-            role = "updated buffer" if role == "buffer" else role
-            self._add_counted(tensor, name, role, (1, tensor.call, 2, role != "state", tensor.seq))
+            position = (IN_STEP, tensor.call, _GRADIENTS, -self._first_use(tensor), tensor.seq)
+            self._add_numbered(tensor, name, "grad", position)
+        elif role in ("state", "updated", "buffer"):
+            # The optimizer's state comes before the values that are computed from it.
+            position = (IN_STEP, tensor.call, _RESULTS, role != "state", tensor.seq)
+            if role == "buffer":
+                role = "updated buffer"
+            self._add_numbered(tensor, name, role, position)
 
-    def _add_counted(self, tensor: Tensor, name: str, role: str, position: Position) -> None:
-        self._add(Key(name, role, 0, self._count(name, role, tensor.slot), tensor.slot), tensor, position)
+    def _add_weight(self, tensor: RecordedTensor, name: str, role: str) -> None:
+        key = TensorKey(name, role, 0, 0, "")
+        if tensor.name.endswith(_MASTER_WEIGHT_SUFFIX):
+            # The master weight replaces its low-precision copy.
+            self.tensors.pop(key, None)
+        self._add(key, tensor, (AT_START, tensor.seq))
 
-    def _add(self, key: Key, tensor: Tensor, position: Position) -> None:
+    def _add_numbered(self, tensor: RecordedTensor, name: str, role: str, position: Position) -> None:
+        occurrence = self._next_index(name, role, tensor.slot)
+        self._add(TensorKey(name, role, 0, occurrence, tensor.slot), tensor, position)
+
+    def _add(self, key: TensorKey, tensor: RecordedTensor, position: Position) -> None:
         if key not in self.tensors and tensor.numel:
-            self.tensors[key], self.positions[key] = tensor, position
+            self.tensors[key] = tensor
+            self.positions[key] = position
 
-    def _first_use(self, parameter: Tensor) -> int:
+    def _first_use(self, parameter: RecordedTensor) -> int:
+        """The `seq` of the first call of the innermost recorded module that holds the parameter."""
         module = parameter.module or ""
         while module and module not in self._first_calls:
             module = module.rpartition(".")[0]
-        is_whole_model = "." not in module and parameter.module != module
-        # At level `step`, the order of definition is the best guess.
-        return parameter.seq if is_whole_model else self._first_calls.get(module, 0)
+        if "." not in module and parameter.module != module:
+            # Only the whole model is recorded, as at level `step`. The order of definition is the best guess.
+            return parameter.seq
+        return self._first_calls.get(module, 0)
 
-    def _after(self, seq: int) -> int:
-        """The update that follows."""
-        return next((call["seq"] for call, _ in self.arguments("update", "skip") if call["seq"] > seq), seq)
+    def _next_update(self, seq: int) -> int:
+        """The `seq` of the optimizer's next update, or `seq` itself if none follows."""
+        for call in self.calls_of_kind("update", "skip"):
+            if call["seq"] > seq:
+                return call["seq"]
+        return seq
 
-    def _count(self, *what: Any) -> int:
-        self._counts[what] += 1
-        return self._counts[what] - 1
+    def _next_index(self, *counted: Hashable) -> int:
+        """How many times it has been called with these arguments before."""
+        index = self._counts[counted]
+        self._counts[counted] = index + 1
+        return index
+
+
+def call_arguments(call: Row) -> Any:
+    """The recorded arguments of a call, or None."""
+    return json.loads(call["arguments"] or "null")

@@ -1,9 +1,7 @@
-"""Reads the ranks of one world side by side, a step at a time."""
+"""Reads the ranks of a stored run in lockstep, one step at a time."""
 
 import dataclasses
-import json
 from collections import deque
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -13,126 +11,191 @@ import pyarrow.compute as pc
 
 from probe.analysis.ingest.rank_updates import Row, by_step
 from probe.analysis.state.records import Columns
-from probe.comparison.tensor import Tensor
+from probe.comparison.tensor import RecordedTensor
+from probe.storage import events
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.schema import REDUCING_OPS, Batch
 
-_COLUMNS = [field.name for field in dataclasses.fields(Tensor) if field.default is dataclasses.MISSING][1:]
+_REQUIRED_FIELDS = [field.name for field in dataclasses.fields(RecordedTensor) if field.default is dataclasses.MISSING]
+# The first field is the rank, which is no column.
+_RECORD_COLUMNS = _REQUIRED_FIELDS[1:]
 
 
-class RecordedRank:
-    """The small tables hold what has been read so far."""
+class RankReader:
+    """Reads one rank's segments as its steps are asked for. Its attributes hold what has been read so far."""
 
     def __init__(self, stored: StoredRank) -> None:
-        self.stored, self.number = stored, stored.keys.rank
+        self.stored = stored
+        self.rank = stored.keys.rank
         self.modules: dict[str, Row] = {}
         self.placements: dict[int, Row] = {}
+        # The source line of each stack.
         self.sources: dict[int, str | None] = {}
         self.group_sizes: set[int] = set()
         self.settings: list[dict[str, Any]] = []
-        # The dtypes of the records whose tensors are saved.
-        self.saved: dict[int, str] = {}
+        # The dtype of each record whose tensor is saved, by `seq`.
+        self.saved_dtypes: dict[int, str] = {}
         self.damage: list[str] = []
-        self._steps: dict[int, RankStep] = {}
-        self._ready: deque[RankStep] = deque()
+        # Steps of which the next segment may hold more.
+        self._open_steps: dict[int, RankStep] = {}
+        self._complete_steps: deque[RankStep] = deque()
         self._segments = iter(stored.segments)
 
-    def peek(self) -> "RankStep | None":
-        while not self._ready and (segment := next(self._segments, None)) is not None:
+    def next_step_number(self) -> int | None:
+        """The number of the step that `pop` would return. None at the end."""
+        while not self._complete_steps:
+            segment = next(self._segments, None)
+            if segment is None:
+                self._close_steps(before=None)
+                break
             self.damage += segment.damage
-            self._take(segment.batch)
-        if not self._ready:
-            self._release(None)
-        return self._ready[0] if self._ready else None
+            self._read_metadata(segment.batch)
+            self._read_events(segment.batch)
+            self._read_steps(segment.batch)
+        if not self._complete_steps:
+            return None
+        return self._complete_steps[0].number
 
     def pop(self) -> "RankStep":
-        return self._ready.popleft()
+        return self._complete_steps.popleft()
 
-    def _take(self, batch: Batch) -> None:
-        def rows(table: str, *columns: str) -> list[Row]:
-            return (batch[table].select(columns) if columns else batch[table]).to_pylist() if table in batch else []
+    def module_class(self, name: str) -> str:
+        """The name of a module's class, without its package. Empty if it is unknown."""
+        qualified = self.modules.get(name, {}).get("type") or ""
+        return qualified.rpartition(".")[2]
 
-        self.modules |= {row["name"]: row for row in rows("modules")}
-        self.placements |= {row["placement"]: row for row in rows("placements")}
-        self.sources |= {row["stack"]: row["source"] for row in rows("stacks", "stack", "source")}
-        self.group_sizes |= {len(row["members"]) for row in rows("groups", "members")}
-        self.saved |= {row["record"]: row["dtype"] for row in rows("tensors", "record", "dtype")}
-        for row in rows("events"):
-            if row["kind"] == "settings":
-                self.settings.append(json.loads(row["data"])["values"])
-            elif row["kind"] == "gap":
-                self.damage.append(json.loads(row["data"])["reason"])
-        for row in rows("steps"):
-            self._step(row["step"]).ended_by = row["ended_by"]
-        for row in rows("collectives", "step", "seq", "op"):
+    def _read_metadata(self, batch: Batch) -> None:
+        for row in _rows(batch, "modules"):
+            self.modules[row["name"]] = row
+        for row in _rows(batch, "placements"):
+            self.placements[row["placement"]] = row
+        for row in _rows(batch, "stacks", "stack", "source"):
+            self.sources[row["stack"]] = row["source"]
+        for row in _rows(batch, "groups", "members"):
+            self.group_sizes.add(len(row["members"]))
+        for row in _rows(batch, "tensors", "record", "dtype"):
+            self.saved_dtypes[row["record"]] = row["dtype"]
+
+    def _read_events(self, batch: Batch) -> None:
+        for row in _rows(batch, "events", "kind", "data"):
+            if row["kind"] not in (events.Settings.kind, events.Gap.kind):
+                continue
+            event = events.parse(row["kind"], row["data"])
+            if isinstance(event, events.Settings):
+                self.settings.append(event.values)
+            elif isinstance(event, events.Gap):
+                self.damage.append(event.reason)
+
+    def _read_steps(self, batch: Batch) -> None:
+        for row in _rows(batch, "steps", "step", "ended_by"):
+            self._open_step(row["step"]).ended_by = row["ended_by"]
+        for row in _rows(batch, "collectives", "step", "seq", "op"):
             if row["op"] in REDUCING_OPS:
-                self._step(row["step"]).reductions.append(row["seq"])
-        steps = by_step(batch)
-        for number, tables in steps.items():
-            self._step(number).pieces.append(tables)
-        if steps:
-            self._release(max(steps))
+                self._open_step(row["step"]).reductions.append(row["seq"])
+        batches = by_step(batch)
+        for number, step_batch in batches.items():
+            self._open_step(number).batches.append(step_batch)
+        if batches:
+            self._close_steps(before=max(batches))
 
-    def _step(self, number: int) -> "RankStep":
-        return self._steps.get(number) or self._steps.setdefault(number, RankStep(self, number))
+    def _open_step(self, number: int) -> "RankStep":
+        if number not in self._open_steps:
+            self._open_steps[number] = RankStep(self, number)
+        return self._open_steps[number]
 
-    def _release(self, before: int | None) -> None:
-        for number in sorted(self._steps):
-            if before is None or number < before:
-                step = self._steps.pop(number)
-                if any("records" in piece for piece in step.pieces):
-                    self._ready.append(step)
+    def _close_steps(self, before: int | None) -> None:
+        """A step with no records is dropped."""
+        for number in sorted(self._open_steps):
+            if before is not None and number >= before:
+                break
+            step = self._open_steps.pop(number)
+            if step.tables("records"):
+                self._complete_steps.append(step)
 
 
 class RankStep:
-    def __init__(self, rank: RecordedRank, number: int) -> None:
-        self.rank, self.number = rank, number
+    """One rank's rows of one step. They become Python objects only when they are asked for."""
+
+    def __init__(self, reader: RankReader, number: int) -> None:
+        self.reader = reader
+        self.number = number
         self.ended_by: str | None = None
-        self.pieces: list[Batch] = []
-        # The `seq` of each collective that adds up.
+        # One for each segment that holds rows of the step.
+        self.batches: list[Batch] = []
+        # The `seq` of each collective that reduces.
         self.reductions: list[int] = []
 
     @cached_property
-    def tensors(self) -> list[Tensor]:
-        """Those that were read, in order."""
-        found: list[Tensor] = []
-        for table in self._tables("records"):
+    def tensors(self) -> list[RecordedTensor]:
+        """The tensors whose values were read, in the order of recording."""
+        tensors: list[RecordedTensor] = []
+        for table in self.tables("records"):
             table = table.filter(pc.is_null(table["unread"])).combine_chunks()
             columns = Columns(table)
             columns["num_zero"] = table["num_zero"].fill_null(0).to_pylist()
             if table["shape"].null_count:
                 columns["shape"] = [shape or [] for shape in columns["shape"]]
-            lists = (columns[name] for name in _COLUMNS)
-            found += map(Tensor, [self.rank.number] * table.num_rows, *lists)
-        return sorted(found, key=lambda tensor: tensor.seq)
+            ranks = [self.reader.rank] * table.num_rows
+            values = [columns[name] for name in _RECORD_COLUMNS]
+            tensors += map(RecordedTensor, ranks, *values)
+        return sorted(tensors, key=lambda tensor: tensor.seq)
 
     @cached_property
     def calls(self) -> dict[int, Row]:
-        rows = (row for table in self._tables("calls") for row in table.to_pylist())
-        return {row["seq"]: row for row in sorted(rows, key=lambda row: row["seq"])}
+        """The rows of the table `calls`, by `seq` and in that order."""
+        rows = []
+        for table in self.tables("calls"):
+            rows += table.to_pylist()
+        rows.sort(key=lambda row: row["seq"])
+        return {row["seq"]: row for row in rows}
 
     def fingerprint(self) -> tuple[int, int]:
-        hashes = [table["hash"].drop_null().to_numpy() for table in self._tables("records")]
-        return sum(map(len, hashes)), int(np.concatenate(hashes).sum(dtype=np.uint64))
+        """The number and the sum of the tensors' hashes: a cheap test of whether two steps are bit-identical."""
+        hashes = np.concatenate([table["hash"].drop_null().to_numpy() for table in self.tables("records")])
+        return len(hashes), int(hashes.sum(dtype=np.uint64))
 
     def source(self, call: int) -> str | None:
-        return self.rank.sources.get(self.calls[call]["stack"]) if call in self.calls else None
+        """The `file:line` of a call."""
+        if call not in self.calls:
+            return None
+        return self.reader.sources.get(self.calls[call]["stack"])
 
-    def _tables(self, name: str) -> Iterator[pa.Table]:
-        return (piece[name] for piece in self.pieces if name in piece)
+    def tables(self, name: str) -> list[pa.Table]:
+        return [batch[name] for batch in self.batches if name in batch]
 
 
-class RecordedWorld:
+# One step of a run, by rank.
+RankSteps = dict[int, RankStep]
+
+
+class RunReader:
+    """Reads all ranks of one world of a run."""
+
     def __init__(self, ranks: list[StoredRank]) -> None:
-        self.ranks = {rank.keys.rank: RecordedRank(rank) for rank in ranks}
-        self.size = max((rank.manifest.world_size for rank in ranks), default=0)
-        self.is_dump = any(rank.manifest.imported_from for rank in ranks)
-        self.first_step = min((rank.manifest.config.get("first_step", 0) for rank in ranks), default=0)
+        self.readers = {rank.keys.rank: RankReader(rank) for rank in ranks}
+        manifests = [rank.manifest for rank in ranks]
+        self.world_size = max((manifest.world_size for manifest in manifests), default=0)
+        # Whether it is imported from another tool's dump.
+        self.is_dump = any(manifest.imported_from for manifest in manifests)
+        self.first_step = min((manifest.config.get("first_step", 0) for manifest in manifests), default=0)
 
-    def next_number(self) -> int | None:
-        return min((step.number for rank in self.ranks.values() if (step := rank.peek())), default=None)
+    def next_step_numbers(self) -> set[int]:
+        """The steps at which the ranks stand. Empty at the end."""
+        numbers = set()
+        for reader in self.readers.values():
+            number = reader.next_step_number()
+            if number is not None:
+                numbers.add(number)
+        return numbers
 
-    def take(self, number: int) -> dict[int, RankStep]:
-        """Nothing, unless this is the next step."""
-        due = [rank for rank in self.ranks.values() if (step := rank.peek()) and step.number == number]
-        return {rank.number: rank.pop() for rank in due}
+    def pop(self, number: int) -> RankSteps:
+        """Take this step from each rank that stands at it."""
+        return {rank: reader.pop() for rank, reader in self.readers.items() if reader.next_step_number() == number}
+
+
+def _rows(batch: Batch, table: str, *columns: str) -> list[Row]:
+    if table not in batch:
+        return []
+    if columns:
+        return batch[table].select(columns).to_pylist()
+    return batch[table].to_pylist()
