@@ -1,4 +1,4 @@
-"""One Llama job in many forms: precisions, parallel layouts and planted faults. All should compute the same."""
+"""One Llama job in many forms: precisions, parallel layouts and injected faults. All should compute the same."""
 
 import contextlib
 
@@ -7,6 +7,8 @@ import torch.distributed as dist
 from jobs import llama, rank
 from torch import nn
 
+# The module that most faults are injected into.
+ACT = "model.layers.1.mlp.act_fn"
 COLUMN_PARALLEL = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 ROW_PARALLEL = ("self_attn.o_proj", "mlp.down_proj")
 
@@ -15,15 +17,18 @@ def tokens_of(step, seed=0, size=(4, 16), vocabulary=64):
     return torch.randint(0, vocabulary, size, generator=torch.Generator().manual_seed(1000 * seed + step))
 
 
-def train(*changes, num_steps=3, autocast=None, pieces=(0, 1), num_microbatches=1, seed=0, lr=1e-3, clip=None, **sizes):
-    """Each of `changes` takes the model, and may return what stands for it. `pieces` is this rank's of the batch."""
+def train(*changes, num_steps=3, autocast=None, shard=(0, 1), num_microbatches=1, seed=0, lr=1e-3, clip=None, **sizes):
+    """Each of `changes` takes the model, and may return a wrapper. `shard` is this rank's index, and of how many."""
+    shard_index, num_shards = shard
     model = llama(**sizes)
     for change in changes:
         changed = change(model)
-        model = changed if isinstance(changed, nn.Module) else model
+        if isinstance(changed, nn.Module):
+            model = changed
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     for step in range(num_steps):
-        for tokens in tokens_of(step, seed).chunk(pieces[1])[pieces[0]].chunk(num_microbatches):
+        batch = tokens_of(step, seed).chunk(num_shards)[shard_index]
+        for tokens in batch.chunk(num_microbatches):
             with torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext():
                 loss = model(input_ids=tokens, labels=tokens).loss
             (loss / num_microbatches).backward()
@@ -33,7 +38,7 @@ def train(*changes, num_steps=3, autocast=None, pieces=(0, 1), num_microbatches=
         optimizer.zero_grad()
 
 
-def own_piece():
+def own_shard():
     return rank(), dist.get_world_size()
 
 
@@ -57,7 +62,7 @@ def tensor_parallel(model, mesh=None, **styles):
     parallel.parallelize_module(model, mesh, plan | styles)
 
 
-class Synchronised(torch.autograd.Function):
+class AllReduce(torch.autograd.Function):
     """Adds up over the ranks, in forward or else in backward."""
 
     @staticmethod
@@ -71,7 +76,8 @@ class Synchronised(torch.autograd.Function):
 
 
 def _summed(x):
-    dist.all_reduce(x := x.clone())
+    x = x.clone()
+    dist.all_reduce(x)
     return x
 
 
@@ -80,33 +86,37 @@ def by_hand(model, *, without=None, wrong_slice=None):
     for number, layer in enumerate(model.model.layers):
         for name, dim in (("gate_proj", 0), ("up_proj", 0), ("down_proj", 1)):
             linear = getattr(layer.mlp, name)
-            piece = wrong_slice[1](rank()) if wrong_slice and wrong_slice[0] == f"{number}.{name}" else rank()
-            linear.weight = nn.Parameter(linear.weight.detach().chunk(dist.get_world_size(), dim)[piece].clone())
+            index = rank()
+            if wrong_slice and wrong_slice[0] == f"{number}.{name}":
+                index = wrong_slice[1](index)
+            linear.weight = nn.Parameter(linear.weight.detach().chunk(dist.get_world_size(), dim)[index].clone())
         if without != f"{number}.input":
-            layer.mlp.register_forward_pre_hook(lambda _, args: Synchronised.apply(args[0], False))
+            layer.mlp.register_forward_pre_hook(lambda _, args: AllReduce.apply(args[0], False))
         if without != f"{number}.down_proj":
-            layer.mlp.register_forward_hook(lambda _, args, output: Synchronised.apply(output, True))
+            layer.mlp.register_forward_hook(lambda _, args, output: AllReduce.apply(output, True))
 
 
 class InBackward(torch.autograd.Function):
+    """Passes its input on, and corrupts the gradient."""
+
     @staticmethod
-    def forward(context, x, spoil):
-        context.spoil = spoil
+    def forward(context, x, corrupt):
+        context.corrupt = corrupt
         return x.clone()
 
     @staticmethod
     def backward(context, gradient):
-        return context.spoil(gradient), None
+        return context.corrupt(gradient), None
 
 
-def plant(name, spoil, *, in_backward=False):
+def inject(name, corrupt, *, in_backward=False):
     """A fault in a module: in its output, or in the gradient that it passes down."""
 
     def change(model):
         module = model.get_submodule(name)
         if in_backward:
-            module.register_forward_pre_hook(lambda _, args: InBackward.apply(args[0], spoil))
+            module.register_forward_pre_hook(lambda _, args: InBackward.apply(args[0], corrupt))
         else:
-            module.register_forward_hook(lambda _, args, output: spoil(output))
+            module.register_forward_hook(lambda _, args, output: corrupt(output))
 
     return change

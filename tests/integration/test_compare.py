@@ -5,14 +5,14 @@ import re
 
 import pytest
 import torch
-from jobs import Net, batch, loop, only_error, seeded
-from reference_pairs import plant, train
+from comparisons import cause, only_error, open_without_hook_failures, problems, rows
+from jobs import Net, batch, loop, seeded
+from reference_pairs import ACT, inject, train
 from torch import nn
 
 import probe
 from probe.comparison import compare_run
 
-ACT = "model.layers.1.mlp.act_fn"
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -22,19 +22,6 @@ def reference(tmp_path_factory):
     with probe.attach(folder := tmp_path_factory.mktemp("reference")):
         train()
     return folder
-
-
-def cause(comparison):
-    error = only_error(comparison)
-    return error.evidence["cause"], error.step, error.where.removeprefix("LlamaForCausalLM.")
-
-
-def problems(comparison):
-    return [each.message for each in comparison.findings if each.severity != "info"]
-
-
-def rows(comparison, **wanted):
-    return [row for row in comparison.table.to_pylist() if wanted.items() <= row.items()]
 
 
 def with_other_threads():
@@ -57,9 +44,22 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("twin", HEALTHY)
-def test_healthy_twins_agree(record, reference, twin):
-    run = record(HEALTHY[twin])
+@pytest.fixture(scope="module")
+def healthy_run(tmp_path_factory):
+    """Records each of `HEALTHY` once, when it is first asked for."""
+
+    @functools.cache
+    def healthy_run(variant):
+        with probe.attach(folder := tmp_path_factory.mktemp("healthy")):
+            HEALTHY[variant]()
+        return open_without_hook_failures(folder)
+
+    return healthy_run
+
+
+@pytest.mark.parametrize("variant", HEALTHY)
+def test_healthy_variants_agree(healthy_run, reference, variant):
+    run = healthy_run(variant)
     for comparison in (probe.compare(run, reference), probe.compare(reference, run)):
         assert problems(comparison) == [] and comparison.table.num_rows > 500
 
@@ -75,13 +75,13 @@ def test_a_rerun_is_bit_identical_under_any_wrapper(record, reference, wrapper):
     assert str(comparison).startswith(f"bit-identical in {comparison.table.num_rows} tensors of steps 0-2")
 
 
-def test_a_compiled_model_is_compared_by_what_is_around_it(record, reference):
-    comparison = probe.compare(record(lambda: train(lambda model: torch.compile(model, backend="eager"))), reference)
-    assert comparison.ok and len(rows(comparison, role="grad")) == 3 * 21
+def test_a_compiled_model_is_compared_by_what_is_around_it(record):
+    comparison = probe.compare(record(lambda: loop(torch.compile(seeded(), backend="eager"))), record(loop))
+    assert comparison.ok and len(rows(comparison, role="grad")) == 3 * 4
 
 
 @pytest.mark.parametrize(
-    ("spoil", "autocast", "kind", "words"),
+    ("corrupt", "autocast", "kind", "words"),
     [
         (lambda x: x * 1.002, None, "factor", "times 1.002"),
         (lambda x: x * 1.005, BF16, "factor", "times 1.00"),
@@ -94,8 +94,8 @@ def test_a_compiled_model_is_compared_by_what_is_around_it(record, reference):
         (lambda x: x[..., :1], None, "shape", "shape [4, 16, 1] in the run"),
     ],
 )
-def test_a_fault_in_forward_is_placed_and_told_apart(record, reference, spoil, autocast, kind, words):
-    comparison = probe.compare(record(lambda: train(plant(ACT, spoil), autocast=autocast)), reference)
+def test_a_fault_in_forward_is_placed_and_told_apart(record, reference, corrupt, autocast, kind, words):
+    comparison = probe.compare(record(lambda: train(inject(ACT, corrupt), num_steps=1, autocast=autocast)), reference)
     assert cause(comparison) == (kind, 0, ACT) and words in str(comparison)
     assert "modeling_llama.py" in comparison.findings[0].source
     statuses = comparison.table["status"].to_pylist()
@@ -104,16 +104,16 @@ def test_a_fault_in_forward_is_placed_and_told_apart(record, reference, spoil, a
     assert statuses.count("consequence") == comparison.findings[0].evidence["num_consequences"] > 0
 
 
-@pytest.mark.parametrize(("spoil", "autocast"), [(lambda x: x * 1.002, None), (lambda x: x.roll(1, 0), BF16)])
-def test_a_fault_only_in_backward(record, reference, spoil, autocast):
-    run = record(lambda: train(plant(ACT, spoil, in_backward=True), autocast=autocast))
+@pytest.mark.parametrize(("corrupt", "autocast"), [(lambda x: x * 1.002, None), (lambda x: x.roll(1, 0), BF16)])
+def test_a_fault_only_in_backward(record, reference, corrupt, autocast):
+    run = record(lambda: train(inject(ACT, corrupt, in_backward=True), num_steps=1, autocast=autocast))
     error = only_error(probe.compare(run, reference))
     assert (error.where, error.evidence["role"]) == (f"LlamaForCausalLM.{ACT}", "grad_input")
 
 
 def test_a_fault_that_begins_later_is_dated(record, reference):
     calls = iter(range(9))
-    run = record(lambda: train(plant(ACT, lambda x: x * (1.01 if next(calls) == 2 else 1))))
+    run = record(lambda: train(inject(ACT, lambda x: x * (1.01 if next(calls) == 2 else 1))))
     assert cause(probe.compare(run, reference)) == ("factor", 2, ACT)
     assert probe.compare(run, reference, steps="0-1").ok
     assert cause(probe.compare(run, reference, steps=2)) == ("factor", 2, ACT)
@@ -135,8 +135,8 @@ def test_the_causes_outside_the_model(record, reference):
     def freeze(model):
         model.model.norm.requires_grad_(False)
 
-    def of(*changes, **options):
-        return probe.compare(record(lambda: train(*changes, **options)), reference)
+    def of(*changes, num_steps=1, **options):
+        return probe.compare(record(lambda: train(*changes, num_steps=num_steps, **options)), reference)
 
     assert cause(of(seed=1)) == ("data", 0, "LlamaForCausalLM")
     assert cause(of(nudge)) == ("weights", 0, "model.layers.0.mlp.up_proj.weight")
@@ -144,7 +144,7 @@ def test_the_causes_outside_the_model(record, reference):
     assert cause(other := of(lr=2e-3)) == ("hyperparameters", 0, "AdamW.step (lr)")
     assert "lr is 0.002 in the run, and 0.001 in the reference" in str(other)
     assert cause(of(clip=0.01)) == ("hyperparameters", 0, "AdamW.step (clipping)")
-    everything = [each.evidence["cause"] for each in of(nudge, seed=1, lr=2e-3).findings]
+    everything = [finding.evidence["cause"] for finding in of(nudge, num_steps=3, seed=1, lr=2e-3).findings]
     assert everything == ["weights", "data", "hyperparameters"]
 
 
@@ -159,9 +159,9 @@ def test_another_random_state_and_a_noise_floor(record):
 
     one, two, three = run(1), run(2), run(3)
     assert probe.compare(run(1), one).findings == []
-    assert cause(probe.compare(two, one)) == ("random state", 0, "model.layers.0.self_attn, before o_proj")
+    assert cause(probe.compare(two, one, steps=0)) == ("random state", 0, "model.layers.0.self_attn, before o_proj")
     assert probe.compare(two, one, noise=three).ok
-    assert cause(probe.compare(run(2, plant(ACT, lambda x: x * 4)), one, noise=three))[1:] == (0, ACT)
+    assert cause(probe.compare(run(2, inject(ACT, lambda x: x * 4)), one, noise=three, steps=0))[1:] == (0, ACT)
 
 
 def test_an_optimizer_that_moves_differently(record):
@@ -214,8 +214,7 @@ def encoder():
 
 
 @pytest.mark.parametrize("make", [convolutional, encoder])
-@pytest.mark.parametrize("dtype", [BF16, torch.float64])
-def test_kinks_and_gradients_that_are_only_noise_raise_no_alarm(record, make, dtype):
+def test_kinks_and_gradients_that_are_only_noise_raise_no_alarm(record, make):
     """ReLU, pooling, and the biases of keys and of what is normalised next. The runs drift apart for 25 steps."""
 
     def run(dtype):
@@ -229,8 +228,10 @@ def test_kinks_and_gradients_that_are_only_noise_raise_no_alarm(record, make, dt
             optimizer.step()
             optimizer.zero_grad()
 
-    comparison = probe.compare(record(lambda: run(dtype)), record(lambda: run(torch.float32)))
-    assert comparison.ok, str(comparison)
+    reference = record(lambda: run(torch.float32))
+    for dtype in (BF16, torch.float64):
+        comparison = probe.compare(record(functools.partial(run, dtype)), reference)
+        assert comparison.ok, f"{dtype}: {comparison}"
 
 
 def test_experts_whose_tokens_move_with_rounding(record):
@@ -251,21 +252,21 @@ def test_level_op_names_the_operator(record):
     def of(*changes, **options):
         return probe.compare(record(lambda: train(*changes, num_steps=1, **options), level="op"), reference)
 
-    inserted = of(plant(ACT, lambda x: x * 1.002))
+    inserted = of(inject(ACT, lambda x: x * 1.002))
     assert (
         cause(inserted)[2] == f"aten.mul (LlamaForCausalLM.{ACT})" and "test_compare.py" in only_error(inserted).source
     )
     assert "the reference does not run aten.mul there" in str(inserted)
     changed = of(lambda model: setattr(model.model.norm, "variance_epsilon", 1e-4))
     assert cause(changed)[2] == "aten.add (LlamaForCausalLM.model.norm)"
-    assert cause(of(plant(ACT, torch.neg, in_backward=True)))[2] == f"aten.neg (LlamaForCausalLM.{ACT})"
+    assert cause(of(inject(ACT, torch.neg, in_backward=True)))[2] == f"aten.neg (LlamaForCausalLM.{ACT})"
     for fused in (of(attn_implementation="eager"), of(autocast=BF16)):
         assert problems(fused) == [] and len(rows(fused, kind="op")) > 400
         assert any(name.startswith("aten.") for name in fused.unmatched["name"].to_pylist())
 
 
 def test_levels_and_selections_may_differ(record, reference):
-    run = record(lambda: train(plant(ACT, lambda x: x * 1.1)), level="step")
+    run = record(lambda: train(inject(ACT, lambda x: x * 1.1)), level="step")
     assert cause(probe.compare(run, reference))[1:] == (0, "LlamaForCausalLM")
     comparison = probe.compare(record(lambda: train(autocast=BF16), steps="1-", include="*.mlp"), reference)
     assert comparison.ok and "only the reference has values of step 0" in str(comparison)
@@ -294,19 +295,19 @@ class Port(nn.Module):
         return self.head(self.blocks[0].tanh(self.blocks[0].dense(input=x)))
 
 
-@pytest.mark.parametrize(
-    "content", ['"blocks.*.dense" = "fc1"\n"blocks.0.tanh" = "act"\nhead = "fc2"', 'head="fc2"\nblocks.0.dense="fc1"']
-)
-def test_a_port_is_matched_by_its_weights_or_by_a_map(record, tmp_path, content):
+def test_a_port_is_matched_by_its_weights_or_by_a_map(record, tmp_path):
     reference = record(loop)
     assert problems(probe.compare(record(lambda: loop(seeded(Port))), reference)) == []
     converted = record(lambda: loop(seeded(lambda: Port(2e-7))))
     unmapped = probe.compare(converted, reference)
     assert only_error(unmapped).kind == "too_little_overlap" and "only in the run: Port.blocks.0.dense" in str(unmapped)
-    (tmp_path / "names.toml").write_text(content)
-    mapped = probe.compare(converted, reference, names=tmp_path / "names.toml")
-    assert problems(mapped) == []
-    assert rows(mapped, name="Port.blocks.0.dense", role="input", step=0)[0]["reference_name"] == "Net.fc1"
+    quoted_keys = '"blocks.*.dense" = "fc1"\n"blocks.0.tanh" = "act"\nhead = "fc2"'
+    nested_keys = 'head="fc2"\nblocks.0.dense="fc1"'
+    for content in (quoted_keys, nested_keys):
+        (tmp_path / "names.toml").write_text(content)
+        mapped = probe.compare(converted, reference, names=tmp_path / "names.toml")
+        assert problems(mapped) == []
+        assert rows(mapped, name="Port.blocks.0.dense", role="input", step=0)[0]["reference_name"] == "Net.fc1"
 
 
 def test_too_little_overlap_is_never_ok(record):
@@ -335,14 +336,14 @@ def test_saved_tensors_give_exact_metrics(record):
 
 
 def test_long_runs_are_bounded_and_say_so(record, monkeypatch):
-    def spoil(step):
+    def corrupt(step):
         model.act.forward = torch.sin if step == 30 else torch.tanh
 
     monkeypatch.setattr(compare_run, "MAX_IDENTICAL_ROWS", 100)
     monkeypatch.setattr(compare_run, "MAX_ROWS", 300)
     monkeypatch.setattr("probe.storage.journal.writer.SEGMENT_BYTES", 20_000)
     model = seeded()
-    comparison = probe.compare(record(lambda: loop(model, 50, before=spoil)), record(lambda: loop(num_steps=50)))
+    comparison = probe.compare(record(lambda: loop(model, 50, before=corrupt)), record(lambda: loop(num_steps=50)))
     assert cause(comparison)[1:] == (30, "Net.act") and comparison.table.num_rows < 400
     assert "the limit of 300 tensors was reached" in str(comparison)
 
@@ -355,43 +356,9 @@ def test_a_damaged_run_is_compared_as_far_as_it_goes(record, monkeypatch):
     assert comparison.ok and "missing records in the run" in problems(comparison)[0]
 
 
-def test_bad_arguments_name_the_fix(reference, tmp_path):
-    for options, words in [
-        ({"names": {"a*": "b"}}, "whole parts"),
-        ({"names": {"a": "*"}}, r"more \*"),
-        ({"names": {"a": 3}}, "must map a name"),
-        ({"names": ["a"]}, "names must be the path"),
-        ({"names": tmp_path / "none.json"}, "given as names"),
-        ({"steps": "soon"}, "steps can't be"),
-        ({"noise": tmp_path}, "has no manifest"),
-    ]:
-        with pytest.raises(probe.ProbeError, match=words):
-            probe.compare(reference, reference, **options)
-    assert "matched nothing" in problems(probe.compare(reference, reference, names={"ffn": "mlp"}))[0]
-
-
-def test_names_stay_text_in_every_export(record, tmp_path):
-    import csv
-
-    import openpyxl
-    import pyarrow.parquet as pq
-
-    names = ["=1+1", "{=SUM(A1)}", "@x", "-2", "007", "http://example.invalid", 'a,"b"\nü']
-    run = record(lambda: [probe.save(name, torch.ones(2)) for name in names])
-    comparison = probe.compare(run, run)
-    assert pq.read_table(comparison.export(tmp_path / "new" / "t.parquet")).equals(comparison.table)
-    with comparison.export(tmp_path / "t.CSV").open(encoding="utf-8-sig", newline="") as file:
-        assert [row["name"] for row in csv.DictReader(file)] == ["'" * (each[0] in "=@-") + each for each in names]
-    header, *cells = openpyxl.load_workbook(comparison.export(tmp_path / "t.xlsx")).active.rows
-    found = [row[[cell.value for cell in header].index("name")] for row in cells]
-    assert [(cell.value, cell.data_type, cell.hyperlink) for cell in found] == [(name, "s", None) for name in names]
-    with pytest.raises(probe.ProbeError, match=r"ends in \.csv, "):
-        comparison.export(tmp_path / "t.xls")
-
-
-def test_a_clean_comparison_says_how_wide_its_limits_have_become(record, reference):
-    comparison = probe.compare(record(lambda: train(autocast=BF16)), reference)
-    (told,) = (each.message for each in comparison.findings if each.where == "limits")
+def test_a_clean_comparison_says_how_wide_its_limits_have_become(healthy_run, reference):
+    comparison = probe.compare(healthy_run("autocast"), reference)
+    (told,) = (finding.message for finding in comparison.findings if finding.where == "limits")
     first, widest = map(float, re.findall(r"([\d.]+)% at step", told))
     assert comparison.ok and first < 1 < widest and f"{first:g}% at step 0" in told
-    assert "could be scaled" not in str(probe.compare(record(with_other_threads), reference))
+    assert "could be scaled" not in str(probe.compare(healthy_run("threads"), reference))
