@@ -1,5 +1,11 @@
-"""Every command and snippet of the manual and of `--help` is run, with fewer ranks, among small runs and scripts."""
+"""Every command and snippet of the manual and of `--help` is run, with fewer ranks, among small runs and scripts.
 
+The script takes the logarithm of a negative number in step 2, and each command must give the verdict that follows.
+"""
+
+import ast
+import contextlib
+import json
 import re
 import runpy
 import shlex
@@ -9,9 +15,14 @@ import tomllib
 from pathlib import Path
 
 import manual
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 from commands import command, program, torchrun
 from forked import run_ranks
+from jobs import verdict
 
 import probe
 from probe import cli
@@ -85,24 +96,175 @@ def workplace(originals, address, tmp_path):
     shutil.copytree(originals, tmp_path, dirs_exist_ok=True)
 
 
+def option(args, name, default=None):
+    return args[args.index(name) + 1] if name in args else default
+
+
+def assert_overflow(run, ranks, place="Model.gate"):
+    """What every run of `TRAIN` must give."""
+    assert verdict(run) == ("overflow", 2, ranks)
+    assert place in run.findings[0].where
+
+
+def assert_tells_overflow(done, ranks):
+    assert done.returncode == 1, done
+    assert re.match(rf"overflow at step 2\b.* on {ranks} in .*(Model\.gate|my_package\.log)", done.stdout), done
+
+
+def assert_identical(done):
+    """All the stored runs are copies of one, and so are the dumps."""
+    assert done.returncode == 0, done
+    assert re.match(r"(bit-identical|identical as dumped) in \d+ tensors", done.stdout), done
+
+
+def check_run(args, done):
+    if "--steps" in args:  # it leaves out the step with the NaN
+        assert done.returncode == 0 and "no error found in what was recorded of 1 rank" in done.stdout, done
+    else:
+        assert_tells_overflow(done, "rank 0")
+    if option(args, "--task") == "self_check":
+        assert re.search(r"self-check ran \d+ calls again", done.stdout), done
+
+
+def check_record(args, done):
+    """The exit code is the script's own, and the verdict is in the run."""
+    folder = option(args, "-o", "probe-runs/train")
+    assert done.returncode == 0 and f"probe check {Path(folder).absolute()}" in done.stderr, done
+    run = probe.open(folder)
+    if "--steps" in args:
+        assert [(finding.kind, finding.severity) for finding in run.findings] == [("missing_records", "info")]
+    else:
+        assert_overflow(run, [0])
+
+
+def check_check(args, done):
+    if "--json" in args:
+        told = json.loads(done.stdout)
+        first = told["findings"][0]
+        assert (done.returncode, told["ok"]) == (1, False), done
+        assert (first["kind"], first["step"], first["ranks"]) == ("overflow", 2, [0, 1])
+    else:
+        assert_tells_overflow(done, "ranks 0-1")
+
+
+def check_compare(args, done):
+    assert_identical(done)
+
+
+def check_report(args, done):
+    has_reference = len(args) > 1 and not args[1].startswith("-")
+    if has_reference:
+        assert_identical(done)
+    else:
+        assert_tells_overflow(done, "ranks 0-1")
+    page = Path(done.stdout.rpartition("report: ")[2].strip())
+    assert "</html>" in page.read_text()
+
+
+def check_replay(args, done):
+    assert done.returncode == 1 and "the inputs are to blame" in done.stdout, done
+
+
+def check_query(args, done):
+    assert done.returncode == 0, done
+    if len(args) == 1:
+        assert {"records", "aligned", "series", "findings"} <= set(re.findall(r"\w+", done.stdout))
+        return
+    rows = probe.open(args[0]).sql(args[1])
+    if "-o" in args:
+        assert pq.read_table(option(args, "-o")).num_rows == rows.num_rows > 0
+    else:
+        values = [value for row in rows.to_pylist() for value in row.values()]
+        assert all(str(word) in done.stdout for word in [*rows.column_names, *values]), done
+
+
+def check_export(args, done):
+    output = Path(option(args, "-o"))
+    assert (done.returncode, done.stdout) == (0, f"wrote {output}\n"), done
+    if option(args, "--format") == "perfetto":
+        assert any("barrier" in event["name"] for event in json.loads(output.read_text())["traceEvents"])
+    elif option(args, "--format") == "tensorboard":
+        assert sorted(path.parent.name for path in output.glob("*/events.*")) == ["rank0", "rank1"]
+    else:
+        assert_overflow(probe.open(output), [0, 1], "my_package.log")
+
+
+def check_import(args, done):
+    assert done.returncode == 0, done
+    assert_overflow(probe.open(option(args, "-o")), [0, 1], "my_package.log")
+
+
+# By command, what it must give. Each takes the arguments after the command's name, and the ended process.
+CHECKS = {
+    "run": check_run,
+    "record": check_record,
+    "check": check_check,
+    "compare": check_compare,
+    "report": check_report,
+    "replay": check_replay,
+    "query": check_query,
+    "export": check_export,
+    "import": check_import,
+}
+
+
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command(line, address):
     first, *args = shlex.split(line.replace("head:6379", address).replace("python -m probe", "probe record"))
-    if "-o" in args:
-        shutil.rmtree(args[args.index("-o") + 1], ignore_errors=True)
+    name = "record" if first == "torchrun" else args[0]
     if len(args) == 1:  # only its name is mentioned
-        done = command(*args, "--help")
-    elif first == "torchrun":
+        done = command(name, "--help")
+        assert done.returncode == 0 and f"probe {name} " in done.stdout, done
+        return
+    if "-o" in args or name == "record":
+        shutil.rmtree(option(args, "-o", "probe-runs/train"), ignore_errors=True)
+    if first == "torchrun":
         done = torchrun(*args)
-    elif args[0] == "replay":  # the operator is unknown until it is imported
+    elif name == "replay":  # the operator is unknown until it is imported
         done = program(*args, "--import", "my_package.ops")
+    elif name == "record" or "--working-dir" in args:
+        done = program(*args)
     else:
-        done = (program if args[0] == "record" or "--working-dir" in args else command)(*args)
-    assert done.returncode in (0, 1) and "Traceback" not in done.stdout + done.stderr, done
+        done = command(*args)
+    assert "Traceback" not in done.stdout + done.stderr, done
+    CHECKS[name](args[1:], done)
+
+
+def run_snippet(text, names):
+    """Like `exec`, but it returns the value of each statement that is an expression, as a notebook shows them."""
+    values = []
+    for statement in ast.parse(text).body:
+        if isinstance(statement, ast.Expr):
+            values.append(eval(ast.unparse(statement), names))
+        else:
+            exec(ast.unparse(statement), names)
+    return values
+
+
+def check_value(value):
+    """Of an expression in a snippet."""
+    if isinstance(value, probe.Run):
+        assert_overflow(value, [0])
+    elif isinstance(value, contextlib.AbstractContextManager):  # `attach` reads its options only when it is entered
+        with value:
+            pass
+    elif isinstance(value, ds.Dataset):
+        assert value.count_rows() == probe.open("runs/a").records().count_rows() > 0
+    elif isinstance(value, pa.Table):  # the model has no attention, so it has no series of it
+        assert value.column_names[:2] == ["step", "rank"]
+        assert value.num_rows == (0 if "value" in value.column_names else 3 * 2)
+    elif isinstance(value, np.ndarray):
+        assert value.shape == (2, 4) and np.isnan(value).all()
+    else:
+        assert value is None, "say here what this value must be"
+
+
+def stored_runs():
+    return {path.parent for path in Path().rglob("manifest.json") if path.parent.name != "zoom"}
 
 
 @pytest.mark.parametrize("snippet", manual.blocks("python", PAGES), ids=lambda text: text[:40])
-def test_a_snippet(snippet, address, tmp_path):
+def test_a_snippet(snippet, address, tmp_path, capsys):
     text = manual.smaller(snippet).replace("head:6379", address)
     text = re.sub(r'"s3://.*?"', repr((tmp_path / "bucket").as_uri()), text)
     given = f"""
@@ -110,11 +272,21 @@ import probe, pyarrow.dataset, runpy
 run, output = probe.open("runs/a"), "runs/new"
 train_fn = lambda: runpy.run_path({str(tmp_path / "train.py")!r}) and None
 """
+    earlier_runs = stored_runs()
     if "runtime_env" in text:  # which must be given as Ray connects
         done = program("-c", given + text, through=[sys.executable])
         assert done.returncode == 0, done.stderr
     else:
-        exec(given + text, {})
+        for value in run_snippet(given + text, {}):
+            check_value(value)
+    if "launch(" in text:
+        (folder,) = stored_runs() - earlier_runs
+        assert_overflow(probe.open(folder), [0], "my_package.log" if "zoom=True" in text else "Model.gate")
+    printed = capsys.readouterr().out
+    if "print(run)" in text:
+        assert printed.startswith("overflow at step 2"), printed
+    if "print(comparison)" in text:
+        assert printed.startswith("bit-identical in "), printed
 
 
 @pytest.mark.parametrize("text", manual.blocks("toml", PAGES), ids=lambda text: text[:20])
@@ -122,9 +294,11 @@ def test_a_file(text):
     Path("file.toml").write_text(text)
     if text.startswith("["):
         with probe.attach("runs/new", config="file.toml"):
-            pass
+            runpy.run_path("train.py")
+        assert_overflow(probe.open("runs/new"), [0])
     else:
-        assert probe.compare("runs/a", "runs/single", names="file.toml").table.num_rows
+        comparison = probe.compare("runs/a", "runs/single", names="file.toml")
+        assert comparison.ok and comparison.table.num_rows, str(comparison)
 
 
 def test_what_is_named_exists():
