@@ -2,7 +2,9 @@
 
 import contextlib
 import faulthandler
+import functools
 import io
+import itertools
 import os
 import socket
 import sys
@@ -34,97 +36,105 @@ logger = get_logger(__name__)
 
 @dataclass(frozen=True)
 class Location:
+    """Where Ray has put a worker."""
+
     node: str
     host: str
     address: str
     device_ids: list[str]
+    # Whether it can write to the launcher's folder of the run.
     sees_home: bool
 
 
 @dataclass(frozen=True)
 class RankAssignment:
+    """A worker's rank in the job and on its node, and where it meets the others."""
+
     rank: int
     local_rank: int
     node_rank: int
     # The devices of this job's ranks on the node, in the order of their local ranks.
-    neighbours: list[list[str]]
+    node_devices: list[list[str]]
     num_nodes: int
-    meeting: Rendezvous
+    rendezvous: Rendezvous
 
     @property
     def visible_devices(self) -> list[str]:
-        return list(dict.fromkeys(each for ids in self.neighbours for each in ids))
+        """All of this job's on the node, each once."""
+        return list(dict.fromkeys(itertools.chain.from_iterable(self.node_devices)))
 
     @property
     def device_index(self) -> int:
         """The local rank, unless ranks have several devices or share one."""
-        own = self.neighbours[self.local_rank]
-        return self.visible_devices.index(own[0]) if own else 0
+        own = self.node_devices[self.local_rank]
+        if not own:
+            return 0
+        return self.visible_devices.index(own[0])
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a rank's `train_fn` ended, and whether all of its rows reached the coordinator."""
+
     pickled_result: bytes | None
     has_raised: bool
     was_streamed: bool
 
 
 class Worker:
+    """The Ray actor that is one rank."""
+
     def __init__(self) -> None:
         self._outcome = Outcome(None, has_raised=True, was_streamed=False)
 
-    def locate(self, job: Job, home: Path) -> Location:
+    def locate(self, job: Job, run_folder: Path) -> Location:
+        """Tell where this worker runs, so that ranks can be numbered by node and device."""
         context = ray.get_runtime_context()
         device_ids = list(context.get_accelerator_ids().get(RESOURCES.get(job.device, ""), []))
         address = ray.util.get_node_ip_address()
-        return Location(context.get_node_id(), socket.gethostname(), address, device_ids, sees(home, job))
+        return Location(context.get_node_id(), socket.gethostname(), address, device_ids, sees(run_folder, job))
 
     def outcome(self) -> Outcome:
         return self._outcome
 
     def host_meeting(self, is_one_node: bool) -> Rendezvous:
-        """Holding the socket from now on leaves no moment in which another process could take the port."""
+        """Choose the rendezvous, on rank 0. It holds the socket from now on, so that nothing else takes the port."""
         address = "127.0.0.1" if is_one_node else ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, 0), family=family, backlog=4096) as listener:
             port = listener.getsockname()[1]
             if not is_one_node:
                 return Rendezvous(address, port, None, listener.detach())
-        return Rendezvous(
-            address, port, os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
-        )
+        store_file = os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
+        return Rendezvous(address, port, store_file)
 
-    def run(self, job: Job, seat: RankAssignment, home: Path, coordinator: Any, depot: Any) -> Outcome:
-        quarters = LaunchedRankOutput(job, home, seat.rank, depot)
-        _redirect_output(quarters.files)
-        _enter_environment(job, seat)
-        framework.load(job.framework, "distributed").join_group(
-            rank=seat.rank,
-            world_size=job.num_ranks,
-            device=job.device,
-            index=seat.device_index,
-            meeting=seat.meeting if seat.rank == 0 else seat.meeting._replace(listener=None),
-            timeout_s=job.hang_timeout_s,
-            capture=job.capture,
-        )
-        line = CoordinatorClient(coordinator, seat.rank, job.num_ranks)
-        device = job.device if job.device == "cpu" else f"{job.device}:{seat.device_index}"
+    def run(
+        self, job: Job, assignment: RankAssignment, run_folder: Path, coordinator: Any, file_receiver: Any
+    ) -> Outcome:
+        """Join the process group, and record the job's `train_fn`."""
+        output = LaunchedRankOutput(job, run_folder, assignment.rank, file_receiver)
+        _redirect_output(output.files)
+        _enter_environment(job, assignment)
+        _join_group(job, assignment)
+        client = CoordinatorClient(coordinator, assignment.rank, job.num_ranks)
+        device = job.device
+        if device != "cpu":
+            device += f":{assignment.device_index}"
         session = Session(
-            quarters,
-            job.capture,
-            job.framework,
-            device=device,
-            hang_timeout_s=job.hang_timeout_s,
-            sink=line,
+            output, job.capture, job.framework, device=device, hang_timeout_s=job.hang_timeout_s, sink=client
         )
         session.start()
         if job.last_step is not None:
-            session.recorder.step_listeners.append(lambda: _halt_after(job.last_step or 0, session))
+            session.recorder.clock.on_step_begin(functools.partial(_halt_after, job.last_step, session))
+
+        result = None
+        error: BaseException | None = None
         try:
             train_fn, args = cloudpickle.loads(job.pickled_call)
-            result, error = train_fn(*args), None
+            result = train_fn(*args)
         except BaseException as raised:
-            result, error = None, raised
+            error = raised
+
         if error is not None and job.launcher.is_alive() is False:
             session.end("interrupted", error=LAUNCHER_KILLED)
         elif _is_sigterm(error):
@@ -133,8 +143,25 @@ class Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        self._outcome = Outcome(_pickle(result), ending.state != "returned", not line.has_failed)
+        self._outcome = Outcome(
+            _pickle(result), has_raised=ending.state != "returned", was_streamed=not client.has_failed
+        )
         return self._outcome
+
+
+def _join_group(job: Job, assignment: RankAssignment) -> None:
+    rendezvous = assignment.rendezvous
+    if assignment.rank != 0:
+        rendezvous = rendezvous._replace(listener=None)
+    framework.load(job.framework, "distributed").join_group(
+        rank=assignment.rank,
+        world_size=job.num_ranks,
+        device=job.device,
+        index=assignment.device_index,
+        rendezvous=rendezvous,
+        timeout_s=job.hang_timeout_s,
+        capture=job.capture,
+    )
 
 
 def _is_sigterm(error: BaseException | None) -> bool:
@@ -180,24 +207,27 @@ def _redirect_output(files: RankFiles) -> None:
     faulthandler.enable(all_threads=False)
 
 
-def _enter_environment(job: Job, seat: RankAssignment) -> None:
+def _enter_environment(job: Job, assignment: RankAssignment) -> None:
+    """Set the variables that torchrun would, and take on the launcher's folder and import path."""
     variables = {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), seat.rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), job.num_ranks),
-        "LOCAL_RANK": seat.local_rank,
-        "LOCAL_WORLD_SIZE": len(seat.neighbours),
-        "GROUP_RANK": seat.node_rank,
-        "GROUP_WORLD_SIZE": seat.num_nodes,
-        "MASTER_ADDR": seat.meeting.host,
-        "MASTER_PORT": seat.meeting.port,
+        "RANK": assignment.rank,
+        "ROLE_RANK": assignment.rank,
+        "WORLD_SIZE": job.num_ranks,
+        "ROLE_WORLD_SIZE": job.num_ranks,
+        "LOCAL_RANK": assignment.local_rank,
+        "LOCAL_WORLD_SIZE": len(assignment.node_devices),
+        "GROUP_RANK": assignment.node_rank,
+        "GROUP_WORLD_SIZE": assignment.num_nodes,
+        "MASTER_ADDR": assignment.rendezvous.host,
+        "MASTER_PORT": assignment.rendezvous.port,
         "TORCHELASTIC_RUN_ID": job.identity,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     if job.device in VISIBLE_DEVICES:
-        variables[VISIBLE_DEVICES[job.device]] = ",".join(seat.visible_devices)
+        variables[VISIBLE_DEVICES[job.device]] = ",".join(assignment.visible_devices)
     os.environ.update({name: str(value) for name, value in variables.items()})
-    if seat.num_nodes == 1:
+    if assignment.num_nodes == 1:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     elif interface := _interface_of(ray.util.get_node_ip_address()):
@@ -210,5 +240,7 @@ def _enter_environment(job: Job, seat: RankAssignment) -> None:
 
 
 def _interface_of(address: str) -> str | None:
-    found = (name for name, owned in psutil.net_if_addrs().items() if any(each.address == address for each in owned))
-    return next(found, None)
+    for name, owned_addresses in psutil.net_if_addrs().items():
+        if any(owned.address == address for owned in owned_addresses):
+            return name
+    return None

@@ -1,19 +1,15 @@
-"""What the recorder needs from a framework's adapter."""
+"""The supported frameworks: how one is chosen and loaded, and the types in which it describes tensors and ranks."""
 
 import importlib
 import importlib.util
 import os
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from probe.utils.errors import ProbeError
-
-if TYPE_CHECKING:
-    from probe.worker_hooks.capture.modules import Modules
-    from probe.worker_hooks.config import Capture
-    from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.config import Capture
 
 FRAMEWORKS = ("torch", "mindspore")
 # Packages that run PyTorch code on MindSpore. They may be imported under the name `torch`.
@@ -33,6 +29,7 @@ class TensorMeta(NamedTuple):
     unread: str | None = None
 
 
+# What a tensor is, and its packed `Statistics`. It is a plain tuple, since one is made for each tensor.
 TensorStats = tuple[TensorMeta, bytes]
 
 
@@ -58,9 +55,17 @@ class Reader(Protocol):
     def read_now(self, tensor: Any) -> TensorStats:
         """Waits for the device if it must."""
 
-    def describe(self, tensor: Any, unread: str) -> TensorMeta: ...
+    def read_scalar(self, tensor: Any) -> TensorStats:
+        """Of a local tensor with one real element, as exactly as its device allows. It never waits."""
 
-    def storage_id(self, tensor: Any) -> int: ...
+    def local_part(self, tensor: Any) -> Any:
+        """This rank's shard of a distributed tensor, and any other tensor itself."""
+
+    def describe(self, tensor: Any, unread: str) -> TensorMeta:
+        """Without a look at the values. `unread` says why."""
+
+    def storage_id(self, tensor: Any) -> int:
+        """The same for tensors that share their memory, or 0 if that is unknown."""
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
         """A copy of a readable tensor on the host."""
@@ -68,10 +73,13 @@ class Reader(Protocol):
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         """The kind and JSON value of a framework's own type of argument, such as a dtype."""
 
-    def random_state(self) -> dict[str, Any]: ...
+    def random_state(self) -> dict[str, Any]:
+        """By generator, the state of the framework's default ones."""
 
 
 class RankInfo(NamedTuple):
+    """A process's rank in its default process group."""
+
     rank: int
     world_size: int
     # Common to the ranks of this default process group, and to no others.
@@ -88,35 +96,17 @@ class Rendezvous(NamedTuple):
     listener: int | None = None
 
 
-class Adapter(Protocol):
-    reader: Reader
-    versions: dict[str, str]
-    # Frames in these folders are never the user's source line.
-    folders: tuple[str, ...]
-    # Once it is installed.
-    modules: "Modules"
-
-    def install(self, recorder: "Recorder") -> None: ...
-
-    def finish(self) -> None:
-        """Record what the end of the job shows. Called only when the training code has returned."""
-
-    def uninstall(self) -> None: ...
-
-    def place(self) -> RankInfo | None: ...
-
-    def agree_on(self, proposal: str) -> str | None:
-        """The first proposal of any rank of the default group, without waiting for one. None if there is no group."""
-
-    def user_step(self) -> None: ...
-
-
 def in_use() -> str:
-    """The first that is imported, or else installed."""
+    """The first framework that is imported, or else the first that is installed."""
     if any(name in sys.modules for name in TORCH_LAYERS):
         return "mindspore"
-    imported = [name for name in FRAMEWORKS if name in sys.modules]
-    return next(iter(imported or filter(importlib.util.find_spec, FRAMEWORKS)), FRAMEWORKS[0])
+    for name in FRAMEWORKS:
+        if name in sys.modules:
+            return name
+    for name in FRAMEWORKS:
+        if importlib.util.find_spec(name):
+            return name
+    return FRAMEWORKS[0]
 
 
 def is_scheduler() -> bool:
@@ -124,7 +114,8 @@ def is_scheduler() -> bool:
     return os.environ.get("MS_ROLE") == "MS_SCHED"
 
 
-def check_task(framework: str, capture: "Capture") -> None:
+def check_task(framework: str, capture: Capture) -> None:
+    """Raises ProbeError if the task can't be done here."""
     if capture.task != "kernel" or framework != "torch":
         return
     if importlib.util.find_spec("torch_npu") is None:
@@ -134,11 +125,13 @@ def check_task(framework: str, capture: "Capture") -> None:
 
 
 def check_installed(framework: str) -> None:
+    """Raises ProbeError, with the command that installs the framework."""
     if importlib.util.find_spec(framework) is None:
         raise ProbeError(f"{framework} is not installed. Run: pip install 'rankprobe[{framework}]'")
 
 
 def check_device(framework: str, device: str) -> None:
+    """Raises ProbeError if the framework can't run on this kind of device."""
     if (framework, device) == ("torch", "npu") and importlib.util.find_spec("torch_npu") is None:
         raise ProbeError("torch_npu is not installed. With Ascend's CANN in place, run: pip install 'rankprobe[npu]'")
     if (framework, device) == ("mindspore", "cuda"):

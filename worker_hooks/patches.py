@@ -7,17 +7,25 @@ from typing import Any
 
 
 class Patches:
+    """Remembers how to undo each change, and undoes the last one first."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        is_own, original = name in vars(owner), vars(owner).get(name)
+        """Set an attribute of a class or module. It may be one that the class only inherits."""
+        is_inherited = name not in vars(owner)
+        original = vars(owner).get(name)
         setattr(owner, name, replacement)
 
         def undo() -> None:
             # If another tool has wrapped ours meanwhile, ours stays in its chain and does nothing.
-            if vars(owner).get(name) is replacement:
-                setattr(owner, name, original) if is_own else delattr(owner, name)
+            if vars(owner).get(name) is not replacement:
+                return
+            if is_inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
 
         self._undo.append(undo)
 
@@ -31,11 +39,15 @@ class Patches:
 
 def live_instances(*bases: type[Any]) -> list[Any]:
     """Every object of these classes. It takes tens of milliseconds."""
-    classes, unvisited = set(), list(bases)
+    class_ids = set()
+    unvisited = list(bases)
     while unvisited:
         cls = unvisited.pop()
-        classes.add(id(cls))
+        class_ids.add(id(cls))
         unvisited += type.__subclasses__(cls)
-    # All in one call into C, which keeps the GIL: a thread that is building a tuple fails if that is held elsewhere.
-    objects, same = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, same)))))
+    # The iterators are lazy, so that all runs in one call into C, which keeps the GIL. A thread that is building a
+    # tuple fails if the list of all objects holds that tuple meanwhile.
+    all_objects = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    objects, same_objects = itertools.tee(all_objects)
+    is_instance = map(class_ids.__contains__, map(id, map(type, same_objects)))
+    return list(itertools.compress(objects, is_instance))

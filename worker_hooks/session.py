@@ -1,4 +1,4 @@
-"""One process's recording, from installing the hooks to the rank's last word in the manifest."""
+"""One process's recording, from installing the hooks to the last update of the rank's manifest."""
 
 import contextlib
 import os
@@ -12,14 +12,17 @@ from importlib import metadata
 from probe.storage import events, manifest, processes
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest, State, redact
+from probe.storage.signals import SIGNALS
 from probe.utils.logs import get_logger
 from probe.worker_hooks import framework
+from probe.worker_hooks.adapter import Adapter
+from probe.worker_hooks.calls import Site
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.capture.stalls import StallWatch
 from probe.worker_hooks.config import Capture
-from probe.worker_hooks.framework import Adapter, RankInfo
-from probe.worker_hooks.output.flusher import CoordinatorReply, Flusher, Sink
+from probe.worker_hooks.framework import RankInfo
+from probe.worker_hooks.output.flusher import Flusher, Sink
 from probe.worker_hooks.output.rank_output import RankOutput
 from probe.worker_hooks.recorder import Recorder
 
@@ -35,11 +38,18 @@ MAX_CAUSES = 20
 QUEUED_WORK_S = 60.0
 LAST_RECORDS_S = 2.0
 
+_LONE_PROCESS = RankInfo(0, 1)
+
 
 class Session:
+    """Owns a framework's adapter, the recorder that it feeds, and the thread that gets the rows out.
+
+    Rows wait in memory until the process knows its rank and joins the run.
+    """
+
     def __init__(
         self,
-        home: RankOutput,
+        output: RankOutput,
         capture: Capture,
         framework_name: str,
         *,
@@ -48,33 +58,43 @@ class Session:
         sink: Sink | None = None,
     ) -> None:
         self.adapter: Adapter = framework.load(framework_name, "adapter").Adapter()
-        self.recorder = Recorder(capture, self.adapter.reader, self.adapter.folders)
-        self._home, self._device, self._hang_timeout_s = home, device, hang_timeout_s
-        self._sink = sink
+        self.recorder = recorder = Recorder(
+            capture,
+            self.adapter.reader,
+            self.adapter.folders,
+            find_rank=self._find_rank,
+            open_files=self._open_files,
+            flush=self._flush,
+        )
+        self._output = output
+        self._device = device
+        self._hang_timeout_s = hang_timeout_s
+        self._rank_info: RankInfo | None = None
         self._files: RankFiles | None = None
         self._manifest: RankManifest | None = None
-        self._stalls = StallWatch(self.recorder, hang_timeout_s)
-        self._pump = Flusher(self.recorder, sink, self._check)
-        self._lock = threading.RLock()
-        self._closing = threading.Lock()
+        self._stalls = StallWatch(
+            recorder.journal, recorder.clock, recorder.communication, recorder.stacks, hang_timeout_s
+        )
+        self._flusher = Flusher(recorder.journal, recorder.clock, recorder.diagnostics, capture, sink, self._check)
+        self._join_lock = threading.RLock()
+        self._end_lock = threading.Lock()
         self._ending: Ending | None = None
         self._has_withdrawn = False
 
     def start(self) -> None:
+        """Install the hooks. Raises OSError if the run can't be written."""
         global current
-        recorder = self.recorder
-        if place := self._place():
-            self._join(place)
-        recorder.find_place, recorder.own_files = self._place, self._own_files
-        recorder.communication.before_issue = self._flush
-        recorder.step_listeners.append(self._after_step)
+        rank_info = self._find_rank()
+        if rank_info is not None:
+            self._join(rank_info)
+        self.recorder.clock.on_step_begin(self._after_step)
         try:
-            self.adapter.install(recorder)
+            self.adapter.install(self.recorder)
         except BaseException:
             self.adapter.uninstall()
             raise
         current = self
-        self._pump.start()
+        self._flusher.start()
 
     def close(self, error: BaseException | None = None) -> Ending:
         """Called by the training thread when its code has returned or raised."""
@@ -88,171 +108,217 @@ class Session:
                 self.adapter.finish()
                 self._await_device(QUEUED_WORK_S)
         except Exception as failure:
-            self.recorder.fail("the last step", failure)
+            self.recorder.diagnostics.fail("the last step", failure, SIGNALS)
         finally:
             self.recorder.clock.fetch()
             self.adapter.uninstall()
             current = None
-        if error is None or isinstance(error, KeyboardInterrupt):
-            return self.end("interrupted" if error else "returned")
-        # Libraries wrap errors in their own, and the first one tells where it happened.
-        chain = _causes(error)
-        raised_in = self.recorder.raised_in
-        call = raised_in[1] if raised_in and raised_in[0] in map(id, chain) else None
-        sources = (self.recorder.stacks.describe(traceback.walk_tb(each.__traceback__))[1] for each in chain[::-1])
-        return self.end(
-            "raised",
-            error=redact(", then ".join(dict.fromkeys(map(describe_error, (chain[-1], error))))),
-            source=next(filter(None, sources), None),
-            traceback=redact(_format_without_probe(error)),
-            call=call.seq if call and call.seq >= 0 else None,
-            where=_where(call.site.name, call.site.module) if call else None,
-        )
+        if error is None:
+            return self.end("returned")
+        if isinstance(error, KeyboardInterrupt):
+            return self.end("interrupted")
+        return self.end("raised", **self._describe_crash(error))
 
     def withdraw(self) -> bool:
         """Stop without a trace, unless this process is known to be a rank. It has turned out to only start them."""
         global current
-        with self._lock:
+        with self._join_lock:
             if self._manifest is not None:
                 return False
-            self.recorder.is_on = self.recorder.is_active = False
+            self.recorder.policy.turn_off()
             self._has_withdrawn = True
-        self._pump.stop()
+        self._flusher.stop()
         self.adapter.uninstall()
         current = None
         return True
 
     def end(self, state: State, **details: object) -> Ending:
         """Finish the files. Any thread may call this, and the first one decides how the rank ended."""
-        self._pump.stop()
-        with self._closing:
+        self._flusher.stop()
+        with self._end_lock:
             if self._ending is None:
                 self._ending = Ending.model_validate({"state": state, "time_ns": time.time_ns(), **details})
                 try:
-                    self._finish_files(self._ending)
+                    self._join(self._find_rank() or _LONE_PROCESS)
+                    self._close_journal(self._ending.state)
+                    self._close_output(self._ending)
                 except Exception as error:
                     logger.warning(f"this rank's files are incomplete: {error}")
             return self._ending
 
-    def _finish_files(self, ending: Ending) -> None:
-        recorder, journal = self.recorder, self.recorder.journal
-        self._join(self._place() or RankInfo(0, 1))
-        if ending.state in ("raised", "stopped"):
-            recorder.keeper.save_batches()
-        if ending.state in ("stopped", "interrupted"):
+    def _describe_crash(self, error: BaseException) -> dict[str, object]:
+        """The fields of an `Ending`. Libraries wrap errors in their own, and the first one tells where it happened."""
+        chain = _causes(error)
+        summary = describe_error(chain[-1])
+        if describe_error(error) != summary:
+            summary += f", then {describe_error(error)}"
+        details: dict[str, object] = {
+            "error": redact(summary),
+            "source": self._first_source(chain),
+            "traceback": redact(_format_without_probe(error)),
+            "call": None,
+            "where": None,
+        }
+        call = self.recorder.diagnostics.call_that_raised(chain)
+        if call is not None:
+            details["where"] = _describe_site(call.site)
+            if call.seq >= 0:
+                details["call"] = call.seq
+        return details
+
+    def _first_source(self, chain: list[BaseException]) -> str | None:
+        """The user's line in the earliest of the exceptions that has one."""
+        for error in reversed(chain):
+            _, source = self.recorder.stacks.describe(traceback.walk_tb(error.__traceback__))
+            if source:
+                return source
+        return None
+
+    def _close_journal(self, state: State) -> None:
+        recorder = self.recorder
+        if state in ("raised", "stopped"):
+            recorder.batches.save()
+        if state in ("stopped", "interrupted"):
             self._stalls.report(events.LastPosition)
         if not self._await_device(LAST_RECORDS_S):
-            journal.event(events.Gap(reason="the device had not finished its last records"))
-        recorder.is_on = recorder.is_active = False
-        recorder.step_listeners.clear()
-        recorder.clock.before_commit.clear()
-        unmatched = {option: sorted(globs) for option, globs in recorder.unmatched.items()}
+            recorder.coverage.miss(SIGNALS)
+            recorder.journal.event(events.Gap(reason="the device had not finished its last records"))
+        recorder.policy.turn_off()
+        unmatched = recorder.policy.sites.unmatched()
         if any(unmatched.values()):
-            journal.event(events.UnmatchedPatterns(patterns=unmatched))
+            recorder.journal.event(events.UnmatchedPatterns(patterns=unmatched))
         recorder.clock.close()
-        journal.close()
-        if self._files is not None and self._manifest is not None:
-            self._manifest.ending, self._manifest.num_segments = ending, journal.segment
-            self._manifest.unwritten = journal.write_error
-            try:
-                manifest.write_rank(self._files, self._manifest)
-            finally:
-                self._pump.drain(self._files, self._manifest)
-                self._home.close()
+        recorder.journal.close()
 
-    def _await_device(self, patience_s: float) -> bool:
-        """Whether all records have come. The device may be stuck in a collective, or have failed."""
-        late, communication = self.recorder.journal.late, self.recorder.communication
-        deadline_s = time.monotonic() + patience_s
+    def _close_output(self, ending: Ending) -> None:
+        if self._files is None or self._manifest is None:
+            return
+        self._manifest.ending = ending
+        self._manifest.num_segments = self.recorder.journal.segment
+        self._manifest.unwritten = self.recorder.journal.write_error
         try:
-            sent = late.send_off() if late else []
-            while late and (communication.enqueued or not late.has_collected(sent)) and time.monotonic() < deadline_s:
+            manifest.write_rank(self._files, self._manifest)
+        finally:
+            self._flusher.drain(self._files, self._manifest)
+            self._output.close()
+
+    def _await_device(self, timeout_s: float) -> bool:
+        """Whether all records have come. The device may be stuck in a collective, or have failed."""
+        late = self.recorder.journal.late
+        if late is None:
+            return True
+        communication = self.recorder.communication
+        deadline_s = time.monotonic() + timeout_s
+        try:
+            sent = late.send_off()
+            while (communication.enqueued or not late.has_collected(sent)) and time.monotonic() < deadline_s:
                 time.sleep(0.001)
                 late.collect()
                 communication.poll_devices()
         except RuntimeError:
-            self.recorder.journal.late = None
+            self.recorder.wait_for_late_records(None)
             return False
-        return late is None or late.has_collected(sent)
+        return late.has_collected(sent)
 
-    def _place(self) -> RankInfo | None:
-        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-        in_environment = rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)
-        return self.adapter.place() or (RankInfo(int(rank), int(world_size)) if in_environment else None)
+    def _find_rank(self) -> RankInfo | None:
+        return self._rank_info or self.adapter.rank_info() or _rank_from_environment()
 
-    def _join(self, place: RankInfo) -> None:
-        with self._lock:
+    def _join(self, rank_info: RankInfo) -> None:
+        """Become this rank of the run, and open its files. Only the first call counts."""
+        with self._join_lock:
             if self._manifest is not None or self._has_withdrawn:
                 return
+            own_versions = {"probe": metadata.version("rankprobe"), "python": platform.python_version()}
             self._manifest = RankManifest(
-                world_size=place.world_size,
+                world_size=rank_info.world_size,
                 process=processes.this_process(),
                 alive_ns=time.time_ns(),
                 device=self._device,
-                versions={"probe": metadata.version("rankprobe"), "python": platform.python_version()}
-                | self.adapter.versions,
+                versions=own_versions | self.adapter.versions,
                 config=self.recorder.capture.model_dump(mode="json"),
                 hang_timeout_s=self._hang_timeout_s,
             )
-            self.recorder.set_place(place)
-            place = place._replace(group_token=self.adapter.agree_on(uuid.uuid4().hex))
-            self._files = self._home.open(place, self._manifest)
+            self._rank_info = rank_info
+            self.recorder.policy.set_rank(rank_info.rank)
+            group_token = self.adapter.agree_on(uuid.uuid4().hex)
+            self._files = self._output.open(rank_info._replace(group_token=group_token), self._manifest)
             self.recorder.journal.open(self._files)
-            self.recorder.keeper.save_waiting()
-            self._pump.introduce(self._manifest)
+            self.recorder.dumper.save_waiting()
+            self._flusher.send_manifest(self._manifest)
 
-    def _join_if_known(self, *, must: bool) -> None:
-        if self._manifest is None and (place := self._place() or (RankInfo(0, 1) if must else None)):
-            try:
-                self._join(place)
-            except OSError as error:
-                logger.warning(f"nothing more is recorded, for the run can't be written: {error}")
-                self.recorder.is_on = self.recorder.is_active = False
+    def _join_if_known(self, *, or_as_lone_process: bool) -> None:
+        if self._manifest is not None:
+            return
+        rank_info = self._find_rank()
+        if rank_info is None and not or_as_lone_process:
+            return
+        try:
+            self._join(rank_info or _LONE_PROCESS)
+        except OSError as error:
+            logger.warning(f"nothing more is recorded, for the run can't be written: {error}")
+            self.recorder.policy.turn_off()
 
-    def _own_files(self) -> RankFiles:
-        self._join(self._place() or RankInfo(0, 1))
+    def _open_files(self) -> RankFiles:
+        self._join(self._find_rank() or _LONE_PROCESS)
         assert self._files is not None
         return self._files
 
     def _flush(self) -> None:
-        self._join_if_known(must=False)
+        self._join_if_known(or_as_lone_process=False)
         self.recorder.journal.flush()
 
     def _after_step(self) -> None:
         journal = self.recorder.journal
-        self._join_if_known(must=journal.has_ended_step)
+        self._join_if_known(or_as_lone_process=journal.has_ended_step)
         journal.flush(may_roll=True)
         if journal.write_error:
-            self.recorder.warn("journal", f"records are being lost, for {journal.write_error}")
+            self.recorder.diagnostics.warn("journal", f"records are being lost, for {journal.write_error}")
 
     def _check(self) -> None:
-        self._join_if_known(must=self.recorder.journal.num_rows > MAX_ROWS_WITHOUT_RANK)
+        """Runs on the flusher's thread, at each of its turns."""
+        num_rows = self.recorder.journal.num_rows + self.recorder.scalars.num_rows
+        self._join_if_known(or_as_lone_process=num_rows > MAX_ROWS_WITHOUT_RANK)
         self._stalls.check()
-        self._beat()
-        reply = self._sink.reply if self._sink else CoordinatorReply()
+        self._write_heartbeat()
+        reply = self._flusher.reply
         if reply.has_error:
-            self.recorder.keeper.save_batches()
+            self.recorder.batches.save()
         if reply.stop_as:
             self.end(reply.stop_as)
 
-    def _beat(self) -> None:
+    def _write_heartbeat(self) -> None:
         """A reader on another host has no other way to tell a quiet rank from a lost one."""
-        rank, now_ns = self._manifest, time.time_ns()
-        if self._files is not None and rank is not None and now_ns - rank.alive_ns >= manifest.HEARTBEAT_S * 1e9:
-            rank.alive_ns, rank.unwritten = now_ns, self.recorder.journal.write_error
-            with contextlib.suppress(OSError):
-                manifest.write_rank(self._files, rank)
+        if self._files is None or self._manifest is None:
+            return
+        now_ns = time.time_ns()
+        if now_ns - self._manifest.alive_ns < manifest.HEARTBEAT_S * 1e9:
+            return
+        self._manifest.alive_ns = now_ns
+        self._manifest.unwritten = self.recorder.journal.write_error
+        with contextlib.suppress(OSError):
+            manifest.write_rank(self._files, self._manifest)
+
+
+def _rank_from_environment() -> RankInfo | None:
+    rank = os.environ.get("RANK", "")
+    world_size = os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
+        return RankInfo(int(rank), int(world_size))
+    return None
 
 
 def _causes(error: BaseException) -> list[BaseException]:
+    """The exception, then its cause, and so on."""
     chain = [error]
     while chain[-1].__cause__ is not None and len(chain) < MAX_CAUSES:
         chain.append(chain[-1].__cause__)
     return chain
 
 
-def _where(name: str, module: str | None) -> str:
-    return name if module in (None, name) else f"{name} ({module})"
+def _describe_site(site: Site) -> str:
+    if site.module in (None, site.name):
+        return site.name
+    return f"{site.name} ({site.module})"
 
 
 def _format_without_probe(error: BaseException) -> str:
@@ -261,12 +327,12 @@ def _format_without_probe(error: BaseException) -> str:
     return "".join(summary.format())[-20_000:]
 
 
-def _leave_child_alone() -> None:
+def _turn_off_in_child() -> None:
     """A forked loader worker inherits the hooks, the journal and perhaps a held lock."""
     global current
     if current is not None:
-        current.recorder.is_on = current.recorder.is_active = False
+        current.recorder.policy.turn_off()
         current = None
 
 
-os.register_at_fork(after_in_child=_leave_child_alone)
+os.register_at_fork(after_in_child=_turn_off_in_child)

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from probe._training_calls import pause, save, step
+from probe._training_calls import log, pause, save, step
 from probe.utils.errors import ProbeError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ __all__ = [
     "Run",
     "attach",
     "compare",
+    "log",
     "open",
     "pause",
     "ray",

@@ -11,14 +11,18 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from probe.worker_hooks.import_hooks import AfterImport
+from probe.utils.logs import get_logger
+from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.patches import Patches
+
+logger = get_logger(__name__)
 
 # Takes a framework's name, and records while its block lasts.
 Start = Callable[[str], contextlib.AbstractContextManager[None]]
 
 
 def run_script(path: str, args: list[str], is_module: bool) -> None:
+    """Run the file, or with `is_module` the module, as `__main__` in this process."""
     if is_module:
         sys.argv = [path, *args]
         sys.path.insert(0, os.getcwd())
@@ -39,27 +43,39 @@ def record_script(path: str, args: list[str], is_module: bool, frameworks: Seque
     """Recording starts once the script has imported a framework, since it may first set variables that this reads."""
     from probe.worker_hooks import framework
 
-    def on_import(name: str) -> None:
+    not_imported = set(frameworks)
+    has_started = False
+
+    def on_import(name: str, module: ModuleType) -> None:
+        nonlocal has_started
+        not_imported.discard(name)
+        # If one framework imports another, the outer one is the script's. Its import ends last.
+        if has_started or any(sys.modules.get(other) for other in not_imported):
+            return
+        has_started = True
         stack.enter_context(start(name))
         if name == "torch":
             framework.load(name, "spawning").wrap_ranks(functools.partial(_as_rank, start), patches)
 
     with contextlib.ExitStack() as stack:
-        patches, hook = Patches(), AfterImport(frameworks, on_import)
+        patches = Patches()
         stack.callback(patches.undo)
-        sys.meta_path.insert(0, hook)
-        _record_copies(path, is_module, sys.argv[1 : len(sys.argv) - len(args)], patches)
+        for name in frameworks:
+            when_imported(name, functools.partial(on_import, name), patches)
+        own_args = sys.argv[1 : len(sys.argv) - len(args)]
+        _record_copies(path, is_module, own_args, patches)
         run_script(path, args, is_module)
-    if not hook.has_run:
-        print(f"probe: {path} never imported {' or '.join(frameworks)}, so nothing was recorded", file=sys.stderr)
+    if not has_started:
+        logger.warning(f"{path} never imported {' or '.join(frameworks)}, so nothing was recorded")
 
 
 def _as_rank(start: Start, function: Callable[..., Any]) -> Callable[..., Any]:
-    """What a rank starts is a helper, and is left alone."""
+    """Have a spawned function recorded, unless this process is a rank: what a rank starts is left alone."""
     from probe.worker_hooks import session
 
-    is_launcher = session.current is None or session.current.withdraw()
-    return functools.partial(_call_recorded, start, function) if is_launcher else function
+    if session.current is None or session.current.withdraw():
+        return functools.partial(_call_recorded, start, function)
+    return function
 
 
 def _call_recorded(start: Start, function: Callable[..., Any], *args: Any) -> Any:
@@ -69,16 +85,16 @@ def _call_recorded(start: Start, function: Callable[..., Any], *args: Any) -> An
 
 def _record_copies(path: str, is_module: bool, own_args: list[str], patches: Patches) -> None:
     """Lightning starts the other ranks by running the script again, with LOCAL_RANK set."""
-    original, first = (
-        subprocess.Popen.__init__,
-        [sys.executable, *(["-m", path] if is_module else [os.path.abspath(path)])],
-    )
+    original = subprocess.Popen.__init__
+    script = ["-m", path] if is_module else [os.path.abspath(path)]
+    command = [sys.executable, *script]
 
     @functools.wraps(original)
     def start(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
-        is_other_rank = (kwargs.get("env") or os.environ).get("LOCAL_RANK") != os.environ.get("LOCAL_RANK")
-        if is_other_rank and isinstance(args, list) and args[: len(first)] == first:
-            args = [sys.executable, "-m", "probe", *own_args, *args[len(first) :]]
+        environment = kwargs.get("env") or os.environ
+        is_other_rank = environment.get("LOCAL_RANK") != os.environ.get("LOCAL_RANK")
+        if is_other_rank and isinstance(args, list) and args[: len(command)] == command:
+            args = [sys.executable, "-m", "probe", *own_args, *args[len(command) :]]
         original(process, args, *more, **kwargs)
 
     patches.replace(subprocess.Popen, "__init__", start)

@@ -10,20 +10,37 @@ if TYPE_CHECKING:
 
 
 def _session() -> "Session | None":
+    """The session that is recording, unless torch.compile is tracing the caller. It imports nothing."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_compiling():
         return None
     session: Session | None = getattr(sys.modules.get("probe.worker_hooks.session"), "current", None)
-    return session if session is not None and session.recorder.is_on else None
+    if session is None or not session.recorder.policy.is_on:
+        return None
+    return session
 
 
 def step() -> None:
     """End the current step. After the first call, steps end only here."""
-    if session := _session():
-        try:
-            session.adapter.user_step()
-        except Exception as error:
-            session.recorder.fail("the ends of steps", error)
+    session = _session()
+    if session is None:
+        return
+    try:
+        session.adapter.user_step()
+    except Exception as error:
+        session.recorder.diagnostics.fail("the ends of steps", error)
+
+
+def log(**scalars: Any) -> None:
+    """Record numbers of your own in the table `scalars`, as in `probe.log(loss=loss, lr=3e-4)`.
+
+    A value is a number or a tensor with one element. Pass the tensor itself: this never waits for a device, as
+    `.item()` would. It belongs to the open step, which after `optimizer.step()` is the next one. Every step and rank
+    logs, whatever the options or a pause say.
+    """
+    session = _session()
+    if session is not None and not session.recorder.context.is_isolated:
+        session.adapter.log(scalars)
 
 
 def save(name: str, value: Any) -> None:
@@ -32,27 +49,32 @@ def save(name: str, value: Any) -> None:
 
 
 def save_value(name: str, value: Any, *, with_gradient: bool) -> None:
-    if (session := _session()) and session.recorder.is_active:
-        try:
-            session.adapter.modules.save(str(name), value, with_gradient=with_gradient)
-        except Exception as error:
-            session.recorder.fail("probe.save", error)
+    """As `save`, with a choice about the gradient."""
+    session = _session()
+    if session is None or not session.recorder.policy.is_active:
+        return
+    try:
+        session.adapter.modules.save(str(name), value, with_gradient=with_gradient)
+    except Exception as error:
+        session.recorder.diagnostics.fail("probe.save", error)
 
 
 def call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (session := _session()) and session.recorder.is_active:
-        return session.adapter.modules.call_function(name, function, args, kwargs)
-    return function(*args, **kwargs)
+    """Call a function of the user's, and record it as the operator `name`."""
+    session = _session()
+    if session is None or not session.recorder.policy.is_active:
+        return function(*args, **kwargs)
+    return session.adapter.modules.call_function(name, function, args, kwargs)
 
 
 @contextmanager
 def pause() -> Iterator[None]:
     """Read no tensors inside this block. Steps and collectives are still counted."""
     session = _session()
-    if session:
-        session.recorder.pause(+1)
+    if session is not None:
+        session.recorder.pause()
     try:
         yield
     finally:
-        if session:
-            session.recorder.pause(-1)
+        if session is not None:
+            session.recorder.resume()

@@ -9,7 +9,7 @@ import random
 import shlex
 import sys
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -29,14 +29,22 @@ logger = get_logger(__name__)
 __all__ = ["PrecisionDebugger", "seed_all"]
 
 
+class _Settings(NamedTuple):
+    store: Store
+    world: str | None
+    capture: Capture
+
+
 class PrecisionDebugger:
     """Writes a run to `dump_path`. A process has one, so the methods work on the class too."""
 
-    _settings: ClassVar[tuple[Store, str | None, Capture] | None] = None
-    _block: ClassVar[contextlib.ExitStack | None] = None
+    _settings: ClassVar[_Settings | None] = None
+    # Open from the first use until the process ends.
+    _recording: ClassVar[contextlib.ExitStack | None] = None
     _step: ClassVar[int] = 0
     _is_paused: ClassVar[bool] = False
     _is_only_saving: ClassVar[bool] = False
+    # The functions that `register_custom_api` has replaced, by their module's id and their name.
     _originals: ClassVar[dict[tuple[int, str], Any]] = {}
 
     def __init__(
@@ -48,54 +56,63 @@ class PrecisionDebugger:
         step: list[int | str] | None = None,
         model: Any = None,
     ) -> None:
-        if PrecisionDebugger._block is not None:
+        if PrecisionDebugger._recording is not None:
             return
-        content = {} if config_path is None else read_mapping(config_path, "config_path", "msprobe's keys to values")
+        content = {}
+        if config_path is not None:
+            content = read_mapping(config_path, "config_path", "msprobe's keys to values")
         given = {"task": task, "dump_path": dump_path, "level": level, "step": step}
         content |= {key: value for key, value in given.items() if value is not None}
         output = Path(content.get("dump_path") or "dump_path")
         if any(output.glob("step*")) and not (output / layout.MANIFEST).exists():  # msprobe's own files are there
             output /= "probe"
-        PrecisionDebugger._settings = _attach.checked(output, None, config.translate(content))
+        PrecisionDebugger._settings = _Settings(*_attach.checked(output, None, config.translate(content)))
         PrecisionDebugger._is_only_saving = content.get("level") == "debug"
 
     @classmethod
     def start(
         cls, model: Any = None, token_range: Any = None, rank_id: Any = None, scheduled_tokens: Any = None
     ) -> None:
-        """Models are found unaided."""
-        if recorder := cls._recorder():
-            if (token_range, rank_id, scheduled_tokens) != (None, None, None):
-                recorder.tell(
-                    "start", "start's token_range, rank_id and scheduled_tokens have no effect. Use step and rank"
-                )
-            cls._pause(recorder, False)
-            recorder.hold_calls(False)
+        """Record from here on. Models are found unaided."""
+        recorder = cls._recorder()
+        if recorder is None:
+            return
+        if (token_range, rank_id, scheduled_tokens) != (None, None, None):
+            message = "start's token_range, rank_id and scheduled_tokens have no effect. Use step and rank"
+            recorder.diagnostics.tell("start", message)
+        cls._set_paused(recorder, False)
+        recorder.policy.hold_calls(False)
 
     @classmethod
     def stop(cls) -> None:
         """Modules and operators are no longer recorded. The step's update still is, since the verdict needs it."""
-        if cls._block is not None and (recorder := cls._recorder()):
-            recorder.hold_calls(True)
+        recorder = cls._recorder_if_started()
+        if recorder is not None:
+            recorder.policy.hold_calls(True)
 
     @classmethod
     def step(cls) -> None:
+        """End the step. Nothing is read until the next `start` or `save`."""
         PrecisionDebugger._step += 1
-        if cls._block is not None and (recorder := cls._recorder()):
+        recorder = cls._recorder_if_started()
+        if recorder is not None:
             _training_calls.step()
-            cls._pause(recorder, not cls._is_only_saving)
+            cls._set_paused(recorder, not cls._is_only_saving)
 
     @classmethod
     def save(cls, variable: Any, name: str, save_backward: bool = True) -> None:
-        if recorder := cls._recorder():
-            cls._pause(recorder, False)
+        """As `probe.save`."""
+        recorder = cls._recorder()
+        if recorder is not None:
+            cls._set_paused(recorder, False)
             _training_calls.save_value(name, variable, with_gradient=save_backward)
 
     @classmethod
     def set_init_step(cls, step: int) -> None:
+        """Give the first step this number."""
         if type(step) is not int or step < 0:
             raise OptionError(f"set_init_step takes a whole number from 0, not {step!r}.")
-        if cls._block is not None:
+        if cls._recording is not None:
             logger.warning("set_init_step has no effect after the first start. Call it before")
         PrecisionDebugger._step = step
 
@@ -117,7 +134,9 @@ class PrecisionDebugger:
 
     @classmethod
     def restore_custom_api(cls, module: Any, api: str) -> None:
-        if (original := cls._originals.pop((id(module), api), None)) is not None:
+        """Undo `register_custom_api`."""
+        original = cls._originals.pop((id(module), api), None)
+        if original is not None:
             setattr(module, api, original)
 
     @classmethod
@@ -125,30 +144,54 @@ class PrecisionDebugger:
         """Recording begins at the first use, when the process group is there."""
         if cls._settings is None:
             raise ProbeError("make a PrecisionDebugger before you use it.")
-        if cls._block is None:
-            store, world, capture = cls._settings
-            block = PrecisionDebugger._block = contextlib.ExitStack()
-            block.enter_context(
-                _attach.recording(store, world, capture.model_copy(update={"first_step": cls._step}), None)
-            )
-            atexit.register(cls._finish)
-            multiprocessing.util.Finalize(None, cls._finish, exitpriority=0)  # a forked rank runs no exit handlers
-            if session.current and os.environ.get("RANK", "0") == "0":
-                logger.warning(f"recording. For the verdict, now or later: probe check {shlex.quote(str(store))}")
-        return session.current.recorder if session.current else None
+        if cls._recording is None:
+            cls._start_recording(cls._settings)
+        return cls._recorder_if_started()
 
     @classmethod
-    def _pause(cls, recorder: Recorder, is_paused: bool) -> None:
-        recorder.pause(is_paused - cls._is_paused)
+    def _recorder_if_started(cls) -> Recorder | None:
+        if cls._recording is None or session.current is None:
+            return None
+        return session.current.recorder
+
+    @classmethod
+    def _start_recording(cls, settings: _Settings) -> None:
+        capture = settings.capture.model_copy(update={"first_step": cls._step})
+        recording = PrecisionDebugger._recording = contextlib.ExitStack()
+        recording.enter_context(_attach.recording(settings.store, settings.world, capture, None))
+        atexit.register(cls._finish)
+        multiprocessing.util.Finalize(None, cls._finish, exitpriority=0)  # a forked rank runs no exit handlers
+        if session.current and os.environ.get("RANK", "0") == "0":
+            logger.warning(f"recording. For the verdict, now or later: probe check {shlex.quote(str(settings.store))}")
+
+    @classmethod
+    def _set_paused(cls, recorder: Recorder, is_paused: bool) -> None:
+        if is_paused and not cls._is_paused:
+            recorder.pause()
+        elif cls._is_paused and not is_paused:
+            recorder.resume()
         PrecisionDebugger._is_paused = is_paused
 
     @classmethod
     def _finish(cls) -> None:
-        """The interpreter keeps the error that has ended the script."""
-        error, block = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None, cls._block
-        PrecisionDebugger._block, PrecisionDebugger._step, PrecisionDebugger._is_paused = None, 0, False
-        if block is not None:
-            block.__exit__(error and type(error), error, error and error.__traceback__)
+        recording = cls._recording
+        PrecisionDebugger._recording = None
+        PrecisionDebugger._step = 0
+        PrecisionDebugger._is_paused = False
+        if recording is None:
+            return
+        error = _error_that_ended_script()
+        if error is None:
+            recording.close()
+        else:
+            recording.__exit__(type(error), error, error.__traceback__)
+
+
+def _error_that_ended_script() -> BaseException | None:
+    """The interpreter keeps the last error. At an interactive prompt, that has ended nothing."""
+    if hasattr(sys, "ps1"):
+        return None
+    return getattr(sys, "last_value", None)
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:

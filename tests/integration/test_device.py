@@ -99,7 +99,7 @@ def test_the_kernel_compiles_for_real_gpus(tmp_path):
     program = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
-from probe.worker_hooks.torch import triton_kernel as kernels
+from probe.worker_hooks.torch.device import triton_kernel as kernels
 for kernel, dtype, is_dense in ((kernels.add_one, torch.bfloat16, False), (kernels.add_many, torch.float32, True)):
     constants = dict(zip(("BITS", "VALUE"), kernels.TYPES[dtype]), THREADS=128, IS_DENSE=is_dense, IS_PACKED=True)
     signature = {name: "constexpr" if name in constants else "i64" for name in kernel.arg_names}

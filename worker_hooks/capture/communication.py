@@ -1,4 +1,4 @@
-"""Collectives and P2P operations, from issue through wait to completion."""
+"""Journals collectives and P2P operations, from issue through wait to completion."""
 
 import sys
 import threading
@@ -8,21 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from probe.storage.journal.writer import Journal
 from probe.storage.schema import P2P_OPS, PHASES
-from probe.worker_hooks.capture import stacks
+from probe.worker_hooks.calls import Call, CallContext
 from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.stacks import Stacks, position
+from probe.worker_hooks.capture.step_clock import StepClock
+from probe.worker_hooks.coverage import Coverage, Signals
+from probe.worker_hooks.diagnostics import Diagnostics
+from probe.worker_hooks.policy import Policy
+from probe.worker_hooks.writer import Writer
 
-if TYPE_CHECKING:
-    from probe.worker_hooks.recorder import Call, Recorder
+COLLECTIVE_SIGNALS: Signals = ("collective_values",)
+
+# These take no turn in their group's sequence of collectives.
+_UNNUMBERED_OPS = (*P2P_OPS, "new_group")
+_OPS_WITHOUT_VALUES = ("barrier", "monitored_barrier", "new_group")
 
 
 @dataclass(eq=False)
 class Pending:
-    """An operation that was issued and has not been seen to complete."""
+    """A collective call that was issued and has not been seen to complete."""
 
-    call: "Call"
+    call: Call
     outputs: Found
     is_recorded: bool
     step: int
@@ -33,57 +43,84 @@ class Pending:
     is_awaited: bool = False
     # On a device, a wait only orders the stream. This tells whether the stream has got past it.
     has_passed: Callable[[], bool] | None = None
+    # They record other uses of the outputs, once those are there.
     followers: list[Callable[[], object]] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 class Communication:
-    def __init__(self, recorder: "Recorder") -> None:
+    """Writes the tables `groups`, `collectives` and `completions`, and knows which calls are under way."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        policy: Policy,
+        context: CallContext,
+        writer: Writer,
+        stacks: Stacks,
+        clock: StepClock,
+        coverage: Coverage,
+        diagnostics: Diagnostics,
+        *,
+        before_issue: Callable[[], None],
+    ) -> None:
+        # Both by the call's `seq`. The host is done with the enqueued ones, and their device may not be.
         self.pending: dict[int, Pending] = {}
         self.enqueued: dict[int, Callable[[], bool]] = {}
+        # Issues and completions so far.
         self.num_events = 0
-        self.before_issue: Callable[[], None] = recorder.journal.flush
-        self._recorder = recorder
+        self._journal = journal
+        self._policy = policy
+        self._context = context
+        self._writer = writer
+        self._stacks = stacks
+        self._clock = clock
+        self._coverage = coverage
+        self._diagnostics = diagnostics
+        self._before_issue = before_issue
         self._groups: dict[tuple[str, tuple[int, ...]], str] = {}
-        self._counts: Counter[str] = Counter()
+        self._num_calls: Counter[str] = Counter()
 
     def group(self, name: str, members: Sequence[int], backend: str, description: str | None) -> str:
         """The group's id: its name, unless an earlier group of this process had that name and other members."""
-        group = self._groups.get(key := (name, tuple(members)))
-        if group is None:
-            group = name if name not in self._groups.values() else f"{name}:{'-'.join(map(str, members))}"
-            self._groups[key] = group
-            row = {"members": list(members), "backend": backend, "description": description}
-            self._recorder.journal.row("groups", group=group, **row)
+        key = (name, tuple(members))
+        if key in self._groups:
+            return self._groups[key]
+        group = name
+        if name in self._groups.values():
+            group = f"{name}:{'-'.join(map(str, members))}"
+        self._groups[key] = group
+        self._journal.row("groups", group=group, members=list(members), backend=backend, description=description)
         return group
 
     def issue(
         self, op: str, group: str, inputs: Found, outputs: Found, phase: int, frame: FrameType | None, **columns: Any
     ) -> Pending:
-        """Journal an operation before it starts: the back end may abort the process over it."""
-        recorder = self._recorder
-        inside = recorder.thread.module
+        """Journal a call before it starts: the back end may abort the process over it."""
+        inside = self._context.module
         module = inside.site.module if inside else None
-        site = recorder.site("collective", op, module)
-        stack = recorder.stacks.number(frame)
-        call = recorder.begin(site, phase, recorder.microbatch, stack)
-        if op not in (*P2P_OPS, "new_group"):
-            self._counts[group] += 1
-            columns["group_seq"] = self._counts[group]
+        site = self._policy.sites.get("collective", op, module)
+        stack = self._stacks.number(frame)
+        call = self._writer.begin(site, phase, self._clock.microbatch, stack)
+        if op not in _UNNUMBERED_OPS:
+            self._num_calls[group] += 1
+            columns["group_seq"] = self._num_calls[group]
         columns |= {"phase": PHASES[phase], "module": module, "stack": stack or None}
-        recorder.journal.row("collectives", call.seq, time_ns=time.time_ns(), op=op, group=group, **columns)
-        is_recorded = recorder.is_active and site.is_selected
-        pending = Pending(
-            call, outputs, is_recorded, recorder.clock.step, threading.get_ident(), stacks.position(frame)
-        )
+        self._journal.row("collectives", call.seq, time_ns=time.time_ns(), op=op, group=group, **columns)
+
+        is_active = self._policy.is_active
+        if not is_active and op not in _OPS_WITHOUT_VALUES:
+            self._coverage.miss(COLLECTIVE_SIGNALS)
+        is_recorded = is_active and site.is_selected
+        pending = Pending(call, outputs, is_recorded, self._clock.step, threading.get_ident(), position(frame))
         self.pending[call.seq] = pending
         self.num_events += 1
         try:
             if is_recorded:
-                recorder.record_all(call, "input", inputs)
+                self._writer.record_all(call, "input", inputs)
         except Exception as error:
-            recorder.fail("the inputs of collectives", error)
-        self.before_issue()
+            self._diagnostics.fail("the inputs of collectives", error, COLLECTIVE_SIGNALS)
+        self._before_issue()
         return pending
 
     def complete(self, pending: Pending, *, error: str | None = None, peer: int | None = None) -> bool:
@@ -91,45 +128,43 @@ class Communication:
 
         Returns False if it has read a result that is not finite.
         """
-        recorder, is_finite = self._recorder, True
+        is_finite = True
         with pending.lock:
             if pending.is_done:
                 return True
             pending.is_done = True
             try:
-                if recorder.is_on:
+                if self._policy.is_on:
                     if pending.is_recorded and error is None:
-                        is_finite = recorder.record_all(pending.call, "output", pending.outputs)
-                    row = {"call": pending.call.seq, "peer": peer, "error": error}
-                    if pending.has_passed and error is None and peer is None:
-                        self.enqueued[pending.call.seq] = pending.has_passed
-                    else:
-                        recorder.journal.row("completions", time_ns=time.time_ns(), **row)
-                    for follower in pending.followers if error is None else ():
-                        follower()
+                        is_finite = self._writer.record_all(pending.call, "output", pending.outputs)
+                    self._journal_completion(pending, error, peer)
             except Exception as failure:
-                recorder.fail("the results of collectives", failure)
+                self._diagnostics.fail("the results of collectives", failure, COLLECTIVE_SIGNALS)
             finally:
                 self.abandon(pending)
                 self.num_events += 1
         return is_finite
 
     def poll_devices(self) -> None:
+        """Journal the completion of the enqueued calls that their streams have got past."""
         for seq, has_passed in list(self.enqueued.items()):
             if has_passed() and self.enqueued.pop(seq, None) is not None:
-                self._recorder.journal.row("completions", time_ns=time.time_ns(), call=seq)
+                self._journal.row("completions", time_ns=time.time_ns(), call=seq)
                 self.num_events += 1
 
     def abandon(self, pending: Pending) -> None:
-        """Let go of the operation's tensors."""
+        """Let go of the call's tensors."""
         with pending.lock:
-            pending.is_done, pending.outputs, pending.followers = True, [], []
+            pending.is_done = True
+            pending.outputs = []
+            pending.followers = []
             self.pending.pop(pending.call.seq, None)
 
     @contextmanager
     def waiting(self, pending: Pending) -> Iterator[None]:
-        """Around a wait that blocks until the operation has completed."""
-        pending.is_awaited, pending.thread = True, threading.get_ident()
+        """Around a wait that blocks until the call has completed."""
+        pending.is_awaited = True
+        pending.thread = threading.get_ident()
         try:
             yield
         except Exception as error:
@@ -139,18 +174,31 @@ class Communication:
             pending.is_awaited = False
 
     def blocked(self) -> list[Pending]:
+        """The calls that a thread is waiting in."""
         frames = sys._current_frames()
-        return [
-            pending
-            for pending in list(self.pending.values())
-            if pending.is_awaited
-            or (pending.issued_at and pending.issued_at == stacks.position(frames.get(pending.thread)))
-        ]
+        blocked = []
+        for pending in list(self.pending.values()):
+            has_not_moved = pending.issued_at and pending.issued_at == position(frames.get(pending.thread))
+            if pending.is_awaited or has_not_moved:
+                blocked.append(pending)
+        return blocked
+
+    def _journal_completion(self, pending: Pending, error: str | None, peer: int | None) -> None:
+        if pending.has_passed and error is None and peer is None:
+            self.enqueued[pending.call.seq] = pending.has_passed
+        else:
+            self._journal.row("completions", time_ns=time.time_ns(), call=pending.call.seq, peer=peer, error=error)
+        if error is None:
+            for follower in pending.followers:
+                follower()
 
 
 def describe_error(error: BaseException) -> str:
+    """An exception's type and first line."""
     try:
         text = str(error).strip().partition("\n")[0][:500]
     except Exception:
         text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    if not text:
+        return type(error).__name__
+    return f"{type(error).__name__}: {text}"

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from probe.worker_hooks.calls import Site
+from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.patches import live_instances
-from probe.worker_hooks.recorder import Recorder, Site
+from probe.worker_hooks.recorder import Recorder
 
 # A search of all objects is slow, and some jobs make a new module at every step.
 MAX_SEARCHES_FOR_MODELS = 32
@@ -141,7 +143,9 @@ class ModuleRegistry(abc.ABC):
                     site = member.parameter_sites.get(key)
                     if site is None:
                         name = member.site.name
-                        site = member.parameter_sites[key] = self._recorder.site("parameter", f"{name}.{key}", name)
+                        site = member.parameter_sites[key] = self._recorder.policy.sites.get(
+                            "parameter", f"{name}.{key}", name
+                        )
                     yield site, tensor
 
     def _may_search(self, for_model: bool) -> bool:
@@ -177,7 +181,7 @@ class ModuleRegistry(abc.ABC):
     def _watch(self, optimizer: Optimizer) -> None:
         if optimizer not in self._watched:
             self._watched.add(optimizer)
-            weakref.finalize(optimizer, _forget, weakref.ref(self._recorder), id(optimizer)).atexit = False
+            weakref.finalize(optimizer, _forget, weakref.ref(self._recorder.clock), id(optimizer)).atexit = False
 
     def _outermost_holder(self, module: Module, has_parameters: bool) -> Module:
         if not self._may_search(has_parameters) or not self._may_have_holder(module):
@@ -217,7 +221,7 @@ class ModuleRegistry(abc.ABC):
 
     def _name(self, module: Module, name: str, parent: str | None, model: Named | None) -> Named:
         key, known = id(module), self.known
-        site = self._recorder.site("module", name, name)
+        site = self._recorder.policy.sites.get("module", name, name)
         reference = weakref.ref(module, lambda _: known.pop(key, None))
         named = known[key] = Named(reference, site, model, self.has_parameters(module))
         (model or named).members.append(named)
@@ -264,6 +268,6 @@ class ModuleRegistry(abc.ABC):
         return module
 
 
-def _forget(recorder: "weakref.ref[Recorder]", optimizer_id: int) -> None:
-    if (alive := recorder()) is not None:
-        alive.clock.forget(optimizer_id)
+def _forget(clock: "weakref.ref[StepClock]", optimizer_id: int) -> None:
+    if (alive := clock()) is not None:
+        alive.forget(optimizer_id)

@@ -8,10 +8,10 @@ once a step.
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from probe.worker_hooks.recorder import Recorder
+from probe.storage import events
+from probe.worker_hooks.recorder import Recorder
 
 MAX_WAITING = 4096
 # Once values have saturated, most later calls overflow too.
@@ -33,7 +33,7 @@ class Register(Protocol):
 
 
 class OverflowFlag:
-    def __init__(self, recorder: "Recorder", register: Register, is_in_backward: Callable[[], bool]) -> None:
+    def __init__(self, recorder: Recorder, register: Register, is_in_backward: Callable[[], bool]) -> None:
         self._recorder, self._register, self._is_in_backward = recorder, register, is_in_backward
         # What we have taken and not handed back, and what we have handed back since the last look.
         self._owed: Any = None
@@ -42,8 +42,8 @@ class OverflowFlag:
         self._num_events = 0
         self._is_looking = False
         self._lock = threading.RLock()
-        recorder.clock.before_commit.append(self._end_step)
-        recorder.after_pass.append(self.hand_back)
+        recorder.clock.before_step_end(self._end_step)
+        recorder.on_pass_end(self.hand_back)
 
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
@@ -59,7 +59,7 @@ class OverflowFlag:
             finally:
                 self._register.clear()
                 self._is_looking = False
-                if self._recorder.thread.module is None and not self._is_in_backward():
+                if self._recorder.context.module is None and not self._is_in_backward():
                     self.hand_back()
             if len(self._waiting) >= MAX_WAITING:
                 self._journal()
@@ -75,7 +75,7 @@ class OverflowFlag:
         status = self._register.get()
         fresh = status if self._lent is None else status * (1 - self._lent)
         self._owed, self._lent = status if self._owed is None else status.maximum(self._owed), None
-        if self._recorder.is_active:
+        if self._recorder.policy.is_active:
             self._waiting.append((self._recorder.journal.next_seq(), fresh))
 
     def _end_step(self) -> None:

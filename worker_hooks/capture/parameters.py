@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from probe.worker_hooks.calls import FORWARD, Call, Site
 from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
-from probe.worker_hooks.recorder import FORWARD, Call, Recorder, Site
+from probe.worker_hooks.recorder import Recorder
 
 Parameter = tuple[Site, Any]
 
@@ -21,7 +22,7 @@ class Parameters:
     def before_forward(self, named: Named) -> None:
         """Record a model as it is first met: it may never be updated."""
         model = named.model or named
-        if model not in self._introduced and self._recorder.is_active:
+        if model not in self._introduced and self._recorder.policy.is_active:
             self._introduced.add(model)
             call = self._begin("first sight", FORWARD)
             self.record(call, "initial", self._names.parameters(model))
@@ -29,14 +30,14 @@ class Parameters:
 
     def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
         """Returns whether all were finite."""
-        put = self._recorder.put
+        put = self._recorder.writer.put
         with self.sharing_launches():
             return False not in [put(call, role, "", tensor, site) for site, tensor in parameters if site.is_selected]
 
     def record_results(self, call: Call, parameters: Iterable[Parameter]) -> None:
         if not self.record(call, "updated", parameters):
-            self._recorder.keeper.save_batches()
+            self._recorder.batches.save()
 
     def _begin(self, name: str, phase: int, kind: str = "sweep") -> Call:
         recorder = self._recorder
-        return recorder.begin(recorder.site(kind, name), phase, recorder.microbatch, 0)
+        return recorder.writer.begin(recorder.policy.sites.get(kind, name), phase, recorder.clock.microbatch, 0)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from probe.storage import events
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.calls import Call
+from probe.worker_hooks.recorder import Recorder
 
 MAX_CHANGES = 20
 
@@ -26,6 +27,6 @@ class RngAndFlags:
         """A state is recorded only if the model has drawn from it."""
         recorder = self._recorder
         for name, state in recorder.reader.random_state().items():
-            if name in before and recorder.read(state)[1] != recorder.read(before[name])[1]:
-                site = recorder.site("random", call.site.name, call.site.module)._replace(is_saved=False)
-                recorder.put(call, "random_state", name, before[name], site)
+            if name in before and recorder.writer.read(state)[1] != recorder.writer.read(before[name])[1]:
+                site = recorder.policy.sites.get("random", call.site.name, call.site.module)._replace(is_saved=False)
+                recorder.writer.put(call, "random_state", name, before[name], site)

@@ -5,15 +5,15 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-import probe
 from probe.storage.journal.writer import Journal
 
 MAX_FRAMES = 200
 MAX_STACKS = 50_000
-_PROBE_FOLDER = os.path.dirname(probe.__file__) + os.sep
+_PROBE_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _LAUNCHER_FOLDERS = (_PROBE_FOLDER, os.path.join(sysconfig.get_path("purelib"), "ray") + os.sep)
 # These only pass on what the user's code asks for, so the line that asks says more than theirs.
 _RELAYS = re.compile(r"-packages/(accelerate|lightning|lightning_\w+|pytorch_lightning|torchmetrics)/")

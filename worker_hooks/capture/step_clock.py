@@ -1,44 +1,69 @@
-"""Finds where steps end from what the training does: forward, backward, update, or the user's word."""
+"""Finds where steps end from what the training does: forward passes, backward passes, updates and `probe.step`."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from probe.storage.journal.writer import Journal
+from probe.storage.signals import SIGNALS
+from probe.worker_hooks.coverage import Coverage
+from probe.worker_hooks.diagnostics import Diagnostics
 
 # Fewer passes than this before the first backward are taken for set-up, such as a sanity check.
 MIN_INFERENCE_STEPS = 16
 
 
-class StepClock:
-    """Some ends show only later, so a sequence number is set aside at each place that may turn out to be one."""
+class _Mark(NamedTuple):
+    """A moment at which a step may turn out to have ended."""
 
-    def __init__(
-        self, journal: Journal, first_step: int, on_step: Callable[[], None], fail: Callable[[str, Exception], None]
-    ) -> None:
+    seq: int
+    time_ns: int
+
+
+class StepClock:
+    """Numbers the steps and microbatches, and writes the table `steps`.
+
+    Some ends show only later, so a sequence number is set aside at each moment that may turn out to be one.
+    `commit_so_far`, `commit_now` and `close` never wait for a device, so the background thread may call them.
+    """
+
+    def __init__(self, journal: Journal, coverage: Coverage, diagnostics: Diagnostics, first_step: int) -> None:
         self.step = first_step
+        self.microbatch = 0
+        # The job has called `probe.step`, and steps end only there.
         self.is_manual = False
         self.has_gradients = False
         self.is_held = False
-        # An engine moves gradients away between microbatches, which is no discard.
-        self.has_engine = False
-        # They may wait for a device, and journal what it has measured of the step.
-        self.before_commit: list[Callable[[], None]] = []
         self._journal = journal
-        self._on_step, self._fail = on_step, fail
-        self._committed_step = first_step
+        self._coverage = coverage
+        self._diagnostics = diagnostics
+        self._step_listeners: list[Callable[[], None]] = []
+        self._fetchers: list[Callable[[], None]] = []
+        # The first step that has no row yet. `step` is ahead of it while passes may yet turn out to be inference.
+        self._uncommitted_step = first_step
+        self._last_early_commit = -1
+        self._has_engine = False
         self._has_work = False
         self._is_training = False
-        self._passes: dict[Hashable, int] = {}
+        self._num_passes: dict[Hashable, int] = {}
         self._models_seen: set[Hashable] = set()
-        self._inference_ends: list[tuple[int, int]] = []
+        self._inference_ends: list[_Mark] = []
         self._inference_is_certain = False
-        self._end_if_discarded: tuple[int, int] | None = None
-        self._end_of_update: tuple[int, int] | None = None
+        self._end_if_discarded: _Mark | None = None
+        self._end_of_update: _Mark | None = None
         self._update_kind = "update"
-        self._updated: set[Hashable] = set()
-        self._expected: set[Hashable] = set()
+        # Optimizers: all that are known, those that a step waits for, and those that have run in this step.
         self._known: set[Hashable] = set()
+        self._expected: set[Hashable] = set()
+        self._updated: set[Hashable] = set()
+
+    def on_step_begin(self, listener: Callable[[], None]) -> None:
+        """Call `listener` whenever a step has begun, after the listeners that were added before it."""
+        self._step_listeners.append(listener)
+
+    def before_step_end(self, fetcher: Callable[[], None]) -> None:
+        """Call `fetcher` on the training thread. It may wait for a device, and journal what that has measured."""
+        self._fetchers.append(fetcher)
 
     def expect(self, optimizer: Hashable) -> None:
         """A step stays open until each expected optimizer has had its turn."""
@@ -47,61 +72,74 @@ class StepClock:
             self._expected.add(optimizer)
 
     def forget(self, optimizer: Hashable) -> None:
+        """The optimizer is gone, or has been replaced."""
         self._known.discard(optimizer)
         self._expected.discard(optimizer)
+
+    def note_engine(self) -> None:
+        """An engine such as DeepSpeed moves gradients away between microbatches, which is no discard."""
+        self._has_engine = True
 
     @property
     def has_optimizer(self) -> bool:
         return bool(self._known)
 
     def repeats_inference(self, model: Hashable) -> bool:
-        return model in self._models_seen and not (self._is_training or self.is_manual or self._known)
+        """Whether a call of the model now would be its second one, in a job that shows no sign of training."""
+        if self._is_training or self.is_manual or self._known:
+            return False
+        return model in self._models_seen
 
-    def forward(self, model: Hashable, *, with_gradients: bool) -> int:
-        """A model is about to run. Returns the number of the microbatch."""
+    def forward(self, model: Hashable, *, with_gradients: bool) -> None:
+        """A model is about to run."""
         if self.repeats_inference(model):
-            self._inference_ends.append(self._mark())
-            self._inference_is_certain |= len(self._inference_ends) >= MIN_INFERENCE_STEPS
-            if self._inference_is_certain:
-                self._commit_inference()
-            passes = {} if self._inference_is_certain else dict(self._passes)
-            self._begin(self.step + 1)
-            self._passes.update(passes)
+            self._begin_inference_step()
         if self.has_gradients and self._end_if_discarded is None:
             self._end_if_discarded = self._mark()
         self._has_work = True
         self._models_seen.add(model)
-        microbatch = self._passes.get(model, 0)
-        self._passes[model] = microbatch + with_gradients
-        return microbatch
+        self.microbatch = self._num_passes.get(model, 0)
+        if with_gradients:
+            self._num_passes[model] = self.microbatch + 1
 
     def backward(self) -> None:
+        """A backward pass that accumulates gradients is about to run."""
         self._start_training()
-        self.has_gradients = self._has_work = True
+        self.has_gradients = True
+        self._has_work = True
         self._end_if_discarded = None
 
     def discard(self) -> None:
         """The gradients of the last backward pass are gone, and no update used them."""
-        if not self.is_manual and not self._updated and not self.has_engine:
+        if not self.is_manual and not self._updated and not self._has_engine:
             self._end("discard", self._end_if_discarded)
 
     def before_update(self, optimizer: Hashable) -> None:
+        """An optimizer is about to run. If it has already, the step ended with the last update."""
         self._start_training()
-        if optimizer in self._updated and not self.is_manual and not (self.is_held and not self.has_gradients):
+        continues_update = self.is_held and not self.has_gradients
+        if optimizer in self._updated and not self.is_manual and not continues_update:
             self._expected &= self._updated
             self._end(self._update_kind, self._end_of_update)
         self._known.add(optimizer)
         self._expected.add(optimizer)
 
     def is_last_update(self, optimizer: Hashable) -> bool:
+        """Whether the step waits for no other optimizer."""
         return self._expected <= self._updated | {optimizer}
 
     def after_update(self, optimizer: Hashable, *, skipped: bool, may_end: bool = True) -> None:
-        self._update_kind = "skip" if skipped and (not self._updated or self._update_kind == "skip") else "update"
+        """An optimizer has run, or was skipped. A step counts as skipped only if all of its updates were."""
+        has_applied_one = bool(self._updated) and self._update_kind == "update"
+        if skipped and not has_applied_one:
+            self._update_kind = "skip"
+        else:
+            self._update_kind = "update"
         self._updated.add(optimizer)
-        self._has_work, self.has_gradients = True, False
+        self._has_work = True
+        self.has_gradients = False
         self._end_of_update = self._mark()
-        if may_end and not self.is_held and self._expected <= self._updated and not self.is_manual:
+        if may_end and not self.is_held and not self.is_manual and self._expected <= self._updated:
             self._end(self._update_kind, self._end_of_update)
 
     def hold(self) -> None:
@@ -109,10 +147,13 @@ class StepClock:
         self.is_held = True
 
     def release(self, *, has_advanced: bool) -> None:
+        """`has_advanced` tells whether the engine has counted a step, with or without an update."""
         self.is_held = False
-        if self._updated and self._expected <= self._updated and not self.is_manual:
+        if self.is_manual:
+            return
+        if self._updated and self._expected <= self._updated:
             self._end(self._update_kind)
-        elif has_advanced and not self._updated and not self.is_manual:
+        elif has_advanced and not self._updated:
             self._end("skip")
 
     def skip(self) -> None:
@@ -120,72 +161,112 @@ class StepClock:
         self._end("skip")
 
     def update_by_hand(self) -> None:
+        """The weights have changed without an optimizer."""
         if not self.is_manual:
             self._end("update")
 
     def user_step(self) -> None:
+        """The job has called `probe.step`."""
         # The first call usually follows an update that has just ended the step by itself.
-        already_ended = not self.is_manual and self._is_training and not self._has_work
+        has_already_ended = not self.is_manual and self._is_training and not self._has_work
         self._start_training()
         self.is_manual = True
-        if not already_ended:
-            self._end(self._update_kind if self._updated else "discard" if self.has_gradients else "user")
+        if has_already_ended:
+            return
+        if self._updated:
+            self._end(self._update_kind)
+        elif self.has_gradients:
+            self._end("discard")
+        else:
+            self._end("user")
+
+    def fetch(self, seq: int | None = None) -> None:
+        """Journal what devices have measured, up to `seq` or now. This may wait, so it is for the training thread."""
+        for fetcher in self._fetchers:
+            try:
+                fetcher()
+            except Exception as error:
+                self._coverage.miss(SIGNALS, seq)
+                self._diagnostics.fail("a step on the device", error)
 
     def commit_so_far(self, *, is_urgent: bool = True) -> None:
         """Let readers see the open step. Its end can then no longer be placed before this moment."""
         if not self._inference_ends:
-            self._journal.commit(self._journal.next_seq(), self.step, self.step, is_urgent=is_urgent)
+            self._last_early_commit = self._journal.next_seq()
+            self._journal.commit(self._last_early_commit, self.step, self.step, is_urgent=is_urgent)
 
-    def settle(self, *, is_urgent: bool = True) -> None:
-        """Take the passes that may be inference steps as such, for lack of time to find out."""
-        self._commit_inference()
+    def commit_now(self, *, is_urgent: bool = True) -> None:
+        """As `commit_so_far`, and take passes that may be inference steps as such, for lack of time to find out."""
+        self._commit_inference(may_wait=False)
         self.commit_so_far(is_urgent=is_urgent)
 
     def close(self) -> None:
-        self._commit_inference()
+        """End the last step. Nobody is told of it."""
+        self._step_listeners.clear()
+        self._fetchers.clear()
+        self._commit_inference(may_wait=False)
         if self._updated and not self.is_manual:
             self._end(self._update_kind, self._end_of_update)
         self._end("exit")
 
+    def _begin_inference_step(self) -> None:
+        self._inference_ends.append(self._mark())
+        if len(self._inference_ends) >= MIN_INFERENCE_STEPS:
+            self._inference_is_certain = True
+        if self._inference_is_certain:
+            self._commit_inference(may_wait=True)
+            self._begin(self.step + 1)
+            return
+        # The passes so far may yet turn out to be microbatches of one step.
+        num_passes = dict(self._num_passes)
+        self._begin(self.step + 1)
+        self._num_passes.update(num_passes)
+
     def _start_training(self) -> None:
-        if not self._is_training:
-            self._is_training = True
-            if self._inference_ends:
-                self._inference_ends.clear()
-                self.step = self._committed_step
-                self._on_step()
+        if self._is_training:
+            return
+        self._is_training = True
+        if self._inference_ends:
+            self._inference_ends.clear()
+            self._announce(self._uncommitted_step)
 
-    def _mark(self) -> tuple[int, int]:
-        return self._journal.next_seq(), time.time_ns()
+    def _mark(self) -> _Mark:
+        return _Mark(self._journal.next_seq(), time.time_ns())
 
-    def _commit_inference(self) -> None:
+    def _commit_inference(self, *, may_wait: bool) -> None:
         ends, self._inference_ends = self._inference_ends, []
         for mark in ends:
+            if may_wait:
+                self.fetch(mark.seq)
             self._commit("inference", mark)
 
-    def fetch(self) -> None:
-        """Only the thread that trains may wait: the watching thread must still report a device that is stuck."""
-        for action in self.before_commit if not threading.current_thread().name.startswith("probe-") else ():
-            try:
-                action()
-            except Exception as error:
-                self._fail("a step on the device", error)
+    def _commit(self, ended_by: str, mark: _Mark) -> None:
+        step = self._uncommitted_step
+        self._uncommitted_step += 1
+        self._coverage.end_step(mark.seq, step)
+        self._journal.end_step(mark.seq, step, time_ns=mark.time_ns, ended_by=ended_by)
 
-    def _commit(self, ended_by: str, mark: tuple[int, int]) -> None:
-        self.fetch()
-        step = self._committed_step
-        self._committed_step += 1
-        self._journal.end_step(mark[0], step, time_ns=mark[1], ended_by=ended_by)
-
-    def _end(self, ended_by: str, mark: tuple[int, int] | None = None) -> None:
-        self._commit(ended_by, mark or self._mark())
-        self._begin(self._committed_step)
+    def _end(self, ended_by: str, mark: _Mark | None = None) -> None:
+        mark = mark or self._mark()
+        if mark.seq < self._last_early_commit:
+            # The first rows of the next step have been committed as part of this one.
+            self._coverage.miss(SIGNALS)
+        self.fetch(mark.seq)
+        self._commit(ended_by, mark)
+        self._begin(self._uncommitted_step)
 
     def _begin(self, step: int) -> None:
-        self.step = step
-        self.has_gradients = self._has_work = False
-        self._end_if_discarded = self._end_of_update = None
-        self._passes.clear()
+        self.has_gradients = False
+        self._has_work = False
+        self._end_if_discarded = None
+        self._end_of_update = None
+        self._num_passes.clear()
         self._models_seen.clear()
         self._updated.clear()
-        self._on_step()
+        self._announce(step)
+
+    def _announce(self, step: int) -> None:
+        self.step = step
+        self.microbatch = 0
+        for listener in self._step_listeners:
+            listener()

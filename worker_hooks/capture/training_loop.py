@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from probe.worker_hooks.calls import BACKWARD, Call
 from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
 from probe.worker_hooks.capture.parameters import Parameters
-from probe.worker_hooks.recorder import BACKWARD, Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 
 
 class TrainingLoop(abc.ABC):
@@ -18,14 +19,14 @@ class TrainingLoop(abc.ABC):
         self._clock, self._is_grad_enabled = recorder.clock, is_grad_enabled
         # In this step.
         self._num_backwards = 0
-        recorder.step_listeners.append(self._reset)
+        recorder.clock.on_step_begin(self._reset)
 
     def before_forward(self, named: Named) -> None:
         """A model is called, outside any other module."""
         self._settle()
         if self._clock.repeats_inference(named):
             self._names.look_for_optimizers()
-        self._recorder.microbatch = self._clock.forward(named, with_gradients=self._is_grad_enabled())
+        self._clock.forward(named, with_gradients=self._is_grad_enabled())
         self._parameters.before_forward(named)
 
     def user_step(self) -> None:
@@ -39,7 +40,7 @@ class TrainingLoop(abc.ABC):
     def finish(self) -> None:
         self._settle()
         if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
-            self._recorder.warn_of_unseen_updates(self._num_backwards)
+            self._warn_of_unseen_updates()
 
     @abc.abstractmethod
     def _settle(self) -> None:
@@ -50,14 +51,21 @@ class TrainingLoop(abc.ABC):
 
     def _begin_backward(self, is_training: bool) -> Call:
         recorder = self._recorder
-        site = recorder.site("backward", "backward" if is_training else "autograd.grad")
-        if not recorder.is_active:
-            return Call(-1, site, BACKWARD, recorder.microbatch, 0)
-        return recorder.begin(site, BACKWARD, recorder.microbatch, recorder.stacks.number(sys._getframe()))
+        site = recorder.policy.sites.get("backward", "backward" if is_training else "autograd.grad")
+        if not recorder.policy.is_active:
+            if is_training:
+                recorder.coverage.miss(("loss",))
+            return Call(-1, site, BACKWARD, recorder.clock.microbatch, 0)
+        return recorder.writer.begin(site, BACKWARD, recorder.clock.microbatch, recorder.stacks.number(sys._getframe()))
 
     def _record_root(self, call: Call, is_training: bool, index: int, scalar: Any) -> None:
-        if not self._recorder.put(call, "loss" if is_training else "input", str(index), scalar):
-            self._recorder.keeper.save_batches()
+        if not self._recorder.writer.put(call, "loss" if is_training else "input", str(index), scalar):
+            self._recorder.batches.save()
+
+    def _warn_of_unseen_updates(self) -> None:
+        problem = f"{self._num_backwards} backward passes ran and no update was seen, so they count as one step"
+        advice = "If the job does update, call probe.step() after each update"
+        self._recorder.diagnostics.warn("updates", f"{problem}. {advice}")
 
     def _reset(self) -> None:
         self._num_backwards = 0

@@ -27,7 +27,7 @@ def share_loaded_threads() -> None:
 
 
 def bind_writers(*state: Any) -> tuple[Any, Any] | None:
-    """Native versions of the recorder's `put` and `put_shared`. writer.h says what `state` holds."""
+    """Native versions of the writer's `put` and `put_shared`. writer.h says what `state` holds."""
     return _native.bind_writers(*state) if IS_NATIVE else None
 
 

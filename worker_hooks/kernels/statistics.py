@@ -48,9 +48,9 @@ class StatsFuture(bytes):
     _lock = threading.RLock()
 
     def __new__(cls) -> Self:
-        promise = super().__new__(cls, UNREAD)
-        promise._result, promise._takers = None, []
-        return promise
+        future = super().__new__(cls, UNREAD)
+        future._result, future._takers = None, []
+        return future
 
     @property
     def result(self) -> bytes | None:
@@ -70,14 +70,14 @@ class StatsFuture(bytes):
 class Measurement:
     """A tensor that is measured in several rows."""
 
-    def __init__(self, promise: StatsFuture, numels: list[int]) -> None:
-        self._promise, self._numels = promise, numels
+    def __init__(self, future: StatsFuture, numels: list[int]) -> None:
+        self._future, self._numels = future, numels
         self._parts: dict[int, bytes] = {}
 
     def keep(self, index: int, packed: bytes) -> None:
         self._parts[index] = packed
         if len(self._parts) == len(self._numels):
-            self._promise.keep(combine((self._parts[index], numel) for index, numel in enumerate(self._numels)))
+            self._future.keep(combine((self._parts[index], numel) for index, numel in enumerate(self._numels)))
 
 
 def is_finite(packed: bytes) -> bool:

@@ -1,5 +1,5 @@
 /* The whole per-tensor path for an ordinary torch tensor on the CPU: check it, measure it, append its record.
- * Everything else, and every non-finite tensor, goes to the recorder's own Python path, which writes the same bytes. */
+ * Everything else, and every non-finite tensor, goes to the writer's own Python path, which writes the same bytes. */
 
 /* The parts of DLPack's stable C interface that are used here. */
 typedef struct {
@@ -29,7 +29,7 @@ typedef struct {
     Statistics statistics;
 } Record;
 
-/* The fields of recorder.Call and recorder.Site. */
+/* The fields of calls.Call and calls.Site. */
 enum { CALL_SEQ, CALL_SITE, CALL_PHASE, CALL_MICROBATCH, CALL_FIELDS = 5 };
 enum { SITE_NUMBER, SITE_IS_SAVED = 4, SITE_SHARDS, SITE_FIELDS };
 

@@ -1,6 +1,8 @@
 """Puts the MindSpore hooks in place, and takes them all away again."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import mindspore as ms
 from mindspore import communication
@@ -17,7 +19,6 @@ from probe.worker_hooks.mindspore.hooks.operators import Operators
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.mindspore.kernel_dump import KernelDump
-from probe.worker_hooks.mindspore.layouts import Layouts
 from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.mindspore.reader import MindSporeReader
 from probe.worker_hooks.mindspore.self_check import Checks
@@ -35,18 +36,21 @@ class Adapter:
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         patches = self._patches
-        self.reader.placements = Layouts(recorder.journal.row)
+        self.reader.journal_placements(recorder.journal.row)
         names = MindSporeModuleRegistry(recorder)
         parameters = Parameters(recorder, names)
         updates = Updates(recorder, names, parameters)
         training = self._training = Training(recorder, names, parameters, updates)
         collectives = Collectives(recorder, training)
-        dump, place = None, recorder.find_place()
+        dump = None
+        rank_info = recorder.find_rank()
         if recorder.capture.task == "kernel":
-            dump = KernelDump(recorder, names, dump_settings.prepare(recorder.capture, place and place.rank))
+            dump = KernelDump(recorder, names, dump_settings.prepare(recorder.capture, rank_info and rank_info.rank))
         graphs = Graphs(recorder, names, parameters, updates, training, dump, self.reader.placements.note)
-        cells = self.modules = Cells(recorder, names, training, collectives, graphs)
+        checks = Checks(recorder, self.reader) if recorder.capture.task == "self_check" else None
+        cells = self.modules = Cells(recorder, names, training, collectives, graphs, checks)
         for part in (training, collectives, graphs, cells):
             part.install(patches)
         self.reader.device.install(recorder, lambda: training.is_in_backward, patches)
@@ -55,7 +59,6 @@ class Adapter:
         if recorder.capture.monitors:
             monitors.install(recorder, self.reader, names, cells, patches)
         if recorder.capture.level == "op":
-            checks = cells.checks = Checks(recorder, self.reader) if recorder.capture.task == "self_check" else None
             mode = Operators(recorder, cells, training, checks).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
 
@@ -65,7 +68,7 @@ class Adapter:
     def uninstall(self) -> None:
         self._patches.undo()
 
-    def place(self) -> RankInfo | None:
+    def rank_info(self) -> RankInfo | None:
         if communication.GlobalComm.INITED:
             return RankInfo(communication.get_rank(), communication.get_group_size())
         return None
@@ -76,3 +79,12 @@ class Adapter:
     def user_step(self) -> None:
         if not compat.is_traced():
             self._training.user_step()
+
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        if compat.is_traced():
+            return
+        # A read on the CPU waits for the queued operators, and must not swallow an error of the job's own.
+        has_tensor = any(isinstance(value, compat.BaseTensor) for value in scalars.values())
+        if has_tensor and ms.get_context("device_target") == "CPU":
+            compat.catch_up()
+        self._recorder.scalars.log(scalars)

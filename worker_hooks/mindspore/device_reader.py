@@ -51,23 +51,23 @@ class DeviceReader:
             return __call__
 
         self._shielded = lambda: found.shielded() if (found := flag()) else contextlib.nullcontext()
-        recorder.clock.before_commit.append(self.fetch)
+        recorder.clock.before_step_end(self.fetch)
         for primitive in (compat.NPUGetFloatStatusV2, compat.NPUClearFloatStatusV2):
             patches.replace(primitive, "__call__", handing_back(primitive.__call__))
         patches.on_undo(recorder.end_pass)
 
-    def measure(self, tensor: Any, whole: blocks.Block) -> StatsFuture:
+    def measure(self, tensor: Any, whole: blocks.Block, *, may_wait: bool = True) -> StatsFuture:
         """Of a tensor that is not empty."""
-        promise, chunks = StatsFuture(), list(blocks.split(whole, operators.CHUNK_NUMEL))
+        future, chunks = StatsFuture(), list(blocks.split(whole, operators.CHUNK_NUMEL))
         with self._lock, compat.unobserved(), self._shielded():
             parts = [tensor] if len(chunks) == 1 else [tensor[chunk.box] for chunk in chunks]
-            measurement = Measurement(promise, list(map(compat.numel, parts)))
+            measurement = Measurement(future, list(map(compat.numel, parts)))
             for index, (part, chunk) in enumerate(zip(parts, chunks, strict=True)):
                 rows = operators.measure(part, chunk.first_position, chunk.position_strides, ms.float32, _SPELLING)
                 self._waiting.append((*rows, compat.numel(part), functools.partial(measurement.keep, index)))
-        if len(self._waiting) >= MAX_WAITING:
+        if may_wait and len(self._waiting) >= MAX_WAITING:
             self.fetch()
-        return promise
+        return future
 
     def fetch(self) -> None:
         with self._lock, compat.unobserved():

@@ -28,21 +28,21 @@ _schedulers: list[subprocess.Popen[bytes]] = []
 
 
 def join_group(
-    *, rank: int, world_size: int, device: str, index: int, meeting: Rendezvous, timeout_s: float, capture: Capture
+    *, rank: int, world_size: int, device: str, index: int, rendezvous: Rendezvous, timeout_s: float, capture: Capture
 ) -> Patches:
     timeout = str(int(min(timeout_s + BACKEND_MARGIN_S, MAX_TIMEOUT_S)))
     os.environ |= {
-        "MS_SCHED_HOST": meeting.host,
-        "MS_SCHED_PORT": str(meeting.port),
+        "MS_SCHED_HOST": rendezvous.host,
+        "MS_SCHED_PORT": str(rendezvous.port),
         "MS_WORKER_NUM": str(world_size),
-        "MS_WORKER_IP": _own_address(meeting),
+        "MS_WORKER_IP": _own_address(rendezvous),
         "RANK_SIZE": str(world_size),
     }
     for name in ("MS_CPU_COMM_OP_TIMEOUT", "MS_NODE_TIMEOUT", "HCCL_EXEC_TIMEOUT"):
         os.environ.setdefault(name, timeout)
     if rank == 0:
-        if meeting.listener is not None:  # the scheduler must bind the port itself
-            os.close(meeting.listener)
+        if rendezvous.listener is not None:  # the scheduler must bind the port itself
+            os.close(rendezvous.listener)
         environment = os.environ | {"MS_ROLE": "MS_SCHED"}
         _schedulers.append(subprocess.Popen([sys.executable, "-c", _SCHEDULER], stdin=subprocess.PIPE, env=environment))
     os.environ |= {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank), "RANK_ID": str(rank)}
@@ -61,8 +61,8 @@ def join_group(
     return patches
 
 
-def _own_address(meeting: Rendezvous) -> str:
+def _own_address(rendezvous: Rendezvous) -> str:
     """That of the interface towards the scheduler. Connecting a datagram socket sends nothing."""
-    with socket.socket(socket.AF_INET6 if ":" in meeting.host else socket.AF_INET, socket.SOCK_DGRAM) as towards:
-        towards.connect((meeting.host, meeting.port))
+    with socket.socket(socket.AF_INET6 if ":" in rendezvous.host else socket.AF_INET, socket.SOCK_DGRAM) as towards:
+        towards.connect((rendezvous.host, rendezvous.port))
         return str(towards.getsockname()[0])

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from probe.storage.summaries import Summary, summarise
 from probe.storage.tensors import numpy_dtype
+from probe.worker_hooks.calls import BACKWARD, FORWARD, OPTIMIZER
 from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.framework import TensorMeta
-from probe.worker_hooks.recorder import BACKWARD, FORWARD, OPTIMIZER, Recorder
+from probe.worker_hooks.recorder import Recorder
 
 _FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
 
@@ -47,7 +48,7 @@ class KernelDump:
         if is_wanted and not dumped and not kernels.only:
             message = "MindSpore dumped no kernel of a graph. Enter attach before communication.init and any compile"
             message += ", and check the names in kernels" * bool(kernels.names)
-            self._recorder.warn("kernels", message)
+            self._recorder.diagnostics.warn("kernels", message)
         self._widened.clear()
         by_kernel: dict[str, list[Dumped]] = {}
         for each in dumped:
@@ -62,16 +63,18 @@ class KernelDump:
         recorder, scope = self._recorder, self._scope(files[0].kernel)
         is_update = any(part.startswith("optimizer-") for part in scope)
         phase = BACKWARD if scope[0] == "Gradients" else OPTIMIZER if is_update else FORWARD
-        site = recorder.site("op", f"ops.{files[0].kind}", self._module(scope))
+        site = recorder.policy.sites.get("op", f"ops.{files[0].kind}", self._module(scope))
         arrays = self._load_all(files) if isinstance(files[0].content, Path) else []
-        if site.is_selected and (recorder.wants_backward if phase == BACKWARD else recorder.wants_forward):
+        if site.is_selected and (
+            recorder.policy.wants_backward if phase == BACKWARD else recorder.policy.wants_forward
+        ):
             arguments = json.dumps({"args": [], "kwargs": {"kernel": "/".join(scope)}})
-            call = recorder.begin(site, phase, recorder.microbatch, 0, arguments)
+            call = recorder.writer.begin(site, phase, recorder.clock.microbatch, 0, arguments)
             for index, each in enumerate(files):
                 if isinstance(each.content, Path):
-                    recorder.record(call, each.role, each.slot, arrays[index])
+                    recorder.writer.record(call, each.role, each.slot, arrays[index])
                 else:
-                    recorder.record_summary(call, each.role, each.slot, *_summary(each.dtype, each.content))
+                    recorder.writer.record_summary(call, each.role, each.slot, *_summary(each.dtype, each.content))
 
     def _load_all(self, files: list[Dumped]) -> list[NDArray[Any]]:
         """A CPU runs some float16 kernels in float32, and half of each result is then dumped as if it were float16."""
@@ -84,7 +87,9 @@ class KernelDump:
                 }
                 if each.role == "output" and each.kind != "Cast" and inputs & {"float32", "float16"} == {"float32"}:
                     self._widened.add(zlib.crc32(array.tobytes()))
-                    self._recorder.warn("widened", "MindSpore dumps only half of some float16 kernels' results")
+                    self._recorder.diagnostics.warn(
+                        "widened", "MindSpore dumps only half of some float16 kernels' results"
+                    )
                 if self._widened and zlib.crc32(array.tobytes()) in self._widened:
                     array = array.reshape(-1)[: array.size // 2 * 2].view(np.float32)
             arrays.append(array)

@@ -1,6 +1,7 @@
 """Reads a MindSpore tensor where it lies, or says why it can't be read."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
@@ -28,15 +29,30 @@ class MindSporeReader:
         self.placements = Layouts(lambda *_, **__: 0)
         self.device = device_reader.DeviceReader()
 
+    def journal_placements(self, journal_row: Callable[..., int]) -> None:
+        self.placements = Layouts(journal_row)
+
+    def local_part(self, tensor: Any) -> Any:
+        return tensor
+
+    def read_scalar(self, tensor: Any) -> TensorStats:
+        if getattr(tensor, "has_init", False) or _device_of(tensor) not in device_reader.MEASURED_IN_PLACE:
+            return self.read(tensor)
+        meta = TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), _device_of(tensor))
+        if meta.dtype not in device_reader.DTYPES:
+            with compat.unobserved():
+                tensor = tensor.astype(ms.float32)
+        return meta, self.device.measure(tensor, blocks.whole(tuple(tensor.shape)), may_wait=False)
+
     def read(self, tensor: Any) -> TensorStats:
         return self.read_piece(tensor, None)
 
     def read_now(self, tensor: Any) -> TensorStats:
-        layout, packed = self.read(tensor)
+        meta, packed = self.read(tensor)
         if isinstance(packed, StatsFuture):
             self.device.fetch()
             packed = packed.result or UNREAD
-        return layout, packed
+        return meta, packed
 
     def read_piece(self, tensor: Any, split: Split | None) -> TensorStats:
         if getattr(tensor, "has_init", False):  # reading it would draw its values, ahead of their turn
@@ -48,12 +64,12 @@ class MindSporeReader:
         if split and placement is None and -len(shape) <= split.dim < len(shape):
             placement = self.placements.of_piece(shape, split)
         _, first, positions = whole = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
-        place = _device_of(tensor)
-        layout = TensorMeta(name, shape, place, placement and placement.number, placement is not None)
-        if place in device_reader.MEASURED_IN_PLACE and name in device_reader.DTYPES and math.prod(shape):
-            return layout, self.device.measure(tensor, whole)
+        device = _device_of(tensor)
+        meta = TensorMeta(name, shape, device, placement and placement.number, placement is not None)
+        if device in device_reader.MEASURED_IN_PLACE and name in device_reader.DTYPES and math.prod(shape):
+            return meta, self.device.measure(tensor, whole)
         # `copy` keeps the host's copy of a tensor alive.
-        copy = None if place == "cpu" else np.ascontiguousarray(tensor.asnumpy())
+        copy = None if device == "cpu" else np.ascontiguousarray(tensor.asnumpy())
         address = compat.data_address(tensor) if copy is None else copy.ctypes.data
         strides = tuple(compat.strides_of(tensor)) if copy is None else blocks.row_major_strides(shape)
         if math.prod(shape) and not address:
@@ -61,11 +77,11 @@ class MindSporeReader:
         if name in dtypes.COMPLEX_PARTS:
             strides, positions = ((*(2 * each for each in steps), 1) for steps in (strides, positions))
             name, shape, first = dtypes.COMPLEX_PARTS[name], (*shape, 2), 2 * first
-        return layout, measure(dtypes.CODES[name], address, shape, strides, first, positions)
+        return meta, measure(dtypes.CODES[name], address, shape, strides, first, positions)
 
     def describe(self, tensor: Any, unread: str) -> TensorMeta:
-        place = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
-        return TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), place, unread=unread)
+        device = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
+        return TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), device, unread=unread)
 
     def storage_id(self, tensor: Any) -> int:
         """Addresses are used again at once, so they would tie tensors together that have nothing in common."""

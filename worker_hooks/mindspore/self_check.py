@@ -9,10 +9,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
+from probe.worker_hooks.calls import Call
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.primitives import tensors_in
 from probe.worker_hooks.mindspore.reader import MindSporeReader, dtype_name
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.self_check.checker import Checker, Traits
 from probe.worker_hooks.self_check.judge import Array, CannotRunError, is_float
 
@@ -103,8 +104,8 @@ class Replayable:
 
     @contextlib.contextmanager
     def _confined(self) -> Iterator[None]:
-        thread = self._recorder.thread
-        thread.is_aside = True
+        context = self._recorder.context
+        context.is_isolated = True
         try:
             with compat.unobserved():
                 yield
@@ -113,7 +114,7 @@ class Replayable:
                 compat.catch_up()
             raise CannotRunError(str(error) or type(error).__name__) from None
         finally:
-            thread.is_aside = False
+            context.is_isolated = False
 
 
 class Checks:
@@ -139,18 +140,20 @@ class Checks:
         """One with a `bprop` is an operator of the user's, if it holds no parameter."""
         if not hasattr(cell, "bprop"):
             return run()
-        recorder, inside = self._recorder, self._recorder.thread.module
-        site = recorder.site("op", f"function.{type(cell).__name__}", inside.site.name if inside else None)
-        if not (recorder.is_active and site.is_selected) or next(cell.get_parameters(), None) is not None:
+        recorder, inside = self._recorder, self._recorder.context.module
+        site = recorder.policy.sites.get("op", f"function.{type(cell).__name__}", inside.site.name if inside else None)
+        if not (recorder.policy.is_active and site.is_selected) or next(cell.get_parameters(), None) is not None:
             return run()
-        stack, text = recorder.stacks.number(sys._getframe()), recorder.walker.arguments(args, {})[1]
-        call = recorder.begin(site, recorder.phase(False), recorder.microbatch, stack, text)
+        stack, text = recorder.stacks.number(sys._getframe()), recorder.pytree.arguments(args, {})[1]
+        call = recorder.writer.begin(
+            site, recorder.context.current_phase(False), recorder.clock.microbatch, stack, text
+        )
         return self._run(site.name, call, cell.construct, args, cell.bprop, run)
 
     def _run(
         self, name: str, call: Call | None, function: Any, args: tuple[Any, ...], bprop: Any, run: Any = None
     ) -> Any:
-        recorder, inside, subject = self._recorder, self._recorder.thread.module, None
+        recorder, inside, subject = self._recorder, self._recorder.context.module, None
         is_fixed = bprop is None and self._checker.is_fixed(name, inside.site.name if inside else None)
         if (call or is_fixed) and tensors_in(args):
             compat.catch_up()
@@ -182,7 +185,7 @@ class Checks:
         try:
             if call is not None and results:
                 slots = [
-                    slot for slot, each in recorder.walker.arguments(args, {})[0] if isinstance(each, compat.BaseTensor)
+                    slot for slot, each in recorder.pytree.arguments(args, {})[0] if isinstance(each, compat.BaseTensor)
                 ]
                 outputs = list(map(self._reader.to_array, results))
                 self._checker.check(
@@ -198,9 +201,9 @@ class Checks:
                         own.assign_value(ms.Tensor(right.astype(np.float64), own.dtype))
                         self._checker.note_fixed(name)
         except CannotRunError as reason:
-            recorder.warn(f"fix {name}", f"fix mode leaves {name} as it is, for it has no oracle: {reason}")
+            recorder.diagnostics.warn(f"fix {name}", f"fix mode leaves {name} as it is, for it has no oracle: {reason}")
         except Exception as error:
-            recorder.fail("the self-check", error)
+            recorder.diagnostics.fail("the self-check", error)
 
 
 def _shares_memory(tensor: Any, args: tuple[Any, ...]) -> bool:

@@ -17,7 +17,7 @@ def watch_layer(
     under_way: list[contextlib.ExitStack] = []
 
     def before_update(optimizer: Any, *_: Any) -> None:
-        if recorder.is_on:
+        if recorder.policy.is_on:
             under_way.append(stack := contextlib.ExitStack())
             stack.enter_context(training.updating(optimizer, [each.grad for each in names.trained_by(optimizer)]))
 
@@ -33,4 +33,4 @@ def watch_layer(
         names.optimizer_types += (optimizers.Optimizer,)
         cells.watch(module_type, patches)
     except (AttributeError, KeyError) as error:
-        recorder.fail(f"the modules of this version of {layer.__name__}", error)
+        recorder.diagnostics.fail(f"the modules of this version of {layer.__name__}", error)

@@ -13,12 +13,13 @@ import numpy as np
 
 from probe.storage import events
 from probe.utils.globs import matches
+from probe.worker_hooks.calls import FORWARD
 from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
 from probe.worker_hooks.config import Attention
 from probe.worker_hooks.monitors import attention, spectra
 from probe.worker_hooks.monitors.arrays import Arrays
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import FORWARD, Recorder
+from probe.worker_hooks.recorder import Recorder
 
 # It turns what the device has computed into figures by metric.
 Finish = Callable[..., Mapping[str, float]]
@@ -28,47 +29,53 @@ class MonitorSampler:
     """Each place is measured at its first call in a monitored step."""
 
     def __init__(
-        self, recorder: Recorder, names: ModuleRegistry, arrays: Arrays, built_in: tuple[Attention, ...] = ()
+        self,
+        recorder: Recorder,
+        names: ModuleRegistry,
+        arrays: Arrays,
+        built_in: tuple[Attention, ...] = (),
+        is_gathered_later: Callable[[Any], bool] = lambda module: False,
     ) -> None:
         assert recorder.capture.monitors is not None
         self._recorder, self._names, self._arrays = recorder, names, arrays
         self._settings = recorder.capture.monitors
         self._declared = () if self._settings.attention is None else (*self._settings.attention, *built_in)
-        self._unmatched = recorder.unmatched["monitors.attention"] = {
+        self._unmatched = {
             name for each in self._settings.attention or () for name in each.names or [each.function] if name
         }
-        # An adapter's: whether a module's weight is whole only later, inside the call.
-        self.is_gathered_later: Callable[[Any], bool] = lambda module: False
+        recorder.policy.sites.track_unmatched("monitors.attention", self._unmatched)
+        # Whether a module's weight is whole only later, inside the call.
+        self._is_gathered_later = is_gathered_later
         self._seen: set[Hashable] = set()
         self._awaited: str | None = None
         self._last_input: tuple[weakref.ref[Any], tuple[Any, ...]] | None = None
         self._waiting: list[tuple[dict[str, Any], Finish, tuple[Any, ...]]] = []
         self._trainable: list[str] = []
         self._functions: Patches | None = None
-        recorder.step_listeners.append(self._seen.clear)
+        recorder.clock.on_step_begin(self._seen.clear)
         recorder.journal.derive_series(self._settings.every)
-        recorder.clock.before_commit.append(self._journal)
+        recorder.clock.before_step_end(self._journal)
         # A compiler must find the functions as they were.
-        recorder.after_pass.append(self.unwrap_functions)
+        recorder.on_pass_end(self.unwrap_functions)
 
     @property
     def is_due(self) -> bool:
         recorder = self._recorder
-        inside = recorder.thread.module
+        inside = recorder.context.module
         is_selected = inside is None or (inside.phase == FORWARD and inside.site.is_selected)
-        return recorder.is_active and recorder.clock.step % self._settings.every == 0 and is_selected
+        return recorder.policy.is_active and recorder.clock.step % self._settings.every == 0 and is_selected
 
     def on_module(self, named: Named, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """As a module is entered."""
         with self._guarded():
-            if self._recorder.is_active and self._is_first("trainable"):
+            if self._recorder.policy.is_active and self._is_first("trainable"):
                 self._note_trainable()
             if not self.is_due:
                 return
             self._wrap_functions()
             name, weight = named.site.name, self._names.weight_of(module)
             if self._settings.spectra and weight is not None and len(weight.shape) > 1 and self._is_first(name):
-                self._awaited = name if self.is_gathered_later(module) else None
+                self._awaited = name if self._is_gathered_later(module) else None
                 if self._awaited is None:
                     self._of_weight(name, weight)
                 if args and len(weight.shape) == 2:
@@ -79,14 +86,14 @@ class MonitorSampler:
                     self._of_declared(declared, getattr(module, self._names.forward_name(type(module))), args, kwargs)
 
     def on_linear(self, weight: Any) -> None:
-        inside = self._recorder.thread.module
+        inside = self._recorder.context.module
         if self._awaited and inside and inside.site.name == self._awaited:
             with self._guarded():
                 self._awaited = None
                 self._of_weight(inside.site.name, weight)
 
     def on_attention(self, query: Any, key: Any, mask: Any, layout: str = "b,h,s,d", **options: Any) -> None:
-        inside, arrays = self._recorder.thread.module, self._arrays
+        inside, arrays = self._recorder.context.module, self._arrays
         name = inside.site.name if inside else "attention"
         if self._settings.attention is None or not self._is_first(("attention", name)):
             return
@@ -189,7 +196,7 @@ class MonitorSampler:
             with np.errstate(all="ignore"):
                 yield
         except Exception as error:
-            self._recorder.fail("some monitors", error)
+            self._recorder.diagnostics.fail("some monitors", error)
 
 
 def _is_float(values: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The rank's background thread: flushes the journal, streams it, and seals finished segments as Parquet."""
+"""The rank's background thread: flushes the journal, streams it, and compacts finished segments to Parquet."""
 
 import contextlib
 import threading
@@ -9,13 +9,16 @@ from typing import NamedTuple, Protocol
 import pyarrow as pa
 
 from probe.storage.journal.decoder import SegmentDecoder
+from probe.storage.journal.writer import Journal
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import RankManifest, State
 from probe.storage.parquet import compactor
 from probe.storage.parquet.retention import Retention
 from probe.storage.schema import Batch
 from probe.utils.errors import DamagedFileError
-from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.capture.step_clock import StepClock
+from probe.worker_hooks.config import Capture
+from probe.worker_hooks.diagnostics import Diagnostics
 
 INTERVAL_S = 0.25
 # A step with more rows than this is committed in parts, so that it never has to be held whole.
@@ -40,92 +43,137 @@ class Sink(Protocol):
     def is_ready(self, *, wait: bool) -> bool:
         """False while the last batch is still being taken in. Rows then wait in the journal."""
 
-    def send(self, batch: Batch, manifest: RankManifest | None) -> None: ...
+    def send(self, batch: Batch, manifest: RankManifest | None) -> None:
+        """Hand over rows, or the rank's manifest, without waiting for the reply."""
+
+
+class _FinishedSegment(NamedTuple):
+    number: int
+    last_step: int
 
 
 class Flusher:
-    def __init__(self, recorder: Recorder, sink: Sink | None, check: Callable[[], None]) -> None:
-        self._recorder, self._sink, self._check = recorder, sink, check
-        capture = recorder.capture
-        self._retention = Retention(capture.keep_steps, capture.first_step) if capture.keep_steps else None
+    """A few times a second, it calls `check`, flushes the journal, and passes on what that has written."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        clock: StepClock,
+        diagnostics: Diagnostics,
+        capture: Capture,
+        sink: Sink | None,
+        check: Callable[[], None],
+    ) -> None:
+        self._journal = journal
+        self._clock = clock
+        self._diagnostics = diagnostics
+        self._sink = sink
+        self._check = check
+        self._retention: Retention | None = None
+        if capture.keep_steps:
+            self._retention = Retention(capture.keep_steps, capture.first_step)
+        # The segment that is being streamed.
         self._segment = 0
         self._decoder = SegmentDecoder(derives_series=False)
-        self._sealer: compactor.Compactor | None = None
-        # Finished segments with their last steps, until it is known which of their rows are kept.
-        self._unsealed: deque[tuple[int, int]] = deque()
+        self._compactor: compactor.Compactor | None = None
+        # They wait here until it is known which of their rows are kept.
+        self._finished: deque[_FinishedSegment] = deque()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="probe-pump", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="probe-flusher", daemon=True)
+
+    @property
+    def reply(self) -> CoordinatorReply:
+        """The coordinator's latest, or an empty one if there is no coordinator."""
+        if self._sink is None:
+            return CoordinatorReply()
+        return self._sink.reply
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
+        """Any thread may call this, the flusher's own included."""
         self._stopping.set()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def introduce(self, manifest: RankManifest) -> None:
+    def send_manifest(self, manifest: RankManifest) -> None:
+        """Tell the coordinator of this rank."""
         if self._sink is not None:
             self._sink.send({}, manifest.model_copy())
 
     def drain(self, files: RankFiles, manifest: RankManifest) -> None:
-        """After `stop` and the journal's close."""
+        """Pass on all that is left. Call it after `stop` and the journal's close."""
         self._stream(files, must_finish=True)
-        self._seal(files, must_finish=True)
+        self._compact(files, must_finish=True)
         if self._sink is not None and self._sink.is_ready(wait=True):
             self._sink.send({}, manifest)
             self._sink.is_ready(wait=True)
 
     def _run(self) -> None:
-        recorder, journal = self._recorder, self._recorder.journal
         while not self._stopping.wait(INTERVAL_S):
             try:
                 self._check()
-                if self._stopping.is_set():
-                    return
-                if journal.uncommitted_bytes >= MAX_UNCOMMITTED_BYTES:
-                    recorder.clock.settle(is_urgent=False)
-                    journal.flush(may_roll=True)
-                journal.flush()
-                if journal.files is not None:
-                    self._stream(journal.files, must_finish=False)
-                    self._seal(journal.files, must_finish=False)
+                if not self._stopping.is_set():
+                    self._flush()
             except Exception as error:
-                recorder.fail("stalls and the live stream", error)
+                self._diagnostics.fail("stalls and the live stream", error)
+
+    def _flush(self) -> None:
+        journal = self._journal
+        if journal.uncommitted_bytes >= MAX_UNCOMMITTED_BYTES:
+            self._clock.commit_now(is_urgent=False)
+            journal.flush(may_roll=True)
+        journal.flush()
+        if journal.files is not None:
+            self._stream(journal.files, must_finish=False)
+            self._compact(journal.files, must_finish=False)
 
     def _stream(self, files: RankFiles, *, must_finish: bool) -> None:
         sink = self._sink
         while sink is None or sink.is_ready(wait=must_finish):
-            is_finished = self._segment < self._recorder.journal.segment
+            is_finished = self._segment < self._journal.segment
             if sink is not None:
                 batch: Batch = {}
                 with contextlib.suppress(FileNotFoundError), files.segment(self._segment).open("rb") as file:
                     batch = self._decoder.read(file, to_the_end=is_finished)
-                sink.send(batch, None)  # even an empty one, for the orders that come back
+                sink.send(batch, None)  # even an empty one, for the reply that comes back
             if not is_finished:
                 return
-            last_step = 0
-            with contextlib.suppress(OSError, DamagedFileError):  # sealing will meet it again, and say so
-                last_step = self._retention.look_at(compactor.decode(files, self._segment)) if self._retention else 0
-            self._unsealed.append((self._segment, last_step))
-            self._segment, self._decoder = self._segment + 1, SegmentDecoder(derives_series=False)
+            self._finish_segment(files)
 
-    def _seal(self, files: RankFiles, *, must_finish: bool) -> None:
-        retention, reply = self._retention, self._sink.reply if self._sink else CoordinatorReply()
-        own_step = self._recorder.clock.step - must_finish  # closing has begun one more
-        judged_step = own_step if reply.judged_step is None else min(own_step, reply.judged_step)
-        self._sealer = self._sealer or compactor.Compactor(files)
+    def _finish_segment(self, files: RankFiles) -> None:
+        last_step = 0
+        if self._retention:
+            with contextlib.suppress(OSError, DamagedFileError):  # compaction will meet it again, and say so
+                last_step = self._retention.look_at(compactor.decode(files, self._segment))
+        self._finished.append(_FinishedSegment(self._segment, last_step))
+        self._segment += 1
+        self._decoder = SegmentDecoder(derives_series=False)
+
+    def _compact(self, files: RankFiles, *, must_finish: bool) -> None:
+        retention = self._retention
+        reply = self.reply
+        judged_step = self._clock.step
+        if must_finish:
+            judged_step -= 1  # closing has begun one more
+        if reply.judged_step is not None:
+            judged_step = min(judged_step, reply.judged_step)
+
+        def select(batch: Batch) -> Batch:
+            return retention.select(batch, judged_step) if retention else batch
+
+        self._compactor = self._compactor or compactor.Compactor(files)
         if retention:
             retention.keep_around(reply.steps_of_findings)
         try:
-            while self._unsealed and (
-                must_finish or not retention or retention.is_decided(self._unsealed[0][1], judged_step)
-            ):
-                segment = self._unsealed.popleft()[0]
-                self._sealer.add(segment, lambda batch: retention.select(batch, judged_step) if retention else batch)
+            while self._finished:
+                if retention and not must_finish and not retention.is_decided(self._finished[0].last_step, judged_step):
+                    break
+                self._compactor.add(self._finished.popleft().number, select)
                 pa.default_memory_pool().release_unused()
             if must_finish:
-                self._sealer.finish()
+                self._compactor.finish()
         except (OSError, DamagedFileError) as error:
             # Nothing is lost by this, so the run is told nothing.
-            self._recorder.tell("seal", f"a part of the journal stays as it is, for Parquet failed: {error}")
+            self._diagnostics.tell("compaction", f"a part of the journal stays as it is, for Parquet failed: {error}")

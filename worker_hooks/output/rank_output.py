@@ -17,23 +17,30 @@ from probe.storage.remote.uploader import Uploader
 from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output.upload_thread import UploadThread
 
-# Each shipment is at least one request to the store.
+# Each upload is at least one request to the store.
 SHIP_EVERY_S = 3.0
 # torchrun's restart count is not among these: the nodes of one job may count differently.
 _GROUP_VARIABLES = (
-    *("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID"),
-    *("MASTER_ADDR", "MASTER_PORT", "MS_SCHED_HOST", "MS_SCHED_PORT"),
+    "TORCHELASTIC_RUN_ID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "MS_SCHED_HOST",
+    "MS_SCHED_PORT",
 )
 
 
 class RankOutput(ABC):
+    """Gives a rank its folder in a run, and gets that folder's files to the run's store."""
+
     @abstractmethod
-    def open(self, place: RankInfo, rank: RankManifest) -> RankFiles:
-        """Once the rank is known."""
+    def open(self, rank_info: RankInfo, rank: RankManifest) -> RankFiles:
+        """Called once the rank is known."""
 
     @abstractmethod
     def close(self) -> None:
-        """After the rank's last write."""
+        """Called after the rank's last write."""
 
 
 class RayContext(NamedTuple):
@@ -45,43 +52,62 @@ class RayContext(NamedTuple):
 
 
 class AttachedRankOutput(RankOutput):
-    """Of a rank that finds its own place in a run."""
+    """The output of a rank that probe has not launched, which must find its attempt and world in the run itself."""
 
-    def __init__(self, store: Store, world: str | None, employer: RayContext | None) -> None:
-        self._store, self._world, self._employer = store, world, employer
-        self._shipper: UploadThread | None = None
+    def __init__(self, store: Store, world: str | None, ray_context: RayContext | None) -> None:
+        self._store = store
+        self._world = world
+        self._ray_context = ray_context
+        self._upload_thread: UploadThread | None = None
         self._files: RankFiles | None = None
         self._termination: TerminationMark | None = None
 
-    def open(self, place: RankInfo, rank: RankManifest) -> RankFiles:
+    def open(self, rank_info: RankInfo, rank: RankManifest) -> RankFiles:
         store = self._store
-        root = store.path if isinstance(store, Folder) else store.spool(uuid.uuid4().hex)
-        rank.spool = None if isinstance(store, Folder) else str(root)
-        files = self._files = RankFiles(root, *attempts.join(store, self._origin(place), place.rank, rank), place.rank)
+        if isinstance(store, Folder):
+            root = store.path
+            rank.spool = None
+        else:
+            root = store.spool(uuid.uuid4().hex)
+            rank.spool = str(root)
+        attempt, world = attempts.join(store, self._origin(rank_info), rank_info.rank, rank)
+        files = self._files = RankFiles(root, attempt, world, rank_info.rank)
         manifest.write_rank(files, rank)
         if rank.spool:
-            self._shipper = UploadThread(Uploader(files, store), SHIP_EVERY_S, str(store), rank.spool)
-            self._shipper.start()
-        if place.world_size > 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            self._upload_thread = UploadThread(Uploader(files, store), SHIP_EVERY_S, str(store), rank.spool)
+            self._upload_thread.start()
+        if rank_info.world_size > 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self._termination = TerminationMark(files.log(layout.TERMINATED))
         return files
 
     def close(self) -> None:
         if self._termination is not None:
             self._termination.remove()
-        if self._shipper is not None and self._files is not None and self._shipper.finish():
+        if self._upload_thread is not None and self._files is not None and self._upload_thread.finish():
             shutil.rmtree(self._files.root, ignore_errors=True)
 
-    def _origin(self, place: RankInfo) -> attempts.Origin:
-        variables = [os.environ.get(name, "-") for name in _GROUP_VARIABLES]
-        token = uuid.uuid4().hex if place.world_size == 1 else place.group_token
-        # Ranks that share a token need no more. Under Ray, a worker's variables may be left from other work.
-        group = " ".join([str(place.world_size), *([token] if token else variables)])
-        slurm = "SLURM_JOB_ID" in os.environ and f"{os.environ['SLURM_JOB_ID']} {os.environ.get('SLURM_RESTART_COUNT')}"
-        employer = self._employer
-        may_be_renamed = self._world is None and employer is not None and employer.has_many_groups
-        job = employer.job if employer else slurm or None
-        return attempts.Origin(group, job, self._world or layout.DEFAULT_WORLD, may_be_renamed)
+    def _origin(self, rank_info: RankInfo) -> attempts.Origin:
+        ray_context = self._ray_context
+        job = ray_context.job if ray_context else _slurm_job()
+        may_be_renamed = self._world is None and ray_context is not None and ray_context.has_many_groups
+        return attempts.Origin(_group_key(rank_info), job, self._world or layout.DEFAULT_WORLD, may_be_renamed)
+
+
+def _group_key(rank_info: RankInfo) -> str:
+    """A text that is the same on all ranks of one default process group, and on no others."""
+    if rank_info.world_size == 1:
+        return f"1 {uuid.uuid4().hex}"
+    # Ranks that share a token need no more. Under Ray, a worker's variables may be left from other work.
+    if rank_info.group_token:
+        return f"{rank_info.world_size} {rank_info.group_token}"
+    variables = " ".join(os.environ.get(name, "-") for name in _GROUP_VARIABLES)
+    return f"{rank_info.world_size} {variables}"
+
+
+def _slurm_job() -> str | None:
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    return f"{os.environ['SLURM_JOB_ID']} {os.environ.get('SLURM_RESTART_COUNT')}"
 
 
 class TerminationMark:
@@ -98,6 +124,7 @@ class TerminationMark:
         os.register_at_fork(after_in_child=self._unregister)
 
     def remove(self) -> None:
+        """The rank has ended by itself."""
         self._unregister()
         self._path.unlink(missing_ok=True)
 

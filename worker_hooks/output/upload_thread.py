@@ -1,4 +1,4 @@
-"""The thread that keeps a mirror going. It is apart from the pump, since a store that is down blocks for long."""
+"""Uploads a rank's files in the background. The flusher can't, since a store that is down blocks for long."""
 
 import threading
 import time
@@ -8,24 +8,29 @@ from probe.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-# At the end, shipping gets this long to make any progress.
+# At the end, the upload gets this long to make any progress.
 PATIENCE_S = 30.0
 
 
 class UploadThread:
-    def __init__(self, mirror: Uploader, interval_s: float, target: str, spool: str) -> None:
-        self._mirror, self._interval_s, self._target, self._spool = mirror, interval_s, target, spool
+    """Copies what is new in the local folder `spool` to `target`, every `interval_s` seconds."""
+
+    def __init__(self, uploader: Uploader, interval_s: float, target: str, spool: str) -> None:
+        self._uploader = uploader
+        self._interval_s = interval_s
+        self._target = target
+        self._spool = spool
         self._error: OSError | None = None
-        self._has_told = False
+        self._has_warned = False
         self._progress_at_s = 0.0
         self._finishing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="probe-shipper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="probe-uploader", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def finish(self) -> bool:
-        """Ship the rest. Returns whether all has arrived."""
+        """Upload the rest. Returns whether all has arrived."""
         self._note_progress()
         self._finishing.set()
         while self._thread.is_alive() and time.monotonic() < self._progress_at_s + PATIENCE_S:
@@ -36,18 +41,18 @@ class UploadThread:
         return True
 
     def _run(self) -> None:
-        self._ship()
+        self._upload()
         while not self._finishing.wait(self._interval_s):
-            self._ship()
-        self._ship()
+            self._upload()
+        self._upload()
 
-    def _ship(self) -> None:
+    def _upload(self) -> None:
         try:
-            self._mirror.ship(self._note_progress)
+            self._uploader.ship(self._note_progress)
         except OSError as error:
             self._error = error
-            if not self._has_told:
-                self._has_told = True
+            if not self._has_warned:
+                self._has_warned = True
                 logger.warning(
                     f"can't write to {self._target} ({error}). The job goes on, and its records wait in {self._spool}"
                 )

@@ -11,7 +11,8 @@ import numpy as np
 from probe.storage import events
 from probe.storage.schema import PHASES
 from probe.utils.globs import Patterns
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.calls import Call
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.self_check.judge import Array, CannotRunError, Fault, Judge, Subject, is_float
 
 MAX_SUSPECTS = 200
@@ -31,7 +32,7 @@ class Checker:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._settings = recorder, recorder.capture.self_check
         self._fixes = Patterns(self._settings.fix)
-        recorder.unmatched["self_check.fix"] = self._fixes.unmatched
+        recorder.policy.sites.track_unmatched("self_check.fix", self._fixes.unmatched)
         self._is_fixed: dict[tuple[str, str | None], bool] = {}
         self._altered: set[str] = set()
         self._thorough: set[Hashable] = set()
@@ -39,7 +40,7 @@ class Checker:
         self._saved: set[Hashable] = set()
         self._num_checked = 0
         self._skipped: dict[str, str] = {}
-        recorder.clock.before_commit.append(self._end_step)
+        recorder.clock.before_step_end(self._end_step)
 
     def is_fixed(self, name: str, module: str | None) -> bool:
         if (key := (name, module)) not in self._is_fixed:
@@ -49,7 +50,7 @@ class Checker:
     def note_fixed(self, name: str) -> None:
         if name not in self._altered:
             self._altered.add(name)
-            self._recorder.tell("altered", "fix mode is changing this job's results")
+            self._recorder.diagnostics.tell("altered", "fix mode is changing this job's results")
             self._recorder.journal.event(events.Altered(name=name))
 
     def skip(self, name: str, reason: object) -> None:
@@ -90,7 +91,7 @@ class Checker:
         if is_saved:
             self._saved.add((site.name, fault.check))
             for slot, array in inputs.items():
-                recorder.record(call, "suspect_input", slot, array, site=site._replace(is_saved=True))
+                recorder.writer.record(call, "suspect_input", slot, array, site=site._replace(is_saved=True))
         dtype = (list(inputs.values()) if fault.check == "gradient" else outputs)[fault.tensor].dtype.name
         place: dict[str, Any] = {
             "call": call.seq,

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +21,7 @@ from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
 from probe.worker_hooks.torch.hooks.gradients import Gradients
 from probe.worker_hooks.torch.hooks.modules import TorchModules
-from probe.worker_hooks.torch.hooks.operators import Operators
+from probe.worker_hooks.torch.hooks.operators import Operators, Runner
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.hooks.training import Training
@@ -39,6 +41,7 @@ class Adapter:
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         patches = self._patches
         names, collectives = TorchModuleRegistry(recorder), Collectives(recorder, self.reader.devices)
         gradients, parameters = Gradients(recorder), TorchParameters(recorder, names, self.reader.devices)
@@ -46,11 +49,11 @@ class Adapter:
         self._training = Training(recorder, names, parameters, optimizers, collectives)
         modules = self.modules = TorchModules(recorder, names, gradients, self._training, collectives)
         self.reader.journal_placements(recorder.journal.row)
-        recorder.journal.late = self.reader.devices
-        self.reader.devices.append_records = recorder.append_late
-        if not recorder.capture.crc32 and recorder.capture.task != "structure":
+        recorder.wait_for_late_records(self.reader.devices)
+        self.reader.devices.deliver_to(recorder.writer.append_late)
+        if not recorder.capture.crc32 and recorder.policy.reads_values:
             self._use_fast_writers(recorder)
-        self.reader.is_in_flight = collectives.is_in_flight
+        self.reader.watch_collectives(collectives.is_in_flight)
         patches.on_undo(gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)
         for part in (collectives, optimizers, self._training, modules):
@@ -61,30 +64,32 @@ class Adapter:
         if recorder.capture.monitors:
             monitors.install(recorder, self.reader, names, modules, patches)
         if recorder.capture.level == "op" or recorder.capture.task == "kernel":
-            mode = Operators(recorder, modules, collectives)
+            instead: Runner | None = None
             if recorder.capture.task == "kernel":
-                mode.instead = ascend.run_operator
+                instead = ascend.run_operator
             elif recorder.capture.task == "self_check":
                 checks = Checks(recorder, self.reader, modules)
                 checks.install(patches)
-                mode.instead = checks.run_operator
+                instead = checks.run_operator
+            mode = Operators(recorder, modules, collectives, instead)
             compat.push_mode_at_bottom(mode)
             patches.on_undo(lambda: compat.remove_mode(mode))
 
     def _use_fast_writers(self, recorder: Recorder) -> None:
         """Each hands what it can't take to the one before."""
-        if not recorder.keeper.needs_values:
-            writer = DeviceWriter(recorder, self.reader)
-            recorder.put, recorder.put_shared = writer.put, writer.put_shared
+        if not recorder.policy.needs_values:
+            device_writer = DeviceWriter(recorder.writer, recorder.journal, self.reader)
+            recorder.writer.use_fast_path(device_writer.put, device_writer.put_shared)
         journal, exchange = recorder.journal, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if exchange is not None and self.reader.reads_cpu_in_place:
             writers = kernels.bind_writers(
                 *(exchange, PLAIN_TYPES, compat.has_function_modes),
                 *(journal.records, journal.next_seq, journal.ports, journal.layouts.aliases),
                 lambda tensor: journal.layouts[TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
-                *(recorder.put, recorder.put_shared),
+                *(recorder.writer.put, recorder.writer.put_shared),
             )
-            recorder.put, recorder.put_shared = writers or (recorder.put, recorder.put_shared)
+            if writers is not None:
+                recorder.writer.use_fast_path(*writers)
 
     def finish(self) -> None:
         self._training.finish()
@@ -92,7 +97,7 @@ class Adapter:
     def uninstall(self) -> None:
         self._patches.undo()
 
-    def place(self) -> RankInfo | None:
+    def rank_info(self) -> RankInfo | None:
         return RankInfo(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
 
     def agree_on(self, proposal: str) -> str | None:
@@ -105,3 +110,8 @@ class Adapter:
 
     def user_step(self) -> None:
         self._training.user_step()
+
+    @compat.never_compiled
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        if not compat.is_being_traced() and not compat.tracing_state():
+            self._recorder.scalars.log(scalars)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from probe.worker_hooks.calls import Call
 from probe.worker_hooks.capture.overflow_flag import OverflowFlag
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_reader import DeviceReader
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
@@ -30,12 +31,12 @@ class Ascend:
         self._torch_npu: Any = None
         self._flags: dict[torch.device, OverflowFlag | None] = {}
         self._dumped: set[Hashable] = set()
-        recorder.step_listeners.append(self._dumped.clear)
+        recorder.clock.on_step_begin(self._dumped.clear)
 
     def install(self, torch_npu: Any, patches: Patches) -> None:
         self._torch_npu = torch_npu
         self._get, self._clear = torch_npu.npu_get_float_status, torch_npu.npu_clear_float_status
-        self._devices.shielded = self._shielded
+        self._devices.shield_with(self._shielded)
         for name in ("npu_get_float_status", "npu_clear_float_status"):
             patches.replace(torch_npu, name, self._handing_back(getattr(torch_npu, name)))
         patches.on_undo(self._recorder.end_pass)
@@ -51,7 +52,7 @@ class Ascend:
         """Around an operator: its first call in each module, phase and step."""
         key, recorder = (call.site.number, call.phase), self._recorder
         is_on_npu = self._torch_npu is not None and self._torch_npu.npu.is_initialized()
-        if not is_on_npu or key in self._dumped or not recorder.keeper.has_room:
+        if not is_on_npu or key in self._dumped or not recorder.dumper.has_room:
             yield
             return
         self._dumped.add(key)
@@ -75,16 +76,16 @@ class Ascend:
             has_begun = True
             npu.set_dump(str(folder / "acl.json"))
         except Exception as error:
-            self._recorder.fail("kernel dumps", error)
+            self._recorder.diagnostics.fail("kernel dumps", error)
         return has_begun
 
     def _end_dump(self, call: Call, folder: Path) -> None:
         try:
             self._torch_npu.npu.finalize_dump()
             (folder / "acl.json").unlink()
-            self._recorder.keeper.save_dump(call, folder)
+            self._recorder.dumper.save_dump(call, folder)
         except Exception as error:
-            self._recorder.fail("kernel dumps", error)
+            self._recorder.diagnostics.fail("kernel dumps", error)
 
     def _shielded(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         if device not in self._flags:

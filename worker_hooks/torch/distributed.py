@@ -21,14 +21,14 @@ def num_devices() -> int:
 
 
 def join_group(
-    *, rank: int, world_size: int, device: str, index: int, meeting: Rendezvous, timeout_s: float, capture: Capture
+    *, rank: int, world_size: int, device: str, index: int, rendezvous: Rendezvous, timeout_s: float, capture: Capture
 ) -> Patches:
     if device == "npu":
         import torch_npu  # noqa: F401
     if device != "cpu":
         getattr(torch, device).set_device(index)
     timeout = datetime.timedelta(seconds=timeout_s + BACKEND_MARGIN_S)
-    store = _store(meeting, rank, world_size, timeout)
+    store = _store(rendezvous, rank, world_size, timeout)
     original, generations = dist.init_process_group, itertools.count()
     signature = inspect.signature(original)
     ours: list[Any] = []
@@ -62,11 +62,11 @@ def join_group(
     return patches
 
 
-def _store(meeting: Rendezvous, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
-    if meeting.file is not None:  # even on loopback, a TCP store asks the name server who its peer is
-        store = dist.FileStore(meeting.file, -1)
+def _store(rendezvous: Rendezvous, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
+    if rendezvous.file is not None:  # even on loopback, a TCP store asks the name server who its peer is
+        store = dist.FileStore(rendezvous.file, -1)
         store.set_timeout(timeout)
         return store
     # Left to itself, torch would listen on every interface.
-    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": meeting.listener}
-    return dist.TCPStore(meeting.host, meeting.port, world_size, rank == 0, timeout, **options)
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": rendezvous.listener}
+    return dist.TCPStore(rendezvous.host, rendezvous.port, world_size, rank == 0, timeout, **options)

@@ -31,7 +31,11 @@ class TorchModuleRegistry(ModuleRegistry):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.data_parallel_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        self.on_engine: Callable[[type], None] = lambda engine: None
+        self._on_engine: Callable[[type], None] | None = None
+
+    def on_first_engine(self, listener: Callable[[type], None]) -> None:
+        """Call `listener` with the class of the first DeepSpeed engine that is met."""
+        self._on_engine = listener
 
     def children(self, module: nn.Module) -> dict[str, nn.Module]:
         # An object that is still being built has no `_modules` yet.
@@ -64,7 +68,8 @@ class TorchModuleRegistry(ModuleRegistry):
     def on_named(self, module: nn.Module) -> None:
         self.has_hidden_calls |= compat.is_compiled(module)
         for cls in type(module).__mro__:
-            if cls.__name__ == "DeepSpeedEngine":
-                self.on_engine(cls)
+            if cls.__name__ == "DeepSpeedEngine" and self._on_engine is not None:
+                listener, self._on_engine = self._on_engine, None
+                listener(cls)
         if isinstance(module, DistributedDataParallel):
             self.data_parallel_wrappers.add(module)

@@ -29,7 +29,7 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bs
 _NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", torch.layout: "layout"}
 _data_address = compat.data_address
 
-# A layout, its dtype's code and size, the bytes that it spans, and the strides of its positions if it is on a device.
+# A tensor's meta, its dtype's code and size, the bytes that it spans, and on a device the strides of its positions.
 Plan = tuple[TensorMeta, int, int, int, tuple[int, ...] | None]
 
 
@@ -74,20 +74,36 @@ class TorchReader:
     def journal_placements(self, journal_row: Callable[..., int]) -> None:
         self.placements = DTensorPlacements(journal_row)
 
+    def watch_collectives(self, is_in_flight: Callable[[torch.Tensor], bool]) -> None:
+        """`is_in_flight` tells whether a collective is still writing to a tensor."""
+        self.is_in_flight = is_in_flight
+
+    def local_part(self, tensor: Any) -> Any:
+        return local_part(tensor)
+
+    def read_scalar(self, tensor: Any) -> TensorStats:
+        with compat.unobserved():
+            device_type = tensor.device.type
+            has_float64 = device_type in device_reader.STREAMED and device_type not in device_reader.WITHOUT_FLOAT64
+            # A device may measure integers in float32, which would round a count of tokens.
+            if has_float64 and not tensor.is_floating_point() and self.is_plain(tensor):
+                tensor = tensor.double()
+        return self.read(tensor)
+
     def read(self, tensor: Any) -> TensorStats:
         if type(tensor) in PLAIN_TYPES and not compat.has_function_modes():
             try:
                 key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride(), tensor.device)
-                layout, code, itemsize, extent, positions = self._plans.get(key) or self._plan(key)
+                meta, code, itemsize, extent, positions = self._plans.get(key) or self._plan(key)
                 if (
                     not tensor.is_neg()
                     and (address := _data_address(tensor)) > (offset := tensor.storage_offset() * itemsize)
                     and 0 < extent <= tensor.untyped_storage().nbytes() - offset
                 ):
                     if positions is None:
-                        return layout, measure(code, address, shape, strides)
+                        return meta, measure(code, address, shape, strides)
                     if not self.devices.is_capturing(tensor):
-                        return layout, self.devices.measure([Piece(tensor, 0, positions)])
+                        return meta, self.devices.measure([Piece(tensor, 0, positions)])
             except (RuntimeError, KeyError):
                 pass  # no strides, no storage or an unusual dtype: the careful path tells which
         return self.read_piece(tensor, None)
@@ -100,23 +116,23 @@ class TorchReader:
                 return self.describe(tensor, str(reason)), UNREAD
 
     def read_now(self, tensor: Any) -> TensorStats:
-        layout, packed = self.read(tensor)
+        meta, packed = self.read(tensor)
         if isinstance(packed, StatsFuture):
             self.devices.send_off()
             self.devices.collect(wait=True)
             packed = packed.result or UNREAD
-        return layout, packed
+        return meta, packed
 
     def _plan(self, key: tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device]) -> Plan:
-        dtype, shape, strides, place = key
+        dtype, shape, strides, device = key
         if len(self._plans) >= MAX_CACHED:
             self._plans.clear()
-        name, is_streamed = dtype_name(dtype), place.type in device_reader.STREAMED
+        name, is_streamed = dtype_name(dtype), device.type in device_reader.STREAMED
         # With no extent, a tensor takes the careful path.
-        extent = _extent(shape, strides) * dtype.itemsize if is_streamed or place.type == "cpu" else 0
+        extent = _extent(shape, strides) * dtype.itemsize if is_streamed or device.type == "cpu" else 0
         positions = blocks.row_major_strides(shape) if is_streamed else None
-        layout = TensorMeta(name, tuple(shape), str(place))
-        plan = self._plans[key] = (layout, dtypes.CODES[name], dtype.itemsize, extent, positions)
+        meta = TensorMeta(name, tuple(shape), str(device))
+        plan = self._plans[key] = (meta, dtypes.CODES[name], dtype.itemsize, extent, positions)
         return plan
 
     def describe(self, tensor: Any, unread: str) -> TensorMeta:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspore import nn
 
+from probe.worker_hooks.calls import Call
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
@@ -17,12 +18,11 @@ from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS, MindSporeModuleRegistry, is_training_loop
 from probe.worker_hooks.mindspore.self_check import Checks
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 
 
 class Cells(Modules):
     gradients: Gradients
-    checks: Checks | None = None
 
     def __init__(
         self,
@@ -31,9 +31,11 @@ class Cells(Modules):
         training: Training,
         collectives: Collectives,
         graphs: Graphs,
+        checks: Checks | None,
     ) -> None:
         super().__init__(recorder, names, Gradients(recorder), RngAndFlags(recorder, dict), training.before_forward)
         self._training, self._collectives, self._graphs = training, collectives, graphs
+        self._checks = checks
         self.is_in_backward = lambda: training.is_in_backward
         self.is_grad_enabled, self.is_traced, self.next_node = compat.is_grad_enabled, compat.is_traced, int
 
@@ -44,12 +46,13 @@ class Cells(Modules):
         patches.replace(module_type, "__call__", self._watching(module_type.__call__))
 
     def _watching(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        recorder, thread = self._recorder, self._recorder.thread
+        policy = self._policy
+        context = self._context
 
         @functools.wraps(original)
         def __call__(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = functools.partial(original, cell, *args, **kwargs)
-            if not recorder.is_on or self._graphs.is_inside or compat.is_traced():
+            if not policy.is_on or self._graphs.is_inside or compat.is_traced():
                 return run()
             if isinstance(cell, OPTIMIZERS):
                 gradients = next(iter((*args, *kwargs.values())), ())
@@ -63,13 +66,15 @@ class Cells(Modules):
             if id(cell) not in self._names.known and is_training_loop(cell):
                 self._training.note_scaler(getattr(cell, "scale_sense", None))
                 return run()
-            if thread.module and not (self.follows_all and (recorder.is_active or self.follows_always)):
+            if context.module and not policy.follows_inner_modules:
+                if policy.is_paused and policy.records_inner_modules:
+                    self.note_skipped()
                 return run()
             self._training.catch_up()
             if (entered := self.enter(cell, args, kwargs)) is None:
                 return run()
             try:
-                output = self.checks.run_cell(cell, args, run) if self.checks and not kwargs else run()
+                output = self._checks.run_cell(cell, args, run) if self._checks and not kwargs else run()
                 self._training.catch_up()
             except BaseException as error:
                 self.leave(entered, None, error)

@@ -11,7 +11,7 @@ import mindspore as ms
 from mindspore import communication, ops
 
 from probe.storage.schema import REFUSED
-from probe.worker_hooks.capture.communication import Pending, describe_error
+from probe.worker_hooks.capture.communication import COLLECTIVE_SIGNALS, Pending, describe_error
 from probe.worker_hooks.capture.pytree import numbered
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks import primitives
@@ -28,7 +28,7 @@ class Collectives:
         self._recorder, self._communication, self._training = recorder, recorder.communication, training
         # On a device: by the id of a handle, the handle itself and the operations that it will complete.
         self._awaited: dict[int, tuple[Any, list[Pending]]] = {}
-        recorder.step_listeners.append(self._let_go)
+        recorder.clock.on_step_begin(self._let_go)
 
     def install(self, patches: Patches) -> None:
         patches.on_undo(self._let_go)
@@ -51,7 +51,7 @@ class Collectives:
         @functools.wraps(original)
         def __call__(*args: Any, **kwargs: Any) -> Any:
             run = functools.partial(original, *args, **kwargs)
-            if not self._recorder.is_on or compat.is_traced() or not communication.GlobalComm.INITED:
+            if not self._recorder.policy.is_on or compat.is_traced() or not communication.GlobalComm.INITED:
                 return run()
             return self._run(functools.partial(describe, *args, **kwargs), run)
 
@@ -60,19 +60,19 @@ class Collectives:
     def _run(self, describe: Callable[[], list[Described]], run: Callable[[], Any]) -> Any:
         """On the CPU all operators run in one queue, so waiting here blocks nothing that would have gone on."""
         recorder, is_on_cpu = self._recorder, ms.get_context("device_target") == "CPU"
-        if recorder.is_active:
+        if recorder.policy.is_active:
             compat.catch_up()
         try:
             issued = [(each, self._issue(each)) for each in describe()]
         except Exception as error:
-            recorder.fail("some collectives' calls", error)
+            recorder.diagnostics.fail("some collectives' calls", error, COLLECTIVE_SIGNALS, lost_collectives=True)
             return run()
         pending = [each for _, each in issued]
         try:
             result = run()
         except BaseException as error:
             for each in pending:
-                recorder.note_raised(error, each.call)
+                recorder.diagnostics.note_raised(error, each.call)
                 self._communication.complete(each, error=REFUSED + describe_error(error))
             raise
         for described, each in issued:
@@ -88,7 +88,7 @@ class Collectives:
     def _issue(self, described: Described) -> Pending:
         op, name, members, inputs, outputs, columns = described
         group = self._communication.group(name, members, str(communication.GlobalComm.BACKEND), None)
-        phase = self._recorder.phase(self._training.is_in_backward)
+        phase = self._recorder.context.current_phase(self._training.is_in_backward)
         pending = self._communication.issue(
             op, group, numbered(inputs), numbered(outputs or []), phase, sys._getframe(), **columns
         )
@@ -103,7 +103,7 @@ class Collectives:
                 result = wait()
             except Exception as error:
                 for each in pending:
-                    self._recorder.note_raised(error, each.call)
+                    self._recorder.diagnostics.note_raised(error, each.call)
                 raise
         for each in pending:
             self._training.has_bad_gradients |= not self._communication.complete(each)

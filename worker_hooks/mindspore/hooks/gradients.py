@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+from probe.worker_hooks.calls import BACKWARD, Call, Use
 from probe.worker_hooks.capture.pytree import Found
 from probe.worker_hooks.mindspore import compat
-from probe.worker_hooks.recorder import BACKWARD, Call, Recorder, Use
+from probe.worker_hooks.recorder import Recorder
 
 
 class Gradients:
@@ -15,7 +16,7 @@ class Gradients:
         self._uses: dict[int, dict[int, list[Use]]] = {}
         # The cell whose backward is running, as far as the gradients at the cells' borders tell.
         self.innermost: str | None = None
-        recorder.step_listeners.append(self._begin_step)
+        recorder.clock.on_step_begin(self._begin_step)
 
     def watch(
         self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
@@ -34,7 +35,7 @@ class Gradients:
 
     def _record(self, uses: dict[int, list[Use]], gradients: tuple[Any, ...]) -> None:
         recorder = self._recorder
-        if recorder.is_active:
+        if recorder.policy.is_active:
             compat.catch_up()
             try:
                 for index, of_output in uses.items():
@@ -43,9 +44,11 @@ class Gradients:
                         call.site.name if role == "grad_output" else call.site.name.rpartition(".")[0] or None
                     )
                     if isinstance(gradients[index], compat.BaseTensor):
-                        recorder.put_shared(of_output, gradients[index])
+                        recorder.writer.put_shared(of_output, gradients[index])
             except Exception as error:
-                recorder.fail("gradients", error)
+                recorder.diagnostics.fail("gradients", error, ("activation_gradients",))
+        else:
+            recorder.coverage.miss(("activation_gradients",))
 
     def _begin_step(self) -> None:
         self._uses.clear()

@@ -11,15 +11,18 @@ from typing import Any
 from mindspore import communication, nn
 
 from probe.storage import events
+from probe.storage.signals import SIGNALS
+from probe.worker_hooks.calls import FORWARD, Call
 from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameters
+from probe.worker_hooks.coverage import FORWARD_SIGNALS, UPDATE_SIGNALS
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.mindspore.kernel_dump import KernelDump
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import FORWARD, Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 
 
 class Graphs(threading.local):
@@ -48,7 +51,12 @@ class Graphs(threading.local):
         def __call__(executor: Any, *args: Any, **kwargs: Any) -> Any:
             run, function = functools.partial(original, executor, *args, **kwargs), executor.fn
             is_own = str(getattr(function, "__module__", "")).startswith("mindspore.")
-            if not self._recorder.is_on or self.is_inside or compat.is_traced() or (is_own and executor.obj is None):
+            if (
+                not self._recorder.policy.is_on
+                or self.is_inside
+                or compat.is_traced()
+                or (is_own and executor.obj is None)
+            ):
                 if is_own and function.__name__ == compat.SCALE_LOSS:
                     self._training.note_scaler(args[0])
                 if function.__name__ == compat.ALL_FINITE:
@@ -73,7 +81,7 @@ class Graphs(threading.local):
         try:
             call, marks = self._before(owner, name, args, kwargs)
         except Exception as error:
-            recorder.fail("the inputs of graphs", error)
+            recorder.diagnostics.fail("the inputs of graphs", error, SIGNALS)
             call, marks = None, {}
         recorder.end_pass()  # a graph may look at the overflow flag, and its compiler at wrapped functions
         try:
@@ -82,14 +90,14 @@ class Graphs(threading.local):
             compat.catch_up()
         except Exception as error:
             if call is not None:
-                recorder.note_raised(error, call)
+                recorder.diagnostics.note_raised(error, call)
                 self._read_back_after_error()
             raise
         try:
             self._note_layouts(getattr(owner, "parameter_layout_dict", None))
             self._after(call, name, marks, output)
         except Exception as error:
-            recorder.fail("the results of graphs", error)
+            recorder.diagnostics.fail("the results of graphs", error, SIGNALS)
         return output
 
     def _read_back_after_error(self) -> None:
@@ -97,31 +105,38 @@ class Graphs(threading.local):
             if self._dump is not None:
                 self._dump.read_back(is_wanted=True)
         except Exception as error:
-            self._recorder.fail("the kernels of a graph that failed", error)
+            self._recorder.diagnostics.fail("the kernels of a graph that failed", error)
 
     def _before(
         self, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call | None, dict[Any, int]]:
-        recorder, inside = self._recorder, self._recorder.thread.module
+        recorder, inside = self._recorder, self._recorder.context.module
         may_update = inside is None and not compat.is_grad_enabled()
         if may_update:
             if owner not in self._met:
                 self._met.add(owner)
                 self._meet(owner)
-            recorder.microbatch = recorder.clock.forward(owner, with_gradients=False)
+            recorder.clock.forward(owner, with_gradients=False)
             for model in self._names.models:
                 self._parameters.before_forward(model)
         marks = {each: self._mark(each) for each in self._names.optimizers} if may_update else {}
-        if not recorder.is_active:
+        if not recorder.policy.is_active:
+            recorder.coverage.miss(FORWARD_SIGNALS)
             return None, marks
-        if self._dump is None and recorder.capture.level != "step":
+        if self._dump is None and recorder.policy.records_inner_modules:
             message = 'what runs inside a compiled graph is not recorded, only what is around it. task="kernel" sees it'
-            recorder.warn("compiled", message)
-        site = recorder.site("op", name, inside.site.name) if inside else recorder.site("module", name, name)
-        found, arguments = recorder.walker.arguments(args, kwargs)
-        call = recorder.begin(site, FORWARD, recorder.microbatch, recorder.stacks.number(sys._getframe()), arguments)
-        if site.is_selected and recorder.wants_inputs:
-            recorder.record_all(call, "input", found)
+            recorder.diagnostics.warn("compiled", message)
+        site = (
+            recorder.policy.sites.get("op", name, inside.site.name)
+            if inside
+            else recorder.policy.sites.get("module", name, name)
+        )
+        found, arguments = recorder.pytree.arguments(args, kwargs)
+        call = recorder.writer.begin(
+            site, FORWARD, recorder.clock.microbatch, recorder.stacks.number(sys._getframe()), arguments
+        )
+        if site.is_selected and recorder.policy.wants_inputs:
+            recorder.writer.record_all(call, "input", found)
         return call, marks
 
     def _meet(self, owner: Any) -> None:
@@ -147,15 +162,17 @@ class Graphs(threading.local):
             updates[optimizer] = call and self._updates.begin(optimizer, "update", title)
         if self._dump is not None:
             self._dump.read_back(is_wanted=call is not None)
-        if call is not None and call.site.is_selected and recorder.wants_outputs:
-            found = recorder.walker.value(output)[0]
-            recorder.record_all(call, "output", found)
+        if call is not None and call.site.is_selected and recorder.policy.wants_outputs:
+            found = recorder.pytree.value(output)[0]
+            recorder.writer.record_all(call, "output", found)
             losses = [(slot, each) for slot, each in found if compat.numel(each) == 1] if updates else []
-            recorder.record_all(call, "loss", losses[:1])
+            recorder.writer.record_all(call, "loss", losses[:1])
         for optimizer, update in updates.items():
             recorder.clock.before_update(id(optimizer))
             if update is not None:
                 self._updates.record_results(update, optimizer)
+            else:
+                recorder.coverage.miss(("loss", *UPDATE_SIGNALS))
             recorder.clock.after_update(id(optimizer), skipped=False)
 
     def _mark(self, optimizer: Any) -> int:

@@ -37,5 +37,5 @@ def install(
         is_traced=compat.is_traced,
     )
     watch = MonitorSampler(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
-    cells.on_enter = watch.on_module
+    cells.on_enter(watch.on_module)
     patches.on_undo(watch.unwrap_functions)

@@ -6,11 +6,12 @@ from typing import Any
 
 import mindspore as ms
 
+from probe.worker_hooks.calls import OPTIMIZER, Call
 from probe.worker_hooks.capture.module_registry import ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameter, Parameters
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS
-from probe.worker_hooks.recorder import OPTIMIZER, Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 
 _STATE_NAMES = {
     "moment1": "exp_avg",
@@ -34,13 +35,18 @@ class Updates:
             self._searched_for.add(id(owner))
             self._names.meet_owners(unknown)
             sites = {id(parameter): site for site, parameter in self._names.parameters()}
-        return [(sites.get(id(each)) or self._recorder.site("parameter", str(each.name)), each) for each in weights]
+        return [
+            (sites.get(id(each)) or self._recorder.policy.sites.get("parameter", str(each.name)), each)
+            for each in weights
+        ]
 
     def begin(self, optimizer: Any, kind: str, name: str) -> Call:
         recorder = self._recorder
-        arguments = recorder.walker.value(_settings(optimizer) if optimizer is not None else [])[1]
+        arguments = recorder.pytree.value(_settings(optimizer) if optimizer is not None else [])[1]
         stack = recorder.stacks.number(sys._getframe())
-        return recorder.begin(recorder.site(kind, name), OPTIMIZER, recorder.microbatch, stack, arguments)
+        return recorder.writer.begin(
+            recorder.policy.sites.get(kind, name), OPTIMIZER, recorder.clock.microbatch, stack, arguments
+        )
 
     def record_inputs(self, call: Call, optimizer: Any, gradients: Sequence[Any]) -> None:
         parameters = self.named(list(self._names.trained_by(optimizer)), optimizer)
@@ -54,7 +60,7 @@ class Updates:
         for slot, tensors in _state(optimizer, [each for _, each in parameters]):
             for (site, _), tensor in zip(parameters, tensors, strict=True):
                 if site.is_selected and isinstance(tensor, compat.BaseTensor):
-                    self._recorder.put(call, "state", slot, tensor, site)
+                    self._recorder.writer.put(call, "state", slot, tensor, site)
         if self._recorder.clock.is_last_update(id(optimizer)):
             trained = {id(each) for other in self._names.optimizers for each in self._names.trained_by(other)}
             trained |= {id(each) for _, each in parameters}

@@ -66,7 +66,7 @@ def enqueued_so_far(device: torch.device) -> Any:
 class DeviceReader:
     def __init__(self) -> None:
         self.triton_failure: Exception | None = None
-        self.append_records: Callable[[tuple[bytes, ...], bytes], None] = lambda heads, packed: None
+        self._append_records: Callable[[tuple[bytes, ...], bytes], None] = lambda heads, packed: None
         # Around our own operators, which must not touch the device's overflow flag.
         self.shielded: Callable[[torch.device], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._open: dict[Any, Page] = {}
@@ -85,6 +85,14 @@ class DeviceReader:
             self._give_up_triton(error)
             return None
         return TritonLaunches()
+
+    def deliver_to(self, append_records: Callable[[tuple[bytes, ...], bytes], None]) -> None:
+        """`append_records` gets the heads of records, and the statistics that complete them."""
+        self._append_records = append_records
+
+    def shield_with(self, shielded: Callable[[torch.device], contextlib.AbstractContextManager[object]]) -> None:
+        """For a device with an overflow flag."""
+        self.shielded = shielded
 
     def is_capturing(self, tensor: torch.Tensor) -> bool:
         if tensor.is_cuda:
@@ -108,12 +116,12 @@ class DeviceReader:
 
     def measure(self, pieces: list[Piece]) -> StatsFuture:
         """Of a tensor that is not empty, given in pieces."""
-        promise = StatsFuture()
+        future = StatsFuture()
         if len(pieces) == 1 and (plan := self.plan(pieces[0])):
-            self._add(pieces[0], plan, promise.keep)
+            self._add(pieces[0], plan, future.keep)
         else:
-            self._add_parts(pieces, promise)
-        return promise
+            self._add_parts(pieces, future)
+        return future
 
     def plan(self, piece: Piece) -> "Plan | None":
         """None if the Triton kernel can't take the piece."""
@@ -175,13 +183,13 @@ class DeviceReader:
         with self._lock:
             return not self._is_still and query()
 
-    def _add_parts(self, pieces: list[Piece], promise: StatsFuture) -> None:
+    def _add_parts(self, pieces: list[Piece], future: StatsFuture) -> None:
         with compat.unobserved(), self.shielded(pieces[0].tensor.device):
             parts: list[tuple[Piece, Plan | None]] = []
             for piece in pieces:
                 plan = self.plan(piece)
                 parts += [(piece, plan)] if plan else [(chunk, None) for chunk in chunks(piece)]
-            measurement = Measurement(promise, [piece.tensor.numel() for piece, _ in parts])
+            measurement = Measurement(future, [piece.tensor.numel() for piece, _ in parts])
             for index, (piece, plan) in enumerate(parts):
                 self._add(piece, plan, functools.partial(measurement.keep, index))
 
@@ -249,9 +257,9 @@ class DeviceReader:
             logger.warning(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
 
     def _redo_with_operators(self, piece: Piece, take: Taker) -> None:
-        promise = StatsFuture()
-        promise.then(functools.partial(self.append_records, take) if isinstance(take, tuple) else take)
-        self._add_parts([piece], promise)
+        future = StatsFuture()
+        future.then(functools.partial(self._append_records, take) if isinstance(take, tuple) else take)
+        self._add_parts([piece], future)
 
     def _send(self, page: Page) -> None:
         self._launch_shared(page)
@@ -268,7 +276,7 @@ class DeviceReader:
         content, size = packed.tobytes(), packed[0].nbytes
         for start, take in zip(range(0, len(content), size), page.takers, strict=True):
             if isinstance(take, tuple):
-                self.append_records(take, content[start : start + size])
+                self._append_records(take, content[start : start + size])
             else:
                 take(content[start : start + size])
         # Pinned memory goes back now: freeing it records an event, which must not happen during a capture.

@@ -1,16 +1,17 @@
 """The per-tensor path for an ordinary tensor on a GPU. The host must stay ahead of the device, so it does little.
 
-It makes no `Promise`, nor anything else that would live until the step's end and wake the garbage collector.
+It makes no `StatsFuture`, nor anything else that would live until the step's end and wake the garbage collector.
 """
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from probe.storage.journal.frames import RECORD_HEAD
+from probe.storage.journal.writer import Journal
+from probe.worker_hooks.calls import Call, Site, Use
 from probe.worker_hooks.capture.placements import Placement
 from probe.worker_hooks.framework import TensorMeta
 from probe.worker_hooks.kernels import blocks
-from probe.worker_hooks.recorder import Call, Recorder, Site, Use
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece
 from probe.worker_hooks.torch.reader import (
@@ -21,6 +22,7 @@ from probe.worker_hooks.torch.reader import (
     is_dtensor,
     num_bytes_spanned,
 )
+from probe.worker_hooks.writer import Writer
 
 if TYPE_CHECKING:
     from probe.worker_hooks.torch.device.triton_launches import Plan
@@ -31,25 +33,27 @@ _pack_head = RECORD_HEAD.pack
 class Route(NamedTuple):
     """What is common to all tensors of one geometry."""
 
-    layout: TensorMeta
+    meta: TensorMeta
     plan: "Plan"
     itemsize: int
     num_bytes: int
 
 
 class DeviceWriter:
-    def __init__(self, recorder: Recorder, reader: TorchReader) -> None:
-        self._recorder, self._journal, self._reader = recorder, recorder.journal, reader
+    def __init__(self, writer: Writer, journal: Journal, reader: TorchReader) -> None:
+        self._writer = writer
+        self._journal = journal
+        self._reader = reader
         self._routes: dict[Any, Route | None] = {}
 
     def put(self, call: Call, role: str, slot: str, tensor: Any, site: Site | None = None, /) -> bool:
         if self._write(((call, role, slot),), tensor, site):
             return True
-        return self._recorder.put_slowly(call, role, slot, tensor, site)
+        return self._writer.put_slowly(call, role, slot, tensor, site)
 
     def put_shared(self, uses: list[Use], tensor: Any, /) -> None:
         if not self._write(uses, tensor, None):
-            self._recorder.put_shared_slowly(uses, tensor)
+            self._writer.put_shared_slowly(uses, tensor)
 
     def _write(self, uses: Sequence[Use], tensor: Any, own_site: Site | None) -> bool:
         """False if the tensor needs more care."""
@@ -67,7 +71,7 @@ class DeviceWriter:
             return False
         if tensor.is_neg() or (route := self._routes.get(key) or self._route(key, tensor, placement)) is None:
             return False
-        layout, plan, itemsize, num_bytes = route
+        meta, plan, itemsize, num_bytes = route
         offset = tensor.storage_offset() * itemsize
         if address <= offset or num_bytes > storage.nbytes() - offset:
             return False
@@ -76,7 +80,7 @@ class DeviceWriter:
             site = own_site or site
             if site.is_saved or site.shards:
                 return False
-            port, number = journal.ports[role, slot], journal.layouts[layout]
+            port, number = journal.ports[role, slot], journal.layouts[meta]
             heads.append(
                 _pack_head(journal.next_seq(), seq, site.number, port, number, microbatch, phase, 0, 0, storage._cdata)
             )
@@ -89,8 +93,8 @@ class DeviceWriter:
             boxes = placement.blocks if placement else [blocks.whole(tensor.shape)]
             is_simple = boxes is not None and len(boxes) == 1 and tensor.numel()
             plan = self._reader.devices.plan(Piece(tensor, *boxes[0][1:])) if boxes and is_simple else None
-            layout = TensorMeta(
+            meta = TensorMeta(
                 dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device), key[-1], bool(placement)
             )
-            self._routes[key] = plan and Route(layout, plan, tensor.itemsize, num_bytes_spanned(tensor))
+            self._routes[key] = plan and Route(meta, plan, tensor.itemsize, num_bytes_spanned(tensor))
         return self._routes[key]

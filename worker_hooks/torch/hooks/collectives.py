@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from probe.storage.schema import REFUSED
+from probe.worker_hooks.calls import BACKWARD, Call, SideEffectError
 from probe.worker_hooks.capture import stacks
-from probe.worker_hooks.capture.communication import Pending, describe_error
+from probe.worker_hooks.capture.communication import COLLECTIVE_SIGNALS, Pending, describe_error
 from probe.worker_hooks.capture.pytree import Found, numbered
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import BACKWARD, Call, Recorder, SideEffectError
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
 from probe.worker_hooks.torch.reader import awaited_part, dtype_name
@@ -56,7 +57,7 @@ class Issued:
 
 
 def current_phase(recorder: Recorder) -> int:
-    return recorder.phase(compat.graph_task_id() != -1)
+    return recorder.context.current_phase(compat.graph_task_id() != -1)
 
 
 class Collectives:
@@ -68,7 +69,7 @@ class Collectives:
         self._inside = threading.local()
         self._graph_task, self._has_used_callbacks = -1, False
         self._new_group_parameters = inspect.signature(getattr(*compat.NEW_GROUP))
-        recorder.step_listeners.append(self._evict)
+        recorder.clock.on_step_begin(self._evict)
 
     def install(self, patches: Patches) -> None:
         patches.on_undo(self._drain)
@@ -103,7 +104,7 @@ class Collectives:
                 with issued.pending.lock:
                     if not issued.pending.is_done:
                         issued.pending.followers.append(
-                            functools.partial(self._recorder.record, call, role, slot, tensor)
+                            functools.partial(self._recorder.writer.record, call, role, slot, tensor)
                         )
                         break
             else:
@@ -123,15 +124,15 @@ class Collectives:
 
     def _run(self, op: str, keys: list[str], run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
         recorder = self._recorder
-        if recorder.thread.is_aside:
+        if recorder.context.is_isolated:
             raise SideEffectError("it communicates")
         # A back end written in Python may be made of other collectives.
-        if not recorder.is_on or getattr(self._inside, "collective", False):
+        if not recorder.policy.is_on or getattr(self._inside, "collective", False):
             return run()
         try:
             issued = self._issue(op, dict(zip(keys, args, strict=False)))
         except Exception as error:
-            recorder.fail(f"some {op} calls", error)
+            recorder.diagnostics.fail(f"some {op} calls", error, COLLECTIVE_SIGNALS, lost_collectives=True)
             issued = None
         if issued is None:
             return run()
@@ -139,7 +140,7 @@ class Collectives:
         try:
             result = run()
         except BaseException as error:
-            recorder.note_raised(error, issued.pending.call)
+            recorder.diagnostics.note_raised(error, issued.pending.call)
             prefix = "" if op == "monitored_barrier" else REFUSED
             self._complete(issued, error=prefix + describe_error(error))
             raise
@@ -148,7 +149,7 @@ class Collectives:
         try:
             self._follow(issued, result[-1] if isinstance(result, tuple) else result)
         except Exception as error:
-            recorder.fail("the results of collectives", error)
+            recorder.diagnostics.fail("the results of collectives", error, COLLECTIVE_SIGNALS)
         return result
 
     def _issue(self, op: str, given: dict[str, Any]) -> Issued | None:
@@ -230,12 +231,12 @@ class Collectives:
             try:
                 peer = issued.members[work._source_rank()]
             except (RuntimeError, IndexError) as failure:
-                self._recorder.fail("the senders of receives from any source", failure)
+                self._recorder.diagnostics.fail("the senders of receives from any source", failure)
         try:
             if issued.device.type in device_reader.STREAMED and error is None and not issued.pending.is_done:
                 issued.pending.has_passed = self._devices.progress_of(issued.device)
         except RuntimeError as failure:
-            self._recorder.fail("the completion of collectives on the device", failure)
+            self._recorder.diagnostics.fail("the completion of collectives on the device", failure)
         self._communication.complete(issued.pending, error=error, peer=peer)
         self._forget(issued)
 
@@ -245,7 +246,7 @@ class Collectives:
             self._by_work.pop(id(issued.work), None)
 
     def _wait(self, waited: list[Issued], wait: Callable[[], Any]) -> Any:
-        if not waited or not self._recorder.is_on:
+        if not waited or not self._recorder.policy.is_on:
             return wait()
         try:
             with self._communication.waiting(waited[0].pending):
@@ -254,7 +255,7 @@ class Collectives:
                     self._complete(waited[0])
                 return result
         except Exception as error:
-            self._recorder.note_raised(error, waited[0].pending.call)
+            self._recorder.diagnostics.note_raised(error, waited[0].pending.call)
             self._forget(waited[0])
             raise
 
@@ -272,7 +273,7 @@ class Collectives:
         @compat.never_compiled
         def wait(future: Any) -> Any:
             candidates = [each for each in list(self._issued.values()) if each.future is not None]
-            if not self._recorder.is_on:
+            if not self._recorder.policy.is_on:
                 return original(future)
             if len(candidates) == 1:
                 candidates[0].pending.is_awaited = True
@@ -287,7 +288,7 @@ class Collectives:
         return wait
 
     def _wait_tensor(self, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-        return self._wait(self._writing_to(args[0]) if self._recorder.is_on and self._issued else [], run)
+        return self._wait(self._writing_to(args[0]) if self._recorder.policy.is_on and self._issued else [], run)
 
     def _making_group(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Making a group blocks until its members have all come, just as a collective does."""
@@ -299,13 +300,13 @@ class Collectives:
             try:
                 given = self._new_group_parameters.bind(*args, **kwargs).arguments
                 members = list(given["global_ranks_in_group"])
-                if recorder.is_on and dist.is_initialized() and dist.get_rank() in members:
+                if recorder.policy.is_on and dist.is_initialized() and dist.get_rank() in members:
                     group = self._communication.group(
                         given["group_name"], members, str(given["backend"]), given.get("group_desc")
                     )
-                    pending = self._communication.issue("new_group", group, [], [], recorder.thread.phase, _caller())
+                    pending = self._communication.issue("new_group", group, [], [], recorder.context.phase, _caller())
             except Exception as error:
-                recorder.fail("the making of groups", error)
+                recorder.diagnostics.fail("the making of groups", error)
             if pending is None:
                 return original(*args, **kwargs)
             with self._communication.waiting(pending):

@@ -34,15 +34,17 @@ def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, pat
             return end(graph, *args, **kwargs)
         finally:
             devices.keep_still(False)
-            if recorder.is_active and rows_before.pop(graph, None) == recorder.journal.num_rows:
+            if recorder.policy.is_active and rows_before.pop(graph, None) == recorder.journal.num_rows:
                 hide_nothing.add(graph)
 
     @functools.wraps(replay)
     @compat.never_compiled
     def watched_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if recorder.is_active and graph not in hide_nothing:
+        if recorder.policy.is_active and graph not in hide_nothing:
             kind = graph_type.__name__.replace("Graph", " graph")
-            recorder.warn("graphs", f"what runs in the replay of a {kind} is not recorded, only what is around it")
+            recorder.diagnostics.warn(
+                "graphs", f"what runs in the replay of a {kind} is not recorded, only what is around it"
+            )
         return replay(graph, *args, **kwargs)
 
     for name, wrapper in (("capture_begin", capture_begin), ("capture_end", capture_end), ("replay", watched_replay)):

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from probe.worker_hooks.calls import BACKWARD, Call, Use
 from probe.worker_hooks.capture.pytree import Found
-from probe.worker_hooks.recorder import BACKWARD, Call, Recorder, Use
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 
 
@@ -30,22 +31,25 @@ class NodeHook:
 
 
 def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None) -> None:
-    if gradient is None or not recorder.is_active:
+    if gradient is None:
+        return
+    if not recorder.policy.is_active:
+        recorder.coverage.miss(("activation_gradients",))
         return
     try:
         if shape:
             with compat.unobserved():
                 gradient = gradient.reshape(shape)
-        recorder.put_shared(uses, gradient)
+        recorder.writer.put_shared(uses, gradient)
     except Exception as error:
-        recorder.fail("gradients", error)
+        recorder.diagnostics.fail("gradients", error, ("activation_gradients",))
 
 
 class Gradients:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._leaf_handles: dict[int, Any] = {}
-        recorder.step_listeners.append(self._drop_old_leaf_hooks)
+        recorder.clock.on_step_begin(self._drop_old_leaf_hooks)
         self._old_leaf_handles: set[int] = set()
 
     def watch(

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from probe.worker_hooks.calls import Call
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.capture.pytree import Found
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat, settings
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.gradients import Gradients
@@ -22,6 +23,7 @@ from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 compat.never_compiled(Modules.enter)
 compat.never_compiled(Modules.leave)
+compat.never_compiled(Modules.note_skipped)
 
 
 class TorchModules(Modules):
@@ -40,18 +42,21 @@ class TorchModules(Modules):
         self.is_traced, self.next_node = compat.tracing_state, compat.sequence_number
 
     def install(self, patches: Patches) -> None:
-        original, recorder, thread = nn.Module.__call__, self._recorder, self._recorder.thread
-        enter, leave, follows_all, always = self.enter, self.leave, self.follows_all, self.follows_always
+        original = nn.Module.__call__
+        policy = self._policy
+        context = self._context
+        enter = self.enter
+        leave = self.leave
         is_compiling = torch.compiler.is_compiling
 
         @functools.wraps(original)
         @compat.transparent
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if (
-                is_compiling()
-                or not recorder.is_on
-                or (thread.module and not (follows_all and (recorder.is_active or always)))
-            ):
+            if is_compiling() or not policy.is_on:
+                return original(module, *args, **kwargs)
+            if context.module and not policy.follows_inner_modules:
+                if policy.is_paused and policy.records_inner_modules:
+                    self.note_skipped()
                 return original(module, *args, **kwargs)
             entered = enter(module, args, kwargs)
             if entered is None:

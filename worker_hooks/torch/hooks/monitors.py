@@ -24,9 +24,8 @@ _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_c
 def install(
     recorder: Recorder, reader: TorchReader, names: TorchModuleRegistry, modules: TorchModules, patches: Patches
 ) -> None:
-    watch = MonitorSampler(recorder, names, arrays_of(reader))
-    watch.is_gathered_later = lambda module: any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
-    modules.on_enter = compat.never_compiled(lambda *entered: watch.on_module(*entered))
+    watch = MonitorSampler(recorder, names, arrays_of(reader), is_gathered_later=_is_fsdp_module)
+    modules.on_enter(compat.never_compiled(lambda *entered: watch.on_module(*entered)))
     patches.on_undo(watch.unwrap_functions)
 
     def on_attention(*args: Any, **kwargs: Any) -> None:
@@ -39,7 +38,7 @@ def install(
 
         @compat.never_compiled
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if watch.is_due and not recorder.thread.is_aside and not compat.is_in_backward():
+            if watch.is_due and not recorder.context.is_isolated and not compat.is_in_backward():
                 look(*args, **kwargs)
             return original.call_boxed(keys, *args, **kwargs)
 
@@ -51,6 +50,10 @@ def install(
         for key in _KEYS:
             before(torch.ops.aten.scaled_dot_product_attention.default, on_attention, key)
             before(torch.ops.aten.linear.default, lambda _, weight, *rest: watch.on_linear(weight), key)
+
+
+def _is_fsdp_module(module: Any) -> bool:
+    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
 
 
 def arrays_of(reader: TorchReader) -> Arrays:

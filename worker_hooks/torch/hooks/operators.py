@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from probe.worker_hooks.calls import BACKWARD, USER, Call
 from probe.worker_hooks.capture.pytree import Found
-from probe.worker_hooks.recorder import BACKWARD, Call, Recorder, Written
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phase
 from probe.worker_hooks.torch.hooks.modules import TorchModules
+from probe.worker_hooks.writer import Written
 
 MAX_REMEMBERED = 1_000_000
 MAX_TEXTS = 20_000
@@ -59,6 +61,8 @@ class Operator(NamedTuple):
 Origin = tuple[str | None, int, int, int]
 # A call, its inputs if an overflow may have to be saved, and the arguments that it writes to.
 Begun = tuple[Operator, Call, list[Written], Found]
+# Takes an operator's name, its call, the operator and its arguments, and returns its result.
+Runner = Callable[[str, Call | None, Any, Any, Any], Any]
 
 
 def _describe(function: Any) -> Operator:
@@ -92,17 +96,24 @@ def _describe(function: Any) -> Operator:
 class Operators(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder, modules: TorchModules, collectives: Collectives) -> None:
+    def __init__(
+        self, recorder: Recorder, modules: TorchModules, collectives: Collectives, instead: Runner | None = None
+    ) -> None:
         super().__init__()
         self._recorder, self._modules, self._collectives = recorder, modules, collectives
+        self._policy = recorder.policy
+        self._writer = recorder.writer
+        self._context = recorder.context
+        self._clock = recorder.clock
+        self._site = recorder.policy.sites.get
         # A task's own way to run each operator that computes something. It gets a call for those that are selected.
-        self.instead: Callable[[str, Call | None, Any, Any, Any], Any] | None = None
+        self._instead = instead
         self._operators: dict[int, Operator] = {}
         self._texts: dict[tuple[str, str | None, str | None], str] = {}
         self._origins: dict[int, Origin] = {}
         self._earlier_origins: dict[int, Origin] = {}
         self._uninitialised: set[int] = set()
-        recorder.step_listeners.append(self._begin_step)
+        self._clock.on_step_begin(self._begin_step)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -122,31 +133,32 @@ class Operators(compat.TorchDispatchMode):
                 # A subclass goes first, and we see the operators that it runs on its inner tensors.
                 return NotImplemented
         begun = None
-        if recorder.is_active:
+        if self._policy.follows_operators:
             try:
                 begun = self._before(func, args, kwargs)
             except Exception as error:
-                recorder.fail("operator inputs", error)
+                recorder.diagnostics.fail("operator inputs", error, ("operators",))
+        elif self._policy.is_paused:
+            self._note_skipped(args)
         try:
-            if self.instead and (operator := self._operator(func)).computes and not compat.is_being_traced():
-                output = self.instead(operator.name, begun and begun[1], func, args, kwargs)
+            if self._instead and (operator := self._operator(func)).computes and not compat.is_being_traced():
+                output = self._instead(operator.name, begun and begun[1], func, args, kwargs)
             elif torch.is_inference_mode_enabled():
                 output = compat.call_operator(func, args, kwargs)
             else:
                 output = func(*args, **kwargs)
         except BaseException as error:
             if begun is not None:
-                recorder.note_raised(error, begun[1])
+                recorder.diagnostics.note_raised(error, begun[1])
             raise
         if begun is not None:
             try:
                 self._after(*begun, output)
             except Exception as error:
-                recorder.fail("operator outputs", error)
+                recorder.diagnostics.fail("operator outputs", error, ("operators",))
         return output
 
     def _before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
-        recorder = self._recorder
         operator = self._operator(func)
         if not operator.is_recorded or compat.is_being_traced():
             return None
@@ -156,16 +168,23 @@ class Operators(compat.TorchDispatchMode):
         call, found = begun
         if not operator.is_ordinary or self._needs_care():
             return self._record_inputs(operator, call, found)
-        if recorder.wants_inputs:
-            recorder.record_all(call, "input", found)
+        if self._policy.wants_inputs:
+            self._writer.record_all(call, "input", found)
         return operator, call, [], []
+
+    def _note_skipped(self, args: tuple[Any, ...]) -> None:
+        """Operators that are no part of a pass, a loss or an update, as in data loading, take no signal away."""
+        with compat.without_torch_function():
+            needs_gradient = any(isinstance(value, _Tensor) and value.requires_grad for value in args)
+        if current_phase(self._recorder) != USER or (needs_gradient and torch.is_grad_enabled()):
+            self._recorder.coverage.miss(("operators",))
 
     def _operator(self, func: Any) -> Operator:
         """By id, since an operator's hash is a call into Python. `Operator` keeps it alive."""
         return self._operators.get(id(func)) or self._operators.setdefault(id(func), _describe(func))
 
     def _needs_care(self) -> bool:
-        return bool(self._uninitialised or self._recorder.communication.pending or self._recorder.keeper.wants_births)
+        return bool(self._uninitialised or self._recorder.communication.pending or self._policy.saves_overflows)
 
     def _record_inputs(self, operator: Operator, call: Call, found: Found) -> Begun:
         inputs, mutated = [], []
@@ -173,7 +192,7 @@ class Operators(compat.TorchDispatchMode):
             argument = slot.partition(".")[0]
             if argument in operator.mutated:
                 mutated.append((slot, tensor))
-            if self._recorder.wants_inputs:
+            if self._policy.wants_inputs:
                 role = "overwritten" if argument in operator.overwritten else "input"
                 written = self._record(operator, call, role, slot, tensor)
                 if written and role == "input":
@@ -182,17 +201,19 @@ class Operators(compat.TorchDispatchMode):
 
     def _begin(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Found] | None:
         recorder = self._recorder
-        phase, inside = current_phase(recorder), recorder.thread.module
+        phase, inside = current_phase(recorder), self._context.module
         if phase == BACKWARD:
             return self._begin_in_backward(operator, args, kwargs)
-        if not recorder.in_scope:
+        if not self._policy.in_scope:
+            if self._policy.holds_calls:
+                self._note_skipped(args)
             return None
-        site = recorder.site("op", operator.name, inside.site.name if inside else None)
-        microbatch = inside.microbatch if inside else recorder.microbatch
+        site = self._site("op", operator.name, inside.site.name if inside else None)
+        microbatch = inside.microbatch if inside else self._clock.microbatch
         stack = self._modules.stack(sys._getframe(3))
-        if site.is_selected and (recorder.wants_forward or phase > BACKWARD):
+        if site.is_selected and (self._policy.wants_forward or phase > BACKWARD):
             found, arguments = self._arguments(operator, args, kwargs, None)
-            call = recorder.begin(site, phase, microbatch, stack, arguments)
+            call = self._writer.begin(site, phase, microbatch, stack, arguments)
         else:
             call, found = Call(-1, site, phase, microbatch, stack), []
         # Autograd has made this operator's node already. Later operators that make none see the same number.
@@ -208,17 +229,22 @@ class Operators(compat.TorchDispatchMode):
         if node is not None:
             number = node._sequence_nr()
             origin = self._origins.get(number) or self._earlier_origins.get(number)
-        if not recorder.wants_backward or (origin is None and (recorder.capture.scope or recorder.holds_calls)):
+        if not self._policy.wants_backward:
             return None
-        module, microbatch, stack, forward_call = origin or (None, recorder.microbatch, self._backward_stack(), -1)
-        site = recorder.site("op", operator.name, module)
+        if origin is None and self._policy.holds_calls:
+            self._note_skipped(args)
+            return None
+        if origin is None and recorder.capture.scope:
+            return None
+        module, microbatch, stack, forward_call = origin or (None, self._clock.microbatch, self._backward_stack(), -1)
+        site = self._site("op", operator.name, module)
         if not site.is_selected:
             return None
         found, arguments = self._arguments(operator, args, kwargs, type(node).__name__ if node is not None else "")
-        return recorder.begin(site, BACKWARD, microbatch, stack, arguments, forward_call), found
+        return self._writer.begin(site, BACKWARD, microbatch, stack, arguments, forward_call), found
 
     def _backward_stack(self) -> int:
-        call = self._recorder.thread.call
+        call = self._context.call
         return call.stack if call else 0
 
     def _arguments(
@@ -236,7 +262,7 @@ class Operators(compat.TorchDispatchMode):
             key = (repr(others), repr(kwargs) if kwargs else None, node)
             if text := self._texts.get(key):
                 return found, text
-        found, text = self._recorder.walker.arguments(args, kwargs)
+        found, text = self._recorder.pytree.arguments(args, kwargs)
         text = text if node is None else f'{text[:-1]},"node":{json.dumps(node)}}}'
         if key:
             if len(self._texts) >= MAX_TEXTS:
@@ -247,19 +273,19 @@ class Operators(compat.TorchDispatchMode):
     def _after(self, operator: Operator, call: Call, inputs: list[Written], mutated: Found, output: Any) -> None:
         recorder = self._recorder
         if type(output) is _Tensor and operator.is_ordinary and not self._needs_care():
-            if recorder.wants_outputs:
-                recorder.put(call, "output", "", output)
+            if self._policy.wants_outputs:
+                self._writer.put(call, "output", "", output)
             return
-        found = recorder.walker.value(output)[0]
+        found = recorder.pytree.value(output)[0]
         if mutated:
             returned = {id(tensor) for _, tensor in found}
             found += [(slot, tensor) for slot, tensor in mutated if id(tensor) not in returned]
         if operator.allocates:
             self._uninitialised.update(recorder.reader.storage_id(tensor) for _, tensor in found)
-        if recorder.wants_outputs:
+        if self._policy.wants_outputs:
             outputs = [self._record(operator, call, "output", slot, tensor) for slot, tensor in found]
-            if recorder.keeper.wants_births and not _only_fills(operator):
-                recorder.keeper.save_if_born(call, inputs, list(filter(None, outputs)))
+            if self._policy.saves_overflows and not _only_fills(operator):
+                recorder.overflows.save_if_origin(call, inputs, list(filter(None, outputs)))
 
     def _record(self, operator: Operator, call: Call, role: str, slot: str, tensor: Any) -> Written | None:
         """Returns what was written only if an overflow may have to be saved."""
@@ -274,16 +300,16 @@ class Operators(compat.TorchDispatchMode):
         if reason is None and recorder.communication.pending and self._collectives.is_in_flight(tensor):
             reason = "its collective has not completed"
         if reason:
-            recorder.record(call, role, slot, tensor, recorder.unread(tensor, reason))
-        elif recorder.keeper.wants_births:
-            return recorder.record(call, role, slot, tensor)
+            self._writer.record(call, role, slot, tensor, self._writer.unread(tensor, reason))
+        elif self._policy.saves_overflows:
+            return self._writer.record(call, role, slot, tensor)
         else:
-            recorder.put(call, role, slot, tensor)
+            self._writer.put(call, role, slot, tensor)
         return None
 
     def _snapshot(self, written: Written) -> Written:
-        unread = written.reading[0].unread
-        return written if unread else written._replace(tensor=self._recorder.keeper.to_array(written.tensor))
+        unread = written.stats[0].unread
+        return written if unread else written._replace(tensor=self._recorder.dumper.to_array(written.tensor))
 
     def _begin_step(self) -> None:
         self._earlier_origins, self._origins = self._origins, {}

@@ -11,10 +11,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from probe.worker_hooks.calls import CLIP, OPTIMIZER, USER, Call, Site
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.parameters import Parameter
+from probe.worker_hooks.coverage import UPDATE_INPUT_SIGNALS, UPDATE_RESULT_SIGNALS, UPDATE_SIGNALS
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import CLIP, OPTIMIZER, USER, Call, Recorder, Site
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
@@ -43,7 +45,8 @@ class Optimizers:
         # The models' parameters, during an update.
         self._known: list[Parameter] = []
         self._num_groups_seen: Counter[int] = Counter()
-        recorder.step_listeners += (self._recorded.clear, self._num_groups_seen.clear)
+        recorder.clock.on_step_begin(self._recorded.clear)
+        recorder.clock.on_step_begin(self._num_groups_seen.clear)
 
     @property
     def is_busy(self) -> bool:
@@ -60,7 +63,7 @@ class Optimizers:
         ):
             patches.replace(owner, name, self._clipping(getattr(owner, name), label))
 
-        self._names.on_engine = lambda engine: self._hold_during_step(engine, patches)
+        self._names.on_first_engine(lambda engine: self._hold_during_step(engine, patches))
 
     def watch_scaler(self, scaler_type: Any, patches: Patches) -> None:
         patches.replace(scaler_type, "step", self._watching_scaler(scaler_type.step))
@@ -78,13 +81,12 @@ class Optimizers:
                 return original(running, *args, **kwargs)
             finally:
                 try:
-                    if recorder.is_on:
+                    if recorder.policy.is_on:
                         recorder.clock.release(has_advanced=getattr(running, "global_steps", None) != num_steps)
                 except Exception as error:
-                    recorder.fail("the ends of steps", error)
+                    recorder.diagnostics.fail("the ends of steps", error)
 
-        self._names.on_engine = lambda engine: None
-        recorder.clock.has_engine = True
+        recorder.clock.note_engine()
         patches.replace(engine, "step", step)
 
     def forget_failed_update(self) -> None:
@@ -95,7 +97,7 @@ class Optimizers:
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
-        if not recorder.is_on or compat.is_being_traced():
+        if not recorder.policy.is_on or compat.is_being_traced():
             return None
         try:
             self.forget_failed_update()
@@ -112,45 +114,49 @@ class Optimizers:
             watched = self._watching_closure(update, closure)
             return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
         except Exception as error:
-            recorder.fail("updates", error)
+            recorder.diagnostics.fail("updates", error, UPDATE_SIGNALS)
             return None
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         update = self._update
-        if update is None or not self._recorder.is_on:
+        if update is None or not self._recorder.policy.is_on:
             return
         update.depth -= 1
         if not update.depth:
             self._finish(update)
 
     def _enter(self, optimizer: Optimizer, is_skipped: bool, *, has_gradients: bool) -> Update:
-        recorder, thread = self._recorder, self._recorder.thread
+        recorder, context = self._recorder, self._recorder.context
         self._num_updates += 1
         self._names.note_update(optimizer)
         recorder.clock.before_update(id(optimizer))
-        site = recorder.site("skip" if is_skipped else "update", f"{type(optimizer).__name__}.step")
-        call = Call(-1, site, OPTIMIZER, recorder.microbatch, 0)
+        site = recorder.policy.sites.get("skip" if is_skipped else "update", f"{type(optimizer).__name__}.step")
+        call = Call(-1, site, OPTIMIZER, recorder.clock.microbatch, 0)
         parameters: list[Parameter] = []
         try:
-            if recorder.is_active:
+            if recorder.policy.is_active:
                 parameters = list(self._name_parameters(optimizer))
                 call = self._record_inputs(optimizer, site, parameters, has_gradients)
+            else:
+                recorder.coverage.miss(UPDATE_INPUT_SIGNALS)
         except Exception as error:
-            recorder.fail("the inputs of updates", error)
+            recorder.diagnostics.fail("the inputs of updates", error, UPDATE_INPUT_SIGNALS)
         frame = next((each for each in stacks.walk(sys._getframe())[::-1] if each.f_code.co_name == "wrapper"), None)
-        self._update = Update(optimizer, id(frame), call, thread.call, parameters, is_skipped)
-        thread.call, thread.phase = call, OPTIMIZER
+        self._update = Update(optimizer, id(frame), call, context.call, parameters, is_skipped)
+        context.call, context.phase = call, OPTIMIZER
         return self._update
 
     def _record_inputs(
         self, optimizer: Optimizer, site: Site, parameters: list[Parameter], has_gradients: bool
     ) -> Call:
         recorder = self._recorder
-        tensors, arguments = recorder.walker.value([_settings(group) for group in optimizer.param_groups])
-        call = recorder.begin(site, OPTIMIZER, recorder.microbatch, recorder.stacks.number(sys._getframe()), arguments)
-        recorder.record_all(call, "hyperparameter", tensors)
+        tensors, arguments = recorder.pytree.value([_settings(group) for group in optimizer.param_groups])
+        call = recorder.writer.begin(
+            site, OPTIMIZER, recorder.clock.microbatch, recorder.stacks.number(sys._getframe()), arguments
+        )
+        recorder.writer.record_all(call, "hyperparameter", tensors)
         if getattr(self._scaler, "_scale", None) is not None:
-            recorder.record(call, "loss_scale", "", self._scaler._scale)
+            recorder.writer.record(call, "loss_scale", "", self._scaler._scale)
         self._parameters.record(call, "parameter", parameters)
         if has_gradients:
             self._parameters.record_gradients(call, "grad", parameters)
@@ -158,14 +164,14 @@ class Optimizers:
 
     def _leave(self, update: Update) -> None:
         self._update = None
-        self._recorder.thread.call, self._recorder.thread.phase = update.outer_call, USER
+        self._recorder.context.call, self._recorder.context.phase = update.outer_call, USER
 
     def _finish(self, update: Update) -> None:
         recorder, call = self._recorder, update.call
         self._leave(update)
         try:
             self._parameters.declare_replicas()
-            if recorder.is_active and call.seq >= 0:
+            if recorder.policy.is_active and call.seq >= 0:
                 if not update.is_skipped:
                     self._parameters.record_results(call, update.parameters)
                     with self._parameters.sharing_launches():
@@ -173,16 +179,20 @@ class Optimizers:
                 self._recorded.update(id(parameter) for _, parameter in update.parameters)
                 if recorder.clock.is_last_update(id(update.optimizer)):
                     self._record_the_rest(call)
+            elif recorder.clock.is_last_update(id(update.optimizer)):
+                recorder.coverage.miss(UPDATE_SIGNALS)
+            else:
+                recorder.coverage.miss(UPDATE_RESULT_SIGNALS)
         except Exception as error:
-            recorder.fail("the results of updates", error)
+            recorder.diagnostics.fail("the results of updates", error, UPDATE_SIGNALS)
         self._known = []
         try:
             recorder.clock.after_update(id(update.optimizer), skipped=update.is_skipped)
         except Exception as error:
-            recorder.fail("the ends of steps", error)
+            recorder.diagnostics.fail("the ends of steps", error)
 
     def _record_state(self, update: Update) -> None:
-        call, put = update.call, self._recorder.put
+        call, put = update.call, self._recorder.writer.put
         # By id, since a tensor's hash is a call into Python.
         state = {id(parameter): entries for parameter, entries in update.optimizer.state.items()}
         for site, parameter in update.parameters:
@@ -216,7 +226,9 @@ class Optimizers:
                     number = self._numbers.setdefault(id(optimizer), len(self._numbers) + 1)
                     owner = type(optimizer).__name__ + (f"#{number}" if number > 1 else "")
                     group_number = first_group + group_index
-                    site = self._recorder.site("parameter", f"{owner}.param_groups.{group_number}.params.{index}")
+                    site = self._recorder.policy.sites.get(
+                        "parameter", f"{owner}.param_groups.{group_number}.params.{index}"
+                    )
                 yield site, parameter
 
     def _sites_by_id(self) -> dict[int, Site]:
@@ -225,25 +237,29 @@ class Optimizers:
         for site, parameter in self._known:
             sites[id(parameter)] = site
             if (master := parameter.__dict__.get("main_param")) is not None:
-                sites.setdefault(id(master), self._recorder.site("parameter", f"{site.name}.main_param", site.module))
+                sites.setdefault(
+                    id(master), self._recorder.policy.sites.get("parameter", f"{site.name}.main_param", site.module)
+                )
         return sites
 
     def _watching_closure(self, update: Update, closure: Callable[..., Any]) -> Callable[..., Any]:
-        recorder, thread = self._recorder, self._recorder.thread
+        recorder, context = self._recorder, self._recorder.context
 
         @functools.wraps(closure)
         @compat.transparent
         def watched(*args: Any, **kwargs: Any) -> Any:
-            thread.call, thread.phase = update.outer_call, USER
+            context.call, context.phase = update.outer_call, USER
             try:
                 loss = closure(*args, **kwargs)
             finally:
-                thread.call, thread.phase = update.call, OPTIMIZER
+                context.call, context.phase = update.call, OPTIMIZER
             try:
-                if recorder.is_active and update.call.seq >= 0:
+                if recorder.policy.is_active and update.call.seq >= 0:
                     self._parameters.record_gradients(update.call, "grad", update.parameters)
+                else:
+                    recorder.coverage.miss(("gradients",))
             except Exception as error:
-                recorder.fail("gradients from closures", error)
+                recorder.diagnostics.fail("gradients from closures", error, ("gradients",))
             return loss
 
         return watched
@@ -252,7 +268,7 @@ class Optimizers:
         @functools.wraps(original)
         @compat.transparent
         def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._recorder.is_on or not scaler.is_enabled():
+            if torch.compiler.is_compiling() or not self._recorder.policy.is_on or not scaler.is_enabled():
                 return original(scaler, optimizer, *args, **kwargs)
             self._scaler, num_updates = scaler, self._num_updates
             try:
@@ -271,36 +287,38 @@ class Optimizers:
             if isinstance(optimizer, Optimizer):
                 self._finish(self._enter(optimizer, True, has_gradients=True))
         except Exception as error:
-            self._recorder.fail("skipped updates", error)
+            self._recorder.diagnostics.fail("skipped updates", error, UPDATE_SIGNALS)
 
     def _clipping(self, original: Callable[..., Any], label: str) -> Callable[..., Any]:
-        recorder, thread = self._recorder, self._recorder.thread
+        recorder, context = self._recorder, self._recorder.context
 
         @compat.never_compiled
         def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
             try:
                 settings = {key: value for key, value in kwargs.items() if key not in ("parameters", "tensors")}
-                found, arguments = recorder.walker.arguments((None, *args[1:]), settings)
+                found, arguments = recorder.pytree.arguments((None, *args[1:]), settings)
                 stack = recorder.stacks.number(sys._getframe(2))
-                call = recorder.begin(recorder.site("clip", label), CLIP, recorder.microbatch, stack, arguments)
+                call = recorder.writer.begin(
+                    recorder.policy.sites.get("clip", label), CLIP, recorder.clock.microbatch, stack, arguments
+                )
                 for _, tensor in found:
-                    recorder.record(call, "total_norm", "", tensor)
+                    recorder.writer.record(call, "total_norm", "", tensor)
                 return call
             except Exception as error:
-                recorder.fail("gradient clipping", error)
+                recorder.diagnostics.fail("gradient clipping", error)
                 return None
 
         @functools.wraps(original)
         @compat.transparent
         def clip(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not recorder.is_active:
+            if torch.compiler.is_compiling() or not recorder.policy.is_active:
                 return original(*args, **kwargs)
-            outer = thread.call, thread.phase
-            thread.call, thread.phase = begin(args, kwargs) or thread.call, CLIP
+            outer = context.call, context.phase
+            context.call, context.phase = begin(args, kwargs) or context.call, CLIP
             try:
                 return original(*args, **kwargs)
             finally:
-                thread.call, thread.phase = outer
+                context.call, context.phase = outer
 
         return clip
 

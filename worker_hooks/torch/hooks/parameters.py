@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 
 from probe.storage import events
+from probe.worker_hooks.calls import BACKWARD, OPTIMIZER, Call, Site
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.parameters import Parameter, Parameters
-from probe.worker_hooks.recorder import BACKWARD, OPTIMIZER, Call, Recorder, Site
+from probe.worker_hooks.coverage import UPDATE_SIGNALS
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_reader import DeviceReader
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
@@ -28,7 +30,7 @@ class TorchParameters(Parameters):
 
     def __init__(self, recorder: Recorder, names: TorchModuleRegistry, devices: DeviceReader) -> None:
         super().__init__(recorder, names)
-        if not recorder.keeper.needs_values:  # a value that is needed at once can't wait for a shared launch
+        if not recorder.policy.needs_values:  # a value that is needed at once can't wait for a shared launch
             self.sharing_launches = devices.sharing_launches
         self._hooked: dict[int, tuple[int, Any]] = {}
         self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -39,7 +41,10 @@ class TorchParameters(Parameters):
 
     def before_backward(self) -> None:
         """Gradients before their reduction. In a lone process they are the ones that get applied."""
-        if not (self._recorder.is_active and self._recorder.wants_backward and dist.is_initialized()):
+        if not dist.is_initialized():
+            return
+        if not (self._recorder.policy.is_active and self._recorder.policy.wants_backward):
+            self._recorder.coverage.miss(("gradients",))
             return
         for site, parameter in self._names.parameters():
             known = self._hooked.get(site.number)
@@ -57,7 +62,7 @@ class TorchParameters(Parameters):
             self._hooked.popitem()[1][1].remove()
 
     def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
-        put = self._recorder.put
+        put = self._recorder.writer.put
         with self.sharing_launches():
             for site, parameter in parameters:
                 if site.is_selected and (gradient := gradient_of(parameter)) is not None:
@@ -65,12 +70,14 @@ class TorchParameters(Parameters):
 
     def record_update_by_hand(self) -> None:
         self.declare_replicas()
-        if self._recorder.is_active:
+        if self._recorder.policy.is_active:
             call = self._begin("update by hand", OPTIMIZER, kind="update")
             parameters = list(self._names.parameters())
             self.record_gradients(call, "grad", parameters)
             self.record_results(call, parameters)
             self.record(call, "buffer", self._names.buffers())
+        else:
+            self._recorder.coverage.miss(UPDATE_SIGNALS)
 
     def declare_replicas(self) -> None:
         for wrapper in self._names.data_parallel_wrappers:
@@ -94,10 +101,13 @@ class TorchParameters(Parameters):
 
 @compat.never_compiled
 def _after_accumulation(recorder: Recorder, site: Site, parameter: Any) -> None:
-    if not recorder.is_active or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        return
+    if not recorder.policy.is_active:
+        recorder.coverage.miss(("gradients",))
         return
     try:
         if (gradient := parameter.grad) is not None:
-            recorder.put(Call(-1, site, BACKWARD, recorder.microbatch, 0), "local_grad", "", gradient)
+            recorder.writer.put(Call(-1, site, BACKWARD, recorder.clock.microbatch, 0), "local_grad", "", gradient)
     except Exception as error:
-        recorder.fail("gradients before their reduction", error)
+        recorder.diagnostics.fail("gradients before their reduction", error, ("gradients",))

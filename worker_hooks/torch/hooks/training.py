@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from probe.worker_hooks.calls import Call
 from probe.worker_hooks.capture.module_registry import Named
 from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
@@ -46,21 +47,21 @@ class Training(TrainingLoop):
         @functools.wraps(original)
         @compat.transparent
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            if not recorder.is_on or torch.compiler.is_compiling() or recorder.thread.is_aside:
+            if not recorder.policy.is_on or torch.compiler.is_compiling() or recorder.context.is_isolated:
                 return original(roots, *args, **kwargs)
             is_training = bool(kwargs.get("accumulate_grad"))
             call = self._before_backward(roots, args[0] if args else (), is_training)
             if call is None:
                 return original(roots, *args, **kwargs)
-            thread = recorder.thread
-            outer, thread.call = thread.call, call
+            context = recorder.context
+            outer, context.call = context.call, call
             try:
                 return original(roots, *args, **kwargs)
             except BaseException as error:
-                recorder.note_raised(error, call)
+                recorder.diagnostics.note_raised(error, call)
                 raise
             finally:
-                thread.call = outer
+                context.call = outer
                 self._after_backward(is_training)
 
         patches.replace(*compat.RUN_BACKWARD, run_backward)
@@ -81,9 +82,9 @@ class Training(TrainingLoop):
         num_graphs = compat.num_compiled_graphs()
         # Graphs from before `attach` may be another job's, unless a model is compiled or is never seen to run.
         is_in_use = num_graphs > self._num_earlier_graphs or (num_graphs and self._names.has_hidden_calls)
-        if is_in_use and self._recorder.capture.level != "step":
+        if is_in_use and self._recorder.policy.records_inner_modules:
             message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
-            self._recorder.warn("compiled", message)
+            self._recorder.diagnostics.warn("compiled", message)
 
     @compat.never_compiled
     def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> Call | None:
@@ -96,15 +97,15 @@ class Training(TrainingLoop):
                 self._clock.backward()
                 self._parameters.before_backward()
             call = self._begin_backward(is_training)
-            is_wanted = recorder.is_active and call.site.is_selected
+            is_wanted = recorder.policy.is_active and call.site.is_selected
             for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)) if is_wanted else ():
                 if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
                     self._record_root(call, is_training, index, root)
                 elif gradient is not None:
-                    recorder.record(call, "input", str(index), gradient)
+                    recorder.writer.record(call, "input", str(index), gradient)
             return call
         except Exception as error:
-            recorder.fail("losses", error)
+            recorder.diagnostics.fail("losses", error, ("loss", "gradients"))
             return None
 
     @compat.never_compiled
@@ -117,9 +118,9 @@ class Training(TrainingLoop):
                 self._pick_sentinel()
                 self._num_backwards += 1
                 if self._num_backwards == MAX_BACKWARDS_WITHOUT_UPDATE and not self._clock.is_manual:
-                    self._recorder.warn_of_unseen_updates(self._num_backwards)
+                    self._warn_of_unseen_updates()
         except Exception as error:
-            self._recorder.fail("the ends of steps", error)
+            self._recorder.diagnostics.fail("the ends of steps", error)
 
     def _pick_sentinel(self) -> None:
         with compat.without_torch_function():
@@ -153,12 +154,12 @@ class Training(TrainingLoop):
         """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
         parameters = [each for _, each in self._names.parameters() if each.requires_grad] or [self._sentinel]
         ends = (parameters[0], parameters[-1])
-        if self._recorder.capture.task == "structure":
+        if not self._recorder.policy.reads_values:
             return sum(each._version for each in ends)
         return sum(Statistics.unpack(self._recorder.reader.read_now(each)[1]).hash for each in ends)
 
     def _is_cleared(self, gradient: Any) -> bool:
-        if gradient is None or self._recorder.capture.task == "structure":
+        if gradient is None or not self._recorder.policy.reads_values:
             return gradient is None
         statistics = Statistics.unpack(self._recorder.reader.read_now(gradient)[1])
         return not (statistics.norm > 0 or statistics.num_nan or statistics.num_pos_inf or statistics.num_neg_inf)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from probe.worker_hooks.recorder import SideEffectError, Thread
+from probe.worker_hooks.calls import CallContext, SideEffectError
 from probe.worker_hooks.self_check.judge import Array, CannotRunError
 from probe.worker_hooks.torch import compat, settings
 from probe.worker_hooks.torch.arguments import tensors_in, written_by
@@ -26,8 +26,8 @@ _PRODUCTS = ("mm", "conv", "attention", "linear", "rnn")
 class IsolatedRunner:
     """A new thread has none of the job's modes, hooks on saved tensors, autocast or autograd state."""
 
-    def __init__(self, thread: Thread) -> None:
-        self._pool = ThreadPoolExecutor(1, "probe-aside", initializer=lambda: setattr(thread, "is_aside", True))
+    def __init__(self, context: CallContext) -> None:
+        self._pool = ThreadPoolExecutor(1, "probe-isolated", initializer=lambda: setattr(context, "is_isolated", True))
 
     def run(self, work: Callable[[], T], device: torch.device) -> T:
         module = torch.get_device_module(device)

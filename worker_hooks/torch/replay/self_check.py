@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from probe.worker_hooks.calls import Call
 from probe.worker_hooks.patches import Patches
-from probe.worker_hooks.recorder import Call, Recorder
+from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.self_check.checker import Checker, Traits
 from probe.worker_hooks.self_check.judge import CannotRunError
 from probe.worker_hooks.torch import compat
@@ -50,7 +51,7 @@ _FIRST_RESULT_ONLY = (
 class Checks:
     def __init__(self, recorder: Recorder, reader: TorchReader, modules: TorchModules) -> None:
         self._recorder, self._reader, self._modules = recorder, reader, modules
-        self._checker, self._aside = Checker(recorder), IsolatedRunner(recorder.thread)
+        self._checker, self._runner = Checker(recorder), IsolatedRunner(recorder.context)
         self._oracle = recorder.capture.self_check.oracle
 
     def install(self, patches: Patches) -> None:
@@ -59,11 +60,11 @@ class Checks:
         @compat.transparent
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             run, recorder = compat.bound_apply(cls), self._recorder
-            is_own = cls.__module__.startswith("torch.") or recorder.thread.is_aside or compat.is_being_traced()
-            return run(*args, **kwargs) if is_own or not recorder.is_on else self._apply(cls, run, args, kwargs)
+            is_own = cls.__module__.startswith("torch.") or recorder.context.is_isolated or compat.is_being_traced()
+            return run(*args, **kwargs) if is_own or not recorder.policy.is_on else self._apply(cls, run, args, kwargs)
 
         patches.replace(compat.FUNCTION_BASE, "apply", classmethod(apply))
-        patches.on_undo(self._aside.close)
+        patches.on_undo(self._runner.close)
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         """Of one that computes something. `call` is None unless it is selected."""
@@ -87,17 +88,19 @@ class Checks:
 
     @compat.never_compiled
     def _apply(self, cls: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        recorder, name, inside = self._recorder, f"function.{cls.__name__}", self._recorder.thread.module
+        recorder, name, inside = self._recorder, f"function.{cls.__name__}", self._recorder.context.module
         if self._is_fixed(name):
             self._checker.note_fixed(name)
             return _widely(run, args, kwargs)
-        site = recorder.site("op", name, inside.site.name if inside else None)
-        is_wanted = recorder.is_active and recorder.in_scope and site.is_selected and not compat.is_in_backward()
+        site = recorder.policy.sites.get("op", name, inside.site.name if inside else None)
+        is_wanted = (
+            recorder.policy.is_active and recorder.policy.in_scope and site.is_selected and not compat.is_in_backward()
+        )
         subject = self._subject(name, run, (args, kwargs)) if is_wanted else None
         if subject is None:
             return run(*args, **kwargs)
-        stack, text = self._modules.stack(sys._getframe()), recorder.walker.arguments(args, kwargs)[1]
-        call = recorder.begin(site, current_phase(recorder), recorder.microbatch, stack, text)
+        stack, text = self._modules.stack(sys._getframe()), recorder.pytree.arguments(args, kwargs)[1]
+        call = recorder.writer.begin(site, current_phase(recorder), recorder.clock.microbatch, stack, text)
         subject.keep_random_state()
         num_collectives = recorder.communication.num_events
         output = run(*args, **kwargs)
@@ -108,7 +111,7 @@ class Checks:
         return output
 
     def _is_fixed(self, name: str) -> bool:
-        inside = self._recorder.thread.module
+        inside = self._recorder.context.module
         return self._checker.is_fixed(name, inside.site.name if inside else None)
 
     def _subject(self, name: str, function: Callable[..., Any], arguments: Any) -> Replayable | None:
@@ -122,7 +125,7 @@ class Checks:
                 elif tensors:
                     return Replayable(name, function, arguments, self._reader, self._oracle)
         except Exception as error:
-            self._recorder.fail("the self-check", error)
+            self._recorder.diagnostics.fail("the self-check", error)
         return None
 
     def _is_plain(self, tensor: torch.Tensor) -> bool:
@@ -141,29 +144,31 @@ class Checks:
                     has_own_backward=not name.startswith("aten.") and not compat.is_in_backward(),
                     device=str(subject.device),
                 )
-                slots = {id(tensor): slot for slot, tensor in reversed(recorder.walker.arguments(*arguments)[0])}
+                slots = {id(tensor): slot for slot, tensor in reversed(recorder.pytree.arguments(*arguments)[0])}
                 outputs, names = (
                     list(map(self._reader.to_array, results)),
                     [slots[id(each)] for each in subject.tensors],
                 )
                 with self._reader.devices.shielded(subject.device):
-                    self._aside.run(lambda: self._checker.check(call, subject, names, outputs, traits), subject.device)
+                    self._runner.run(lambda: self._checker.check(call, subject, names, outputs, traits), subject.device)
         except Exception as error:
-            recorder.fail("the self-check", error)
+            recorder.diagnostics.fail("the self-check", error)
 
     def _fix(self, name: str, subject: Replayable, results: list[torch.Tensor]) -> None:
         try:
             with compat.unobserved():
                 floats = any(each.is_floating_point() for each in subject.tensors)
                 if floats and not subject.has_drawn():
-                    wide = self._aside.run(lambda: torch.no_grad()(subject.widely)(subject.inputs), subject.device)
+                    wide = self._runner.run(lambda: torch.no_grad()(subject.widely)(subject.inputs), subject.device)
                     for own, right in zip(results, wide, strict=True):
                         own.data.copy_(right) if own.shape == right.shape else None
                     self._checker.note_fixed(name)
         except CannotRunError as reason:
-            self._recorder.warn(f"fix {name}", f"fix mode leaves {name} as it is, for it has no oracle: {reason}")
+            self._recorder.diagnostics.warn(
+                f"fix {name}", f"fix mode leaves {name} as it is, for it has no oracle: {reason}"
+            )
         except Exception as error:
-            self._recorder.fail("fix mode", error)
+            self._recorder.diagnostics.fail("fix mode", error)
 
 
 def _results_of(name: str, operator: Any, output: Any, arguments: Any) -> list[torch.Tensor]:

@@ -1,0 +1,63 @@
+"""What the hooks pass around: named sites, calls of them, and the call that each thread is inside of.
+
+kernels/writer.h reads the fields of `Site` and `Call` by position.
+"""
+
+import threading
+from typing import NamedTuple
+
+from probe.storage.schema import PHASES
+from probe.worker_hooks.config import Shards
+
+USER, FORWARD, RECOMPUTE, BACKWARD, CLIP, OPTIMIZER = range(len(PHASES))
+
+
+class Site(NamedTuple):
+    """A named module, operator, parameter or collective, and what the user's options ask for it."""
+
+    number: int
+    name: str
+    module: str | None
+    is_selected: bool
+    is_saved: bool
+    # By role, how its plain tensors are declared to be split.
+    shards: dict[str, Shards] | None
+
+
+class Call(NamedTuple):
+    """One call of a site. `seq` is -1 for a call that is under way but not journalled."""
+
+    seq: int
+    site: Site
+    phase: int
+    microbatch: int
+    stack: int
+
+
+# A call, a role and a slot. It is a plain tuple, since one is made for each tensor.
+Use = tuple[Call, str, str]
+
+
+class CallContext(threading.local):
+    """What the calling thread is inside of."""
+
+    call: Call | None = None
+    module: Call | None = None
+    phase = USER
+    # The thread runs an operator again for the self-check, which must leave no trace.
+    is_isolated = False
+
+    def current_phase(self, is_in_backward: bool) -> int:
+        """The phase of what the thread does now."""
+        module = self.module
+        if is_in_backward:
+            if module is not None and module.phase == RECOMPUTE:
+                return RECOMPUTE
+            return BACKWARD
+        if module is not None:
+            return module.phase
+        return self.phase
+
+
+class SideEffectError(Exception):
+    """What is being run again in isolation would reach beyond its own copies."""

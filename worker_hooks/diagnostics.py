@@ -1,0 +1,70 @@
+"""Tells the user what could not be recorded, and remembers which call the job's own exception came from."""
+
+import traceback
+from collections.abc import Iterable
+
+from probe.storage import events
+from probe.storage.journal.writer import Journal
+from probe.storage.manifest import redact
+from probe.utils.logs import get_logger
+from probe.worker_hooks.calls import Call
+from probe.worker_hooks.coverage import Coverage, Signals
+
+logger = get_logger(__name__)
+
+MAX_TOPICS = 50
+MAX_TRACEBACK_CHARS = 4000
+
+
+class Diagnostics:
+    """Each topic is told once."""
+
+    def __init__(self, journal: Journal, coverage: Coverage) -> None:
+        self._journal = journal
+        self._coverage = coverage
+        self._topics: set[str] = set()
+        # The id of the last exception seen, and the innermost call that it came out of.
+        self._raised_in: tuple[int, Call] | None = None
+
+    def tell(self, topic: str, message: str) -> bool:
+        """Log the message, if its topic is new. Returns whether it was."""
+        if topic in self._topics or len(self._topics) >= MAX_TOPICS:
+            return False
+        self._topics.add(topic)
+        logger.warning(message)
+        return True
+
+    def warn(self, topic: str, message: str) -> None:
+        """Say, in the log and in the run, that something is not being recorded."""
+        if self.tell(topic, message):
+            self._journal.event(events.NotRecorded(topic, redact(message) or ""))
+
+    def fail(self, what: str, error: Exception, lost: Signals = (), *, lost_collectives: bool = False) -> None:
+        """A hook failed. The training must go on, so a warning is all that comes of it.
+
+        `lost` are the signals that this step now has only in part. `lost_collectives` means that calls are missing.
+        """
+        if lost:
+            self._coverage.miss(lost)
+        if what in self._topics:
+            return
+        first_line = str(error).partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line[:200]}"
+        message = f"records of {what} are missing, because probe failed to take them ({reason})"
+        if self.tell(what, message):
+            trace = "".join(traceback.format_exception(error))[-MAX_TRACEBACK_CHARS:]
+            self._journal.event(events.NotRecorded(what, redact(message) or "", redact(trace), lost_collectives))
+
+    def note_raised(self, error: BaseException, call: Call) -> None:
+        """Remember the innermost call that an exception came out of."""
+        if self._raised_in is None or self._raised_in[0] != id(error):
+            self._raised_in = (id(error), call)
+
+    def call_that_raised(self, errors: Iterable[BaseException]) -> Call | None:
+        """The innermost call that one of these exceptions came out of, if that is known."""
+        if self._raised_in is None:
+            return None
+        error_id, call = self._raised_in
+        if any(id(error) == error_id for error in errors):
+            return call
+        return None
