@@ -1,47 +1,50 @@
 """`probe check --follow`: judges a running job again and again."""
 
 import contextlib
-import sys
+import logging
 import time
 from collections.abc import Hashable
 
 from probe import _run
 from probe.analysis.diagnosis import collect_garbage_rarely
-from probe.analysis.finding import identity, is_news
-from probe.report import text
+from probe.analysis.finding import Finding, identity, is_news
 from probe.utils.errors import ProbeError
+from probe.utils.logs import get_logger
 
-# Each look reads the whole run, so a pause lasts at least this long, and several times as long as the look did.
-MIN_PAUSE_S, PAUSE_FACTOR = 1.0, 3
+logger = get_logger(__name__)
+
+# Each check reads the whole run, so a pause lasts at least this long, and several times as long as the check did.
+MIN_PAUSE_S = 1.0
+PAUSE_FACTOR = 3
 # How long a job gets to write its first files.
-START_S = 60.0
+START_TIMEOUT_S = 60.0
 
 
-def followed(path: str, attempt: int | None) -> _run.Run:
-    """Findings go to stderr as they are made. Returns when the job has ended, or at Ctrl-C."""
+def follow(path: str, attempt: int | None) -> _run.Run:
+    """Log the findings as they are made. Returns when the job has ended, or at Ctrl-C with the last run judged."""
     collect_garbage_rarely()
-    run, told = _first_look(path, attempt), set[Hashable]()
-    judged = run
-    with contextlib.suppress(KeyboardInterrupt):
+    logger.info("following the job. Ctrl-C gives the verdict so far")
+    run = _open_once_started(path, attempt)
+    last_judged = run
+    seen: set[Hashable] = set()
+    try:
         while _is_running(run):
             started_s = time.monotonic()
-            for finding in run.findings:
-                if is_news(finding) and identity(finding) not in told:
-                    told.add(identity(finding))
-                    _say(str(finding))
-            judged = run
+            _log_new(run.findings, seen)
+            last_judged = run
             time.sleep(max(MIN_PAUSE_S, PAUSE_FACTOR * (time.monotonic() - started_s)))
             run = _run.open(path, attempt=attempt)
-        return run
-    return judged
+    except KeyboardInterrupt:
+        return last_judged
+    return run
 
 
-def _first_look(path: str, attempt: int | None) -> _run.Run:
-    _say("following the job. Ctrl-C gives the verdict so far")
-    deadline_s = time.monotonic() + START_S
+def _open_once_started(path: str, attempt: int | None) -> _run.Run:
+    deadline_s = time.monotonic() + START_TIMEOUT_S
     while time.monotonic() < deadline_s:
         with contextlib.suppress(ProbeError):
-            if (run := _run.open(path, attempt=attempt))._stored.ranks:
+            run = _run.open(path, attempt=attempt)
+            if run._stored.ranks:
                 return run
         time.sleep(MIN_PAUSE_S)
     return _run.open(path, attempt=attempt)
@@ -51,5 +54,9 @@ def _is_running(run: _run.Run) -> bool:
     return any(rank.manifest.ending.state == "running" for rank in run._stored.ranks)
 
 
-def _say(message: str) -> None:
-    print(f"probe: {text.printable(message)}", file=sys.stderr, flush=True)
+def _log_new(findings: list[Finding], seen: set[Hashable]) -> None:
+    for finding in findings:
+        if is_news(finding) and identity(finding) not in seen:
+            seen.add(identity(finding))
+            level = logging.ERROR if finding.severity == "error" else logging.WARNING
+            logger.log(level, "%s", finding)

@@ -19,7 +19,7 @@ from probe.utils.errors import ProbeError
 
 
 def opened(store: Store) -> Store:
-    """The store itself, unless it is a dump."""
+    """The store itself, or if it holds a dump, a view that reads like a run."""
     if not isinstance(store, Folder) or store.names(Path("manifest")) or not folders.holds_dump(store.path):
         return store
     view = DumpView(store.path)
@@ -28,8 +28,9 @@ def opened(store: Store) -> Store:
 
 
 def convert(dump: str, output: str) -> Path:
-    """The run appears whole or not at all."""
-    source, target = stores.at(dump), manifest.check_output(output, may_hold_run=False)
+    """`probe import`. The run appears whole or not at all."""
+    source = stores.at(dump)
+    target = manifest.check_output(output, may_hold_run=False)
     if not isinstance(source, Folder) or not isinstance(target, Folder):
         raise ProbeError("probe import works on folders. Copy the dump to this host, and the run back afterwards.")
     if target.path.resolve().is_relative_to(source.path.resolve()):
@@ -47,11 +48,15 @@ def convert(dump: str, output: str) -> Path:
 
 def _convert(source: Path, root: Path, on_tensor: Callable[[Path, SavedTensor], None]) -> None:
     dump = folders.find(source)
-    with progress("reading the dump", sum(piece.num_bytes for pieces in dump.values() for piece in pieces)) as advance:
+    num_bytes = 0
+    for pieces in dump.values():
+        num_bytes += sum(piece.num_bytes for piece in pieces)
+    with progress("reading the dump", num_bytes) as advance:
         importer.convert(dump, root, _measure, on_tensor, advance)
 
 
 def _measure(array: NDArray[Any]) -> Any:
+    """The statistics of a dumped tensor, as the recorder would have taken them."""
     from probe.worker_hooks import kernels
     from probe.worker_hooks.kernels.statistics import Statistics
 

@@ -1,4 +1,4 @@
-"""Where a page goes."""
+"""Decides where the HTML page of a run or a comparison goes, and writes it there."""
 
 import os
 from collections.abc import Callable
@@ -13,14 +13,16 @@ from probe.utils.errors import OptionError, ProbeError
 
 
 def write(make: Callable[[], str], path: Any, run: StoredRun, stem: str) -> Path | str:
-    """By default into the run. A dump is never written to, so its page goes into the working directory."""
+    """Write the page that `make` returns, and return where it is.
+
+    Without a `path` it goes into the run. A dump is never written to, so its page goes into the working directory.
+    """
     store = run.store
-    key = Path(f"{stem}.html" if run.attempt == max(run.attempts, default=0) else f"{stem}-{run.attempt}.html")
+    key = Path(f"{stem}.html")
+    if run.attempt != max(run.attempts, default=0):
+        key = Path(f"{stem}-{run.attempt}.html")
     if path is None and isinstance(store, DumpView):
-        source = store.source.resolve()
-        if Path.cwd().resolve().is_relative_to(source if source.is_dir() else source.parent):
-            raise ProbeError(f"{store} is a dump, which is never written to. Give a path for the page, as with -o.")
-        path = f"{source.name}-{key}"
+        path = _name_outside_dump(store, key)
     target = store.name(key) if path is None else checked(path)
     try:
         content = make().encode()
@@ -32,10 +34,21 @@ def write(make: Callable[[], str], path: Any, run: StoredRun, stem: str) -> Path
     except OSError as error:
         problem = error.strerror or error
         raise ProbeError(f"can't write {target}: {problem}. Give another path for the page, as with -o.") from None
-    return store.path / key if isinstance(store, Folder) else target
+    if isinstance(store, Folder):
+        return store.path / key
+    return target
+
+
+def _name_outside_dump(dump: DumpView, key: Path) -> str:
+    source = dump.source.resolve()
+    folder = source if source.is_dir() else source.parent
+    if Path.cwd().resolve().is_relative_to(folder):
+        raise ProbeError(f"{dump} is a dump, which is never written to. Give a path for the page, as with -o.")
+    return f"{source.name}-{key}"
 
 
 def checked(path: Any) -> Path:
+    """The path, if it is that of an HTML file."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"a page can't be {str(path)!r:.200}. Give a file's name that ends in .html.")
     return Path(path).expanduser()

@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow.dataset as ds
+from numpy.typing import NDArray
 
 from probe._run import Run
 from probe.analysis.finding import Finding
 from probe.checks.nonfinite.zoom import first_overflow
 from probe.storage.reader.datasets import dataset
+from probe.storage.reader.stored_run import StoredRank
 from probe.storage.reader.tensor_index import saved_tensors
 from probe.utils.errors import ProbeError
 from probe.worker_hooks import framework
@@ -28,6 +31,8 @@ _CHECKS = {"repeat": "repeated", "oracle": "against float64", "gradient": "its b
 
 @dataclass
 class Replay:
+    """The result of running one operator again. `blame` is one word, such as "inputs" or "precision"."""
+
     where: str
     blame: str
     # What each attempt gave, by its description.
@@ -39,65 +44,116 @@ class Replay:
 
 
 def replay(run: Run) -> Replay:
+    """Run the self-check's first suspect again, or else the operator of the first overflow."""
+    for finding in run.findings:
+        if finding.kind == "self_check" and "call" in finding.evidence:
+            return _replay_suspect(run, finding)
     overflow = first_overflow(run.findings)
-    suspect = next((each for each in run.findings if each.kind == "self_check" and "call" in each.evidence), None)
-    if suspect is not None:
-        return _check_again(run, suspect)
     if overflow is None:
         raise ProbeError(f"{run.path} has no overflow to replay, and no suspect of a self-check.")
-    birth = overflow.evidence["birth"]
-    source = run._zoomed if overflow.evidence.get("zoom") == "reproduced" and run._zoomed else run
-    rank = source._rank(birth["rank"], overflow.evidence.get("world"))
-    calls = dataset(source._stored, "calls", [rank]).to_table(filter=ds.field("seq") == birth["call"]).to_pylist()
-    if not calls or calls[0]["kind"] != "op" or overflow.evidence["born_in"] != "call":
+    return _replay_overflow(run, overflow)
+
+
+def _replay_overflow(run: Run, overflow: Finding) -> Replay:
+    origin = overflow.evidence["birth"]
+    if overflow.evidence.get("zoom") == "reproduced":
+        run = run._zoomed or run
+    rank = run._rank(origin["rank"], overflow.evidence.get("world"))
+    call = _find_call(run, rank, origin["call"])
+    if call is None or call["kind"] != "op" or overflow.evidence["born_in"] != "call":
         raise ProbeError(f"the overflow in {overflow.where} is not placed in one operator. {_HOW}")
-    saved = saved_tensors(source._stored, rank, (ds.field("call") == birth["call"]) & (ds.field("role") != "output"))
+    is_input = (ds.field("call") == origin["call"]) & (ds.field("role") != "output")
+    saved = saved_tensors(run._stored, rank, is_input)
     if not saved:
         raise ProbeError(f"the inputs of {overflow.where} were not saved. {_HOW}")
-    adapter = framework.load("torch", "replay.operator_replay")
-    arrays, device = {each.record["slot"]: each.load() for each in saved}, saved[0].record["device"]
-    outcomes = {f"recorded on {device}": _outcome(birth["num_nan"], birth["num_inf"])}
 
-    def is_finite(on: str, *, in_float64: bool = False) -> bool:
-        results: list[Statistics] = adapter.run_operator(
-            calls[0]["name"], json.loads(calls[0]["arguments"]), arrays, on, in_float64=in_float64
+    device = saved[0].record["device"]
+    attempts = _Attempts(call, {tensor.record["slot"]: tensor.load() for tensor in saved}, origin["dtype"])
+    blame = _assign_blame(attempts, device)
+    recorded = {f"recorded on {device}": _describe_counts(origin["num_nan"], origin["num_inf"])}
+    return Replay(overflow.where, blame, recorded | attempts.outcomes)
+
+
+class _Attempts:
+    """Runs one recorded operator on its saved inputs, and notes what each attempt gives."""
+
+    def __init__(self, call: dict[str, Any], inputs: dict[str, NDArray[Any]], dtype: str) -> None:
+        self.outcomes: dict[str, str] = {}
+        self._call = call
+        self._inputs = inputs
+        self._dtype = dtype
+
+    def is_finite(self, device: str, *, in_float64: bool = False) -> bool:
+        arguments = json.loads(self._call["arguments"])
+        outputs: list[Statistics] = _adapter().run_operator(
+            self._call["name"], arguments, self._inputs, device, in_float64=in_float64
         )
-        num_nan = sum(each.num_nan for each in results)
-        num_inf = sum(each.num_pos_inf + each.num_neg_inf for each in results)
-        largest = max((abs(value) for each in results for value in (each.min, each.max)), default=0.0)
-        label = f"{'float64' if in_float64 else birth['dtype']} on {on}"
-        outcomes[label] = _outcome(num_nan, num_inf) or f"finite, up to {largest:.6g}"
-        return not (num_nan or num_inf)
+        num_nan = sum(output.num_nan for output in outputs)
+        num_inf = sum(output.num_pos_inf + output.num_neg_inf for output in outputs)
+        dtype = "float64" if in_float64 else self._dtype
+        label = f"{dtype} on {device}"
+        if num_nan or num_inf:
+            self.outcomes[label] = _describe_counts(num_nan, num_inf)
+            return False
+        largest = max((max(abs(output.min), abs(output.max)) for output in outputs), default=0.0)
+        self.outcomes[label] = f"finite, up to {largest:.6g}"
+        return True
 
-    is_finite_on_device = is_finite(device) if device != "cpu" and adapter.has_device(device) else device == "cpu"
-    is_finite_on_cpu, is_finite_wide = is_finite("cpu"), is_finite("cpu", in_float64=True)
+
+def _assign_blame(attempts: _Attempts, device: str) -> str:
+    """Tries the recorded device if this host has one, then the CPU, then the CPU in float64."""
+    is_cleared_on_device = device == "cpu"
+    if device != "cpu" and _adapter().has_device(device):
+        is_cleared_on_device = attempts.is_finite(device)
+    is_finite_on_cpu = attempts.is_finite("cpu")
+    is_finite_in_float64 = attempts.is_finite("cpu", in_float64=True)
+    if is_finite_on_cpu and is_cleared_on_device:
+        return "not reproduced"
     if is_finite_on_cpu:
-        blame = "not reproduced" if is_finite_on_device else "device"
-    else:
-        blame = "precision" if is_finite_wide else "inputs"
-    return Replay(overflow.where, blame, outcomes)
+        return "device"
+    if is_finite_in_float64:
+        return "precision"
+    return "inputs"
 
 
-def _check_again(run: Run, suspect: Finding) -> Replay:
-    rank, seq = run._rank(suspect.evidence["rank"], suspect.evidence.get("world")), suspect.evidence["call"]
-    calls = dataset(run._stored, "calls", [rank]).to_table(filter=ds.field("seq") == seq).to_pylist()
-    saved = saved_tensors(run._stored, rank, (ds.field("call") == seq) & (ds.field("role") == "suspect_input"))
-    if not calls or not saved:
+def _replay_suspect(run: Run, suspect: Finding) -> Replay:
+    rank = run._rank(suspect.evidence["rank"], suspect.evidence.get("world"))
+    seq = suspect.evidence["call"]
+    call = _find_call(run, rank, seq)
+    is_input = (ds.field("call") == seq) & (ds.field("role") == "suspect_input")
+    saved = saved_tensors(run._stored, rank, is_input)
+    if call is None or not saved:
         raise ProbeError(f"the inputs of {suspect.where} were not saved. Run again with only it in include.")
-    adapter, device = framework.load("torch", "replay.operator_replay"), suspect.evidence["device"]
-    device = device if adapter.has_device(device) else "cpu"
-    arrays = {each.record["slot"]: each.load() for each in saved}
-    outcomes, has_failed = {}, False
-    for check, fault in adapter.check_again(
-        calls[0]["name"], json.loads(calls[0]["arguments"]), arrays, device
-    ).items():
-        is_fault = isinstance(fault, tuple)
-        text = (
-            f"off by {fault.error:.2g} of its size, with {fault.allowed:.2g} allowed" if is_fault else fault or "passed"
-        )
-        outcomes[f"{_CHECKS[check]}, on {device}"], has_failed = text, has_failed or is_fault
-    return Replay(suspect.where, "operator" if has_failed else "passed", outcomes)
+
+    device = suspect.evidence["device"]
+    if not _adapter().has_device(device):
+        device = "cpu"
+    inputs = {tensor.record["slot"]: tensor.load() for tensor in saved}
+    results = _adapter().check_again(call["name"], json.loads(call["arguments"]), inputs, device)
+
+    blame = "passed"
+    outcomes = {}
+    for check, result in results.items():
+        if result is None:
+            outcome = "passed"
+        elif isinstance(result, str):  # why the check could not be made
+            outcome = result
+        else:
+            blame = "operator"
+            outcome = f"off by {result.error:.2g} of its size, with {result.allowed:.2g} allowed"
+        outcomes[f"{_CHECKS[check]}, on {device}"] = outcome
+    return Replay(suspect.where, blame, outcomes)
 
 
-def _outcome(num_nan: int, num_inf: int) -> str:
-    return " and ".join(f"{count:,} {kind}" for count, kind in ((num_nan, "NaN"), (num_inf, "Inf")) if count)
+def _adapter() -> Any:
+    return framework.load("torch", "replay.operator_replay")
+
+
+def _find_call(run: Run, rank: StoredRank, seq: int) -> dict[str, Any] | None:
+    calls = dataset(run._stored, "calls", [rank]).to_table(filter=ds.field("seq") == seq)
+    return next(iter(calls.to_pylist()), None)
+
+
+def _describe_counts(num_nan: int, num_inf: int) -> str:
+    counts = {"NaN": num_nan, "Inf": num_inf}
+    return " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)

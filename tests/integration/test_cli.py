@@ -13,6 +13,7 @@ import pytest
 import torch
 from commands import PROBE, command, on_a_terminal, program
 from jobs import batch, loop
+from run_builder import RunBuilder
 from torch import nn
 
 import probe
@@ -30,12 +31,12 @@ def healthy(tmp_path_factory):
     return path
 
 
-def test_check_exits_by_the_verdict(record, tmp_path):
-    assert command("check", record(loop).path).returncode == 0
+def test_check_exits_by_the_verdict(record, healthy, tmp_path):
+    assert command("check", healthy).returncode == 0
     run = record(overflowing)
     done = command("check", run.path, "--json")
     assert done.returncode == 1
-    assert json.loads(done.stdout) == {"ok": False, "findings": [dataclasses.asdict(each) for each in run.findings]}
+    assert json.loads(done.stdout) == {"ok": False, "findings": [dataclasses.asdict(found) for found in run.findings]}
     done = command("check", tmp_path / "nowhere")
     assert (done.returncode, done.stdout) == (2, "") and len(done.stderr.splitlines()) == 1
 
@@ -59,8 +60,8 @@ def test_report_writes_a_run_or_a_comparison(record, tmp_path):
     assert "bit-identical in" in (tmp_path / "same.html").read_text()
 
 
-def test_a_query_has_the_same_rows_in_every_format(record, tmp_path):
-    path = record(loop).path
+def test_a_query_has_the_same_rows_in_every_format(healthy, tmp_path):
+    path = healthy
     sql = "SELECT step, '=[red]é' AS text, 'nan'::DOUBLE AS odd FROM steps WHERE ended_by = 'update' ORDER BY step"
     assert command("query", path, sql).stdout.split("\n")[:2] == ["step  text     odd", "   0  =[red]é  nan"]
     expected = [{"step": step, "text": "=[red]é", "odd": "NaN"} for step in range(3)]
@@ -73,12 +74,42 @@ def test_a_query_has_the_same_rows_in_every_format(record, tmp_path):
         assert pq.read_table(source)["step"].to_pylist() == [0, 1, 2]
 
 
-def test_every_view_that_is_listed_can_be_queried(record):
-    run = record(loop)
+def test_every_view_that_is_listed_can_be_queried(healthy):
+    run = probe.open(healthy)
     listed = json.loads(command("query", run.path, "--json").stdout)
-    assert {"records", "aligned", "series", "findings"} <= {each["view"] for each in listed}
-    for each in listed:
-        assert ", ".join(run.sql(f"SELECT * FROM {each['view']}").column_names) == each["columns"]
+    assert {"records", "aligned", "series", "findings"} <= {row["view"] for row in listed}
+    for row in listed:
+        assert ", ".join(run.sql(f"SELECT * FROM {row['view']}").column_names) == row["columns"]
+
+
+def test_scalars_and_coverage_are_tables_like_any_other(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    job = RunBuilder(num_ranks=2)
+    for rank in job.ranks:
+        for step in range(2):
+            rank.log(reward=rank.number + step / 2)
+            rank.end_step(signals=["gradients", "weights"])
+    path = job.write()
+
+    views = [row["view"] for row in json.loads(command("query", path, "--json").stdout)]
+    assert {"scalars", "coverage"} <= set(views)
+    sql = "SELECT name, value, signals FROM scalars JOIN coverage USING (rank, step) WHERE rank = 1 AND step = 1"
+    expected = [{"name": "reward", "value": 1.5, "signals": ["gradients", "weights"]}]
+    assert probe.open(path).sql(sql).to_pylist() == expected
+    assert json.loads(command("query", path, sql, "--json").stdout) == expected
+    for suffix in ("parquet", "csv", "xlsx"):
+        assert command("query", path, sql, "-o", tmp_path / f"rows.{suffix}").returncode == 0
+    assert pq.read_table(tmp_path / "rows.parquet").to_pylist() == expected
+
+    assert command("export", path, "--format", "tensorboard", "-o", tmp_path / "board").returncode == 0
+    board = EventAccumulator(str(tmp_path / "board/rank1")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("scalars/reward")] == [(0, 1.0), (1, 1.5)]
+
+
+def test_a_run_of_format_1_has_the_newer_tables_with_no_rows(request):
+    run = probe.open(request.config.rootpath / "tests/fixtures/format-1")
+    assert run.sql("FROM scalars").num_rows == run.sql("FROM coverage").num_rows == 0
 
 
 def test_styles_are_for_a_terminal_and_a_reader_may_leave(record):
@@ -162,9 +193,9 @@ def test_a_name_cannot_steer_the_terminal(record):
     assert "\\x1b[2J'; DROP TABLE records; --" in shown and "\x1b" not in shown
 
 
-def test_a_wrong_query_lists_the_views(record):
+def test_a_wrong_query_lists_the_views(healthy):
     with pytest.raises(probe.ProbeError, match="The views are records, calls"):
-        record(loop).sql("SELECT * FROM tensor_stats")
+        probe.open(healthy).sql("SELECT * FROM tensor_stats")
 
 
 @pytest.mark.parametrize(

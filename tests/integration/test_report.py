@@ -1,5 +1,6 @@
 """The page, in Chromium."""
 
+import contextlib
 import re
 
 import browser
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from jobs import Net, batch, loop, rank, seeded
 from playwright.sync_api import expect
+from simulated_training import Training
 from test_msprobe import ending_in, write
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -19,8 +21,33 @@ NASTY = "</script><b>%{x}<img src=x onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def show():
-    with browser.chromium() as chromium:
-        yield lambda path, **options: browser.opened(chromium, path, **options)
+    """Opens a page, and fails at any console error or request. One tab serves all: a new one takes seconds."""
+
+    @contextlib.contextmanager
+    def show(path, color_scheme="light"):
+        problems.clear()
+        requests.clear()
+        address = path.absolute().as_uri()
+        tab.emulate_media(color_scheme=color_scheme)
+        tab.goto(address)
+        try:
+            tab.wait_for_selector("html[data-ready]")
+            yield tab
+        finally:
+            assert not problems and requests == [address], (problems, requests)
+
+    def on_console(message):
+        if message.type in ("error", "warning"):
+            problems.append(message.text)
+
+    problems = []
+    requests = []
+    with browser.chromium() as chromium, chromium.new_page(viewport={"width": 1280, "height": 3000}) as tab:
+        tab.set_default_timeout(20_000)
+        tab.on("console", on_console)
+        tab.on("pageerror", lambda error: problems.append(error.stack))
+        tab.on("request", lambda request: requests.append(request.url))
+        yield show
 
 
 def in_ddp(fault):
@@ -76,7 +103,7 @@ def test_a_divergence_shows_who_agrees(record_ranks, show):
     run = record_ranks(in_ddp(lambda model: model.fc2.weight.data.mul_(1.01)), 3)
     with show(run.report(), color_scheme="dark") as page:
         expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-        expect(page.locator(".camp")).to_have_text(["0, 2", "1"])
+        expect(page.locator(".version")).to_have_text(["0, 2", "1"])
         assert plotted(page, "[data-distances]", "chart.data[0].x") == [2, 3, 4]
         assert plotted(page, "#heat-0 .chart", "chart.data[0].z") == [[0] * 5, [0, 0, 1, 1, 1], [0] * 5]
 
@@ -85,7 +112,7 @@ def test_a_hang_shows_who_waits_for_whom(record_ranks, show):
     run = record_ranks(in_ddp(lambda model: dist.recv(torch.ones(1), 0)), 3, may_fail=True)
     with show(run.report()) as page:
         texts = plotted(page, "[data-waits]", "chart.data[0].text")
-        assert [re.sub("<.*?>", " ", each).split()[:3] for each in texts] == [
+        assert [re.sub("<.*?>", " ", text).split()[:3] for text in texts] == [
             ["ranks", "0,", "2"],
             ["rank", "1:", "at"],
         ]
@@ -109,9 +136,9 @@ def test_the_mesh_and_the_monitors(record_ranks, show):
         expect(page.locator("h1")).to_have_text("no error found in 2 ranks")
         expect(page.locator(".mesh span")).to_have_text(["0", "1"])
         expect(page.get_by_role("row", name="Net.fc2.weight")).to_contain_text("Shard(1)")
-        page.locator("#monitors-0 .figure").select_option("weight: update ratio")
+        page.locator("#monitors-0 .metric").select_option("weight: update ratio")
         page.locator("#monitors-0 .name").select_option(label="Net.fc1.weight")
-        assert all(0 < each < 0.2 for each in plotted(page, "#monitors-0 .chart", "chart.data[0].y"))
+        assert all(0 < ratio < 0.2 for ratio in plotted(page, "#monitors-0 .chart", "chart.data[0].y"))
 
 
 def test_a_name_stays_text_in_a_run_a_comparison_and_a_notebook(record, show, tmp_path):
@@ -143,6 +170,24 @@ def test_a_crash_with_no_step_shows_its_traceback(record, show):
         expect(page.locator("details pre")).to_contain_text("ValueError: invalid literal for int() with base 10: '<i>'")
 
 
+def test_the_findings_of_a_users_check_are_shown_whatever_they_hold(show):
+    job = Training(num_ranks=2)
+    job.train(2)
+    run = job.open()
+    misshapen = {"waits": [NASTY], "distances": [{"step": 0, "relative_distance": float("nan")}], "$floats": [0, 9]}
+    run.findings = [
+        probe.Finding.create("constructor", "error", NASTY, details=["why"], advice="less", step=99, ranks=[7]),
+        probe.Finding.create("hang", "error", "not a real hang", step=0, evidence=misshapen),
+        probe.Finding.create("", "warning", "of no step"),
+    ]
+    with show(run.report()) as page:
+        expect(page.locator("article h1, article h2")).to_have_text([NASTY, "not a real hang", "of no step"])
+        expect(page.locator(".line, .advice")).to_have_text(["why", "Try: less"])
+        expect(page.locator(".value").first).to_have_text(f'["{NASTY}"]')
+        assert len(plotted(page, "#heat-0 .chart", "chart.data[0].z")) == 2
+        assert not page.locator("article .chart, img").count()
+
+
 def test_a_dumps_page_is_never_written_into_it(tmp_path, monkeypatch):
     write(tmp_path / "dump", ending_in(1.0))
     monkeypatch.chdir(tmp_path / "dump")
@@ -153,7 +198,7 @@ def test_a_dumps_page_is_never_written_into_it(tmp_path, monkeypatch):
 
 
 def test_only_python_files_of_the_working_directory_are_quoted(tmp_path, monkeypatch):
-    from probe.report.page.verdict import told
+    from probe.report.page.verdict import cards
 
     (tmp_path / "job").mkdir()
     for name in ("outside.py", "job/own.py", "job/secret.txt"):
@@ -162,7 +207,7 @@ def test_only_python_files_of_the_working_directory_are_quoted(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path / "job")
     names = ["own.py", "../outside.py", "secret.txt", "link.py"]
     findings = [probe.Finding("crash", "error", 0, [0], "", f"{name}:1", "") for name in names]
-    assert [each.code for each in told(findings)] == [[(1, "text", True)], [], [], []]
+    assert [card.code for card in cards(findings)] == [[(1, "text", True)], [], [], []]
 
 
 def test_the_end_of_a_large_job_does_not_wait_for_its_charts(record):

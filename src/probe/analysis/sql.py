@@ -1,7 +1,8 @@
-"""SQL over a run's tables."""
+"""DuckDB SQL over a run: its tables, the views `aligned` and `series`, and its findings."""
 
 import re
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
@@ -32,7 +33,7 @@ SELECT match, count(*) OVER (PARTITION BY world, members, match) AS num_joined,
     if(op IN ('send', 'recv'), 2, len(members)) AS num_expected, * EXCLUDE (match)
 FROM keyed
 """
-# `monitors`, with the whole tensor's figure beside each shard's. It is null if a shard is missing, or can't tell it.
+# `monitors`, with the whole tensor's metric beside each shard's. It is null if a shard is missing, or can't tell it.
 _SERIES = """
 WITH placed AS (
     SELECT m.*, p.mesh_ranks, array_to_string(p.placements, ' ') AS kinds, len(p.mesh_ranks) AS size,
@@ -58,43 +59,65 @@ SELECT attempt, world, rank, step, name, tensor, slot, metric,
 FROM placed LEFT JOIN parts USING (world, step, name, tensor, slot, metric, mesh_ranks)
 LEFT JOIN present USING (world, step, mesh_ranks)
 """
-# Each with the tables that it is made from.
+
+
+class _View(NamedTuple):
+    sql: str
+    # Those that it is made from.
+    tables: set[str]
+
+
 _VIEWS = {
-    "aligned": (_ALIGNED, {"collectives", "completions", "groups", "stacks"}),
-    "series": (_SERIES, {"monitors", "placements"}),
+    "aligned": _View(_ALIGNED, {"collectives", "completions", "groups", "stacks"}),
+    "series": _View(_SERIES, {"monitors", "placements"}),
 }
+# All that a query can select from.
 VIEWS = (*TABLES, *_VIEWS, "findings")
+# A query neither downloads extensions nor sees Python's variables.
+_CONFIG: dict[str, Any] = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
 
 
 def views() -> pa.Table:
+    """The name and the columns of each of `VIEWS`."""
+    columns = {table: with_partition(table).names for table in TABLES}
     with duckdb.connect() as database:
         for table in TABLES:
             database.register(table, with_partition(table).empty_table())
-        columns = {view: database.sql(text).columns for view, (text, _) in _VIEWS.items()}
-    columns = {table: with_partition(table).names for table in TABLES} | columns | {"findings": FINDINGS.names}
-    return pa.table({"view": list(columns), "columns": [", ".join(each) for each in columns.values()]})
+        for name, view in _VIEWS.items():
+            columns[name] = database.sql(view.sql).columns
+    columns["findings"] = FINDINGS.names
+    return pa.table({"view": list(columns), "columns": [", ".join(names) for names in columns.values()]})
 
 
 def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> pa.Table:
+    """Run the SQL in `text`. Only the tables that it names are opened, and likewise for `findings`."""
     if not isinstance(text, str) or not text.strip():
         raise ProbeError(f"give a query, such as: SELECT * FROM records LIMIT 5. The views are {', '.join(VIEWS)}.")
-    named = set(re.findall(r"\w+", text.lower()))
-    wanted = named & _VIEWS.keys()
-    named = named.union(*(_VIEWS[view][1] for view in wanted))
-    with duckdb.connect(
-        config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
-    ) as database:
+    words = set(re.findall(r"\w+", text.lower()))
+    needed_tables = _tables_needed(words)
+    with duckdb.connect(config=_CONFIG) as database:
         for table in TABLES:
-            database.register(
-                table,
-                dataset(run, table) if table in named or "tables" in named else with_partition(table).empty_table(),
-            )
-        if "findings" in named:
+            if table in needed_tables:
+                database.register(table, dataset(run, table))
+            else:
+                database.register(table, with_partition(table).empty_table())
+        if "findings" in words:
             database.register("findings", findings_table(findings()))
         try:
-            for view in wanted:
-                database.execute(f"CREATE VIEW {view} AS {_VIEWS[view][0]}")
+            for name in words & _VIEWS.keys():
+                database.execute(f"CREATE VIEW {name} AS {_VIEWS[name].sql}")
             result = database.sql(text)
-            return pa.table({}) if result is None else result.to_arrow_table()
+            if result is None:  # a statement with no rows
+                return pa.table({})
+            return result.to_arrow_table()
         except duckdb.Error as error:
             raise ProbeError(f"{str(error).strip()}\nThe views are {', '.join(VIEWS)}.") from None
+
+
+def _tables_needed(words: set[str]) -> set[str]:
+    if "tables" in words:  # as in SHOW TABLES
+        return set(TABLES)
+    tables = words & TABLES.keys()
+    for name in words & _VIEWS.keys():
+        tables |= _VIEWS[name].tables
+    return tables

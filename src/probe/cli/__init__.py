@@ -10,6 +10,9 @@ import typer
 
 from probe.cli import files, jobs, verdicts
 from probe.utils.errors import ProbeError
+from probe.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": jobs.run,
@@ -27,7 +30,8 @@ _OWN_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-compl
 
 def _epilog(examples: str) -> str:
     """The backspace keeps the lines from being filled."""
-    return "\b\nExamples:\n" + "\n".join(f"  {line.strip()}" for line in examples.strip().splitlines())
+    lines = [f"  {line.strip()}" for line in examples.strip().splitlines()]
+    return "\n".join(["\b", "Examples:", *lines])
 
 
 def _show_version(is_asked: bool) -> None:
@@ -41,7 +45,7 @@ def _show_version(is_asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    """The options that come before a command."""
 
 
 def _app() -> typer.Typer:
@@ -64,26 +68,34 @@ def _app() -> typer.Typer:
 
 
 def main() -> None:
+    """The entry point of `probe` and `python -m probe`."""
     args = sys.argv[1:]
-    if args and args[0] not in _OWN_FLAGS and (args[0].startswith("-") or args[0].endswith(".py")):
+    if args and _implies_record(args[0]):
         args.insert(0, "record")
-    if args[:1] != ["record"]:
+    if args[:1] != ["record"]:  # a recorded script's stdout stays as it is
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         _app()(args, prog_name="probe")
     except ProbeError as error:
-        print(f"probe: {error}", file=sys.stderr)
+        logger.error("%s", error)
         sys.exit(2)
-    except jobs.HandOver as handed:
-        run_script = handed.args[0]
+    except jobs.RunScript as request:
+        run_script = request.run
     except SystemExit:
         _flush()
         raise
     run_script()
 
 
+def _implies_record(first_argument: str) -> bool:
+    """As in `torchrun -m probe train.py`."""
+    if first_argument in _OWN_FLAGS:
+        return False
+    return first_argument.startswith("-") or first_argument.endswith(".py")
+
+
 def _flush() -> None:
-    """A reader such as `head` may have gone."""
+    """A reader such as `head` may have gone, and Python would complain of that as it exits."""
     try:
         sys.stdout.flush()
     except BrokenPipeError:

@@ -17,7 +17,7 @@ def query(
     sql: Annotated[
         str | None, typer.Argument(metavar="[SQL]", help="DuckDB SQL, or - to read it. Without it, list the views.")
     ] = None,
-    form: Annotated[str | None, typer.Option("--format", help="table (default), csv, json or parquet.")] = None,
+    file_format: Annotated[str | None, typer.Option("--format", help="table (default), csv, json or parquet.")] = None,
     as_json: flags.AsJson = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .parquet, .csv, .json or .xlsx file to write.")
@@ -34,29 +34,47 @@ def query(
     from probe import _run
     from probe.analysis.sql import views
     from probe.report import export, terminal
-    from probe.worker_hooks.config import check_choice
 
-    suffix = export.checked(output).suffix.lower()[1:] if output else None
-    asked = {each for each in (form, "json" * as_json, suffix) if each}
-    if len(asked) > 1:
-        raise OptionError(f"the output can't be both {' and '.join(sorted(asked))}. Give one format.")
-    form = check_choice("--format", asked.pop() if asked else "table", ("table", *export.FORMATS))
-    if output is None and form in ("parquet", "xlsx") and sys.stdout.isatty():
-        raise OptionError(f"{form} is not for a terminal. Give a file, as in -o rows.{form}.")
+    file_format = _query_format(file_format, as_json, output)
     run = _run.open(path, attempt=attempt)
-    table = views() if sql is None else run.sql(sys.stdin.read() if sql == "-" else sql)
+    if sql is None:
+        table = views()
+    elif sql == "-":
+        table = run.sql(sys.stdin.read())
+    else:
+        table = run.sql(sql)
     with contextlib.suppress(BrokenPipeError):
         if output is not None:
             print(f"wrote {export.export(table, output)}")
-        elif form == "table":
+        elif file_format == "table":
             terminal.show(table)
         else:
-            export.write(table, form, sys.stdout.buffer)
+            export.write(table, file_format, sys.stdout.buffer)
+
+
+def _query_format(given: str | None, as_json: bool, output: Path | None) -> str:
+    """--format, --json and the suffix of --output must agree."""
+    from probe.report import export
+    from probe.worker_hooks.config import check_choice
+
+    asked = set()
+    if given:
+        asked.add(given)
+    if as_json:
+        asked.add("json")
+    if output:
+        asked.add(export.format_of(export.checked(output)))
+    if len(asked) > 1:
+        raise OptionError(f"the output can't be both {' and '.join(sorted(asked))}. Give one format.")
+    file_format = check_choice("--format", next(iter(asked), "table"), ("table", *export.FORMATS))
+    if output is None and file_format in ("parquet", "xlsx") and sys.stdout.isatty():
+        raise OptionError(f"{file_format} is not for a terminal. Give a file, as in -o rows.{file_format}.")
+    return file_format
 
 
 def export(
     path: flags.RunPath,
-    form: Annotated[str, typer.Option("--format", help="perfetto, tensorboard or msprobe.")],
+    file_format: Annotated[str, typer.Option("--format", help="perfetto, tensorboard or msprobe.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write, or Perfetto's .json file.")],
     ranks: flags.Ranks = None,
     steps: flags.Steps = None,
@@ -77,10 +95,12 @@ def export(
         "tensorboard": _export.to_tensorboard,
         "msprobe": _export.to_msprobe,
     }
-    write = writers[check_choice("--format", form, tuple(writers))]
+    write = writers[check_choice("--format", file_format, tuple(writers))]
     chosen = Capture.from_options({"ranks": ranks, "steps": steps})
+    # None leaves the choice of ranks to the format.
+    chosen_ranks = chosen.ranks if ranks else None
     try:
-        write(_run.open(path, attempt=attempt), output, chosen.ranks if ranks else None, chosen.steps)
+        write(_run.open(path, attempt=attempt), output, chosen_ranks, chosen.steps)
     except OSError as error:
         raise ProbeError(f"can't write {output}: {error.strerror or error}. Choose another place.") from None
     print(f"wrote {output}")

@@ -10,7 +10,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Attempt = Annotated[int | None, Option(help="Which start of a restarted job. By default the latest.")]
 Steps = Annotated[str | None, Option(help="As in 3, 4-6, 100- or 'every 10'.")]
 Ranks = Annotated[str | None, Option(help="As in 0,4-6.")]
-ModuleRegistry = Annotated[Path | None, Option(help="A file that maps the run's names to the reference's.")]
+NameMap = Annotated[Path | None, Option(help="A file that maps the run's names to the reference's.")]
 Noise = Annotated[str | None, Option(help="A second healthy run, which sets the noise floor.")]
 
 Script = Annotated[str, Argument(metavar="SCRIPT", help="The training script, or with -m a module's name.")]

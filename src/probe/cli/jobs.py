@@ -1,9 +1,10 @@
 """The commands that run a training script."""
 
+import contextlib
 import functools
 import os
 import shlex
-import sys
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,12 +15,19 @@ import typer
 from probe import _script
 from probe.cli import flags, torchrun
 from probe.utils.errors import OptionError
+from probe.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _CAPTURE = ("level", "task", "steps", "ranks", "include", "exclude", "keep_steps", "first_step", "monitors", "config")
 
 
-class HandOver(Exception):
-    """The script runs outside the command line's handlers, so that its errors and exit code stay its own."""
+class RunScript(Exception):
+    """Asks `main` to run a script outside Typer's handlers, so that its errors and exit code stay its own."""
+
+    def __init__(self, run: Callable[[], None]) -> None:
+        super().__init__()
+        self.run = run
 
 
 def run(
@@ -66,15 +74,21 @@ def run(
     from probe.ray import launch
     from probe.worker_hooks import framework as frameworks
 
-    torchrun.check_the_rest(node_rank, max_restarts, without_effect)
-    _check(script, is_module, working_dir or Path())
+    torchrun.check_unsupported(node_rank, max_restarts, without_effect)
+    _check_script(script, is_module, working_dir or Path())
+    num_ranks = torchrun.num_ranks(num_ranks, nproc_per_node, nnodes, address)
+    if not is_module:
+        script = _path_for_ranks(Path(script), working_dir)
+    runtime_env = None
+    if working_dir:
+        runtime_env = {"working_dir": str(working_dir)}
     try:
         finished = launch(
             _script.run_script,
-            torchrun.num_ranks(num_ranks, nproc_per_node, nnodes, address),
-            args=(script if is_module else _on_the_hosts(Path(script), working_dir), args or [], is_module),
-            resources_per_rank=dict(map(_resource, resource or ())),
-            runtime_env={"working_dir": str(working_dir)} if working_dir else None,
+            num_ranks,
+            args=(script, args or [], is_module),
+            resources_per_rank=dict(map(_parse_resource, resource or ())),
+            runtime_env=runtime_env,
             output=output,
             framework=framework or frameworks.in_use(),
             device=device,
@@ -82,7 +96,7 @@ def run(
             hang_timeout=hang_timeout,
             on_error=on_error,
             zoom=zoom,
-            **_capture(context),
+            **_capture_options(context),
         )
     except LaunchError as error:
         print(error)
@@ -122,31 +136,49 @@ def record(
     from probe.worker_hooks.config import check_choice, output_of
     from probe.worker_hooks.framework import FRAMEWORKS
 
-    _check(script, is_module, Path())
-    capture, name = _capture(context), script if is_module else Path(script).stem
+    _check_script(script, is_module, Path())
+    capture = _capture_options(context)
+    name = script if is_module else Path(script).stem
     settings = _attach.checked(output_of(output, capture) or Path("probe-runs", name), world, capture)
-    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
-        command = f"probe check {shlex.quote(str(settings[0]))}"
-        print(f"probe: recording. For the verdict, now or later: {command}", file=sys.stderr)
-    names = [check_choice("framework", framework, FRAMEWORKS)] if framework else FRAMEWORKS
+    if _is_first_rank():
+        store = settings[0]
+        logger.info("recording. For the verdict, now or later: probe check %s", shlex.quote(str(store)))
+    frameworks = [check_choice("framework", framework, FRAMEWORKS)] if framework else FRAMEWORKS
     start = functools.partial(_attach.recording, *settings)
-    raise HandOver(functools.partial(_script.record_script, script, args or [], is_module, names, start))
+    raise RunScript(functools.partial(_script.record_script, script, args or [], is_module, frameworks, start))
 
 
-def _capture(context: typer.Context) -> dict[str, Any]:
-    return {name: value for name in _CAPTURE if (value := context.params[name]) not in (None, (), [])}
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 
 
-def _check(script: str, is_module: bool, folder: Path) -> None:
-    """Of a module, only the outermost package is looked for, since importing it would run it."""
+def _capture_options(context: typer.Context) -> dict[str, Any]:
+    """Those that were given, so that the others can come from a configuration file."""
+    options = {}
+    for name in _CAPTURE:
+        value = context.params[name]
+        if value not in (None, (), []):
+            options[name] = value
+    return options
+
+
+def _check_script(script: str, is_module: bool, folder: Path) -> None:
+    if is_module and not _has_module(script, folder):
+        raise OptionError(f"there is no module {script!r} here. Give its dotted name, as in my_package.train.")
     if not is_module and not Path(script).is_file():
         raise OptionError(f"{script} is not a file. Give the training script, after probe's own options.")
-    top = script.partition(".")[0]
-    if is_module and not (top.isidentifier() and (PathFinder.find_spec(top, [str(folder)]) or find_spec(top))):
-        raise OptionError(f"there is no module {script!r} here. Give its dotted name, as in my_package.train.")
 
 
-def _on_the_hosts(script: Path, working_dir: Path | None) -> str:
+def _has_module(name: str, folder: Path) -> bool:
+    """Only the outermost package is looked for, since importing it would run it."""
+    package = name.partition(".")[0]
+    if not package.isidentifier():
+        return False
+    return bool(PathFinder.find_spec(package, [str(folder)]) or find_spec(package))
+
+
+def _path_for_ranks(script: Path, working_dir: Path | None) -> str:
+    """With a working directory, each rank runs in a copy of it."""
     if working_dir is None:
         return str(script.absolute())
     if not script.resolve().is_relative_to(working_dir.resolve()):
@@ -154,9 +186,9 @@ def _on_the_hosts(script: Path, working_dir: Path | None) -> str:
     return str(script.resolve().relative_to(working_dir.resolve()))
 
 
-def _resource(text: str) -> tuple[str, float]:
+def _parse_resource(text: str) -> tuple[str, float]:
     name, _, amount = text.rpartition("=")
-    try:
-        return name.strip() or text, float(amount if name else "")
-    except ValueError:
-        raise OptionError(f"--resource can't be {text!r}. Give a name and an amount, as in CPU=8.") from None
+    if name:
+        with contextlib.suppress(ValueError):
+            return name.strip() or text, float(amount)
+    raise OptionError(f"--resource can't be {text!r}. Give a name and an amount, as in CPU=8.")

@@ -1,12 +1,14 @@
 """torchrun's flags, so that `probe run` can take its place on a command line."""
 
 import os
-import sys
 from typing import Annotated, Any
 
 from typer import Option
 
 from probe.utils.errors import OptionError
+from probe.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 DEFAULT_NUM_RANKS = 8
 # Ray brings the ranks together, and their output is always both shown and stored.
@@ -16,7 +18,12 @@ _WITHOUT_EFFECT += ["monitor-interval", "start-method", "role", "log-dir", "redi
 
 def _option(*names: str, **settings: Any) -> Any:
     """torchrun takes underscores too."""
-    return Option(*dict.fromkeys(f"--{each}" for name in names for each in (name, name.replace("-", "_"))), **settings)
+    spellings = []
+    for name in names:
+        spellings.append(f"--{name}")
+        if "-" in name:
+            spellings.append(f"--{name.replace('-', '_')}")
+    return Option(*spellings, **settings)
 
 
 NumPerNode = Annotated[str | None, _option("nproc-per-node", help="As torchrun's: a number, gpu, cpu or auto.")]
@@ -28,19 +35,19 @@ WithoutEffect = Annotated[list[str] | None, _option(*_WITHOUT_EFFECT, hidden=Tru
 
 
 def num_ranks(given: int | None, per_node: str | None, num_nodes: str | None, address: str | None) -> int:
+    """From -n, or from --nproc-per-node and --nnodes."""
     if per_node is None and num_nodes is None:
         return DEFAULT_NUM_RANKS if given is None else given
     if given is not None:
         raise OptionError("-n and --nproc-per-node or --nnodes both set the number of ranks. Give one of them.")
-    ends = set((num_nodes or "1").split(":"))
-    if len(ends) > 1 or not min(ends).isdecimal():
-        raise OptionError(f"--nnodes can't be {num_nodes!r}. Give one number: the job is not elastic.")
-    if int(min(ends)) > 1 and not (address or os.environ.get("RAY_ADDRESS")):
+    node_count = _num_nodes(num_nodes or "1")
+    if node_count > 1 and not (address or os.environ.get("RAY_ADDRESS")):
         raise OptionError("several nodes need a Ray cluster. Give its --address, or keep torchrun and add -m probe.")
-    return int(min(ends)) * _num_per_node(per_node or "1")
+    return node_count * _num_per_node(per_node or "1")
 
 
-def check_the_rest(node_rank: int, max_restarts: int, without_effect: list[str] | None) -> None:
+def check_unsupported(node_rank: int, max_restarts: int, without_effect: list[str] | None) -> None:
+    """Refuses the flags that would be wrong to ignore, and warns of those that are only needless."""
     if node_rank:
         raise OptionError("probe run starts all ranks from one node. Run it once, or keep torchrun and add -m probe.")
     if max_restarts:
@@ -48,7 +55,15 @@ def check_the_rest(node_rank: int, max_restarts: int, without_effect: list[str] 
             "probe run never restarts a job. Leave --max-restarts out, or keep torchrun and add -m probe."
         )
     if without_effect:
-        print("probe: torchrun's flags for the rendezvous and the logs have no effect here", file=sys.stderr)
+        logger.warning("torchrun's flags for the rendezvous and the logs have no effect here")
+
+
+def _num_nodes(text: str) -> int:
+    """torchrun also takes MIN:MAX, which is fine here if both are equal."""
+    smallest, *others = text.split(":")
+    if not smallest.isdecimal() or any(other != smallest for other in others):
+        raise OptionError(f"--nnodes can't be {text!r}. Give one number: the job is not elastic.")
+    return int(smallest)
 
 
 def _num_per_node(text: str) -> int:
@@ -58,9 +73,9 @@ def _num_per_node(text: str) -> int:
         raise OptionError(f"--nproc-per-node can't be {text!r}. Give a number, gpu, cpu or auto.")
     from probe.worker_hooks import framework
 
-    count = (
-        0 if text == "cpu" or framework.in_use() != "torch" else framework.load("torch", "distributed").num_devices()
-    )
-    if not count and text in ("gpu", "npu"):
+    num_devices = 0
+    if text != "cpu" and framework.in_use() == "torch":
+        num_devices = framework.load("torch", "distributed").num_devices()
+    if not num_devices and text in ("gpu", "npu"):
         raise OptionError(f"--nproc-per-node is {text}, and torch finds none on this host. Give a number.")
-    return count or os.cpu_count() or 1
+    return num_devices or os.cpu_count() or 1

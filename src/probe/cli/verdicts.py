@@ -12,6 +12,7 @@ import typer
 
 from probe.cli import flags
 from probe.utils.errors import OptionError
+from probe.utils.formatting import printable
 
 if TYPE_CHECKING:
     from probe._compare import Comparison
@@ -31,16 +32,17 @@ def check(
         probe check --follow runs/a
         probe check dump_path --json
     """
-    from probe._follow import followed
+    from probe import _follow
 
-    _tell(followed(path, attempt) if follow else _open(path, attempt), as_json)
+    run = _follow.follow(path, attempt) if follow else _open(path, attempt)
+    _print_and_exit(run, as_json)
 
 
 def compare(
     path: flags.RunPath,
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The run that is known to be good.")],
     as_json: flags.AsJson = False,
-    names: flags.ModuleRegistry = None,
+    names: flags.NameMap = None,
     steps: flags.Steps = None,
     noise: flags.Noise = None,
     output: Annotated[
@@ -56,11 +58,12 @@ def compare(
     from probe import _compare
     from probe.report import export
 
-    target = output and export.checked(output)
+    if output:
+        output = export.checked(output)
     compared = _compare.compare(_open(path, None), reference, names=names, steps=steps, noise=noise)
-    if target:
-        compared.export(target)
-    _tell(compared, as_json)
+    if output:
+        compared.export(output)
+    _print_and_exit(compared, as_json)
 
 
 def report(
@@ -68,7 +71,7 @@ def report(
     reference: Annotated[str | None, typer.Argument(metavar="[REFERENCE]", help="A run to compare it with.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .html file. By default in the run.")] = None,
     attempt: flags.Attempt = None,
-    names: flags.ModuleRegistry = None,
+    names: flags.NameMap = None,
     steps: flags.Steps = None,
     noise: flags.Noise = None,
 ) -> None:
@@ -84,11 +87,14 @@ def report(
 
     if reference is None and (names or steps or noise):
         raise OptionError("--names, --steps and --noise are for a comparison. Give a reference after the run.")
-    target = output and _pages.checked(output)
-    opened = _open(path, attempt)
-    shown = opened if reference is None else _compare.compare(opened, reference, names=names, steps=steps, noise=noise)
-    shown.report(target)
-    _tell(shown, as_json=False)
+    if output:
+        output = _pages.checked(output)
+    run = _open(path, attempt)
+    judged: Run | Comparison = run
+    if reference is not None:
+        judged = _compare.compare(run, reference, names=names, steps=steps, noise=noise)
+    judged.report(output)
+    _print_and_exit(judged, as_json=False)
 
 
 def replay(
@@ -106,17 +112,25 @@ def replay(
         probe replay runs/a --import my_package.ops
     """
     from probe import _replay
-    from probe.report import text
 
-    sys.path.insert(0, "") if modules else None
-    for module in modules or ():
-        try:
-            importlib.import_module(module)
-        except (ImportError, TypeError, ValueError) as error:
-            raise OptionError(f"can't import {module}: {error}. Give its dotted name, as in my_package.ops.") from None
+    if modules:
+        _import_modules(modules)
     replayed = _replay.replay(_open(path, attempt))
-    print(json.dumps(dataclasses.asdict(replayed), indent=2) if as_json else text.printable(str(replayed)))
+    if as_json:
+        print(json.dumps(dataclasses.asdict(replayed), indent=2))
+    else:
+        print(printable(str(replayed)))
     raise typer.Exit(1)
+
+
+def _import_modules(names: list[str]) -> None:
+    """Also from the working directory."""
+    sys.path.insert(0, "")
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except (ImportError, TypeError, ValueError) as error:
+            raise OptionError(f"can't import {name}: {error}. Give its dotted name, as in my_package.ops.") from None
 
 
 def _open(path: str, attempt: int | None) -> "Run":
@@ -127,10 +141,13 @@ def _open(path: str, attempt: int | None) -> "Run":
     return _run.open(path, attempt=attempt)
 
 
-def _tell(judged: "Run | Comparison", as_json: bool) -> None:
+def _print_and_exit(judged: "Run | Comparison", as_json: bool) -> None:
     """The exit code is the verdict's, even if its reader has gone."""
     from probe.report import text
 
     with contextlib.suppress(BrokenPipeError):
-        print(text.as_json(judged.findings) if as_json else judged)
+        if as_json:
+            print(text.as_json(judged.findings))
+        else:
+            print(judged)
     raise typer.Exit(0 if judged.ok else 1)

@@ -22,31 +22,41 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def checked(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower()[1:] not in FORMATS:
+    """The path, if its suffix names a format that can be written."""
+    if not isinstance(path, str | os.PathLike) or format_of(Path(path)) not in FORMATS:
         raise OptionError(f"can't export to {str(path)!r:.200}. Give a name that ends in .{', .'.join(FORMATS)}.")
     return Path(path).expanduser()
 
 
+def format_of(path: Path) -> str:
+    """As in "csv"."""
+    return path.suffix.lower().removeprefix(".")
+
+
 def export(table: pa.Table, path: str | os.PathLike[str]) -> Path:
+    """Write a file in the format that its suffix names. It appears whole or not at all."""
     target = checked(path)
+    file_format = format_of(target)
     try:
         with appearing(target) as hidden, hidden.open("wb") as file:
-            form = target.suffix.lower()[1:]
-            file.write(codecs.BOM_UTF8 if form == "csv" else b"")  # by which spreadsheets know the encoding
-            write(table, form, file)
+            if file_format == "csv":
+                file.write(codecs.BOM_UTF8)  # by which spreadsheets know the encoding
+            write(table, file_format, file)
     except OSError as error:
         raise ProbeError(f"can't write {target}: {error.strerror or error}. Choose another place.") from None
     return target
 
 
-def write(table: pa.Table, form: str, file: BinaryIO) -> None:
+def write(table: pa.Table, file_format: str, file: BinaryIO) -> None:
+    """Write to an open file, such as stdout."""
     try:
-        FORMATS[form](table, file)
+        FORMATS[file_format](table, file)
     except pa.ArrowException as error:
-        raise ProbeError(f"the table can't be written as {form}: {error}. Cast that column to text.") from None
+        raise ProbeError(f"the table can't be written as {file_format}: {error}. Cast that column to text.") from None
 
 
 def rows(table: pa.Table) -> Iterator[tuple[Any, ...]]:
+    """Converts a batch at a time, so that a large table never becomes Python objects all at once."""
     for batch in table.to_batches(10_000):
         yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
@@ -59,39 +69,54 @@ def _cells(table: pa.Table) -> Iterator[list[Any]]:
 def _write_csv(table: pa.Table, file: BinaryIO) -> None:
     writer = csv.writer(codecs.getwriter("utf-8")(file))
     for row in itertools.chain([table.column_names], _cells(table)):
-        writer.writerow(f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA_STARTS) else x for x in row)
+        cells = list(row)
+        for index, cell in enumerate(cells):
+            if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
+                cells[index] = f"'{cell}"
+        writer.writerow(cells)
 
 
 def _write_json(table: pa.Table, file: BinaryIO) -> None:
     if len(set(table.column_names)) < table.num_columns:
         raise ProbeError("two columns have one name, which JSON can't hold. Rename one with AS.")
     file.write(b"[")
-    for number, row in enumerate(rows(table)):
-        line = json.dumps(_plain(dict(zip(table.column_names, row, strict=True))), default=str)
-        file.write(f"{',' * bool(number)}\n{line}".encode())
+    separator = "\n"
+    for row in rows(table):
+        by_column = dict(zip(table.column_names, row, strict=True))
+        line = json.dumps(_json_value(by_column), default=str)
+        file.write(f"{separator}{line}".encode())
+        separator = ",\n"
     file.write(b"\n]\n")
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     """JSON has no NaN and no infinity, so they become text."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_json_value, value))
     if isinstance(value, Decimal):
         return int(value) if value == int(value) else float(value)
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value
 
 
 def _write_sheets(table: pa.Table, file: BinaryIO) -> None:
     import xlsxwriter
 
-    options = {"constant_memory": True, "strings_to_formulas": False, "strings_to_urls": False}
-    with xlsxwriter.Workbook(file, options | {"nan_inf_to_errors": True}) as book:
+    options = {
+        "constant_memory": True,
+        "strings_to_formulas": False,
+        "strings_to_urls": False,
+        "nan_inf_to_errors": True,
+    }
+    with xlsxwriter.Workbook(file, options) as book:
         for start in range(0, max(table.num_rows, 1), MAX_SHEET_ROWS):
-            sheet, part = book.add_worksheet(), table.slice(start, MAX_SHEET_ROWS)
+            part = table.slice(start, MAX_SHEET_ROWS)
+            sheet = book.add_worksheet()
             # `write` would still take "{=...}" for an array formula.
-            sheet.add_write_handler(str, lambda on, *cell: on.write_string(*cell))
+            sheet.add_write_handler(str, lambda worksheet, *cell: worksheet.write_string(*cell))
             sheet.write_row(0, 0, table.column_names, book.add_format({"bold": True}))
             sheet.freeze_panes(1, 0)
             sheet.autofilter(0, 0, part.num_rows, table.num_columns - 1)

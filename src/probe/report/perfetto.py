@@ -4,6 +4,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from probe.storage.layout import appearing
 
 Row = dict[str, Any]
 # A world, and a rank in it.
-Key = tuple[str, int]
+RankKey = tuple[str, int]
 
 CALLS = """
 SELECT world, rank, step, time_ns, completed_ns, op, "group", match, peer, dtype, reduce_op, module, source, error,
@@ -28,70 +29,130 @@ SELECT world, rank, step, ended_by, time_ns AS completed_ns,
 FROM steps WHERE steps.time_ns > 0 ORDER BY world, rank, seq
 """
 _DETAILS = ("step", "match", "peer", "elements", "dtype", "reduce_op", "module", "source", "error", "ended_by")
+# These end at about one time on all their ranks.
+_SYNCHRONIZING_OPS = ["all_reduce", "all_gather", "barrier"]
 
 
-def write(calls: pa.Table, steps: pa.Table, hosts: Mapping[Key, str], path: Path) -> None:
-    """Of the results of `CALLS` and `STEPS`."""
+@dataclass
+class _Lane:
+    """A thread in the trace. Calls that overlap go on lanes of their own, since slices on one must nest."""
+
+    thread_id: int
+    busy_until_ns: int = 0
+
+
+def write(calls: pa.Table, steps: pa.Table, hosts: Mapping[RankKey, str], path: Path) -> None:
+    """Write the results of the queries `CALLS` and `STEPS` as a trace, in which each rank is a process."""
     with appearing(path) as hidden, hidden.open("w") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
-        for number, event in enumerate(_events(calls, steps, hosts)):
-            file.write(f"{',' * bool(number)}\n{json.dumps(event)}")
+        separator = "\n"
+        for event in _Trace(calls, steps, hosts).events():
+            file.write(f"{separator}{json.dumps(event)}")
+            separator = ",\n"
         file.write("\n]}\n")
 
 
-def _events(calls: pa.Table, steps: pa.Table, hosts: Mapping[Key, str]) -> Iterator[Row]:
-    """A rank is a process. Calls that overlap go on lanes of their own, since slices on one must nest."""
-    offsets_ns, has_worlds = _clock_offsets(calls, hosts), len({world for world, _ in hosts}) > 1
-    processes = {key: number for number, key in enumerate(sorted(hosts), 1)}
-    firsts: dict[Key, int] = {}
-    lasts = []
-    for table, column in itertools.product((calls, steps), ("time_ns", "completed_ns")):
-        for row in (
-            table.group_by(["world", "rank"]).aggregate([(column, "min"), (column, "max")]).drop_null().to_pylist()
-        ):
-            key = row["world"], row["rank"]
-            firsts[key] = min(firsts.get(key, 1 << 63), row[f"{column}_min"])
-            lasts.append(row[f"{column}_max"] - offsets_ns[hosts[key]])
-    zero_ns, end_ns = min(first - offsets_ns[hosts[key]] for key, first in firsts.items()), max(lasts)
-    end_ns += (end_ns - zero_ns) // 20  # so that a call that never completed can be seen
-    lanes: dict[tuple[Key, str], list[list[int]]] = defaultdict(list)
-    threads = itertools.count(len(processes) + 1)
-    for (world, rank), process in processes.items():
-        name = f"{f'{world} ' * has_worlds}rank {rank} on {hosts[world, rank]}"
-        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}
-    for row in (row for table in (steps, calls) for batch in table.to_batches(10_000) for row in batch.to_pylist()):
-        key, track = (row["world"], row["rank"]), f"group {row['group']}" if "op" in row else "steps"
-        offset_ns, is_open = offsets_ns[hosts[key]], row["completed_ns"] is None
-        start_ns = (row["time_ns"] or firsts[key]) - offset_ns
-        stop_ns = max(start_ns, end_ns if is_open else row["completed_ns"] - offset_ns)
-        lane = next((each for each in lanes[key, track] if each[1] <= start_ns), None)
+class _Trace:
+    def __init__(self, calls: pa.Table, steps: pa.Table, hosts: Mapping[RankKey, str]) -> None:
+        self._calls = calls
+        self._steps = steps
+        self._hosts = hosts
+        self._process_ids = {key: number for number, key in enumerate(sorted(hosts), 1)}
+        self._thread_ids = itertools.count(len(hosts) + 1)
+        self._lanes: dict[tuple[RankKey, str], list[_Lane]] = defaultdict(list)
+
+        offsets_by_host = _clock_offsets(calls, hosts)
+        self._offsets_ns = {key: offsets_by_host[host] for key, host in hosts.items()}
+        # By each rank's own clock.
+        self._first_ns, last_ns = _first_and_last_times(calls, steps)
+        self._zero_ns = min(time_ns - self._offsets_ns[key] for key, time_ns in self._first_ns.items())
+        self._end_ns = max(time_ns - self._offsets_ns[key] for key, time_ns in last_ns.items())
+        self._end_ns += (self._end_ns - self._zero_ns) // 20  # so that a call that never completed can be seen
+
+    def events(self) -> Iterator[Row]:
+        yield from self._process_names()
+        for row in _rows(self._steps):
+            yield from self._slice(row, track="steps", name=f"step {row['step']}")
+        for row in _rows(self._calls):
+            yield from self._slice(row, track=f"group {row['group']}", name=row["op"])
+
+    def _process_names(self) -> Iterator[Row]:
+        worlds = {world for world, _ in self._hosts}
+        for (world, rank), process_id in self._process_ids.items():
+            name = f"rank {rank} on {self._hosts[world, rank]}"
+            if len(worlds) > 1:
+                name = f"{world} {name}"
+            yield {"ph": "M", "name": "process_name", "pid": process_id, "args": {"name": name}}
+
+    def _slice(self, row: Row, track: str, name: str) -> Iterator[Row]:
+        """The event of one step or call, after that of a new lane if it needs one."""
+        key = row["world"], row["rank"]
+        process_id = self._process_ids[key]
+        # A rank's first step has no start of its own.
+        start_ns = (row["time_ns"] or self._first_ns[key]) - self._offsets_ns[key]
+        if row["completed_ns"] is None:
+            stop_ns = self._end_ns
+            name = f"{name} (never completed)"
+        else:
+            stop_ns = row["completed_ns"] - self._offsets_ns[key]
+        stop_ns = max(start_ns, stop_ns)
+
+        lanes = self._lanes[key, track]
+        lane = next((lane for lane in lanes if lane.busy_until_ns <= start_ns), None)
         if lane is None:
-            lanes[key, track].append(lane := [next(threads), 0])
-            yield {"ph": "M", "name": "thread_name", "pid": processes[key], "tid": lane[0], "args": {"name": track}}
-        lane[1] = stop_ns
+            lane = _Lane(next(self._thread_ids))
+            lanes.append(lane)
+            yield {"ph": "M", "name": "thread_name", "pid": process_id, "tid": lane.thread_id, "args": {"name": track}}
+        lane.busy_until_ns = stop_ns
+
+        start_us = (start_ns - self._zero_ns) // 1000
+        stop_us = (stop_ns - self._zero_ns) // 1000
         yield {
             "ph": "X",
-            "name": (row.get("op") or f"step {row['step']}") + " (never completed)" * is_open,
-            "pid": processes[key],
-            "tid": lane[0],
-            "ts": (start_ns - zero_ns) // 1000,
-            "dur": (stop_ns - zero_ns) // 1000 - (start_ns - zero_ns) // 1000,
-            "args": {name: row[name] for name in _DETAILS if row.get(name) is not None},
+            "name": name,
+            "pid": process_id,
+            "tid": lane.thread_id,
+            "ts": start_us,
+            "dur": stop_us - start_us,
+            "args": {column: row[column] for column in _DETAILS if row.get(column) is not None},
         }
 
 
-def _clock_offsets(calls: pa.Table, hosts: Mapping[Key, str]) -> dict[str, int]:
-    """By host, against the first one's. An all-reduce or an all-gather ends at about one time on all its ranks."""
-    offsets = dict.fromkeys((hosts[key] for key in sorted(hosts)), 0)
-    joint = calls.filter(pc.field("op").isin(["all_reduce", "all_gather", "barrier"]) & pc.field("error").is_null())
-    joint = joint.select(["world", "rank", "members", "match", "completed_ns"]).drop_null()
-    ends: dict[str, dict[Any, int]] = defaultdict(dict)
-    for batch in joint.to_batches(10_000) if len(offsets) > 1 else ():
-        for row in batch.to_pylist():
-            ends[hosts[row["world"], row["rank"]]][row["world"], row["members"], row["match"]] = row["completed_ns"]
-    known: dict[Any, int] = {}
-    for host in offsets:
-        if apart := [end - known[match] for match, end in ends[host].items() if match in known]:
-            offsets[host] = int(np.median(apart))
-        known = {match: end - offsets[host] for match, end in ends[host].items()} | known
-    return offsets
+def _rows(table: pa.Table) -> Iterator[Row]:
+    for batch in table.to_batches(10_000):
+        yield from batch.to_pylist()
+
+
+def _first_and_last_times(*tables: pa.Table) -> tuple[dict[RankKey, int], dict[RankKey, int]]:
+    times_ns: dict[RankKey, list[int]] = defaultdict(list)
+    for table, column in itertools.product(tables, ("time_ns", "completed_ns")):
+        extremes = table.group_by(["world", "rank"]).aggregate([(column, "min"), (column, "max")])
+        for row in _rows(extremes.drop_null()):
+            times_ns[row["world"], row["rank"]] += [row[f"{column}_min"], row[f"{column}_max"]]
+    first_ns = {key: min(times) for key, times in times_ns.items()}
+    last_ns = {key: max(times) for key, times in times_ns.items()}
+    return first_ns, last_ns
+
+
+def _clock_offsets(calls: pa.Table, hosts: Mapping[RankKey, str]) -> dict[str, int]:
+    """By host, how far its clock is ahead of the first host's, going by when the same collectives ended."""
+    offsets_ns = dict.fromkeys((hosts[key] for key in sorted(hosts)), 0)
+    if len(offsets_ns) == 1:
+        return offsets_ns
+    synchronizing = calls.filter(pc.field("op").isin(_SYNCHRONIZING_OPS) & pc.field("error").is_null())
+    completed = synchronizing.select(["world", "rank", "members", "match", "completed_ns"]).drop_null()
+    ends_by_host: dict[str, dict[Any, int]] = defaultdict(dict)
+    for row in _rows(completed):
+        host = hosts[row["world"], row["rank"]]
+        ends_by_host[host][row["world"], row["members"], row["match"]] = row["completed_ns"]
+
+    # By the first host's clock.
+    known_ends: dict[Any, int] = {}
+    for host in offsets_ns:
+        ends = ends_by_host[host]
+        differences = [end_ns - known_ends[call] for call, end_ns in ends.items() if call in known_ends]
+        if differences:
+            offsets_ns[host] = int(np.median(differences))
+        for call, end_ns in ends.items():
+            known_ends.setdefault(call, end_ns - offsets_ns[host])
+    return offsets_ns

@@ -1,8 +1,9 @@
-"""The verdict, for a person and for a program."""
+"""The verdict, as text for a person and as JSON for a program."""
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from probe.analysis.finding import Finding, has_error
 from probe.storage.reader.stored_run import StoredRun
@@ -14,61 +15,92 @@ if TYPE_CHECKING:
 
 
 def verdict(findings: list[Finding], run: StoredRun, report: object = None) -> str:
-    last = [f"run: {address(run)}", f"report: {report}" if report else None]
-    return printable(formatting.lines(all_clear(findings, run), *_blocks(findings), *last))
+    """What `print(run)` shows. `report` is the path of the page, if one was written."""
+    lines = [all_clear(findings, run), *map(_describe, findings), f"run: {address(run)}"]
+    if report:
+        lines.append(f"report: {report}")
+    return printable(formatting.lines(*lines))
 
 
 def comparison(compared: "Compared", run: StoredRun, reference: StoredRun, report: object = None) -> str:
-    last = [f"run: {run.store}", f"reference: {reference.store}", f"report: {report}" if report else None]
-    return printable(formatting.lines(all_alike(compared, run), *_blocks(compared.findings), *last))
+    """What `print(comparison)` shows."""
+    lines = [all_alike(compared, run), *map(_describe, compared.findings)]
+    lines += [f"run: {run.store}", f"reference: {reference.store}"]
+    if report:
+        lines.append(f"report: {report}")
+    return printable(formatting.lines(*lines))
 
 
 def all_clear(findings: list[Finding], run: StoredRun) -> str | None:
     """The headline of a run with no error."""
     if has_error(findings):
         return None
-    has_gaps = any(each.kind == "missing_records" for each in findings)
-    scope = "what was recorded of " * has_gaps + f"{formatting.count(len(run.ranks), 'rank')}"
-    scope += f" in {len(run.worlds)} worlds" * (len(run.worlds) > 1)
-    return f"no error found in {scope}{_progress(run)}"
+    scope = formatting.count(len(run.ranks), "rank")
+    if any(finding.kind == "missing_records" for finding in findings):
+        scope = f"what was recorded of {scope}"
+    if len(run.worlds) > 1:
+        scope += f" in {len(run.worlds)} worlds"
+    return f"no error found in {scope}{_how_far(run)}"
 
 
 def all_alike(compared: "Compared", run: StoredRun) -> str | None:
     """The headline of a comparison with no error."""
     if has_error(compared.findings):
         return None
-    headline = "bit-identical" if compared.is_identical else "no difference beyond rounding"
-    if compared.is_identical and any(rank.manifest.imported_from for rank in run.ranks):
+    if not compared.is_identical:
+        headline = "no difference beyond rounding"
+    elif any(rank.manifest.imported_from for rank in run.ranks):
         headline = "identical as dumped"
+    else:
+        headline = "bit-identical"
     return f"{headline} in {formatting.count(compared.table.num_rows, 'tensor')} of {formatting.steps(compared.steps)}"
 
 
 def address(run: StoredRun) -> str:
-    others = formatting.numbers(set(run.attempts) - {run.attempt})
-    return f"{run.store} (attempt {run.attempt}; it also has {others})" if others else str(run.store)
+    """Where the run is, and which attempt this is if it has several."""
+    others = set(run.attempts) - {run.attempt}
+    if not others:
+        return str(run.store)
+    return f"{run.store} (attempt {run.attempt}; it also has {formatting.numbers(others)})"
 
 
-def _blocks(findings: list[Finding]) -> list[str]:
-    return [str(each) if each.severity == "error" else f"{each.severity}: {each}" for each in findings]
+def _describe(finding: Finding) -> str:
+    if finding.severity == "error":
+        return str(finding)
+    return f"{finding.severity}: {finding}"
 
 
-def _progress(run: StoredRun) -> str:
-    states = {rank.manifest.ending.state for rank in run.ranks}
-    if any(rank.manifest.ending.state == "running" and not rank.manifest.unwritten for rank in run.ranks):
+def _how_far(run: StoredRun) -> str:
+    manifests = [rank.manifest for rank in run.ranks]
+    if any(manifest.ending.state == "running" and not manifest.unwritten for manifest in manifests):
         return " so far: the job is still running"
-    return next((f", until the job was {state}" for state in ("interrupted", "stopped") if state in states), "")
+    states = {manifest.ending.state for manifest in manifests}
+    for state in ("interrupted", "stopped"):
+        if state in states:
+            return f", until the job was {state}"
+    return ""
 
 
 def as_json(findings: list[Finding]) -> str:
-    return json.dumps(
-        {"ok": not has_error(findings), "findings": [dataclasses.asdict(each) for each in findings]}, indent=2
-    )
+    """What `--json` prints."""
+    entries = [dataclasses.asdict(finding) for finding in findings]
+    return json.dumps({"ok": not has_error(findings), "findings": entries}, indent=2)
 
 
 def failure(findings: list[Finding], verdict_text: str) -> str:
-    """The verdict, and the traceback of the rank at fault, once."""
-    entries = [entry for each in findings for entry in (vars(each), *each.evidence.get("consequences", ()))]
-    crash = next((entry for entry in entries if entry["evidence"].get("traceback")), None)
-    if crash is None:
-        return verdict_text
-    return f"{verdict_text}\n\nOn {formatting.ranks(crash['ranks'])}:\n{printable(crash['evidence']['traceback']).rstrip()}"
+    """The message of a `LaunchError`: the verdict, and the traceback of the rank at fault, once."""
+    for entry in _with_consequences(findings):
+        # A pattern, since a user's check may put anything under these keys.
+        match entry:
+            case {"kind": "crash", "ranks": [_, *_] as ranks, "evidence": {"traceback": str(traceback)}}:
+                if traceback and all(isinstance(rank, int) for rank in ranks):
+                    return f"{verdict_text}\n\nOn {formatting.ranks(ranks)}:\n{printable(traceback).rstrip()}"
+    return verdict_text
+
+
+def _with_consequences(findings: list[Finding]) -> Iterator[Mapping[str, Any]]:
+    for finding in findings:
+        yield vars(finding)
+        consequences = finding.evidence.get("consequences")
+        if isinstance(consequences, list):
+            yield from consequences

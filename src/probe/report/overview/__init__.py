@@ -1,1 +1,4 @@
-"""A run in a bounded number of figures, for drawing. Where many values share a cell, the worst one stands."""
+"""Reduces a run of any size to a bounded number of values, for the page's charts.
+
+Where many ranks or steps share a cell, the worst value is kept, so that one bad rank is never averaged away.
+"""

@@ -1,4 +1,4 @@
-"""Many figures over time: a line for each of a few ranks, and the lowest and highest of all."""
+"""Many metrics over time: a line for each of a few ranks, and the lowest and highest of all."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,36 +6,47 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.report.overview.axes import Axis, Whole
+from probe.report.overview.axes import Axis, Integers
 
 MAX_CURVES = 12_000
 # Fewer ranks get a line, before there are fewer cells than this.
 _MIN_CELLS = 32
-# After the ranks' own lines come these.
-LOW, HIGH, LOW_RANK, HIGH_RANK = range(-4, 0)
+# After the ranks' own lines come these: the lowest and highest value of all ranks, and the rank that has each.
+NUM_SUMMARY_LINES = 4
+LOW, HIGH, LOW_RANK, HIGH_RANK = range(-NUM_SUMMARY_LINES, 0)
 _LARGEST = float(np.finfo(np.float32).max)
-# A name, and which of its figures.
+# A name, and which of its metrics.
 Key = tuple[str, str]
 
 
-class Drawn(NamedTuple):
+class CurveSet(NamedTuple):
+    """The finished curves, as curves.js reads them."""
+
     keys: list[Key]
+    # Those that have a line of their own.
     ranks: list[int]
-    steps: Whole
+    # The first and last step of each cell.
+    steps: Integers
     # By curve, line and cell. NaN stands for no record, and infinity for a value that is not finite.
     values: NDArray[np.float32]
     num_left_out: int
 
 
 class Curves:
+    """Builds a `CurveSet` from the ranks' values, in memory that does not grow with their number."""
+
     def __init__(self, shown_ranks: list[int], steps: Axis, wanted: str) -> None:
         """The names in the text `wanted` get a curve even when there are too many."""
-        self._ranks, self._steps, self._wanted = shown_ranks, steps, wanted
+        self._ranks = shown_ranks
+        self._steps = steps
+        self._wanted = wanted
+        # Each key's curve, or -1 if it is left out.
         self._numbers: dict[Key, int] = {}
         self._num_kept = 0
-        self._values = np.empty((len(shown_ranks) + 4, 0), np.float32)
+        # By line, the cells of all curves, one curve after the other.
+        self._values = np.empty((len(shown_ranks) + NUM_SUMMARY_LINES, 0), np.float32)
 
-    def add(self, rank: int, keys: Sequence[Key], key_of: Whole, steps: Whole, values: NDArray[Any]) -> None:
+    def add(self, rank: int, keys: Sequence[Key], key_of: Integers, steps: Integers, values: NDArray[Any]) -> None:
         """`key_of` has each value's index in `keys`."""
         numbers = np.array([self._number(key) for key in keys], np.int64)[key_of]
         is_kept = (numbers >= 0) & ~np.isnan(values)
@@ -44,53 +55,72 @@ class Curves:
         values = np.where(np.isinf(values), np.inf, values.clip(-_LARGEST, _LARGEST)).astype(np.float32)
         self._make_room()
         if rank in self._ranks:
-            np.fmax.at(self._values[self._ranks.index(rank)], cells, values)
-        for line, owners, extreme in ((LOW, LOW_RANK, np.fmin), (HIGH, HIGH_RANK, np.fmax)):
+            own_line = self._values[self._ranks.index(rank)]
+            np.fmax.at(own_line, cells, values)
+        for line, rank_line, extreme in ((LOW, LOW_RANK, np.fmin), (HIGH, HIGH_RANK, np.fmax)):
             before = self._values[line, cells]
             extreme.at(self._values[line], cells, values)
-            self._values[owners, cells[self._values[line, cells] != before]] = rank
+            has_changed = self._values[line, cells] != before
+            self._values[rank_line, cells[has_changed]] = rank
 
-    def drawn(self, max_values: int) -> Drawn:
-        """Steps share cells until there are about `max_values`."""
-        axis, ranks = self._steps, self._ranks
+    def build(self, max_values: int) -> CurveSet:
+        """Ranks lose their own line, and steps share cells, until there are about `max_values`."""
+        axis = self._steps
+        ranks = self._ranks
         values = self._values[:, : self._num_kept * axis.num_cells]
-        values = values.reshape(len(ranks) + 4, self._num_kept, axis.num_cells)
-        while len(ranks) > 2 and values.shape[0] * values.shape[1] * _MIN_CELLS > max_values:
+        values = values.reshape(len(ranks) + NUM_SUMMARY_LINES, self._num_kept, axis.num_cells)
+        while len(ranks) > 2 and len(values) * self._num_kept * _MIN_CELLS > max_values:
             ranks = ranks[:-1]
             values = np.delete(values, len(ranks), axis=0)
-        is_used, factor = ~np.isnan(values[HIGH]).all(axis=0), 1
-        used_steps = axis.edges[:-1][is_used]
-        while (
-            factor < axis.num_cells
-            and values[..., 0].size * len(set(axis.coarser(factor).cells(used_steps))) > max_values
-        ):
-            factor += 1
-        coarse = axis.coarser(factor)
-        cell_of = coarse.cells(axis.edges[:-1])
-        kept = np.unique(cell_of[is_used])
-        merged = [_merged(values[..., is_used & (cell_of == cell)]) for cell in kept]
+
+        is_used = ~np.isnan(values[HIGH]).all(axis=0)
+        first_steps = axis.edges[:-1]
+        coarse = _coarse_enough(axis, first_steps[is_used], len(values) * self._num_kept, max_values)
+        coarse_cell_of = coarse.cells(first_steps)
+        used_cells = np.unique(coarse_cell_of[is_used])
+        steps = coarse.spans[used_cells]
+        num_left_out = len(self._numbers) - self._num_kept
+        if not len(used_cells):
+            return CurveSet([], ranks, steps, np.empty((0, 0, 0), np.float32), num_left_out)
+
+        merged = [_merge_cells(values[..., is_used & (coarse_cell_of == cell)]) for cell in used_cells]
+        by_curve = np.stack(merged, axis=2).transpose(1, 0, 2)
         keys = [key for key, number in self._numbers.items() if number >= 0]
-        stacked = np.stack(merged, axis=2).transpose(1, 0, 2) if merged else np.empty((0, 0, 0), np.float32)
-        return Drawn(keys if merged else [], ranks, coarse.spans[kept], stacked, len(self._numbers) - len(keys))
+        return CurveSet(keys, ranks, steps, by_curve, num_left_out)
 
     def _number(self, key: Key) -> int:
-        if key not in self._numbers:
-            has_room = self._num_kept < MAX_CURVES or (key[0] in self._wanted and self._num_kept < 1.1 * MAX_CURVES)
-            self._numbers[key] = self._num_kept if has_room else -1
-            self._num_kept += has_room
-        return self._numbers[key]
+        if key in self._numbers:
+            return self._numbers[key]
+        number = -1
+        if self._num_kept < MAX_CURVES or (key[0] in self._wanted and self._num_kept < 1.1 * MAX_CURVES):
+            number = self._num_kept
+            self._num_kept += 1
+        self._numbers[key] = number
+        return number
 
     def _make_room(self) -> None:
-        if (missing := self._num_kept * self._steps.num_cells - self._values.shape[1]) > 0:
-            more = max(missing, self._values.shape[1] // 4)
-            self._values = np.pad(self._values, ((0, 0), (0, more)), constant_values=np.nan)
+        capacity = self._values.shape[1]
+        missing = self._num_kept * self._steps.num_cells - capacity
+        if missing > 0:
+            growth = max(missing, capacity // 4)
+            self._values = np.pad(self._values, ((0, 0), (0, growth)), constant_values=np.nan)
 
 
-def _merged(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Several cells as one."""
+def _coarse_enough(axis: Axis, used_steps: Integers, values_per_cell: int, max_values: int) -> Axis:
+    """The finest axis on which the cells of these steps hold at most `max_values`, or else the coarsest."""
+    for factor in range(1, axis.num_cells):
+        coarse = axis.coarser(factor)
+        num_used_cells = len(set(coarse.cells(used_steps)))
+        if num_used_cells * values_per_cell <= max_values:
+            return coarse
+    return axis.coarser(axis.num_cells)
+
+
+def _merge_cells(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """From values by line, curve and cell, the values of one cell by line and curve."""
     merged = np.fmax.reduce(values, axis=2)
     merged[LOW] = np.fmin.reduce(values[LOW], axis=1)
-    for line, owners in ((LOW, LOW_RANK), (HIGH, HIGH_RANK)):
-        first = (values[line] == merged[line, :, None]).argmax(axis=1)
-        merged[owners] = values[owners, np.arange(len(first)), first]
+    for line, rank_line in ((LOW, LOW_RANK), (HIGH, HIGH_RANK)):
+        extreme_cells = (values[line] == merged[line, :, None]).argmax(axis=1)
+        merged[rank_line] = values[rank_line, np.arange(len(extreme_cells)), extreme_cells]
     return merged

@@ -1,4 +1,4 @@
-"""One figure for every rank and step."""
+"""One metric for every rank and step, which the page draws as a heat map."""
 
 import warnings
 from typing import Any, Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.report.overview.axes import Axis, Whole
+from probe.report.overview.axes import Axis, Integers
 
 # Of a cell's values, the worst is the largest, or the furthest from the other ranks' by ratio or by difference.
 Worst = Literal["largest", "ratio", "difference"]
@@ -16,42 +16,64 @@ _TINY = 1e-300
 class Layer(NamedTuple):
     """Rows of ranks by columns of steps. NaN stands for no record, and infinity for a value that is not finite."""
 
-    steps: Whole
+    steps: Integers
     values: NDArray[np.float64]
     # The rank that each value is from.
-    ranks: Whole
+    ranks: Integers
 
 
 class Grid:
-    def __init__(self, ranks: list[int], steps: Axis, worst: Worst) -> None:
-        self._ranks, self._steps, self._worst = np.array(ranks), steps, worst
-        self._lows, self._highs = np.full((2, len(ranks), steps.num_cells), np.nan)
+    """Builds a `Layer`. It keeps each cell's lowest and highest value, since either may turn out to be the worst."""
 
-    def add(self, rank: int, steps: Whole, values: NDArray[Any]) -> None:
-        line, cells = np.searchsorted(self._ranks, rank), self._steps.cells(steps)
+    def __init__(self, ranks: list[int], steps: Axis, worst: Worst) -> None:
+        self._ranks = np.array(ranks)
+        self._steps = steps
+        self._worst = worst
+        self._lows = np.full((len(ranks), steps.num_cells), np.nan)
+        self._highs = self._lows.copy()
+
+    def add(self, rank: int, steps: Integers, values: NDArray[Any]) -> None:
+        line = np.searchsorted(self._ranks, rank)
+        cells = self._steps.cells(steps)
         np.fmin.at(self._lows[line], cells, values)
         np.fmax.at(self._highs[line], cells, values)
 
     def layer(self, rows: Axis) -> Layer | None:
-        """Without the steps that no rank has recorded."""
+        """Merges the ranks into `rows`, and leaves out the steps that no rank has recorded."""
         is_used = ~np.isnan(self._highs).all(axis=0)
         if not is_used.any():
             return None
-        lows, highs = self._lows[:, is_used], self._highs[:, is_used]
-        below, above = self._oddness(lows), self._oddness(highs)
-        own, oddness = np.where(below > above, lows, highs), np.maximum(below, above)
-        values = np.full((rows.num_cells, own.shape[1]), np.nan)
-        ranks, row_of = np.zeros(values.shape, np.int64), rows.cells(self._ranks)
-        for row in np.unique(row_of):
-            lines = np.flatnonzero(row_of == row)
-            worst = lines[oddness[lines].argmax(axis=0)]
-            values[row], ranks[row] = own[worst, np.arange(own.shape[1])], self._ranks[worst]
+        lows = self._lows[:, is_used]
+        highs = self._highs[:, is_used]
+        low_scores = self._outlier_scores(lows)
+        high_scores = self._outlier_scores(highs)
+        worst_by_rank = np.where(low_scores > high_scores, lows, highs)
+        scores = np.maximum(low_scores, high_scores)
+
+        columns = np.arange(lows.shape[1])
+        values = np.full((rows.num_cells, len(columns)), np.nan)
+        ranks = np.zeros(values.shape, np.int64)
+        row_of_line = rows.cells(self._ranks)
+        for row in np.unique(row_of_line):
+            lines = np.flatnonzero(row_of_line == row)
+            worst_lines = lines[scores[lines].argmax(axis=0)]
+            values[row] = worst_by_rank[worst_lines, columns]
+            ranks[row] = self._ranks[worst_lines]
         return Layer(self._steps.spans[is_used], values, ranks)
 
-    def _oddness(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self._worst != "largest":
-            scaled = np.log(np.maximum(values, _TINY)) if self._worst == "ratio" else values
-            with warnings.catch_warnings(action="ignore"):  # a column may have nothing finite
-                typical = np.nan_to_num(np.nanmedian(np.where(np.isfinite(scaled), scaled, np.nan), axis=0))
-                values = np.abs(scaled - typical)
-        return np.where(np.isnan(values), -np.inf, values)
+    def _outlier_scores(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The higher, the worse. A cell with no record scores lowest."""
+        scores = values
+        if self._worst == "ratio":
+            scores = _distance_from_median(np.log(np.maximum(values, _TINY)))
+        elif self._worst == "difference":
+            scores = _distance_from_median(values)
+        return np.where(np.isnan(scores), -np.inf, scores)
+
+
+def _distance_from_median(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The median is that of a column's finite values."""
+    finite = np.where(np.isfinite(values), values, np.nan)
+    with warnings.catch_warnings(action="ignore"):  # a column may have nothing finite
+        medians = np.nan_to_num(np.nanmedian(finite, axis=0))
+        return np.abs(values - medians)

@@ -1,4 +1,4 @@
-"""The figures that an overview draws, from one batch of one rank."""
+"""The metrics that an overview draws, from the batches of one rank."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,150 +9,223 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from probe.analysis.ingest.rank_updates import codes
-from probe.report.overview.axes import Whole
+from probe.report.overview.axes import Integers
 from probe.report.overview.curves import Key
 from probe.storage.reader.segments import Wanted
 from probe.storage.schema import TABLES, Batch, with_encoded_text
 
+MAX_OPEN_CALLS = 10_000
 _COUNTS = ("num_nan", "num_inf", "num_neg_inf")
 _RECORD_COLUMNS = ("step", "kind", "name", "role", "placement", "min", "max", "mean", "norm", "hash", *_COUNTS)
-MAX_OPEN_CALLS = 10_000
 _ISSUED = pa.schema(map(TABLES["collectives"].field, ("step", "seq", "time_ns")))
 WANTED: Wanted = {
     "records": _RECORD_COLUMNS,
     "collectives": _ISSUED.names,
     "completions": ("call", "time_ns"),
+    # All columns of these.
     **dict.fromkeys(("steps", "monitors", "modules", "groups", "placements")),
 }
-# Each with the kind, role and statistic of its records.
+
+
+class _Source(NamedTuple):
+    """Which records a metric is read from, and which statistic of theirs."""
+
+    kind: str
+    role: str
+    statistic: str
+
+
+# By title, the curves that each module or parameter gets.
 _CURVES = {
-    "output: largest magnitude": ("module", "output", "largest"),
-    "output: norm": ("module", "output", "norm"),
-    "output's gradient: norm": ("module", "grad_output", "norm"),
-    "value: norm": ("parameter", "parameter", "norm"),
-    "gradient before the reduction: norm": ("parameter", "local_grad", "norm"),
-    "gradient: norm": ("parameter", "grad", "norm"),
-    "saved value: norm": ("saved", "value", "norm"),
+    "output: largest magnitude": _Source("module", "output", "largest"),
+    "output: norm": _Source("module", "output", "norm"),
+    "output's gradient: norm": _Source("module", "grad_output", "norm"),
+    "value: norm": _Source("parameter", "parameter", "norm"),
+    "gradient before the reduction: norm": _Source("parameter", "local_grad", "norm"),
+    "gradient: norm": _Source("parameter", "grad", "norm"),
+    "saved value: norm": _Source("saved", "value", "norm"),
 }
+# By name, what is reduced over a whole step.
+_STEP_TERMS = {
+    "loss": _Source("backward", "loss", "mean"),
+    "local_grad": _Source("parameter", "local_grad", "norm"),
+    "grad": _Source("parameter", "grad", "norm"),
+    "activation": _Source("module", "output", "largest"),
+}
+# The others are summed.
+_REDUCTIONS = {"activation": np.maximum, "end": np.maximum, "grad": np.hypot, "local_grad": np.hypot}
+
+
+class Series(NamedTuple):
+    """Values, each with its step."""
+
+    steps: Integers
+    values: NDArray[Any]
 
 
 class Points(NamedTuple):
+    """Values of many curves. `key_of` has each value's index in `keys`."""
+
     keys: list[Key]
-    key_of: Whole
-    steps: Whole
+    key_of: Integers
+    steps: Integers
     values: NDArray[np.float64]
 
 
 class Records:
-    """A statistic of a tensor with NaN or +Inf is infinite here. -Inf alone is how masks are made."""
+    """A batch's records that have statistics.
+
+    A statistic of a tensor with NaN or +Inf is infinite here. -Inf alone is how masks are made.
+    """
 
     def __init__(self, table: pa.Table) -> None:
         schema = pa.schema(map(with_encoded_text("records").field, _RECORD_COLUMNS))
         table = table.select(_RECORD_COLUMNS).cast(schema)
-        self.table = table.filter(pc.and_(table["hash"].is_valid(), table["name"].is_valid())).combine_chunks()
-        self.steps: Whole = self.table["step"].to_numpy()
-        num_nan, num_inf, num_neg_inf = (self.table[each].to_numpy() for each in _COUNTS)
-        self._is_bad = (num_nan > 0) | (num_inf > num_neg_inf)
-        largest = np.fmax(self.table["max"].to_numpy(), -self.table["min"].to_numpy())
-        statistics = {"largest": largest, "norm": self.table["norm"].to_numpy(), "mean": self.table["mean"].to_numpy()}
+        is_measured = pc.and_(table["hash"].is_valid(), table["name"].is_valid())
+        self.table = table.filter(is_measured).combine_chunks()
+        self.steps: Integers = self._column("step")
+        has_positive_inf = self._column("num_inf") > self._column("num_neg_inf")
+        self._is_bad = (self._column("num_nan") > 0) | has_positive_inf
+        statistics = {
+            "largest": np.fmax(self._column("max"), -self._column("min")),
+            "norm": self._column("norm"),
+            "mean": self._column("mean"),
+        }
         self._statistics = {name: np.where(self._is_bad, np.inf, values) for name, values in statistics.items()}
 
-    def having(self, kind: str, role: str) -> NDArray[np.bool_]:
-        return (codes(self.table["kind"], (kind,)) == 0) & (codes(self.table["role"], (role,)) == 0)
+    def mask(self, kind: str, role: str) -> NDArray[np.bool_]:
+        """Which records have this kind and role."""
+        has_kind = codes(self.table["kind"], (kind,)) == 0
+        has_role = codes(self.table["role"], (role,)) == 0
+        return has_kind & has_role
 
-    def of_steps(self) -> Iterator[tuple[str, Whole, NDArray[Any]]]:
-        """Terms that `Totals` adds up."""
-        yield "tensors", self.steps, np.ones(len(self.steps))
-        yield "bad tensors", self.steps, self._is_bad.astype(float)
-        for figure, kind, role, statistic in (
-            ("loss", "backward", "loss", "mean"),
-            ("local_grad", "parameter", "local_grad", "norm"),
-            ("grad", "parameter", "grad", "norm"),
-            ("activation", "module", "output", "largest"),
-        ):
-            chosen = self.having(kind, role) & ~np.isnan(self._statistics[statistic])
-            yield figure, self.steps[chosen], self._statistics[statistic][chosen]
+    def step_terms(self) -> Iterator[tuple[str, Series]]:
+        """By name, the terms that `StepMetrics` reduces over each step."""
+        yield "tensors", Series(self.steps, np.ones(len(self.steps)))
+        yield "bad tensors", Series(self.steps, self._is_bad.astype(float))
+        for name, source in _STEP_TERMS.items():
+            values = self._statistics[source.statistic]
+            chosen = self.mask(source.kind, source.role) & ~np.isnan(values)
+            yield name, Series(self.steps[chosen], values[chosen])
+            if name == "loss":
+                yield "losses", Series(self.steps[chosen], np.ones(chosen.sum()))
 
-    def versions(self, names: tuple[str, ...]) -> tuple[Whole, NDArray[np.uint64]]:
-        """The hashes of a parameter that has any of these names, after each update, or in a dump before it."""
+    def parameter_hashes(self, names: tuple[str, ...]) -> Series:
+        """Of a parameter that has any of these names: after each update, or in a dump before it."""
         is_named = codes(self.table["name"], names) >= 0
-        chosen = is_named & self.having("parameter", "updated")
-        chosen = chosen if chosen.any() else is_named & self.having("parameter", "parameter")
-        return self.steps[chosen], self.table["hash"].to_numpy()[chosen]
+        chosen = is_named & self.mask("parameter", "updated")
+        if not chosen.any():
+            chosen = is_named & self.mask("parameter", "parameter")
+        return Series(self.steps[chosen], self._column("hash")[chosen])
 
     def points(self) -> Iterator[Points]:
-        for figure, (kind, role, statistic) in _CURVES.items():
-            if (chosen := self.having(kind, role)).any():
-                names = self.table["name"].chunk(0)
-                used, key_of = np.unique(names.indices.to_numpy()[chosen], return_inverse=True)
-                keys = [(name, figure) for name in names.dictionary.take(used).to_pylist()]
-                yield Points(keys, key_of, self.steps[chosen], self._statistics[statistic][chosen])
+        """For the curves of modules and parameters."""
+        for title, source in _CURVES.items():
+            chosen = self.mask(source.kind, source.role)
+            if not chosen.any():
+                continue
+            names = self.table["name"].chunk(0)
+            used, key_of = np.unique(names.indices.to_numpy()[chosen], return_inverse=True)
+            keys = [(name, title) for name in names.dictionary.take(used).to_pylist()]
+            yield Points(keys, key_of, self.steps[chosen], self._statistics[source.statistic][chosen])
+
+    def _column(self, name: str) -> NDArray[Any]:
+        return self.table[name].to_numpy()
 
 
-def monitored(table: pa.Table) -> Points:
-    slot = pc.if_else(pc.is_in(table["slot"], pa.array(["", "0"])), None, table["slot"])
-    tensor = pc.if_else(pc.equal(table["tensor"], "state"), slot, table["tensor"])
-    name = pc.binary_join_element_wise(
-        table["name"], pc.if_else(pc.equal(table["tensor"], "state"), None, slot), ":", null_handling="skip"
-    )
-    texts = pc.binary_join_element_wise(name, tensor, table["metric"], "\0", null_handling="replace")
-    encoded = texts.combine_chunks().dictionary_encode()
-    parts = (text.rsplit("\0", 2) for text in encoded.dictionary.to_pylist())
-    keys = [(name, f"{tensor}: {metric}".replace("_", " ")) for name, tensor, metric in parts]
+def monitor_points(table: pa.Table) -> Points:
+    """For the curves of the table `monitors`. Optimizer state has its slot in the title, the rest in the name."""
+    is_only_slot = pc.is_in(table["slot"], pa.array(["", "0"]))
+    slots = pc.if_else(is_only_slot, None, table["slot"])
+    is_state = pc.equal(table["tensor"], "state")
+    tensors = pc.if_else(is_state, slots, table["tensor"])
+    names = pc.binary_join_element_wise(table["name"], pc.if_else(is_state, None, slots), ":", null_handling="skip")
+    # Joined into one column, so that Arrow can find the distinct combinations.
+    joined = pc.binary_join_element_wise(names, tensors, table["metric"], "\0", null_handling="replace")
+    encoded = joined.combine_chunks().dictionary_encode()
+    keys = []
+    for text in encoded.dictionary.to_pylist():
+        name, tensor, metric = text.rsplit("\0", 2)
+        keys.append((name, f"{tensor}: {metric}".replace("_", " ")))
     return Points(keys, encoded.indices.to_numpy(), table["step"].to_numpy(), table["value"].to_numpy())
 
 
-class Totals:
-    """One rank's figures by step. A step may span batches."""
+class StepMetrics:
+    """One rank's metrics by step, for the heat map. A step may span batches."""
 
     def __init__(self) -> None:
-        self._terms: dict[str, list[tuple[Whole, NDArray[np.float64]]]] = {}
-        self._open = _ISSUED.empty_table()
+        self._terms: dict[str, list[Series]] = {}
+        # Collectives that were issued, and have not completed yet.
+        self._open_calls = _ISSUED.empty_table()
+
+    def add(self, name: str, terms: Series) -> None:
+        if len(terms.steps):
+            self._terms.setdefault(name, []).append(_reduce_by_step(name, terms))
 
     def add_times(self, batch: Batch) -> None:
-        """A dump has no clock."""
+        """When steps ended, and how long collectives took. A dump has no clock, and its times are 0."""
+        has_time = pc.field("time_ns") > 0
         if "steps" in batch:
-            ends = batch["steps"].filter(pc.field("time_ns") > 0)
-            self.add("end", ends["step"].to_numpy(), ends["time_ns"].to_numpy() / 1e9)
+            ends = batch["steps"].filter(has_time)
+            self.add("end", Series(ends["step"].to_numpy(), ends["time_ns"].to_numpy() / 1e9))
         if "collectives" in batch:
-            issued = batch["collectives"].select(_ISSUED.names).filter(pc.field("time_ns") > 0)
-            self._open = pa.concat_tables([self._open, issued])
-        if "completions" in batch and self._open.num_rows:
-            done = batch["completions"]
-            done_ns = done["time_ns"].take(pc.index_in(self._open["seq"], done["call"].combine_chunks()))
-            seconds = pc.subtract(done_ns, self._open["time_ns"]).to_numpy() / 1e9
-            is_done = ~np.isnan(seconds)
-            self.add("communication", self._open["step"].to_numpy()[is_done], seconds[is_done].clip(0))
-            self._open = self._open.filter(~is_done)[-MAX_OPEN_CALLS:]
+            issued = batch["collectives"].select(_ISSUED.names).filter(has_time)
+            self._open_calls = pa.concat_tables([self._open_calls, issued])
+        if "completions" in batch and self._open_calls.num_rows:
+            self._add_completions(batch["completions"])
 
-    def add(self, figure: str, steps: Whole, values: NDArray[Any]) -> None:
-        for each, terms in ((figure, values), *([("losses", np.ones(len(steps)))] if figure == "loss" else ())):
-            if len(steps):
-                self._terms.setdefault(each, []).append(_reduced(each, steps, terms))
+    def finish(self) -> dict[str, Series]:
+        """By the name of its layer, each metric that this rank has."""
+        self._add_stuck_calls()
+        totals = {name: _reduce_by_step(name, _concatenate(parts)) for name, parts in self._terms.items()}
+        metrics: dict[str, Series] = {}
+        for name in ("activation", "communication"):
+            if name in totals:
+                metrics[name] = totals[name]
+        if "bad tensors" in totals:
+            metrics["non_finite"] = _divide(totals["bad tensors"], totals["tensors"])
+        if "loss" in totals:
+            metrics["loss"] = _divide(totals["loss"], totals["losses"])
+        if gradient := totals.get("local_grad") or totals.get("grad"):
+            metrics["gradient"] = gradient
+        if "end" in totals:
+            metrics["duration"] = _durations(totals["end"])
+        return metrics
 
-    def figures(self) -> Iterator[tuple[str, Whole, NDArray[np.float64]]]:
-        # Earlier ones were only never waited for.
-        last = max((terms[-1][0][-1] for terms in self._terms.values()), default=0)
-        stuck = self._open.filter(pc.field("step") >= last)["step"].to_numpy()
-        self.add("communication", stuck, np.full(len(stuck), np.inf))
-        whole = {
-            name: _reduced(name, *map(np.concatenate, zip(*terms, strict=True))) for name, terms in self._terms.items()
-        }
-        for name, total, count in (("non_finite", "bad tensors", "tensors"), ("loss", "loss", "losses")):
-            if total in whole:
-                yield name, whole[total][0], whole[total][1] / whole[count][1]
-        if gradient := whole.get("local_grad") or whole.get("grad"):
-            yield "gradient", *gradient
-        yield from ((name, *whole[name]) for name in ("activation", "communication") if name in whole)
-        if "end" in whole:
-            steps, ends_s = whole["end"]
-            follows = np.diff(steps) == 1
-            yield "duration", steps[1:][follows], np.diff(ends_s)[follows].clip(0)
+    def _add_completions(self, completions: pa.Table) -> None:
+        calls = self._open_calls
+        indices = pc.index_in(calls["seq"], completions["call"].combine_chunks())
+        completed_ns = completions["time_ns"].take(indices)
+        seconds = pc.subtract(completed_ns, calls["time_ns"]).to_numpy() / 1e9
+        is_done = ~np.isnan(seconds)
+        self.add("communication", Series(calls["step"].to_numpy()[is_done], seconds[is_done].clip(0)))
+        self._open_calls = calls.filter(~is_done)[-MAX_OPEN_CALLS:]
+
+    def _add_stuck_calls(self) -> None:
+        """An open call of the last step lasts for ever. Earlier ones were only never waited for."""
+        last_step = max((parts[-1].steps[-1] for parts in self._terms.values()), default=0)
+        steps = self._open_calls.filter(pc.field("step") >= last_step)["step"].to_numpy()
+        self.add("communication", Series(steps, np.full(len(steps), np.inf)))
 
 
-def _reduced(figure: str, steps: Whole, values: NDArray[Any]) -> tuple[Whole, NDArray[np.float64]]:
-    order = np.argsort(steps, kind="stable")
-    distinct, starts = np.unique(steps[order], return_index=True)
-    operations = {"activation": np.maximum, "end": np.maximum, "grad": np.hypot, "local_grad": np.hypot}
+def _reduce_by_step(name: str, terms: Series) -> Series:
+    order = np.argsort(terms.steps, kind="stable")
+    steps, starts = np.unique(terms.steps[order], return_index=True)
+    reduction = _REDUCTIONS.get(name, np.add)
     with np.errstate(over="ignore"):
-        return distinct, operations.get(figure, np.add).reduceat(values[order], starts)
+        return Series(steps, reduction.reduceat(terms.values[order], starts))
+
+
+def _concatenate(parts: list[Series]) -> Series:
+    steps, values = zip(*parts, strict=True)
+    return Series(np.concatenate(steps), np.concatenate(values))
+
+
+def _divide(total: Series, count: Series) -> Series:
+    return Series(total.steps, total.values / count.values)
+
+
+def _durations(ends: Series) -> Series:
+    """Of the steps whose predecessor was recorded too."""
+    follows = np.diff(ends.steps) == 1
+    return Series(ends.steps[1:][follows], np.diff(ends.values)[follows].clip(0))

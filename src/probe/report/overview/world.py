@@ -8,36 +8,52 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from probe.analysis.finding import Finding
+from probe.report import evidence
 from probe.report.overview import metrics
 from probe.report.overview.axes import Axis
-from probe.report.overview.curves import Curves, Drawn
+from probe.report.overview.curves import Curves, CurveSet
 from probe.report.overview.grid import Grid, Layer, Worst
 from probe.report.overview.topology import Topology
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.schema import Batch
 
-NUM_ROWS, NUM_COLUMNS, NUM_POINTS, NUM_LINES = 64, 250, 100, 8
+# Of the heat map.
+NUM_ROWS = 64
+NUM_COLUMNS = 250
+# Of a curve: its points, and the ranks that get a line of their own.
+NUM_POINTS = 100
+NUM_LINES = 8
 # Of the first findings, this many ranks each have a row to themselves, and the steps around them a column.
-NUM_FINDINGS, NUM_CULPRITS, STEPS_AROUND = 3, 8, range(-1, 3)
+NUM_FINDINGS = 3
+NUM_CULPRITS = 8
+STEPS_AROUND = range(-1, 3)
 _LAYERS: dict[str, Worst] = {
     "non_finite": "largest",
     "replicas": "largest",
     "loss": "difference",
-    **dict.fromkeys(("gradient", "activation", "duration", "communication"), "ratio"),
+    "gradient": "ratio",
+    "activation": "ratio",
+    "duration": "ratio",
+    "communication": "ratio",
 }
 
 
 class Overview(NamedTuple):
+    """All that the page draws of one world."""
+
+    # The heat map's rows of ranks, and its layers by metric.
     rows: Axis
     layers: dict[str, Layer]
-    modules: Drawn
-    monitors: Drawn
+    modules: CurveSet
+    monitors: CurveSet
     topology: Topology
 
 
 def of_stored(ranks: list[StoredRank], findings: list[Finding], max_values: int) -> Overview:
-    first = min(rank.manifest.config.get("first_step", 0) for rank in ranks)
-    builder = Builder([rank.keys.rank for rank in ranks], first, max(first, *map(_last_step, ranks)), findings)
+    """The overview of one world's stored ranks, with about `max_values` on its curves."""
+    first_step = min(rank.manifest.config.get("first_step", 0) for rank in ranks)
+    last_step = max(first_step, *map(_last_step, ranks))
+    builder = Builder([rank.keys.rank for rank in ranks], first_step, last_step, findings)
     for rank in ranks:
         segments = rank.segments.select(metrics.WANTED)
         builder.add_rank(rank.keys.rank, (segment.batch for segment in segments))
@@ -45,64 +61,116 @@ def of_stored(ranks: list[StoredRank], findings: list[Finding], max_values: int)
 
 
 def _last_step(rank: StoredRank) -> int:
-    count, wanted = rank.segments.count(), dict.fromkeys(("steps", "records", "collectives"), ("step",))
-    batches = [rank.segments.read(number, wanted).batch for number in range(max(0, count - 2), count)]
-    return max((pc.max(rows["step"]).as_py() or 0 for batch in batches for rows in batch.values()), default=0)
+    """Going by its last two segments."""
+    num_segments = rank.segments.count()
+    wanted = dict.fromkeys(("steps", "records", "collectives"), ("step",))
+    steps = []
+    for number in range(max(0, num_segments - 2), num_segments):
+        for table in rank.segments.read(number, wanted).batch.values():
+            steps.append(pc.max(table["step"]).as_py() or 0)
+    return max(steps, default=0)
 
 
 class Builder:
+    """Builds an `Overview` one rank at a time. The ranks and steps of the first findings keep their full detail."""
+
     def __init__(self, ranks: list[int], first_step: int, last_step: int, findings: list[Finding]) -> None:
-        ranks, found = sorted(ranks), [each for each in findings if each.severity != "info"][:NUM_FINDINGS]
-        culprits = [number for each in found for number in each.ranks[:NUM_CULPRITS]]
-        steps = [each.step + offset for each in found if each.step is not None for offset in STEPS_AROUND]
-        self._rows = Axis.over(ranks[0], ranks[-1], NUM_ROWS, culprits)
+        ranks = sorted(ranks)
+        leading = [finding for finding in findings if finding.severity != "info"][:NUM_FINDINGS]
+        steps = _steps_around(leading)
+
+        self._rows = Axis.over(ranks[0], ranks[-1], NUM_ROWS, _culprits(leading, NUM_CULPRITS))
         self._columns = Axis.over(first_step, last_step, NUM_COLUMNS, steps)
         self._grids = {name: Grid(ranks, self._columns, worst) for name, worst in _LAYERS.items()}
-        leading = [number for each in found for number in each.ranks[:2] if number in ranks]
-        shown, places = list(dict.fromkeys([*leading, *ranks]))[:NUM_LINES], " ".join(each.where for each in found)
+
+        main_culprits = [rank for rank in _culprits(leading, 2) if rank in ranks]
+        shown_ranks = list(dict.fromkeys([*main_culprits, *ranks]))[:NUM_LINES]
+        places = " ".join(finding.where for finding in leading)
         points = Axis.over(first_step, last_step, NUM_POINTS, steps)
-        self._modules, self._monitors = Curves(shown, points, places), Curves(shown, points, places)
+        self._modules = Curves(shown_ranks, points, places)
+        self._monitors = Curves(shown_ranks, points, places)
+
         self._topology = Topology()
-        # The first replicas to part, and by rank a digest of their hashes in each column.
-        self._parted = next((each.evidence["replicas"][0] for each in findings if each.kind == "divergence"), None)
-        self._digests: dict[int, NDArray[np.uint64]] = {}
+        self._diverged = _first_to_diverge(findings)
+        # By rank, the sum of those replicas' hashes in each column. 0 stands for no record.
+        self._hash_sums: dict[int, NDArray[np.uint64]] = {}
 
     def add_rank(self, rank: int, batches: Iterable[Batch]) -> None:
-        totals = metrics.Totals()
+        step_metrics = metrics.StepMetrics()
         self._topology.next_rank()
         for batch in batches:
-            records = metrics.Records(batch["records"]) if "records" in batch else None
-            records = records if records and len(records.steps) else None
-            totals.add_times(batch)
-            for terms in records.of_steps() if records else ():
-                totals.add(*terms)
-            for points in records.points() if records else ():
-                self._modules.add(rank, *points)
+            step_metrics.add_times(batch)
+            records = _records_of(batch)
+            if records is not None:
+                self._add_records(rank, records, step_metrics)
             if "monitors" in batch and batch["monitors"].num_rows:
-                self._monitors.add(rank, *metrics.monitored(batch["monitors"]))
-            if records and self._parted and any(rank in camp for camp in self._parted["versions"]):
-                steps, hashes = records.versions(tuple(self._parted["parameters"]))
-                digests = self._digests.setdefault(rank, np.zeros(self._columns.num_cells, np.uint64))
-                np.add.at(digests, self._columns.cells(steps), hashes | np.uint64(1))
+                self._monitors.add(rank, *metrics.monitor_points(batch["monitors"]))
             self._topology.add(batch, records)
-        for name, steps, values in totals.figures():
-            self._grids[name].add(rank, steps, values)
+        for name, series in step_metrics.finish().items():
+            self._grids[name].add(rank, series.steps, series.values)
 
     def overview(self, max_values: int) -> Overview:
-        self._number_versions()
-        layers = {name: layer for name, grid in self._grids.items() if (layer := grid.layer(self._rows))}
-        monitors = self._monitors.drawn(max_values // 2)
-        modules = self._modules.drawn(max_values - min(monitors.values.size, max_values // 2))
+        """The monitors get at most half of `max_values`, and the modules the rest."""
+        self._add_replica_versions()
+        layers = {}
+        for name, grid in self._grids.items():
+            if layer := grid.layer(self._rows):
+                layers[name] = layer
+        monitors = self._monitors.build(max_values // 2)
+        modules = self._modules.build(max_values - min(monitors.values.size, max_values // 2))
         return Overview(self._rows, layers, modules, monitors, self._topology)
 
-    def _number_versions(self) -> None:
-        """The commonest is 0."""
-        if not self._digests:
+    def _add_records(self, rank: int, records: metrics.Records, step_metrics: metrics.StepMetrics) -> None:
+        for name, terms in records.step_terms():
+            step_metrics.add(name, terms)
+        for points in records.points():
+            self._modules.add(rank, *points)
+        if self._diverged is not None and any(rank in ranks for ranks in self._diverged.versions):
+            steps, hashes = records.parameter_hashes(tuple(self._diverged.parameters))
+            sums = self._hash_sums.setdefault(rank, np.zeros(self._columns.num_cells, np.uint64))
+            np.add.at(sums, self._columns.cells(steps), hashes | np.uint64(1))
+
+    def _add_replica_versions(self) -> None:
+        """Ranks with equal bits get the same number. The commonest version is 0."""
+        if not self._hash_sums:
             return
-        digests = np.stack(list(self._digests.values()))
-        versions = np.full(digests.shape, np.nan)
-        for column, of_ranks in enumerate(digests.T):
-            _, firsts, version_of, counts = np.unique(of_ranks[of_ranks > 0], True, True, True)
-            versions[of_ranks > 0, column] = np.lexsort((firsts, -counts)).argsort()[version_of]
-        for rank, values in zip(self._digests, versions, strict=True):
+        hash_sums = np.stack(list(self._hash_sums.values()))
+        versions = np.full(hash_sums.shape, np.nan)
+        for column, sums in enumerate(hash_sums.T):
+            is_recorded = sums > 0
+            _, first_holders, distinct_index, counts = np.unique(
+                sums[is_recorded], return_index=True, return_inverse=True, return_counts=True
+            )
+            commonest_first = np.lexsort((first_holders, -counts))
+            versions[is_recorded, column] = commonest_first.argsort()[distinct_index]
+        for rank, values in zip(self._hash_sums, versions, strict=True):
             self._grids["replicas"].add(rank, self._columns.edges[:-1], values)
+
+
+def _culprits(findings: list[Finding], limit_per_finding: int) -> list[int]:
+    ranks = []
+    for finding in findings:
+        ranks += finding.ranks[:limit_per_finding]
+    return ranks
+
+
+def _steps_around(findings: list[Finding]) -> list[int]:
+    steps = []
+    for finding in findings:
+        if finding.step is not None:
+            steps += [finding.step + offset for offset in STEPS_AROUND]
+    return steps
+
+
+def _first_to_diverge(findings: list[Finding]) -> evidence.ReplicaSet | None:
+    for finding in findings:
+        if finding.kind == "divergence" and (replicas := evidence.parse(finding.evidence).known.replicas):
+            return replicas[0]
+    return None
+
+
+def _records_of(batch: Batch) -> metrics.Records | None:
+    if "records" not in batch:
+        return None
+    records = metrics.Records(batch["records"])
+    return records if len(records.steps) else None

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Sixteen bits of a value's mantissa are more than a chart shows, and the rest would not compress.
 _MANTISSA_MASK = np.uint32(0xFFFFFF80)
+_FLOAT32 = np.finfo(np.float32)
 
 
 @functools.cache
 def chart_library() -> tuple[str, str]:
-    """Packed, and its digest."""
+    """plotly.js, packed, and its digest."""
     spec = importlib.util.find_spec("plotly")
     assert spec is not None and spec.origin is not None
     source = (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
@@ -26,23 +28,30 @@ def chart_library() -> tuple[str, str]:
 
 def digest(script: bytes) -> str:
     """As a content security policy names a script that may run."""
-    return f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'"
+    encoded = base64.b64encode(hashlib.sha256(script).digest()).decode()
+    return f"'sha256-{encoded}'"
 
 
 def pack(data: Any) -> tuple[str, str]:
     """JSON, and the float32 values of all arrays of floats in it. Those are named there by offset and length."""
     floats = bytearray()
 
-    def plain(value: Any) -> Any:
-        if value.dtype.kind != "f":
-            return value.tolist()
-        offset, largest = len(floats) // 4, np.finfo(np.float32).max
-        narrow = np.where(np.isinf(value), value, value.clip(-largest, largest)).astype("<f4")
-        floats.extend((narrow.view("<u4") & _MANTISSA_MASK).tobytes())
-        return {"$floats": [offset, value.size]}
+    def encode_array(array: NDArray[Any]) -> Any:
+        if array.dtype.kind != "f":
+            return array.tolist()
+        offset = len(floats) // _FLOAT32.dtype.itemsize
+        floats.extend(_float32_bytes(array))
+        return {"$floats": [offset, array.size]}
 
-    text = json.dumps(data, default=plain, allow_nan=False, separators=(",", ":"))
+    text = json.dumps(data, default=encode_array, allow_nan=False, separators=(",", ":"))
     return _packed(text.encode()), _packed(floats)
+
+
+def _float32_bytes(array: NDArray[Any]) -> bytes:
+    """A finite value stays finite, however large it is."""
+    clipped = np.where(np.isinf(array), array, array.clip(-_FLOAT32.max, _FLOAT32.max))
+    bits = clipped.astype("<f4").view("<u4")
+    return (bits & _MANTISSA_MASK).tobytes()
 
 
 def _packed(content: bytes | bytearray) -> str:

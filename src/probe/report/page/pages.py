@@ -1,4 +1,4 @@
-"""Makes the pages."""
+"""Renders the templates in assets/: the page of a run or a comparison, and the shorter view in a notebook."""
 
 import functools
 from collections import defaultdict
@@ -10,7 +10,7 @@ import numpy as np
 
 from probe.analysis import offline
 from probe.analysis.finding import Finding
-from probe.report import text
+from probe.report import evidence, text
 from probe.report.overview import depth, world
 from probe.report.page import packing, verdict
 from probe.report.progress import reading
@@ -27,17 +27,23 @@ _SCRIPTS = ("charts", "heat", "curves", "tree", "findings", "depth", "main")
 
 
 def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = None) -> str:
-    """A run of more than `max_segments` gets only its findings."""
-    worlds = dict([each for each in run.worlds.items() if each[1]][:MAX_WORLDS])
-    num_segments = sum(rank.segments.count() for ranks in worlds.values() for rank in ranks)
-    notes = [f"Only the first {MAX_WORLDS} worlds are drawn."] * (len(run.worlds) > MAX_WORLDS)
-    if max_segments is not None and num_segments > max_segments:
-        worlds, notes = {}, ["This run is large, so its charts are left to the command probe report."]
+    """The page of a run. One of more than `max_segments` gets only its findings."""
+    names = [name for name, ranks in run.worlds.items() if ranks][:MAX_WORLDS]
+    drawn_ranks = []
+    for name in names:
+        drawn_ranks += run.worlds[name]
+    if max_segments is not None and sum(rank.segments.count() for rank in drawn_ranks) > max_segments:
+        note = "This run is large, so its charts are left to the command probe report."
+        return of_overviews(run, findings, {}, [note])
+
+    notes = []
+    if len(run.worlds) > MAX_WORLDS:
+        notes.append(f"Only the first {MAX_WORLDS} worlds are drawn.")
     overviews = {}
-    with reading("drawing the run", [rank for ranks in worlds.values() for rank in ranks]):
-        for name, ranks in worlds.items():
+    with reading("drawing the run", drawn_ranks):
+        for name in names:
             try:
-                overviews[name] = world.of_stored(ranks, _of_world(findings, name), MAX_VALUES // len(worlds))
+                overviews[name] = world.of_stored(run.worlds[name], _of_world(findings, name), MAX_VALUES // len(names))
             except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
                 notes.append(f"The rows of world {name} could not be drawn ({offline.reason(error)}).")
     return of_overviews(run, findings, overviews, notes)
@@ -46,43 +52,53 @@ def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = N
 def of_overviews(
     run: StoredRun, findings: list[Finding], overviews: dict[str, world.Overview], notes: list[str]
 ) -> str:
-    data = {"worlds": [_world_data(each, _of_world(findings, name)) for name, each in overviews.items()]}
-    worlds = [
-        {
+    """The page of a run whose worlds have been read already."""
+    chart_data = []
+    sections = []
+    for name, overview in overviews.items():
+        own_findings = _of_world(findings, name)
+        chart_data.append(_world_data(overview, own_findings))
+        section = {
             "name": name if len(run.worlds) > 1 else None,
             "overview": overview,
-            "culprits": {
-                each for found in _of_world(findings, name)[:1] if found.severity == "error" for each in found.ranks
-            },
+            "culprits": _root_cause_ranks(own_findings),
             "endings": _endings(run.worlds[name]),
         }
-        for name, overview in overviews.items()
-    ]
-    return _page("run.html", findings, data, _about_run(run, findings), worlds=worlds, notes=notes)
+        sections.append(section)
+    about = _about_run(run, findings)
+    return _page("run.html", findings, {"worlds": chart_data}, worlds=sections, notes=notes, **about)
 
 
 def of_comparison(compared: "Compared", run: StoredRun, reference: StoredRun) -> str:
+    """The page of a comparison."""
     table = compared.table
-    data = {"depth": depth.by_depth(table, compared.findings), "by_step": depth.by_step(table)} if table else {}
+    data: dict[str, Any] = {}
+    if table.num_rows:
+        data = {"depth": depth.by_depth(table, compared.findings), "by_step": depth.by_step(table)}
     about = _about_comparison(compared, run, reference)
     differing = table.filter(np.isin(table["status"].to_numpy(), ("cause", "consequence")))
-    return _page("comparison.html", compared.findings, data, about, compared=compared, differing=differing)
+    return _page("comparison.html", compared.findings, data, compared=compared, differing=differing, **about)
 
 
 def run_in_notebook(run: StoredRun, findings: list[Finding]) -> str:
-    return _render("notebook.html", told=verdict.told(findings), **_about_run(run, findings))
+    """The findings as HTML with no script."""
+    return _render("notebook.html", cards=verdict.cards(findings), **_about_run(run, findings))
 
 
 def comparison_in_notebook(compared: "Compared", run: StoredRun, reference: StoredRun) -> str:
+    """The findings as HTML with no script."""
     about = _about_comparison(compared, run, reference)
-    return _render("notebook.html", told=verdict.told(compared.findings), **about)
+    return _render("notebook.html", cards=verdict.cards(compared.findings), **about)
 
 
 def _about_run(run: StoredRun, findings: list[Finding]) -> dict[str, Any]:
     facts = {"run": text.address(run), "ranks": f"{len(run.ranks):,}"}
-    for manifest in (rank.manifest for rank in run.ranks[:1]):
-        facts |= {"level": manifest.config.get("level", "module"), "device": manifest.device or ""}
-        facts |= {"imported from": manifest.imported_from or "", **manifest.versions}
+    if run.ranks:
+        manifest = run.ranks[0].manifest
+        facts["level"] = manifest.config.get("level", "module")
+        facts["device"] = manifest.device or ""
+        facts["imported from"] = manifest.imported_from or ""
+        facts |= manifest.versions
     return {"all_clear": text.all_clear(findings, run), "facts": facts}
 
 
@@ -92,57 +108,69 @@ def _about_comparison(compared: "Compared", run: StoredRun, reference: StoredRun
 
 
 def _of_world(findings: list[Finding], name: str) -> list[Finding]:
-    return [each for each in findings if each.evidence.get("world", name) == name]
+    return [finding for finding in findings if finding.evidence.get("world", name) == name]
+
+
+def _root_cause_ranks(findings: list[Finding]) -> set[int]:
+    if findings and findings[0].severity == "error":
+        return set(findings[0].ranks)
+    return set()
 
 
 def _endings(ranks: list[StoredRank]) -> dict[tuple[str, str], list[int]]:
-    found: dict[tuple[str, str], list[int]] = defaultdict(list)
+    """The ranks, by host and by how they have ended."""
+    endings: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank in ranks:
-        found[rank.manifest.host, rank.manifest.ending.state].append(rank.keys.rank)
-    return found
+        endings[rank.manifest.host, rank.manifest.ending.state].append(rank.keys.rank)
+    return endings
 
 
 def _world_data(overview: world.Overview, findings: list[Finding]) -> dict[str, Any]:
-    shown = [each for each in findings if each.severity != "info" and each.step is not None][: world.NUM_FINDINGS]
+    """What the page's scripts get of one world."""
     names = {name for name, _ in overview.modules.keys}
+    types = {name: kind.rpartition(".")[2] for name, kind in overview.topology.types.items() if name in names}
     return {
         "rows": overview.rows.spans,
         "layers": {name: layer._asdict() for name, layer in overview.layers.items()},
         "modules": overview.modules._asdict(),
         "monitors": overview.monitors._asdict(),
-        "types": {name: kind.rpartition(".")[2] for name, kind in overview.topology.types.items() if name in names},
-        "marks": [
-            {"kind": each.kind, "step": each.step, "ranks": each.ranks[: world.NUM_CULPRITS], "where": each.where}
-            for each in shown
-        ],
+        "types": types,
+        "marks": _marks(findings),
     }
 
 
-def _page(template: str, findings: list[Finding], data: dict[str, Any], about: dict[str, Any], **values: Any) -> str:
-    told = verdict.told(findings)
-    data["findings"] = [
-        {"graph": verdict.wait_graph(each.finding) if each.finding.evidence.get("waits") else None}
-        | {"distances": each.finding.evidence.get("distances")}
-        for each in told
-    ]
-    script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
+def _marks(findings: list[Finding]) -> list[dict[str, Any]]:
+    """Where the charts point out the first findings."""
+    marks = []
+    for finding in findings:
+        if finding.severity != "info" and finding.step is not None:
+            ranks = finding.ranks[: world.NUM_CULPRITS]
+            marks.append({"kind": finding.kind, "step": finding.step, "ranks": ranks, "where": finding.where})
+    return marks[: world.NUM_FINDINGS]
+
+
+def _page(template: str, findings: list[Finding], data: dict[str, Any], **values: Any) -> str:
+    """`data` is for the scripts, and `values` are for the template."""
+    cards = verdict.cards(findings)
+    packed_data, packed_floats = packing.pack(data | {"findings": [verdict.chart_data(card) for card in cards]})
     library, library_digest = packing.chart_library()
+    script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     return _render(
         template,
-        told=told,
+        cards=cards,
         num_findings=len(findings),
         version=metadata.version("rankprobe"),
         script=script,
         digests=f"{library_digest} {packing.digest(script.encode())}",
-        packed=dict(zip(("library", "data", "floats"), (library, *packing.pack(data)), strict=True)),
-        **about,
+        packed={"library": library, "data": packed_data, "floats": packed_floats},
         **values,
     )
 
 
 def _render(template: str, **values: Any) -> str:
-    """A name may hold what UTF-8 can't."""
-    return _environment().get_template(template).render(values).encode(errors="backslashreplace").decode()
+    html = _environment().get_template(template).render(values)
+    # A name may hold what UTF-8 can't.
+    return html.encode(errors="backslashreplace").decode()
 
 
 def _asset(name: str) -> str:
@@ -159,5 +187,10 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals["formatting"] = formatting
-    environment.filters["number"] = lambda value: "" if value is None else f"{value:.4g}"
+    environment.globals["parse_evidence"] = evidence.parse
+    environment.filters["number"] = _number
     return environment
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"

@@ -75,20 +75,20 @@ function nameOfFinding(world, names) {
 
 function monitors(section, world) {
   const { keys } = world.monitors;
-  const [figures, names] = [".figure", ".name"].map((each) => section.querySelector(each));
+  const [metrics, names] = [".metric", ".name"].map((each) => section.querySelector(each));
   const byKind = { attention_collapse: "attention: entropy", stalled: "weight: update ratio" };
   const titles = [...new Set(keys.map(([, title]) => title))].sort();
-  fill(figures, titles.map((title) => [title, title]), byKind[world.marks[0]?.kind] ?? "loss: mean");
+  fill(metrics, titles.map((title) => [title, title]), byKind[world.marks[0]?.kind] ?? "loss: mean");
   const show = () => showCurves(section.querySelector(".curves"), world, world.monitors, [Number(names.value)]);
 
   function listNames() {
-    const options = keys.flatMap(([name, title], number) => (title === figures.value ? [[`${number}`, name]] : []));
+    const options = keys.flatMap(([name, title], number) => (title === metrics.value ? [[`${number}`, name]] : []));
     const wanted = names.selectedOptions[0]?.textContent ?? nameOfFinding(world, options.map(([, name]) => name));
     fill(names, options, options.find(([, name]) => name === wanted)?.[0]);
     show();
   }
 
-  figures.addEventListener("change", listNames);
+  metrics.addEventListener("change", listNames);
   names.addEventListener("change", show);
   listNames();
 }
