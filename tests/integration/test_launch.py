@@ -1,5 +1,7 @@
 """`probe.ray.launch`, on one Ray that all these tests share."""
 
+import contextlib
+import io
 import os
 import signal
 import socket
@@ -26,11 +28,11 @@ pytestmark = pytest.mark.usefixtures("cluster")
 def alive(run):
     """Ray takes a moment to carry out a kill."""
     deadline = time.monotonic() + 30
-    while (
-        found := [each for each in run._stored.ranks if each.manifest.process_is_alive()]
-    ) and time.monotonic() < deadline:
+    while True:
+        numbers = [stored.keys.rank for stored in run._stored.ranks if stored.manifest.process_is_alive()]
+        if not numbers or time.monotonic() > deadline:
+            return numbers
         time.sleep(0.05)
-    return [each.keys.rank for each in found]
 
 
 def assert_same_offline(run):
@@ -38,32 +40,58 @@ def assert_same_offline(run):
     assert not list(run.path.glob("journal/**/*.journal"))
 
 
-def test_a_healthy_job(tmp_path, capsys):
-    from forked import run_ranks
-
-    def weights():
-        return fingerprint(loop(DDP(seeded()), 5), [])
+@pytest.fixture(scope="module")
+def healthy(cluster, tmp_path_factory):
+    """The run of a healthy job, and what its launch wrote to stdout and stderr. Rank 0's result can't be pickled."""
 
     def train(greeting):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         print(greeting, rank())
-        os.write(2, b"native \xff")
+        os.write(2, b"native \xff\n")
         dist.init_process_group("gloo")
-        trained = weights()
+        (folder / f"weights-{rank()}").write_text(trained_weights())
         dist.destroy_process_group()
         dist.init_process_group("gloo", rank=int(os.environ["RANK"]), world_size=2)
         dist.barrier()
         dist.destroy_process_group()
-        return trained, [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")]
+        print(*[os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")], end="")
+        return threading.Lock() if os.environ["RANK"] == "0" else "finished"
 
-    run = probe.ray.launch(train, 2, args=("hello",), output=tmp_path / "run")
-    expected = run_ranks(weights, 2)
-    assert run.results == [(expected[each], [str(each), str(each), "2", "127.0.0.1"]) for each in range(2)]
+    folder = tmp_path_factory.mktemp("healthy")
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        run = probe.ray.launch(train, 2, args=("hello",), output=folder / "run")
+    return run, out.getvalue(), err.getvalue()
+
+
+def trained_weights():
+    return fingerprint(loop(DDP(seeded()), 5), [])
+
+
+def test_a_healthy_job_trains_as_it_would_without_probe(healthy):
+    from forked import run_ranks
+
+    run, _, _ = healthy
+    weights = [(run.path.parent / f"weights-{number}").read_text() for number in range(2)]
+    assert weights == run_ranks(trained_weights, 2)
     assert run.findings == [] and str(run).startswith("no error found in 2 ranks")
-    shown = capsys.readouterr()
-    assert "[rank 1] hello 1\n" in shown.out and "[rank 0] native \ufffd\n" in shown.err
     assert_same_offline(run)
 
+
+def test_the_ranks_have_torchruns_variables_and_only_their_output_is_shown(healthy):
+    _, out, err = healthy
+    assert "[rank 1] hello 1\n" in out and "[rank 0] native \ufffd\n" in err
+    assert "[rank 0] 0 0 2 127.0.0.1\n" in out and "[rank 1] 1 1 2 127.0.0.1\n" in out
+    assert all(line.startswith("[rank ") for line in (out + err).splitlines())
+
+
+def test_a_result_that_cannot_be_sent_costs_only_itself(healthy):
+    run, _, err = healthy
+    assert run.ok and run.results == [None, "finished"]
+    assert "can't be sent back" in err
+
+
+def test_other_tools_read_the_records(healthy):
+    run, _, _ = healthy
     table = ds.dataset(f"{run.path}/records", partitioning="hive").to_table()
     columns = "rank step seq phase name dtype shape min max mean norm num_nan num_inf hash"
     assert set(columns.split()) <= set(table.column_names)
@@ -94,12 +122,13 @@ def overflowing(num_steps, first_step=0, marker=None):
     return "finished"
 
 
-def test_stopping_at_the_first_error_tells_it_live_and_saves_the_batch(tmp_path):
-    told = []
-    options = {"on_error": "stop", "on_finding": told.append, "keep_batches": 1}
+def test_stopping_at_the_first_error_reports_it_live_and_saves_the_batch(tmp_path, capsys):
+    notified = []
+    options = {"on_error": "stop", "on_finding": notified.append, "keep_batches": 1}
     run = probe.ray.launch(overflowing, 2, args=(10**6,), output=tmp_path / "run", **options)
     assert verdict(run) == ("overflow", 3, [1])
-    assert [(each.kind, each.ranks) for each in told] == [("overflow", [1])]
+    assert [(finding.kind, finding.ranks) for finding in notified] == [("overflow", [1])]
+    assert capsys.readouterr().err.count(f"probe: {notified[0].headline}\n") == 1
     assert run.results == [None, None] and alive(run) == []
     assert run.batch()["input.0"].max() < -10
     assert_same_offline(run)
@@ -148,7 +177,7 @@ def test_a_rank_that_raises_is_named_though_its_victim_fails_too(tmp_path):
     error = launch_failing(train, tmp_path)
     assert verdict(error.run) == ("crash", 2, [1])
     assert str(error).startswith("crash at step 2: rank 1 raised ZeroDivisionError")
-    assert str(error).count("Traceback") == 1 and "rank_actor" not in str(error)
+    assert str(error).count("Traceback") == 1 and "orchestrator" not in str(error)
 
 
 def test_a_rank_that_dies(tmp_path):
@@ -185,12 +214,6 @@ def test_a_slow_rank_earns_a_warning_and_a_stuck_one_is_named_with_its_stack(tmp
     assert (stuck.kind, stuck.severity, stuck.step, stuck.ranks) == ("hang", "error", 1, [1])
     assert any("in load_batch" in frame for frame in stuck.evidence["stack"])
     assert (slow.severity, slow.step, slow.ranks) == ("warning", 0, [1]) and "in nap" in slow.message
-
-
-def test_a_result_that_cannot_be_sent_costs_only_itself(tmp_path, capsys):
-    run = probe.ray.launch(threading.Lock, 1, output=tmp_path / "run")
-    assert run.ok and run.results == [None]
-    assert "can't be sent back" in capsys.readouterr().err
 
 
 LOCK = threading.Lock()

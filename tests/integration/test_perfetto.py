@@ -16,12 +16,12 @@ from probe.report import perfetto
 def slices(path):
     """By process and track, in the order of their starts."""
     events = json.loads(path.read_text())["traceEvents"]
-    names = {(each["pid"], each.get("tid")): each["args"]["name"] for each in events if each["ph"] == "M"}
+    names = {(event["pid"], event.get("tid")): event["args"]["name"] for event in events if event["ph"] == "M"}
     found = {}
-    for each in sorted((each for each in events if each["ph"] == "X"), key=lambda each: each["ts"]):
-        found.setdefault((names[each["pid"], None].partition(" on ")[0], names[each["pid"], each["tid"]]), []).append(
-            each
-        )
+    for event in sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["ts"]):
+        process = names[event["pid"], None].partition(" on ")[0]
+        track = names[event["pid"], event["tid"]]
+        found.setdefault((process, track), []).append(event)
     return found
 
 
@@ -38,9 +38,9 @@ def test_a_wait_is_a_long_slice_and_calls_that_overlap_get_lanes(record_ranks, t
     assert command("export", path, "--format", "perfetto", "--steps", 1, "-o", tmp_path / "a.json").returncode == 0
     found = slices(tmp_path / "a.json")
     (first, second), (late, _) = found["rank 0", "group 0"], found["rank 1", "group 0"]
-    assert [each["args"]["elements"] for each in (first, second)] == [3, 5] and first["tid"] != second["tid"]
+    assert [event["args"]["elements"] for event in (first, second)] == [3, 5] and first["tid"] != second["tid"]
     assert first["args"]["match"] == late["args"]["match"] and first["ts"] + first["dur"] >= late["ts"]
-    assert [each["name"] for each in found["rank 0", "steps"]] == ["step 1"]
+    assert [event["name"] for event in found["rank 0", "steps"]] == ["step 1"]
 
 
 def test_hosts_clocks_are_brought_in_line_and_an_open_call_lasts_to_the_end(tmp_path):
@@ -53,7 +53,7 @@ def test_hosts_clocks_are_brought_in_line_and_an_open_call_lasts_to_the_end(tmp_
     calls = pa.Table.from_pylist([call(0, "#1", 0, 10), call(0, "#2", 20, None), call(1, "#1", 9, 10)])
     perfetto.write(calls, calls.slice(0, 0), {("default", 0): "a", ("default", 1): "b"}, tmp_path / "a.json")
     assert [
-        [(each["name"], each["ts"], each["dur"]) for each in lane] for lane in slices(tmp_path / "a.json").values()
+        [(event["name"], event["ts"], event["dur"]) for event in lane] for lane in slices(tmp_path / "a.json").values()
     ] == [
         [("all_reduce", 0, 10_000), ("all_reduce (never completed)", 20_000, 1000)],
         [("all_reduce", 9000, 1000)],

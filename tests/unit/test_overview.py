@@ -9,7 +9,9 @@ from tables import noisy_batch
 from probe.analysis.finding import Finding
 from probe.report.overview import curves, world
 
-NUM_RANKS, NUM_STEPS = 130, 1500
+# Just enough that ranks share a row, and steps share a column and a point.
+NUM_RANKS = world.NUM_ROWS + 6
+NUM_STEPS = 1500
 
 
 def overview_of(odd, findings=(), names=("Net",), max_values=10**6, num_ranks=NUM_RANKS):
@@ -39,13 +41,13 @@ def test_one_odd_value_stands_in_its_cell_and_curve(rank, step, factor):
 
 
 def test_a_culprit_and_its_step_have_cells_of_their_own():
-    overview = overview_of(None, [Finding("overflow", "error", 777, [101], "Net", None, "")], max_values=500)
-    assert [101, 101] in overview.rows.spans.tolist() and overview.modules.ranks[0] == 101
+    overview = overview_of(None, [Finding("overflow", "error", 777, [41], "Net", None, "")], max_values=500)
+    assert [41, 41] in overview.rows.spans.tolist() and overview.modules.ranks[0] == 41
     assert [777, 777] in overview.layers["gradient"].steps.tolist() and [777, 777] in overview.modules.steps.tolist()
 
 
 def test_past_the_limit_of_curves_a_findings_module_still_gets_its_own(monkeypatch):
     monkeypatch.setattr(curves, "MAX_CURVES", 30)
     finding = Finding("overflow", "error", 7, [0], "aten.log (Net.z)", None, "")
-    drawn = overview_of(None, [finding], [*(f"Net.{each}" for each in range(40)), "Net.z"], num_ranks=1).modules
+    drawn = overview_of(None, [finding], [*(f"Net.{number}" for number in range(40)), "Net.z"], num_ranks=1).modules
     assert ("Net.z", "gradient: norm") in drawn.keys and drawn.num_left_out == 90
