@@ -34,7 +34,7 @@ def blocks(language, pages):
 def commands(pages, starts=("probe ", "torchrun ", "python -m probe ", "srun ")):
     """Of shell blocks and of running text."""
     lines = [line for block in blocks("sh", pages) for line in block.splitlines()]
-    lines += [each for page in pages for each in re.findall(r"`([^`]+)`", _BLOCK.sub("", page.read_text()))]
+    lines += [span for page in pages for span in re.findall(r"`([^`]+)`", _BLOCK.sub("", page.read_text()))]
     return distinct(line for line in lines if line.startswith(starts))
 
 

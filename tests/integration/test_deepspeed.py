@@ -18,7 +18,7 @@ def train(stage, bad_step=None):
     # Its shared-memory all-reduce would take a minute to compile. Without it, collectives go through gloo.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     model = seeded()
-    optimizer = torch.optim.AdamW([{"params": each.parameters()} for each in (model.fc1, model.fc2)])
+    optimizer = torch.optim.AdamW([{"params": layer.parameters()} for layer in (model.fc1, model.fc2)])
     config = {"train_micro_batch_size_per_gpu": 6, "gradient_accumulation_steps": 2, "bf16": {"enabled": True}}
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config, dist_init_required=False)[0]
@@ -38,7 +38,9 @@ def test_zero_2_is_unchanged_and_its_steps_are_the_engines(record_ranks):
     forwards = rows(run, "SELECT step, microbatch FROM calls WHERE name = 'Net' AND rank = 0 ORDER BY seq")
     assert forwards == [(step, microbatch) for step in range(4) for microbatch in range(2)]
     query = "SELECT DISTINCT name FROM records WHERE role = '{}' AND dtype = '{}' AND step = 3 ORDER BY 1"
-    assert column(run, query.format("updated", "float32")) == [f"AdamW.param_groups.{each}.params.0" for each in (0, 1)]
+    assert column(run, query.format("updated", "float32")) == [
+        f"AdamW.param_groups.{index}.params.0" for index in (0, 1)
+    ]
     assert len(column(run, query.format("parameter", "bfloat16"))) == 4
 
 

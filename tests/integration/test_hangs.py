@@ -71,7 +71,7 @@ def test_a_missing_send_blames_the_sender_and_not_the_rank_that_waits_alone(stuc
 def test_two_ranks_that_both_receive_first(stuck):
     run = stuck(lambda step: dist.recv(torch.empty(2), 1 - rank()) if step == 1 else None, 2)
     assert verdict(run) == ("hang", 1, [0, 1])
-    assert [each["for"] for each in run.findings[0].evidence["waits"]] == [[1], [0]]
+    assert [wait["for"] for wait in run.findings[0].evidence["waits"]] == [[1], [0]]
 
 
 def test_a_group_that_one_member_never_makes(stuck):

@@ -45,9 +45,9 @@ def test_the_figures_of_records(record):
         for step in range(3):
             optimizer.zero_grad()
             outputs = [model(batch(step, seed=part)) for part in (0, 1)]
-            for each in outputs:
-                each.retain_grad()
-                each.square().mean().backward()
+            for output in outputs:
+                output.retain_grad()
+                output.square().mean().backward()
             kept = {"weight": weight.detach().clone(), "grad": weight.grad.clone()}
             kept |= {
                 "hidden": torch.cat(
@@ -55,7 +55,7 @@ def test_the_figures_of_records(record):
                 )
             }
             optimizer.step()
-        kept |= {"activation_grad": torch.cat([each.grad for each in outputs]), **optimizer.state[weight]}
+        kept |= {"activation_grad": torch.cat([output.grad for output in outputs]), **optimizer.state[weight]}
         return kept, ((weight - kept["weight"]).double().norm() / kept["weight"].double().norm()).item()
 
     run = record(train, monitors={"every": 2, "spectra": False})
@@ -203,7 +203,7 @@ def test_shards_give_the_whole_tensors_figure(record_ranks, layout):
     assert 0.57 < own.pop("update_ratio") / ((after - fc1).norm() / fc1.norm()) < 1.39
     top, stable_rank = spectrum(fc1) if layout == "fsdp" else (None, None)  # a shard can't tell the whole's
     assert [own.pop("singular_value"), own.pop("stable_rank")] == [
-        each and pytest.approx(each, rel=1e-4) for each in (top, stable_rank)
+        value and pytest.approx(value, rel=1e-4) for value in (top, stable_rank)
     ]
     assert own == pytest.approx(direct(fc1), rel=1e-6)
     assert figures(run, "Net.fc1.weight", "grad", rank=1) == pytest.approx(direct(gradient), rel=1e-6)
@@ -223,7 +223,7 @@ def test_a_llama_is_unchanged_and_its_series_reach_tensorboard(record, tmp_path,
     _export.to_tensorboard(run, tmp_path / "board")
     board = EventAccumulator(str(tmp_path / "board" / "rank0")).Reload()
     name = "LlamaForCausalLM.model.layers.1.self_attn"
-    assert [(each.step, each.value) for each in board.Scalars(f"attention_entropy/{name}")] == [
+    assert [(event.step, event.value) for event in board.Scalars(f"attention_entropy/{name}")] == [
         (step, pytest.approx(figures(run, name, "attention", step)["entropy"])) for step in (0, 2)
     ]
     assert {"loss_mean/backward:0", f"exp_avg_sq_norm/{name}.q_proj.weight"} <= set(board.Tags()["scalars"])

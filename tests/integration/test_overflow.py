@@ -1,4 +1,4 @@
-"""From damage back to the birth, and no alarm for what is meant to be non-finite."""
+"""From damage back to its origin, and no alarm for what is meant to be non-finite."""
 
 import pytest
 import torch
@@ -198,7 +198,7 @@ def test_a_scaler_that_searches_for_long_is_clean(record):
 
 
 def test_a_run_that_ends_while_the_scaler_searches_is_only_warned_of(record):
-    assert [each.severity for each in record(lambda: scaled_loop(seeded(), 5, init_scale=2.0**32)).findings] == [
+    assert [finding.severity for finding in record(lambda: scaled_loop(seeded(), 5, init_scale=2.0**32)).findings] == [
         "warning"
     ]
 
@@ -236,7 +236,7 @@ def test_a_crash_on_the_nan_is_its_consequence(record_ranks):
 
     run = record_ranks(train, 3, may_fail=True)
     assert verdict(run) == ("overflow", 1, [1])
-    assert [each["kind"] for each in run.findings[0].evidence["consequences"]] == ["crash"]
+    assert [entry["kind"] for entry in run.findings[0].evidence["consequences"]] == ["crash"]
 
 
 def test_the_bad_batch_is_saved_with_its_random_state(record):

@@ -18,7 +18,7 @@ from probe import _replay
 
 
 def suspects(run):
-    return [(each.evidence["check"], each.where) for each in run.findings if "check" in each.evidence]
+    return [(finding.evidence["check"], finding.where) for finding in run.findings if "check" in finding.evidence]
 
 
 def with_activation(function):
@@ -36,7 +36,7 @@ def test_a_healthy_llama_is_clean_and_unchanged(record, precision):
         return fingerprint(model, learn(model, 3, autocast=autocast, data=lambda step: passages(step, shape=(2, 32))))
 
     expected, run = train(), record(train, task="self_check", steps=2)
-    assert run.results == [expected] and {each.severity for each in run.findings} == {"info"}, str(run)
+    assert run.results == [expected] and {finding.severity for finding in run.findings} == {"info"}, str(run)
     assert int(str(run).partition("self-check ran ")[2].split()[0]) > 200
 
 
@@ -144,7 +144,7 @@ def test_narrowing_on_purpose_is_no_alarm(record, name):
         return operator(torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).tolist()
 
     run = record(compute, task="self_check", include="custom.*")
-    assert [each.message for each in run.findings] == ["self-check ran 1 call again"], str(run)
+    assert [finding.message for finding in run.findings] == ["self-check ran 1 call again"], str(run)
     assert run.results == [compute()]
 
 

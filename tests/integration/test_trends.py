@@ -14,7 +14,11 @@ LAYERS = "LlamaForCausalLM.model.layers"
 
 
 def found(run):
-    return [(each.kind, each.step, each.ranks, each.where) for each in run.findings if each.severity != "info"]
+    return [
+        (finding.kind, finding.step, finding.ranks, finding.where)
+        for finding in run.findings
+        if finding.severity != "info"
+    ]
 
 
 @pytest.mark.slow
@@ -69,7 +73,7 @@ def test_a_rank_that_stays_unlike_its_peers(record_ranks):
 
 def test_a_learning_rate_that_collapses_attention(record):
     run = record(lambda: learn(small_llama(), 40, lr=0.3), monitors=5)
-    (collapse,) = [each for each in run.findings if each.kind == "attention_collapse"]
+    (collapse,) = [finding for finding in run.findings if finding.kind == "attention_collapse"]
     assert collapse.where.startswith(LAYERS) and collapse.where.endswith("self_attn") and collapse.step <= 30
 
 
@@ -78,18 +82,18 @@ def test_a_layer_that_is_in_no_optimizer_and_one_that_gets_no_gradient(record):
         model = small_llama()
         model.spare = torch.nn.Linear(2, 2)
         model.model.norm.requires_grad_(False)
-        learn(model, 5, parameters=[each for name, each in model.named_parameters() if "layers.1.mlp" not in name])
+        learn(model, 5, parameters=[weight for name, weight in model.named_parameters() if "layers.1.mlp" not in name])
 
     run = record(train, monitors=True)
     assert found(run) == [("untrained", 0, [0], f"{LAYERS}.1.mlp"), ("untrained", 0, [0], "LlamaForCausalLM.spare")]
-    assert [each.evidence["cause"] for each in run.findings] == ["no optimizer", "no gradient"]
+    assert [finding.evidence["cause"] for finding in run.findings] == ["no optimizer", "no gradient"]
 
 
 @pytest.mark.parametrize("cause", ["zero gradient", slow("no change")])
 def test_a_layer_that_stops_learning(record, cause):
     def train():
         model = seeded()
-        optimizer = torch.optim.SGD([{"params": each.parameters()} for each in (model.fc1, model.fc2)], 1e-3)
+        optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in (model.fc1, model.fc2)], 1e-3)
 
         def before(step):
             if step == 6 and cause == "no change":

@@ -71,7 +71,7 @@ HELP = [
 ]
 # That one would change the user's shell.
 COMMANDS = [
-    each for each in manual.distinct([*manual.commands(PAGES), *filter(None, HELP)]) if "--install-" not in each
+    line for line in manual.distinct([*manual.commands(PAGES), *filter(None, HELP)]) if "--install-" not in line
 ]
 
 
@@ -303,15 +303,15 @@ def test_a_file(text):
 
 def test_what_is_named_exists():
     targets = re.findall(r"^([\w-]+):", (manual.CHECKOUT / "Makefile").read_text(), re.MULTILINE)
-    assert {each.split()[1] for each in manual.commands(manual.PAGES, "make ")} <= set(targets)
+    assert {line.split()[1] for line in manual.commands(manual.PAGES, "make ")} <= set(targets)
     extras = tomllib.loads((manual.CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert {re.search(r"\[(\w+)\]", each)[1] for each in manual.commands(manual.PAGES, "pip ")} <= extras.keys()
+    assert {re.search(r"\[(\w+)\]", line)[1] for line in manual.commands(manual.PAGES, "pip ")} <= extras.keys()
     for page in manual.PAGES:
-        for path, _, anchor in (each.partition("#") for each in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
+        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
                 page,
                 anchor,
             )
