@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from run_builder import RunBuilder, Tensor
 from tables import noisy_batch
 
 from probe.analysis.finding import Finding
@@ -51,3 +52,14 @@ def test_past_the_limit_of_curves_a_findings_module_still_gets_its_own(monkeypat
     finding = Finding("overflow", "error", 7, [0], "aten.log (Net.z)", None, "")
     drawn = overview_of(None, [finding], [*(f"Net.{number}" for number in range(40)), "Net.z"], num_ranks=1).modules
     assert ("Net.z", "gradient: norm") in drawn.keys and drawn.num_left_out == 90
+
+
+def test_what_an_operator_overwrites_does_not_count_as_non_finite():
+    job = RunBuilder(level="op")
+    (rank,) = job.ranks
+    for role in ("overwritten", "output"):
+        with rank.call("op", "aten.mul") as call:
+            rank.record(call, role, Tensor(num_nan=1))
+        rank.end_step()
+    overview = world.of_stored(job.open()._stored.ranks, [], max_values=500)
+    assert overview.layers["non_finite"].values.tolist() == [[0, 1]]

@@ -102,7 +102,9 @@ class Records:
     def step_terms(self) -> Iterator[tuple[str, Series]]:
         """By name, the terms that `StepMetrics` reduces over each step."""
         yield "tensors", Series(self.steps, np.ones(len(self.steps)))
-        yield "bad tensors", Series(self.steps, self._is_bad.astype(float))
+        # An operator's destination may be fresh memory, which holds anything.
+        is_bad = self._is_bad & ~self.mask("op", "overwritten")
+        yield "bad tensors", Series(self.steps, is_bad.astype(float))
         for name, source in _STEP_TERMS.items():
             values = self._statistics[source.statistic]
             chosen = self.mask(source.kind, source.role) & ~np.isnan(values)
