@@ -8,14 +8,15 @@ import os
 import sys
 import sysconfig
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray import cloudpickle
 from ray.runtime_env import RuntimeEnv
 
+from probe.analysis.check import Check, name_of
 from probe.storage import manifest
 from probe.storage.processes import Process, this_process
 from probe.storage.remote.stores import Store
@@ -55,6 +56,28 @@ class Job:
     folder: str = field(default_factory=os.getcwd)
     import_path: list[str] = field(default_factory=_own_import_path)
     launcher: Process = field(default_factory=this_process)
+
+
+class PickledChecks(NamedTuple):
+    """The user's checks, for the coordinator."""
+
+    names: tuple[str, ...]
+    pickled: bytes | None
+
+
+NO_CHECKS = PickledChecks((), None)
+
+
+def pickle_checks(checks: Sequence[Check]) -> PickledChecks:
+    if not checks:
+        return NO_CHECKS
+    try:
+        return PickledChecks(tuple(map(name_of, checks)), cloudpickle.dumps(list(checks)))
+    except Exception as error:
+        raise OptionError(
+            f"checks can't be sent to the coordinator: {error}. "
+            "Create locks, open files and connections when update is first called."
+        ) from None
 
 
 def _is_number(value: Any) -> bool:

@@ -9,16 +9,18 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from probe.analysis.diagnosis import Verdict
 from probe.analysis.finding import Finding
+from probe.checks import stored_results
 from probe.orchestrator import placement, rank_output
 from probe.orchestrator.console import Console
 from probe.orchestrator.coordinator import Coordinator, Status
 from probe.orchestrator.file_receiver import FileReceiver
-from probe.orchestrator.job import Job
+from probe.orchestrator.job import NO_CHECKS, Job, PickledChecks
 from probe.orchestrator.notifier import Notifier
 from probe.orchestrator.watchdog import Reason, Watchdog
 from probe.orchestrator.worker_group import WorkerGroup, last_line
-from probe.storage import manifest
+from probe.storage import layout, manifest
 from probe.storage.manifest import Ending, State
 from probe.storage.remote.stores import Folder
 from probe.utils import formatting
@@ -45,17 +47,18 @@ class Launched:
     results: list[Any]
     has_failed: bool
     # None if the coordinator did not see everything, so that the files must be read.
-    findings: list[Finding] | None
+    verdict: Verdict | None
 
 
 class Launcher:
     """Runs one job on the connected Ray cluster, from the user's process."""
 
-    def __init__(self, job: Job, notifier: Notifier | None) -> None:
+    def __init__(self, job: Job, notifier: Notifier | None, checks: PickledChecks = NO_CHECKS) -> None:
         job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
         framework.check_device(job.framework, job.device)
         self._job = job
         self._notifier = notifier
+        self._checks = checks
         self._launcher_folder = rank_output.launcher_folder(job)
         self._console = Console(self._launcher_folder, job.num_ranks)
         self._worker_group = WorkerGroup(job)
@@ -78,7 +81,7 @@ class Launcher:
                 self._finish(reason)
         results = [self._result(rank) for rank in range(self._job.num_ranks)]
         has_failed = reason in (Reason.FAILED, Reason.HUNG)
-        return Launched(results, has_failed, self._final_findings())
+        return Launched(results, has_failed, self._final_verdict())
 
     def _create_run(self) -> None:
         job = self._job
@@ -86,6 +89,9 @@ class Launcher:
             if not manifest.create_run(job.store, job.identity):
                 raise ProbeError(f"{job.store} already holds a run. Choose another output folder, or remove this one.")
             manifest.create_run(Folder(self._launcher_folder), job.identity)
+            if self._checks.names:
+                folder = stored_results.folder_of(0, layout.DEFAULT_WORLD)
+                stored_results.announce(job.store, folder, self._checks.names)
         except OSError as error:
             raise manifest.unwritable(job.store, error) from None
 
@@ -95,7 +101,8 @@ class Launcher:
         group.create(actor_options)
         # On this node, so that losing a rank's host never takes these actors along.
         on_this_node = placement.on_node(_this_node())
-        self._coordinator = ray.remote(Coordinator).options(**on_this_node).remote()
+        coordinator_class = ray.remote(Coordinator).options(**on_this_node)
+        self._coordinator = coordinator_class.remote(self._checks.pickled, tuple(self._job.import_path))
         group.assign_ranks(self._launcher_folder)
         if not all(location.sees_home for location in group.locations):
             receiver_class = ray.remote(FileReceiver).options(max_restarts=-1, **on_this_node)
@@ -255,13 +262,13 @@ class Launcher:
         else:
             shutil.rmtree(self._launcher_folder, ignore_errors=True)
 
-    def _final_findings(self) -> list[Finding] | None:
+    def _final_verdict(self) -> Verdict | None:
         """The coordinator's, if it has seen every row of every rank."""
-        if not self._has_coordinator or self._status is None:
+        if not self._has_coordinator or self._status is None or not self._status.is_final:
             return None
         if len(self._worker_group.outcomes) < self._job.num_ranks or not self._was_all_streamed():
             return None
-        return self._status.findings
+        return self._status.verdict
 
     def _result(self, rank: int) -> Any:
         outcome = self._worker_group.outcomes.get(rank)

@@ -2,6 +2,7 @@
 
 import enum
 
+from probe.analysis.finding import is_fault
 from probe.orchestrator.coordinator import Status
 
 # Longer than a rank needs to take back a stall that has just cleared.
@@ -11,6 +12,8 @@ GRACE_S = 4.0
 
 
 class Reason(enum.Enum):
+    """Why a job is ended before all its ranks have returned."""
+
     FAILED = "a rank raised or died"
     HUNG = "ranks are deadlocked, or have waited until hang_timeout"
     ERROR = 'an error was found, and on_error is "stop"'
@@ -19,25 +22,40 @@ class Reason(enum.Enum):
 
 
 class Watchdog:
+    """Is asked at each turn of the launcher's loop, and remembers since when a failure or a deadlock has held."""
+
     def __init__(self, num_ranks: int, *, stops_on_error: bool) -> None:
-        self._num_ranks, self._stops_on_error = num_ranks, stops_on_error
+        self._num_ranks = num_ranks
+        self._stops_on_error = stops_on_error
         self._failed_at_s: float | None = None
         self._deadlocked_at_s: float | None = None
 
     def turn(self, now_s: float, status: Status | None, ended: set[int], failed: set[int]) -> Reason | None:
         """`status` is None while the coordinator has nothing to tell."""
         if failed:
-            self._failed_at_s = now_s if self._failed_at_s is None else self._failed_at_s
-            settled = ended.union(status.waiting_ranks if status else ())
-            is_over = len(settled) == self._num_ranks or now_s - self._failed_at_s >= GRACE_S
-            return Reason.FAILED if is_over else None
+            waiting = status.waiting_ranks if status else []
+            return self._after_failure(now_s, ended.union(waiting))
         if status is None:
             return None
-        errors = [finding for finding in status.findings if finding.severity == "error"]
         if status.is_deadlocked:
-            self._deadlocked_at_s = now_s if self._deadlocked_at_s is None else self._deadlocked_at_s
-            return Reason.HUNG if now_s - self._deadlocked_at_s >= DEADLOCK_HOLDS_FOR_S else None
+            return self._in_deadlock(now_s)
         self._deadlocked_at_s = None
         if status.has_timed_out:
             return Reason.HUNG
-        return Reason.ERROR if errors and self._stops_on_error else None
+        if self._stops_on_error and any(map(is_fault, status.findings)):
+            return Reason.ERROR
+        return None
+
+    def _after_failure(self, now_s: float, settled: set[int]) -> Reason | None:
+        if self._failed_at_s is None:
+            self._failed_at_s = now_s
+        if len(settled) == self._num_ranks or now_s - self._failed_at_s >= GRACE_S:
+            return Reason.FAILED
+        return None
+
+    def _in_deadlock(self, now_s: float) -> Reason | None:
+        if self._deadlocked_at_s is None:
+            self._deadlocked_at_s = now_s
+        if now_s - self._deadlocked_at_s >= DEADLOCK_HOLDS_FOR_S:
+            return Reason.HUNG
+        return None

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from probe._attach import attach
     from probe._compare import Comparison, compare
     from probe._run import LaunchError, Run, open
+    from probe.analysis.check import Check
     from probe.analysis.finding import Finding
 
 __all__ = [
+    "Check",
     "Comparison",
     "Finding",
     "LaunchError",
@@ -30,8 +32,16 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing probe in training code costs nothing.
-_HOMES = {"attach": "_attach", "LaunchError": "_run", "Run": "_run", "open": "_run", "Finding": "analysis.finding"}
-_HOMES |= {"Comparison": "_compare", "compare": "_compare"}
+_MODULES = {
+    "Check": "analysis.check",
+    "Comparison": "_compare",
+    "Finding": "analysis.finding",
+    "LaunchError": "_run",
+    "Run": "_run",
+    "attach": "_attach",
+    "compare": "_compare",
+    "open": "_run",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -39,8 +49,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".ray", __name__)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("rankprobe")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
     raise AttributeError(f"module 'probe' has no attribute {name!r}")
 
 

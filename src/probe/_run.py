@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import os
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,14 +14,17 @@ from numpy.typing import NDArray
 
 from probe import _import, _pages
 from probe.analysis import offline
-from probe.analysis.finding import Finding, has_error
+from probe.analysis.check import Check
+from probe.analysis.diagnosis import Verdict
+from probe.analysis.finding import Finding, has_error, is_fault
+from probe.checks import registry, user_checks
 from probe.checks.nonfinite import zoom
 from probe.report import text
 from probe.report.progress import reading
 from probe.storage import layout
 from probe.storage.reader.datasets import dataset
 from probe.storage.reader.stored_run import StoredRank, StoredRun
-from probe.storage.reader.tensor_index import saved_tensors
+from probe.storage.reader.tensor_index import SavedTensor, saved_tensors
 from probe.storage.remote import stores
 from probe.utils.errors import ProbeError
 from probe.utils.globs import matches
@@ -32,8 +36,9 @@ _MAIN_ROLES = ("output", "value", "updated", "parameter", "initial", "buffer", "
 class Run:
     """A finished, crashed or running job, as it was when opened. `probe.open` and `probe.ray.launch` make one."""
 
-    def __init__(self, stored_run: StoredRun, results: list[Any] | None = None) -> None:
+    def __init__(self, stored_run: StoredRun, results: list[Any] | None = None, checks: Sequence[Check] = ()) -> None:
         self._stored = stored_run
+        self._checks = checks
         #: A folder, or a URI without its credentials and options.
         self.path: Any = getattr(stored_run.store, "source", stored_run.store.path)
         #: What `train_fn` returned, by rank. It is not stored, so an opened run has none.
@@ -43,13 +48,14 @@ class Run:
     @cached_property
     def findings(self) -> list[Finding]:
         """Errors first, and the root cause at index 0."""
-        with reading("judging the run", self._stored.ranks):
-            findings, closer = offline.diagnose(self._stored), self._zoomed
-        return zoom.merge(findings, offline.diagnose(closer._stored)) if closer else findings
+        findings = offline.findings_of(self._stored, self._verdicts)
+        if zoomed := self._zoomed:
+            return zoom.merge(findings, zoomed.findings)
+        return findings
 
     @property
     def ok(self) -> bool:
-        """No error was found. Warnings, such as one about missing records, leave this true."""
+        """No error was found. A check that failed is an error. Warnings, as about missing records, leave this true."""
         return not has_error(self.findings)
 
     def records(self) -> ds.Dataset:
@@ -77,50 +83,43 @@ class Run:
         world: str | None = None,
     ) -> NDArray[Any]:
         """The first saved tensor of a module, operator, parameter or `probe.save` name. Outputs go before inputs."""
-        given = {"step": step, "role": role, "slot": None if slot is None else str(slot)}
+        wanted = {"step": step, "role": role, "slot": None if slot is None else str(slot)}
+        wanted = {column: value for column, value in wanted.items() if value is not None}
         saved = saved_tensors(self._stored, self._rank(rank, world))
-        named = [each for each in saved if each.record["name"] == name]
-        named = named or [each for each in saved if matches(name, each.record["name"], or_inside=False)]
-        found = [each for each in named if all(value in (None, each.record[key]) for key, value in given.items())]
-        if found:
-            main = [
-                each
-                for each in found
-                if each.record["role"] in _MAIN_ROLES and each.record["step"] == found[0].record["step"]
-            ]
-            return min(
-                main or found[:1], key=lambda each: (*_MAIN_ROLES, each.record["role"]).index(each.record["role"])
-            ).load()
-        if named:
-            has = {
-                key: sorted({each.record[key] for each in named})[:10]
-                for key, value in given.items()
-                if value is not None
-            }
-            raise ProbeError(f"{name} is saved on rank {rank}, but only with {has}.")
-        close = difflib.get_close_matches(name, {each.record["name"] for each in saved}, 1)
-        fix = f"Did you mean {close[0]!r}?" if close else 'Record with task="tensor", or list the name in save.'
-        raise ProbeError(f"rank {rank} saved no tensor named {name!r}. {fix}")
+        named = _named(saved, name, rank)
+        found = [tensor for tensor in named if wanted.items() <= tensor.record.items()]
+        if not found:
+            available = {column: _some_values(named, column) for column in wanted}
+            raise ProbeError(f"{name} is saved on rank {rank}, but only with {available}.")
+        for main_role in _MAIN_ROLES:
+            for tensor in found:
+                if tensor.record["role"] == main_role and tensor.record["step"] == found[0].record["step"]:
+                    return tensor.load()
+        return found[0].load()
 
     def batch(
         self, *, rank: int | None = None, step: int | None = None, world: str | None = None
     ) -> dict[str, NDArray[Any]]:
         """The inputs and random state that `keep_batches` saved; by default, those of the first error."""
-        error = self.findings[0] if not self.ok and (rank is None or step is None) else None
-        rank = rank if rank is not None else error.ranks[0] if error else 0
-        step = step if step is not None else error.step if error else None
-        world = world or (error.evidence.get("world") if error else None)
+        if rank is None or step is None:
+            error = next(filter(is_fault, self.findings), None)
+            if rank is None:
+                rank = error.ranks[0] if error and error.ranks else 0
+            if error is not None:
+                step = error.step if step is None else step
+                world = world or error.evidence.get("world")
         kept = saved_tensors(self._stored, self._rank(rank, world), ds.field("kind") == "batch")
-        batch: dict[str, NDArray[Any]] = {}
-        calls: dict[int, int] = {}
-        for each in (each for each in kept if each.record["step"] == step):
-            number = calls.setdefault(each.record["call"], len(calls))
-            batch[f"{each.record['role']}{f'#{number + 1}' if number else ''}.{each.record['slot']}"] = each.load()
-        if not batch:
-            steps = sorted({each.record["step"] for each in kept})
-            fix = f"It has steps {steps}." if steps else "Batches are saved at an error, when keep_batches is set."
-            raise ProbeError(f"rank {rank} saved no batch of step {step}. {fix}")
-        return batch
+        if batch := _load_batch([tensor for tensor in kept if tensor.record["step"] == step]):
+            return batch
+        steps = sorted({tensor.record["step"] for tensor in kept})
+        fix = f"It has steps {steps}." if steps else "Batches are saved at an error, when keep_batches is set."
+        raise ProbeError(f"rank {rank} saved no batch of step {step}. {fix}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A check that has run holds the whole analysis, and its findings are all that is needed of it."""
+        if "_verdicts" in vars(self):
+            return vars(self) | {"_checks": ()}
+        return vars(self)
 
     def __repr__(self) -> str:
         return text.verdict(self.findings, self._stored, self._report_path)
@@ -139,6 +138,12 @@ class Run:
         )
         return self._report_path
 
+    @cached_property
+    def _verdicts(self) -> dict[str, Verdict]:
+        """By world."""
+        with reading("judging the run", self._stored.ranks):
+            return registry.judge_run(self._stored, self._checks)
+
     @property
     def _zoomed(self) -> "Run | None":
         store = self._stored.store
@@ -151,10 +156,37 @@ class Run:
         worlds = self._stored.worlds
         if world not in worlds and (world is not None or len(worlds) > 1):
             raise ProbeError(f"{self.path} has the worlds {', '.join(worlds)}. Give one of them as world.")
-        found = next((rank for rank in worlds.get(world or "", self._stored.ranks) if rank.keys.rank == number), None)
-        if found is None:
-            raise ProbeError(f"{self.path} has no rank {number}.")
-        return found
+        for rank in worlds.get(world or "", self._stored.ranks):
+            if rank.keys.rank == number:
+                return rank
+        raise ProbeError(f"{self.path} has no rank {number}.")
+
+
+def _named(saved: list[SavedTensor], name: str, rank: int) -> list[SavedTensor]:
+    """Those with exactly this name, or else those that it matches as a pattern."""
+    if exact := [tensor for tensor in saved if tensor.record["name"] == name]:
+        return exact
+    if matching := [tensor for tensor in saved if matches(name, tensor.record["name"], or_inside=False)]:
+        return matching
+    close = difflib.get_close_matches(name, {tensor.record["name"] for tensor in saved}, 1)
+    fix = f"Did you mean {close[0]!r}?" if close else 'Record with task="tensor", or list the name in save.'
+    raise ProbeError(f"rank {rank} saved no tensor named {name!r}. {fix}")
+
+
+def _some_values(tensors: list[SavedTensor], column: str) -> list[Any]:
+    return sorted({tensor.record[column] for tensor in tensors})[:10]
+
+
+def _load_batch(tensors: list[SavedTensor]) -> dict[str, NDArray[Any]]:
+    """By names such as `input.0`, and `input#2.0` for the step's second call of a model."""
+    batch = {}
+    call_numbers: dict[int, int] = {}
+    for tensor in tensors:
+        record = tensor.record
+        number = call_numbers.setdefault(record["call"], len(call_numbers) + 1)
+        role = record["role"] if number == 1 else f"{record['role']}#{number}"
+        batch[f"{role}.{record['slot']}"] = tensor.load()
+    return batch
 
 
 class LaunchError(ProbeError):
@@ -168,9 +200,17 @@ class LaunchError(ProbeError):
         return type(self), (str(self), self.run)
 
 
-def open(path: str | os.PathLike[str], *, attempt: int | None = None) -> Run:
-    """Open a run's latest attempt, the given one, or an msprobe dump. It needs no framework, and writes nothing."""
+def open(
+    path: str | os.PathLike[str], *, attempt: int | None = None, checks: Sequence[Check | type[Check]] = ()
+) -> Run:
+    """Open a run's latest attempt, the given one, or an msprobe dump. It needs no framework, and writes nothing.
+
+    `checks` are your own `probe.Check`s. They run along with the built-in ones when the findings are first asked for.
+    """
     if not isinstance(path, str | os.PathLike):
         raise ProbeError(f"path must be a run's folder or URI, not a {type(path).__name__}.")
+    own_checks = user_checks.validated(checks)
     address = re.sub(rf"/{re.escape(layout.MANIFEST.name)}(?=$|\?)", "/", f"{os.fspath(path)}")
-    return Run(StoredRun(_import.opened(stores.at("." if address == layout.MANIFEST.name else address)), attempt))
+    if address == layout.MANIFEST.name:
+        address = "."
+    return Run(StoredRun(_import.opened(stores.at(address)), attempt), checks=own_checks)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from probe import _export
 from probe._run import LaunchError, Run
-from probe.analysis import offline
+from probe.analysis.check import Check
 from probe.analysis.finding import Finding, findings_table
+from probe.checks import stored_results, user_checks
 from probe.checks.nonfinite import zoom as zoom_analysis
 from probe.report import text
 from probe.storage import layout, manifest
@@ -23,12 +24,12 @@ from probe.worker_hooks import framework as frameworks
 from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.config import Capture, check_choice, output_of
 
-logger = get_logger(__name__)
-
 if TYPE_CHECKING:
     from probe.orchestrator.launcher import Launched
 
 __all__ = ["launch"]
+
+logger = get_logger(__name__)
 
 # About 8 GB of records. The end of a job does not wait for more to be read.
 MAX_SEGMENTS_DRAWN = 2000
@@ -49,6 +50,7 @@ def launch(
     on_error: str = "continue",
     on_finding: Callable[[Finding], object] | None = None,
     zoom: bool | Mapping[str, Any] = False,
+    checks: Sequence[Check | type[Check]] = (),
     **capture: Any,
 ) -> Run:
     """Run `train_fn(*args)` on every rank, with the default process group ready, and diagnose it.
@@ -65,14 +67,15 @@ def launch(
         on_finding: called in this process with each finding, as it is made.
         zoom: after an overflow, run `train_fn` a second time to name the operator and save its tensors.
             `{"args": ..., "first_step": ...}` lets that run resume from a checkpoint.
+        checks: your own `probe.Check`s. Copies of them run in the coordinator, while the job trains.
         capture: what to record: `level`, `task`, `steps`, `ranks`, `include`, `config` and more.
 
     Raises:
         LaunchError: a rank raised, died or hung. Numerical findings alone never raise.
     """
     options = Capture.from_options(capture, inspect.signature(launch).parameters)
-
     output = output_of(output, capture)
+    # Only now, since these import Ray.
     from probe.orchestrator import cluster, job
     from probe.orchestrator.launcher import Launcher
     from probe.orchestrator.notifier import Notifier
@@ -96,36 +99,55 @@ def launch(
     frameworks.check_device(first.framework, first.device)
     job.check_ranks(options, first.num_ranks)
     zoom_options = job.check_zoom(zoom)
-    zoom_call = job.pickle_call(train_fn, zoom_options["args"]) if zoom_options and "args" in zoom_options else None
+    zoom_call = None
+    if zoom_options and "args" in zoom_options:
+        zoom_call = job.pickle_call(train_fn, zoom_options["args"])
+    own_checks = user_checks.validated(checks)
+    pickled_checks = job.pickle_checks(own_checks)
 
-    announcer = Notifier(on_finding)
+    notifier = Notifier(on_finding)
     with cluster.connected(address, job.check_runtime_env(runtime_env)) as actor_options:
         first = dataclasses.replace(first, actor_options=actor_options)
-        launched = Launcher(first, announcer).run()
-        run = _run_of(first.store, launched)
-        announcer.catch_up(run.findings)
+        launched = Launcher(first, notifier, pickled_checks).run()
+        run = _run_of(first.store, launched, own_checks)
+        _store_check_results(run)
+        notifier.catch_up(run.findings)
         overflow = zoom_analysis.first_overflow(run.findings)
         if zoom_options is not None and overflow is not None:
             second = closer_look(first, overflow, zoom_call, zoom_options)
-            closer = _run_of(second.store, Launcher(second, None).run())
-            run.findings = zoom_analysis.merge(run.findings, closer.findings)
-    with contextlib.suppress(OSError):  # the findings can always be made again from the tables
-        first.store.write(layout.findings_path(0), parts.encode_table(findings_table(run.findings)))
-    if options.monitors:
-        with contextlib.suppress(OSError, ProbeError):  # so can these, by `probe export`
-            _export.store_tensorboard(run)
-    try:
-        run._write_report(None, MAX_SEGMENTS_DRAWN)
-    except Exception as error:  # the job's results matter more
-        logger.warning(text.printable(f"no report was written: {describe_error(error)}"))
+            zoomed = _run_of(second.store, Launcher(second, None).run())
+            run.findings = zoom_analysis.merge(run.findings, zoomed.findings)
+    _write_outputs(run, with_tensorboard=bool(options.monitors))
     if launched.has_failed:
         raise LaunchError(text.failure(run.findings, str(run)), run)
     return run
 
 
-def _run_of(store: Store, launched: "Launched") -> Run:
+def _run_of(store: Store, launched: "Launched", checks: Sequence[Check] = ()) -> Run:
     """A store that has gone away must not cost the job its results."""
-    run = Run(StoredRun(store, may_be_unreachable=True), launched.results)
-    if launched.findings is not None:
-        run.findings = launched.findings + offline.about_files(run._stored)
+    run = Run(StoredRun(store, may_be_unreachable=True), launched.results, checks)
+    if launched.verdict is not None:
+        run._verdicts = {layout.DEFAULT_WORLD: launched.verdict}
     return run
+
+
+def _store_check_results(run: Run) -> None:
+    for world, verdict in run._verdicts.items():
+        if verdict.user_results:
+            try:
+                stored_results.write(run._stored.store, stored_results.folder_of(0, world), verdict.user_results)
+            except OSError as error:
+                logger.warning("what the checks found is not stored in the run: %s", describe_error(error))
+
+
+def _write_outputs(run: Run, *, with_tensorboard: bool) -> None:
+    """All of these can be made again from the tables, and the job's results matter more."""
+    with contextlib.suppress(OSError):
+        run._stored.store.write(layout.findings_path(0), parts.encode_table(findings_table(run.findings)))
+    if with_tensorboard:
+        with contextlib.suppress(OSError, ProbeError):
+            _export.store_tensorboard(run)
+    try:
+        run._write_report(None, MAX_SEGMENTS_DRAWN)
+    except Exception as error:
+        logger.warning("no report was written: %s", describe_error(error))

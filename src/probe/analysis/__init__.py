@@ -1,1 +1,1 @@
-"""Internal. Records in, findings out: the same code serves a live run and a stored one."""
+"""Internal. The engine that feeds the checks: the same code serves a live run and a stored one."""

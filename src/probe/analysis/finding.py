@@ -12,6 +12,7 @@ from probe.storage.schema import FINDINGS
 Severity = Literal["error", "warning", "info"]
 # The gravest first.
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+CHECK_FAILED = "check_failed"
 
 
 class _Parts(NamedTuple):
@@ -129,10 +130,9 @@ def seqs_of(finding: Finding) -> Mapping[int, int]:
     return finding._parts.seqs
 
 
-@dataclass
-class Suspect:
-    finding: Finding
-    seqs: dict[int, int] = field(default_factory=dict)
+def is_fault(finding: Finding) -> bool:
+    """Whether it is an error of the job. A check that has failed is an error too, but no reason to stop the job."""
+    return finding.severity == "error" and finding.kind != CHECK_FAILED
 
 
 def has_error(findings: Iterable[Finding]) -> bool:

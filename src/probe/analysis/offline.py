@@ -1,82 +1,89 @@
 """Feeds a stored run to the diagnosis, a segment at a time."""
 
-import dataclasses
 import functools
 import heapq
+from collections.abc import Mapping
 
-from probe.analysis.diagnosis import Diagnosis
-from probe.analysis.finding import Finding
+from probe.analysis import check_runner
+from probe.analysis.diagnosis import Diagnosis, Verdict
+from probe.analysis.finding import Finding, by_severity, in_world
 from probe.analysis.ingest import rank_updates
-from probe.checks.coverage import MAX_FINDINGS
 from probe.storage.reader.segments import Segment
 from probe.storage.reader.stored_run import StoredRank, StoredRun
 from probe.storage.schema import BULK_TABLES, Batch
 
 NUM_SEGMENTS_CACHED = 16
+MAX_DAMAGED_FILES_LISTED = 20
 
 
-def diagnose(run: StoredRun) -> list[Finding]:
+def judge(ranks: list[StoredRank], diagnosis: Diagnosis) -> Verdict:
+    """Of one world. If the engine itself fails, what the checks have found until then stands."""
+    failures = []
+    verdict = Verdict([], {})
+    try:
+        _Feeder(ranks, diagnosis).run()
+    except Exception as error:
+        failures.append(check_runner.failure("the analysis", "analysis", error))
+    try:
+        verdict = diagnosis.verdict()
+    except Exception as error:
+        failures.append(check_runner.failure("the analysis", "analysis", error))
+    return verdict._replace(findings=by_severity(verdict.findings + failures[:1]))
+
+
+def findings_of(run: StoredRun, verdicts: Mapping[str, Verdict]) -> list[Finding]:
+    """Those of all worlds, and of the run's own files."""
     findings = []
-    for name, ranks in run.worlds.items():
-        try:
-            found = _diagnose_world(ranks)
-        except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
-            found = [_missing(f"the rows could not be judged ({reason(error)})")]
-        findings += [in_world(each, name) for each in found] if len(run.worlds) > 1 else found
+    for name, verdict in verdicts.items():
+        if len(verdicts) > 1:
+            findings += [in_world(finding, name) for finding in verdict.findings]
+        else:
+            findings += verdict.findings
     return by_severity(findings + about_files(run))
 
 
-def by_severity(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity))
-
-
 def about_files(run: StoredRun) -> list[Finding]:
-    return [_missing(text) for text in run.damage[:MAX_FINDINGS]]
+    return [
+        Finding.create("missing_records", "warning", f"missing records: {problem}", where="files")
+        for problem in run.damage[:MAX_DAMAGED_FILES_LISTED]
+    ]
 
 
-def _missing(text: str) -> Finding:
-    return Finding("missing_records", "warning", None, [], "files", None, f"missing records: {text}")
+class _Feeder:
+    def __init__(self, ranks: list[StoredRank], diagnosis: Diagnosis) -> None:
+        self._stored = {rank.keys.rank: rank for rank in ranks}
+        self._diagnosis = diagnosis
+        self._reload = functools.lru_cache(NUM_SEGMENTS_CACHED)(self._read_records_and_calls)
 
+    def run(self) -> None:
+        diagnosis = self._diagnosis
+        for number, rank in self._stored.items():
+            diagnosis.describe(number, rank.manifest)
+        diagnosis.world.expect_no_more_ranks()
+        segments = {number: iter(rank.segments) for number, rank in self._stored.items()}
+        # The rank with the fewest steps in hand goes next, since it is the one that the others wait for.
+        turns = [(0, number) for number in sorted(segments)]
+        while turns:
+            _, number = heapq.heappop(turns)
+            segment = next(segments[number], None)
+            if segment is None:
+                diagnosis.exhaust(number)
+            else:
+                self._feed(number, segment)
+                heapq.heappush(turns, (diagnosis.world.ranks[number].last_step, number))
 
-def in_world(finding: Finding, name: str) -> Finding:
-    evidence = finding.evidence | {"world": name}
-    return dataclasses.replace(finding, message=f"world {name}: {finding.message}", evidence=evidence)
-
-
-def _diagnose_world(ranks: list[StoredRank]) -> list[Finding]:
-    diagnosis, by_number = Diagnosis(), {rank.keys.rank: rank for rank in ranks}
-    for number, rank in by_number.items():
-        diagnosis.describe(number, rank.manifest)
-    diagnosis.no_more_ranks()
-
-    @functools.lru_cache(NUM_SEGMENTS_CACHED)
-    def reload(number: int, segment: int) -> Batch:
-        return by_number[number].segments.read(segment, dict.fromkeys(BULK_TABLES)).batch
-
-    def take(number: int, segment: Segment) -> None:
-        again = None if segment.number is None else functools.partial(reload, number, segment.number)
-        diagnosis.ranks[number].damage += segment.damage
+    def _feed(self, number: int, segment: Segment) -> None:
+        rank = self._diagnosis.world.ranks[number]
+        rank.damage += segment.damage
+        reload = None
+        if segment.number is not None:
+            reload = functools.partial(self._reload, number, segment.number)
         try:
-            diagnosis.take(
-                number, rank_updates.pack(segment.batch, again, with_sizes=diagnosis.ranks[number].is_monitored)
-            )
+            update = rank_updates.pack(segment.batch, reload, with_magnitudes=rank.is_monitored)
         except Exception as error:
-            diagnosis.ranks[number].damage.append(f"some of its rows make no sense ({reason(error)})")
-        diagnosis.advance()
-
-    segments = {number: iter(rank.segments) for number, rank in by_number.items()}
-    # The rank with the fewest steps in hand goes next, since it is the one that the others wait for.
-    turns = [(0, number) for number in sorted(segments)]
-    while turns:
-        _, number = heapq.heappop(turns)
-        segment = next(segments[number], None)
-        if segment is None:
-            diagnosis.exhaust(number)
+            self._diagnosis.note_bad_rows(number, error)
         else:
-            take(number, segment)
-            heapq.heappush(turns, (diagnosis.ranks[number].last_step, number))
-    return diagnosis.findings()
+            self._diagnosis.add(number, update)
 
-
-def reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    def _read_records_and_calls(self, number: int, segment: int) -> Batch:
+        return self._stored[number].segments.read(segment, dict.fromkeys(BULK_TABLES)).batch

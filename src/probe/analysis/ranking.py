@@ -2,67 +2,92 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
+from typing import Any
 
-from probe.analysis.finding import Finding, Suspect
-from probe.utils import formatting
+from probe.analysis.finding import CHECK_FAILED, SEVERITIES, Finding, is_fault, revised, seqs_of
 
-_SEVERITIES = ("error", "warning", "info")
 # Within one step, where no rank's own order decides.
-_KINDS = ("collective_mismatch", "overflow", "divergence", "hang", "crash")
+_KIND_ORDER = ("collective_mismatch", "overflow", "divergence", "hang", "crash")
+_AFTER_ALL_STEPS = 1 << 62
 
 
-def rank_findings(suspects: list[Suspect]) -> list[Finding]:
-    errors = sorted(
-        (each for each in suspects if each.finding.severity == "error"), key=lambda each: _order(each.finding)
-    )
+def rank_findings(findings: list[Finding]) -> list[Finding]:
+    faults = sorted(filter(is_fault, findings), key=_order)
+    faults.sort(key=functools.cmp_to_key(_compare_in_time))
     causes: list[Finding] = []
-    for suspect in sorted(errors, key=functools.cmp_to_key(_compare)):
-        index = next((index for index, cause in enumerate(causes) if _follows(suspect.finding, cause)), None)
-        if index is None:
-            causes.append(suspect.finding)
+    for fault in faults:
+        for index, cause in enumerate(causes):
+            if _follows(fault, cause):
+                causes[index] = _with_consequence(cause, fault)
+                break
         else:
-            causes[index] = _with_consequence(causes[index], suspect.finding)
-    others = [each.finding for each in suspects if each.finding.severity != "error"]
-    others = [each for each in others if not any(_follows(each, cause) for cause in causes)]
+            causes.append(fault)
+    others = []
+    for finding in findings:
+        if not is_fault(finding) and not any(_follows(finding, cause) for cause in causes):
+            others.append(finding)
     return causes + sorted(others, key=_order)
 
 
+def damage_step(finding: Finding) -> int | None:
+    """The step in which a fault showed, which may be later than the one in which it began."""
+    step = finding.evidence.get("damage_step")
+    return step if isinstance(step, int) else finding.step
+
+
+def consequence_lines(consequences: Iterable[dict[str, Any]]) -> list[str]:
+    return [f"then: {consequence['headline']}" for consequence in consequences]
+
+
+def _step(finding: Finding) -> int:
+    return _AFTER_ALL_STEPS if finding.step is None else finding.step
+
+
 def _order(finding: Finding) -> tuple[int, int, int, float, list[int], str]:
-    kind = _KINDS.index(finding.kind) if finding.kind in _KINDS else len(_KINDS)
-    step = 1 << 62 if finding.step is None else finding.step
-    return (
-        _SEVERITIES.index(finding.severity),
-        step,
-        kind,
-        -finding.evidence.get("excess", 0),
-        finding.ranks,
-        finding.where if finding.kind != "crash" else "",
-    )
+    kind = _KIND_ORDER.index(finding.kind) if finding.kind in _KIND_ORDER else len(_KIND_ORDER)
+    # How many times over its limit a measurement is.
+    excess = finding.evidence.get("excess")
+    if not isinstance(excess, int | float):
+        excess = 0
+    where = "" if finding.kind in ("crash", CHECK_FAILED) else finding.where
+    return SEVERITIES.index(finding.severity), _step(finding), kind, -excess, finding.ranks, where
 
 
-def _compare(first: Suspect, second: Suspect) -> int:
-    if first.finding.step != second.finding.step:
-        return (first.finding.step or 0) - (second.finding.step or 0)
-    culprits = {*first.finding.ranks, *second.finding.ranks} & first.seqs.keys() & second.seqs.keys()
-    return next((first.seqs[rank] - second.seqs[rank] for rank in sorted(culprits)), 0)
+def _compare_in_time(first: Finding, second: Finding) -> int:
+    """By step, and within one by the order of a culprit's own rows."""
+    if first.step != second.step:
+        return _step(first) - _step(second)
+    first_seqs = seqs_of(first)
+    second_seqs = seqs_of(second)
+    in_both = {*first.ranks, *second.ranks} & first_seqs.keys() & second_seqs.keys()
+    if not in_both:
+        return 0
+    return first_seqs[min(in_both)] - second_seqs[min(in_both)]
 
 
 def _follows(later: Finding, cause: Finding) -> bool:
-    if later.step is None or cause.step is None or later.step < cause.step:
+    if later.step is None or cause.step is None or later.step < cause.step or later.kind not in _KIND_ORDER:
         return False
-    is_soon = later.step <= cause.evidence.get("damage_step", cause.step) + 1
+    is_soon = later.step <= (damage_step(cause) or 0) + 1
     if cause.kind == "collective_mismatch":
-        is_related = bool(set(later.ranks) & set(cause.evidence["members"]))
-        return is_related and (later.kind in ("collective_mismatch", "hang") or (later.kind in _KINDS and is_soon))
+        members = cause.evidence.get("members")
+        if not isinstance(members, list) or not any(rank in members for rank in later.ranks):
+            return False
+        return is_soon or later.kind in ("collective_mismatch", "hang")
     if cause.kind == "overflow":
-        return later.kind in ("divergence", "hang", "collective_mismatch", "crash") and is_soon
-    return cause.kind == "hang" and later.kind == "crash" and is_soon and set(later.ranks) <= set(cause.ranks)
+        return is_soon and later.kind != "overflow"
+    if cause.kind == "hang":
+        return is_soon and later.kind == "crash" and set(later.ranks) <= set(cause.ranks)
+    return False
 
 
 def _with_consequence(cause: Finding, later: Finding) -> Finding:
-    headline = later.message.partition("\n")[0]
-    entry = {key: value for key, value in dataclasses.asdict(later).items() if key != "severity"}
-    body, separator, advice = cause.message.rpartition("\ntry: ")
-    message = formatting.lines(body, f"then: {headline}") + separator + advice if separator else cause.message
-    evidence = cause.evidence | {"consequences": [*cause.evidence.get("consequences", ()), entry]}
-    return dataclasses.replace(cause, message=message, evidence=evidence)
+    entry = dataclasses.asdict(later) | {"headline": later.headline}
+    del entry["severity"]
+    consequences = [*cause.evidence.get("consequences", ()), entry]
+    return revised(
+        cause,
+        details=[*cause.details, *consequence_lines([entry])],
+        evidence=cause.evidence | {"consequences": consequences},
+    )

@@ -1,1 +1,1 @@
-"""The built-in checks."""
+"""Internal. The built-in checks, one file or folder each. `registry.py` lists them."""

@@ -1,31 +1,50 @@
-"""Ranks the operators that the self-check suspects. One operator and one kind of fault is one finding."""
+"""Reports what the ranks' self-check of operators has found. One operator is one finding."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypedDict
 
-from probe.analysis.finding import Finding, Severity, Suspect
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding, Severity
+from probe.analysis.state.global_step import GlobalStep
+from probe.storage.events import Altered, SelfCheckFailure, SelfCheckSummary
 from probe.utils import formatting
 
-Event = dict[str, Any]
 MAX_FINDINGS = 10
+MAX_SKIPPED_SHOWN = 5
+# Stands for infinity, which JSON lacks.
+_NOTHING_ALLOWED = 1e30
+
+
+class _Wording(NamedTuple):
+    """`measured` and `advice` are templates for the fields of a `SelfCheckFailure`."""
+
+    verdict: str
+    severity: Severity
+    measured: str
+    advice: str
+
+
 _FIX = 'confirm it by the loss with self_check={{"fix": "{name}"}}'
-# In the order of their rank.
-_TEXTS: dict[str, tuple[str, Severity, str, str]] = {
-    "repeat": (
+# The gravest first.
+_WORDING = {
+    "repeat": _Wording(
         "is not repeatable",
         "error",
         "run again on the same inputs, its result differs by",
         "if only this rank has it, suspect its device; otherwise look for a race or uninitialised memory in the kernel",
     ),
-    "gradient": (
+    "gradient": _Wording(
         "has a wrong backward",
         "error",
         "in float64, the gradient of its input {tensor} differs from a finite difference by",
         "derive its backward again, and test it with gradcheck",
     ),
-    "oracle": ("is inaccurate", "error", "its result differs from the oracle's by", f"accumulate in float32; {_FIX}"),
-    "perturbed": (
+    "oracle": _Wording(
+        "is inaccurate", "error", "its result differs from the oracle's by", f"accumulate in float32; {_FIX}"
+    ),
+    "perturbed": _Wording(
         "is unstable",
         "warning",
         "after {perturbation} in its inputs, its result differs from the oracle's by",
@@ -34,98 +53,147 @@ _TEXTS: dict[str, tuple[str, Severity, str, str]] = {
 }
 
 
+class SelfCheckEvidence(TypedDict):
+    """Of the kind `self_check`. The first five are of the worst call, and the last two name the first."""
+
+    check: str
+    error: float
+    allowed: float
+    perturbation: str | None
+    device: str
+    excess: float
+    num_calls: int
+    rank: int
+    call: int
+
+
 @dataclass
-class Tally:
-    first: Event
-    worst: Event
+class _Tally:
+    """One operator's failures of one check, on one rank."""
+
+    first_step: int
+    first: SelfCheckFailure
+    worst: SelfCheckFailure
     count: int = 0
-    modules: dict[str | None, None] = field(default_factory=dict)
+    modules: set[str | None] = field(default_factory=set)
+
+    def add(self, failure: SelfCheckFailure) -> None:
+        self.worst = max(self.worst, failure, key=_excess)
+        self.count += 1
+        self.modules.add(failure.module)
 
 
-class Checks:
-    """What one rank's self-check has told."""
+class SelfCheckResults(Check):
+    """Finds the kinds `self_check` and `altered`."""
 
     def __init__(self) -> None:
-        self.tallies: dict[tuple[str, str], Tally] = {}
-        self.altered: dict[str, int] = {}
-        self.skipped: dict[str, str] = {}
-        self.num_checked = 0
+        # By operator, check and rank.
+        self._tallies: dict[str, dict[str, dict[int, _Tally]]] = defaultdict(lambda: defaultdict(dict))
+        # By operator, the first step in which its result was replaced.
+        self._altered: dict[str, int] = {}
+        self._altered_ranks: set[int] = set()
+        self._skipped: dict[str, str] = {}
+        self._num_checked = 0
 
-    def note(self, event: Event) -> None:
-        if event["kind"] == "altered":
-            self.altered.setdefault(event["name"], event["step"])
-        elif event["kind"] == "checked":
-            self.num_checked += event["count"]
-            self.skipped |= event["skipped"]
-        else:
-            tally = self.tallies.setdefault((event["name"], event["check"]), Tally(event, event))
-            tally.worst, tally.count = max(tally.worst, event, key=_excess), tally.count + 1
-            tally.modules[event["module"]] = None
+    def update(self, step: GlobalStep) -> None:
+        for number, own in step.by_rank.items():
+            for event in own.events.values():
+                if isinstance(event, SelfCheckFailure):
+                    by_rank = self._tallies[event.name][event.check]
+                    by_rank.setdefault(number, _Tally(own.number, event, event)).add(event)
+                elif isinstance(event, SelfCheckSummary):
+                    self._num_checked += event.count
+                    self._skipped |= event.skipped
+                elif isinstance(event, Altered):
+                    self._altered.setdefault(event.name, own.number)
+                    self._altered_ranks.add(number)
+
+    def provisional(self) -> Iterator[Finding]:
+        findings = []
+        for by_check in self._tallies.values():
+            # An operator's gravest fault explains its others.
+            gravest = min(by_check, key=list(_WORDING).index)
+            findings.append(_describe(by_check[gravest]))
+        findings.sort(key=lambda finding: (finding.severity != "error", -finding.evidence["excess"]))
+        yield from findings[:MAX_FINDINGS]
+        if self._altered:
+            yield self._describe_altered()
+        if self._num_checked or self._skipped:
+            yield self._describe_coverage()
+
+    def _describe_altered(self) -> Finding:
+        ranks = sorted(self._altered_ranks)
+        where = formatting.some(list(self._altered))
+        return Finding.create(
+            "altered",
+            "warning",
+            f"this run was altered on {formatting.ranks(ranks)}: fix mode handed on the oracle's result for {where}",
+            step=min(self._altered.values()),
+            ranks=ranks,
+            where=where,
+            evidence={"operators": list(self._altered)},
+        )
+
+    def _describe_coverage(self) -> Finding:
+        headline = f"self-check ran {formatting.count(self._num_checked, 'call')} again"
+        if self._skipped:
+            headline += f". Not checked, or only in part: {formatting.some(list(self._skipped), MAX_SKIPPED_SHOWN)}"
+        ranks = sorted(self.world.ranks)
+        return Finding.create(
+            "self_check", "info", headline, ranks=ranks, where="self-check", evidence={"skipped": dict(self._skipped)}
+        )
 
 
-def suspects(ranks: dict[int, Checks]) -> list[Suspect]:
-    faults: dict[str, dict[str, dict[int, Tally]]] = {}
-    for number, checks in sorted(ranks.items()):
-        for (name, check), tally in checks.tallies.items():
-            faults.setdefault(name, {}).setdefault(check, {})[number] = tally
-    # An operator's gravest fault explains its others.
-    gravest = [by_check[min(by_check, key=list(_TEXTS).index)] for by_check in faults.values()]
-    found = sorted(map(_describe, gravest), key=lambda each: (each.severity != "error", -each.evidence["excess"]))
-    return list(map(Suspect, found[:MAX_FINDINGS] + _altered(ranks) + _coverage(ranks)))
+def _excess(failure: SelfCheckFailure) -> float:
+    return failure.error / failure.allowed if failure.allowed else _NOTHING_ALLOWED
 
 
-def _excess(event: Event) -> float:
-    return event["error"] / event["allowed"] if event["allowed"] else 1e30
+def _describe(by_rank: dict[int, _Tally]) -> Finding:
+    ranks = sorted(by_rank)
+    tallies = [by_rank[number] for number in ranks]
+    first_rank = min(ranks, key=lambda number: by_rank[number].first_step)
+    step = by_rank[first_rank].first_step
+    first = by_rank[first_rank].first
+    worst = max((tally.worst for tally in tallies), key=_excess)
+    wording = _WORDING[first.check]
+    phase = "backward" if first.phase == "backward" else None
+    where = formatting.place(first.name, phase, first.module, formatting.line(first.source))
 
+    measured = f"{wording.measured.format(**vars(worst))} {_percent(worst.error)}"
+    if first.check != "gradient":
+        measured += f"; {worst.dtype} and its conditioning would explain {_percent(worst.allowed)}"
+    num_calls = sum(tally.count for tally in tallies)
+    num_modules = len(set().union(*(tally.modules for tally in tallies)))
+    seen = f"seen in {formatting.count(num_calls, 'call')}"
+    if num_modules > 1:
+        seen += f" in {num_modules} modules"
+    details = [measured, seen]
+    if first.is_saved:
+        details.append("its inputs are saved for `probe replay`")
 
-def _describe(by_rank: dict[int, Tally]) -> Finding:
-    number = min(by_rank, key=lambda each: by_rank[each].first["step"])
-    first, worst = by_rank[number].first, max((each.worst for each in by_rank.values()), key=_excess)
-    what, severity, how, advice = _TEXTS[first["check"]]
-    where = formatting.place(
-        first["name"],
-        "backward" if first["phase"] == "backward" else None,
-        first["module"],
-        formatting.line(first["source"]),
+    return Finding.create(
+        "self_check",
+        wording.severity,
+        f"self-check at step {step} on {formatting.ranks(ranks)}: {where} {wording.verdict}",
+        details=details,
+        advice=wording.advice.format(**vars(first)),
+        step=step,
+        ranks=ranks,
+        where=where,
+        source=first.source,
+        evidence=SelfCheckEvidence(
+            check=worst.check,
+            error=worst.error,
+            allowed=worst.allowed,
+            perturbation=worst.perturbation,
+            device=worst.device,
+            excess=_excess(worst),
+            num_calls=num_calls,
+            rank=first_rank,
+            call=first.call,
+        ),
     )
-    modules = Counter(module for each in by_rank.values() for module in each.modules)
-    count = sum(each.count for each in by_rank.values())
-    reason = f"; {worst['dtype']} and its conditioning would explain {_percent(worst['allowed'])}"
-    message = formatting.lines(
-        f"self-check at step {first['step']} on {formatting.ranks(by_rank)}: {where} {what}",
-        f"{how.format(**worst)} {_percent(worst['error'])}{reason * (first['check'] != 'gradient')}",
-        f"seen in {formatting.count(count, 'call')}" + (f" in {len(modules)} modules" if len(modules) > 1 else ""),
-        "its inputs are saved for `probe replay`" if first["is_saved"] else None,
-        f"try: {advice.format(**first)}",
-    )
-    evidence = {key: worst[key] for key in ("check", "error", "allowed", "perturbation", "device")}
-    evidence |= {"excess": _excess(worst), "num_calls": count, "rank": number, "call": first["call"]}
-    return Finding("self_check", severity, first["step"], list(by_rank), where, first["source"], message, evidence)
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.3g} times its size"
-
-
-def _altered(ranks: dict[int, Checks]) -> list[Finding]:
-    steps = {name: step for checks in ranks.values() for name, step in checks.altered.items()}
-    if not steps:
-        return []
-    numbers, where = (
-        [number for number, checks in sorted(ranks.items()) if checks.altered],
-        formatting.some(list(steps)),
-    )
-    message = f"this run was altered on {formatting.ranks(numbers)}: fix mode handed on the oracle's result for {where}"
-    return [
-        Finding("altered", "warning", min(steps.values()), numbers, where, None, message, {"operators": list(steps)})
-    ]
-
-
-def _coverage(ranks: dict[int, Checks]) -> list[Finding]:
-    count = sum(checks.num_checked for checks in ranks.values())
-    skipped = {name: reason for checks in ranks.values() for name, reason in checks.skipped.items()}
-    if not count and not skipped:
-        return []
-    message = f"self-check ran {formatting.count(count, 'call')} again"
-    message += f". Not checked, or only in part: {formatting.some(list(skipped), 5)}" if skipped else ""
-    return [Finding("self_check", "info", None, sorted(ranks), "self-check", None, message, {"skipped": skipped})]

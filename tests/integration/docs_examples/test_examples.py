@@ -31,7 +31,7 @@ def output_of(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("divergence.py", "divergence at step 3: replicas part on rank 0"),
+        ("divergence.py", "divergence at step 3: replicas diverge on rank 0"),
         ("hang.py", "hang at step 3: deadlock: rank 2 waits in all_reduce #4 on group 1 (hang.py:26)"),
         ("tensor_parallel.py", "difference at step 0 on ranks 0-1 in Sequential.down"),
     ],
@@ -47,7 +47,10 @@ def test_on_a_cluster(output_of, address, tmp_path):
 
 def test_from_msprobe():
     assert program(CHECKOUT / "examples/from_msprobe.py", through=[sys.executable]).returncode == 0
-    assert "overflow at step 1, born on rank 0 in aten.div" in command("check", "probe-runs/dump_path").stdout
+    assert (
+        "overflow at step 1: a NaN first appeared on rank 0 in aten.div"
+        in command("check", "probe-runs/dump_path").stdout
+    )
 
 
 def assert_judged(path, num_steps, fault, expected, place):

@@ -3,66 +3,77 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from probe.analysis.state.collective_call import CollectiveCall, Group
-from probe.storage.schema import P2P_OPS, REFUSED
-
-Match = dict[int, CollectiveCall]
+from probe.analysis.state.collective_call import CollectiveCall, Group, Match
+from probe.analysis.state.rank import NewCalls
+from probe.storage.schema import REFUSED
 
 # Calls that wait for a rank whose rows never come are let go past this count.
 MAX_OPEN = 200_000
 
 
 class Matcher:
+    """Sets each call's `match`, and holds the matches that still lack a rank."""
+
     def __init__(self) -> None:
         self._collectives: dict[tuple[Group, int | None], Match] = {}
+        # By group, sender, receiver and tag.
         self._transfers: dict[tuple[Group, int, int, int | None], deque[CollectiveCall]] = defaultdict(deque)
 
-    def add(self, issued: list[CollectiveCall], completed: list[CollectiveCall]) -> Iterator[Match]:
+    def add(self, new_calls: NewCalls) -> Iterator[Match]:
         """Yield each match that now has all its calls."""
-        from_anyone = [each for each in completed if each.op == "recv" and each.row["peer"] is None]
-        for operation in sorted({*issued, *from_anyone}, key=lambda each: each.seq):
-            operation.match = {operation.rank: operation}
-            is_refused = ((operation.completion and operation.completion["error"]) or "").startswith(REFUSED)
-            if operation.group.members and not (is_refused and operation.op in P2P_OPS):
-                match = self._add_transfer(operation) if operation.op in P2P_OPS else self._add_collective(operation)
-                if match:
-                    yield match
+        from_anyone = [call for call in new_calls.completed if call.op == "recv" and call.row["peer"] is None]
+        for call in sorted({*new_calls.issued, *from_anyone}, key=lambda call: call.seq):
+            call.match = {call.rank: call}
+            if not call.group.members:
+                continue
+            match = self._add_transfer(call) if call.is_p2p else self._add_collective(call)
+            if match:
+                yield match
 
     def open_matches(self) -> list[Match]:
-        transfers = [each.match for waiting in self._transfers.values() for each in waiting]
-        return [*self._collectives.values(), *transfers]
+        matches = list(self._collectives.values())
+        for waiting in self._transfers.values():
+            matches += [call.match for call in waiting]
+        return matches
 
-    def _add_collective(self, operation: CollectiveCall) -> Match | None:
-        key = (operation.group, operation.row["group_seq"])
-        operation.match = match = self._collectives.setdefault(key, {})
-        match[operation.rank] = operation
-        if len(match) == len(operation.group.members):
+    def _add_collective(self, call: CollectiveCall) -> Match | None:
+        key = (call.group, call.row["group_seq"])
+        call.match = self._collectives.setdefault(key, {})
+        call.match[call.rank] = call
+        if len(call.match) == len(call.group.members):
             return self._collectives.pop(key)
         if len(self._collectives) > MAX_OPEN:
             del self._collectives[next(iter(self._collectives))]
         return None
 
-    def _add_transfer(self, operation: CollectiveCall) -> Match | None:
-        if operation.peer is None:
+    def _add_transfer(self, call: CollectiveCall) -> Match | None:
+        if call.peer is None or was_refused(call):
             return None
-        pair = (operation.rank, operation.peer) if operation.op == "send" else (operation.peer, operation.rank)
-        key = (operation.group, *pair, operation.row["tag"])
+        if call.op == "send":
+            key = (call.group, call.rank, call.peer, call.row["tag"])
+        else:
+            key = (call.group, call.peer, call.rank, call.row["tag"])
         waiting = self._transfers[key]
-        if not waiting or waiting[0].op == operation.op:
-            waiting.append(operation)
+        if not waiting or waiting[0].op == call.op:
+            waiting.append(call)
             if len(waiting) > MAX_OPEN:
                 waiting.popleft()
             return None
         other = waiting.popleft()
         if not waiting:
             del self._transfers[key]
-        operation.match = other.match
-        operation.match[operation.rank] = operation
-        return operation.match
+        call.match = other.match
+        call.match[call.rank] = call
+        return call.match
 
 
-def absent_from(operation: CollectiveCall) -> set[int]:
+def was_refused(call: CollectiveCall) -> bool:
+    """Whether the back end raised before the call began."""
+    return call.completion is not None and (call.completion["error"] or "").startswith(REFUSED)
+
+
+def absent_from(call: CollectiveCall) -> set[int]:
     """The ranks that have not made their call."""
-    if operation.op in P2P_OPS and operation.peer is not None:
-        return {operation.peer} - operation.match.keys()
-    return set(operation.group.member_set.difference(operation.match))
+    if call.is_p2p and call.peer is not None:
+        return {call.peer} - call.match.keys()
+    return set(call.group.member_set.difference(call.match))

@@ -1,8 +1,9 @@
 """Lines up the ranks' steps. Step numbers alone would not do: `join()` or a private loop shifts one rank's."""
 
 from probe.analysis.state.collective_call import Group
+from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank import Rank
-from probe.analysis.state.rank_step import Step
+from probe.analysis.state.rank_step import RankStep
 
 # With this many rows of one rank, or of all, waiting for a rank that ends no steps, the others go on without it.
 MAX_WAITING_ROWS = 4_000_000
@@ -10,59 +11,75 @@ MAX_WAITING_ROWS_IN_ALL = 32_000_000
 # However many ranks there are, each may be a few segments ahead.
 MIN_WAITING_ROWS = 100_000
 MAX_WAITING_STEPS = 5_000
+_NO_LIMIT = 1 << 62
 
-Round = dict[int, Step]
 
+class StepAligner:
+    """Takes steps off the ranks' queues once all that belong together have come."""
 
-class Rounds:
     def __init__(self, ranks: dict[int, Rank]) -> None:
-        self.all_are_known = False
         self._ranks = ranks
         self._awaited: set[int] = set()
         self._overfull: set[int] = set()
 
-    def note(self, rank: Rank) -> None:
-        """After a rank's queue has changed."""
-        queue = rank.queue
-        max_rows = min(MAX_WAITING_ROWS, max(MIN_WAITING_ROWS, MAX_WAITING_ROWS_IN_ALL // len(self._ranks)))
-        is_overfull = len(queue) >= MAX_WAITING_STEPS or (
-            len(queue) > 2 and len(queue) * queue[-1].num_rows >= max_rows
-        )
-        for numbers, is_in in ((self._awaited, not queue and not rank.is_exhausted), (self._overfull, is_overfull)):
-            numbers.add(rank.number) if is_in else numbers.discard(rank.number)
+    def queue_changed(self, rank: Rank) -> None:
+        self._awaited.discard(rank.number)
+        self._overfull.discard(rank.number)
+        if not rank.queued and not rank.is_exhausted:
+            self._awaited.add(rank.number)
+        if self._is_overfull(rank):
+            self._overfull.add(rank.number)
 
-    def next(self) -> Round:
-        """Take the steps that belong together off the queues, if they have all come."""
-        if (self._awaited or not self.all_are_known) and not self._overfull:
-            return {}
-        chosen = _choose(self._ranks)
-        for step in chosen.values():
-            step.rank.pass_step()
-            self.note(step.rank)
-        return chosen
+    def next(self, *, has_all_ranks: bool) -> GlobalStep | None:
+        must_wait = self._awaited or not has_all_ranks
+        if must_wait and not self._overfull:
+            return None
+        chosen = self._choose()
+        if not chosen:
+            return None
+        for number in chosen:
+            self._ranks[number].start_judging()
+            self.queue_changed(self._ranks[number])
+        return GlobalStep(chosen)
+
+    def _is_overfull(self, rank: Rank) -> bool:
+        queue = rank.queued
+        if len(queue) >= MAX_WAITING_STEPS:
+            return True
+        share = max(MIN_WAITING_ROWS, MAX_WAITING_ROWS_IN_ALL // len(self._ranks))
+        return len(queue) > 2 and len(queue) * queue[-1].num_rows >= min(MAX_WAITING_ROWS, share)
+
+    def _choose(self) -> dict[int, RankStep]:
+        heads = {number: rank.queued[0] for number, rank in sorted(self._ranks.items()) if rank.queued}
+        reached: dict[Group, int] = {}
+        in_line = {number: step for number, step in heads.items() if not _is_ahead(step, heads, reached)}
+        return in_line or heads
 
 
-def _choose(ranks: dict[int, Rank]) -> Round:
-    heads = {number: rank.queue[0] for number, rank in sorted(ranks.items()) if rank.queue}
-    reached: dict[Group, int] = {}
-    return {number: step for number, step in heads.items() if not _is_ahead(step, heads, reached)} or heads
-
-
-def _is_ahead(step: Step, heads: Round, reached: dict[Group, int]) -> bool:
+def _is_ahead(step: RankStep, heads: dict[int, RankStep], reached: dict[Group, int]) -> bool:
     """Whether this step exchanges gradients in a collective that a peer reaches only in a later step of its own."""
-    if not step.operations or step.backward_seq is None:
+    if not step.collectives or step.backward_seq is None:
         return False
     seen = set()
-    for operation in step.operations.values():
-        is_exchange = operation.row["phase"] == "backward" or step.ended_by in ("update", "skip")
-        group = operation.group
-        if is_exchange and operation.seq > step.backward_seq and operation.row["group_seq"] and group not in seen:
-            seen.add(group)
-            if group not in reached:
-                peers = [heads[member] for member in group.members if member in heads]
-                going_on = [peer for peer in peers if peer.ended_by not in ("exit", "cut")]
-                counts = [peer.counts_at_end[group] for peer in going_on if not peer.rank.has_lost_operations]
-                reached[group] = min(counts, default=1 << 62)
-            if reached[group] < operation.row["group_seq"]:
-                return True
+    for call in step.collectives.values():
+        group = call.group
+        if group in seen or call.seq <= step.backward_seq or not call.row["group_seq"]:
+            continue
+        if call.row["phase"] != "backward" and step.ended_by not in ("update", "skip"):
+            continue
+        seen.add(group)
+        if group not in reached:
+            reached[group] = _reached_by_all(group, heads)
+        if reached[group] < call.row["group_seq"]:
+            return True
     return False
+
+
+def _reached_by_all(group: Group, heads: dict[int, RankStep]) -> int:
+    """The number of the last collective that every member has made by the end of its next step."""
+    reached = _NO_LIMIT
+    for member in group.members:
+        step = heads.get(member)
+        if step is not None and not step.is_last and not step.rank.has_lost_collectives:
+            reached = min(reached, step.counts_at_end[group])
+    return reached

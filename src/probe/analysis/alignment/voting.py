@@ -1,25 +1,25 @@
-"""Who is the odd one out."""
+"""Finds the ranks that differ from the majority."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 
-def camps(values: Mapping[int, Hashable]) -> list[list[int]]:
-    """The ranks that agree, largest camp first."""
+def group_by_value(values: Mapping[int, Hashable]) -> list[list[int]]:
+    """The ranks that agree with each other, largest group first."""
     by_value: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(values):
         by_value[values[rank]].append(rank)
-    return sorted(by_value.values(), key=lambda camp: (-len(camp), camp))
+    return sorted(by_value.values(), key=lambda ranks: (-len(ranks), ranks))
 
 
 def minority(values: Mapping[int, Hashable]) -> list[int]:
-    """All but the largest camp. Empty if there is no single largest one."""
-    found = camps(values)
-    if len(found) < 2 or len(found[0]) == len(found[1]):
+    """All but the largest group. Empty if there is no single largest one."""
+    groups = group_by_value(values)
+    if len(groups) < 2 or len(groups[0]) == len(groups[1]):
         return []
-    return sorted(rank for camp in found[1:] for rank in camp)
+    return sorted(values.keys() - groups[0])
 
 
-def proper_part(part: list[int], whole: Mapping[int, object]) -> list[int]:
-    """`part`, unless it is everyone."""
-    return sorted(part) if len(part) < len(whole) else []
+def unless_all(ranks: list[int], everyone: Collection[int]) -> list[int]:
+    """Evidence that points to every rank points to none."""
+    return sorted(ranks) if len(ranks) < len(everyone) else []

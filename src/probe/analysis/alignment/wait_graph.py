@@ -1,123 +1,146 @@
 """The wait-for graph: who is blocked on whom, and who can never move again."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from probe.analysis.alignment.matching import absent_from
+from probe.analysis.alignment.agreement import Disagreement, disagreement
+from probe.analysis.alignment.matching import absent_from, was_refused
 from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank
-from probe.checks.collectives.mismatches import Disagreement, disagreement
-from probe.storage.schema import P2P_OPS, REFUSED
 
 _ROOTED = ("broadcast", "scatter", "reduce", "gather")
 
 
 @dataclass
 class Wait:
-    operation: CollectiveCall
+    """A rank is blocked in `call` until the ranks in `needs` make theirs."""
+
+    call: CollectiveCall
     needs: set[int]
     # Whether any one of `needs` might be enough, or the back end's route decides.
     is_flexible: bool
 
+    def is_hopeless(self, frozen: set[int]) -> bool:
+        """If none of the ranks in `frozen` ever moves again."""
+        if self.is_flexible:
+            return bool(self.needs) and self.needs <= frozen
+        return not self.needs.isdisjoint(frozen)
+
 
 class WaitGraph:
+    """Made from the ranks' latest state."""
+
     def __init__(self, ranks: dict[int, Rank]) -> None:
         self.ranks = ranks
-        self._needs: dict[int, tuple[set[int], Disagreement | None]] = {}
-        self.waits = {
-            number: [self._wait_in(each) for each in operations]
-            for number, rank in sorted(ranks.items())
-            if (operations := _awaited_by(rank))
-        }
-        self.ended = {
-            number
-            for number, rank in ranks.items()
-            if rank.manifest.ending.state in ("returned", "raised", "died")
-            and number not in self.waits
-            and not rank.has_lost_operations
-        }
+        self._by_match: dict[int, tuple[set[int], Disagreement | None]] = {}
+        self.waits: dict[int, list[Wait]] = {}
+        self.ended: set[int] = set()
+        for number, rank in sorted(ranks.items()):
+            if calls := _awaited_by(rank):
+                self.waits[number] = [self._wait_in(call) for call in calls]
+            elif rank.state in ("returned", "raised", "died") and not rank.has_lost_collectives:
+                self.ended.add(number)
+        # The ranks that are proven to wait for ever.
         self.stuck = self._find_stuck()
 
-    def _wait_in(self, operation: CollectiveCall) -> Wait:
-        match = operation.match
-        if id(match) not in self._needs or operation.op in P2P_OPS:  # a collective's ranks all miss the same ones
-            self._needs[id(match)] = (absent_from(operation), disagreement(match) if len(match) > 1 else None)
-        needs, found = self._needs[id(match)]
-        if operation.op == "recv" and operation.peer is None:
-            return Wait(operation, needs, True)
+    def first_waits(self) -> dict[int, Wait]:
+        """One for each rank: if it can be, one that lacks a peer."""
+        first = {}
+        for number, waits in self.waits.items():
+            first[number] = next((wait for wait in waits if wait.needs), waits[0])
+        return first
+
+    def _wait_in(self, call: CollectiveCall) -> Wait:
+        match = call.match
+        if id(match) not in self._by_match or call.is_p2p:  # a collective's ranks all miss the same ones
+            self._by_match[id(match)] = (absent_from(call), disagreement(match) if len(match) > 1 else None)
+        needs, found = self._by_match[id(match)]
+        if call.op == "recv" and call.peer is None:
+            return Wait(call, needs, is_flexible=True)
         if found and found.aspect != "reduce op":
-            needs = needs | found.differing_from(operation.rank)
-        root = operation.row["root"]
-        if operation.op in ("broadcast", "scatter") and root in needs:
-            return Wait(operation, needs if found else {root}, False)
-        return Wait(operation, needs, operation.op in _ROOTED and root != operation.rank)
+            needs = needs | found.differing_from(call.rank)
+        root = call.row["root"]
+        if call.op in ("broadcast", "scatter") and root in needs:
+            return Wait(call, needs if found else {root}, is_flexible=False)
+        return Wait(call, needs, is_flexible=call.op in _ROOTED and root != call.rank)
 
     def _find_stuck(self) -> dict[int, Wait]:
         """The largest set of ranks that each wait on one of the set, or on a rank that has ended."""
-        candidates = {
-            number for number in self.waits if _can_do_nothing_else(self.ranks[number], self.waits[number], self.ended)
-        }
+        candidates = {number for number in self.waits if self._can_do_nothing_else(number)}
         while True:
             frozen = candidates | self.ended
             stuck: dict[int, Wait] = {}
             for number in sorted(candidates):
                 for wait in self.waits[number]:
-                    if wait.needs and (wait.needs <= frozen if wait.is_flexible else wait.needs & frozen):
+                    if wait.is_hopeless(frozen):
                         stuck.setdefault(number, wait)
             if len(stuck) == len(candidates):
                 return stuck
             candidates = set(stuck)
 
-    def first_waits(self) -> dict[int, Wait]:
-        return {number: next((each for each in waits if each.needs), waits[0]) for number, waits in self.waits.items()}
+    def _can_do_nothing_else(self, number: int) -> bool:
+        """Another thread, or a host whose device alone is waiting, may yet make a call. That brings no peer back."""
+        rank = self.ranks[number]
+        if rank.has_lost_collectives:
+            return False
+        if rank.stall is None or not (rank.stall.other_threads or rank.stall.is_on_device):
+            return True
+        return any(wait.needs and wait.needs <= self.ended for wait in self.waits[number])
 
 
-def _can_do_nothing_else(rank: Rank, waits: list[Wait], ended: set[int]) -> bool:
-    """Another thread, or a host whose device alone is waiting, may yet make a call. That can't bring a peer back."""
-    stall = rank.stall or {}
-    is_free = stall.get("other_threads") or stall.get("is_on_device")
-    is_in_vain = any(wait.needs and wait.needs <= ended for wait in waits)
-    return not rank.has_lost_operations and (not is_free or is_in_vain)
+class WaitEnds(NamedTuple):
+    """Where chains of waits lead. One of the two is empty."""
+
+    # The ranks that wait for nobody.
+    free: set[int]
+    # The ranks on a cycle that no wait leaves.
+    cycle: set[int]
 
 
-def ends_of(waits: dict[int, Wait], starts: set[int]) -> tuple[set[int], set[int]]:
-    """Where the waits lead: the ranks that wait for nobody, or else those on a cycle that none leaves."""
+def ends_of(waits: dict[int, Wait], starts: set[int]) -> WaitEnds:
     reached = _reachable(waits, starts)
     free = {number for number in reached if number not in waits or not waits[number].needs}
     if free:
-        return free, set()
+        return WaitEnds(free, set())
     # Each pass moves to a rank that reaches fewer, until all that are reached lead back.
     start = min(reached)
     while True:
         ahead = _reachable(waits, {start})
         behind = {start}
-        while grown := {number for number in ahead - behind if waits[number].needs & behind}:
-            behind |= grown
+        while more := {number for number in ahead - behind if waits[number].needs & behind}:
+            behind |= more
         if behind == ahead:
-            return set(), ahead
+            return WaitEnds(set(), ahead)
         start = min(ahead - behind)
 
 
 def _reachable(waits: dict[int, Wait], starts: set[int]) -> set[int]:
-    reached, frontier = set(starts), set(starts)
+    reached = set(starts)
+    frontier = set(starts)
     while frontier:
-        frontier = set().union(*(waits[number].needs for number in frontier if number in waits)) - reached
+        needed: set[int] = set()
+        for number in frontier & waits.keys():
+            needed |= waits[number].needs
+        frontier = needed - reached
         reached |= frontier
     return reached
 
 
 def failed_in(rank: Rank) -> CollectiveCall | None:
-    """The operation that the back end gave up on, if that is what the rank raised."""
+    """The call that the back end gave up on, if that is what the rank raised."""
     failed = rank.failed
-    if failed is None or failed.completion is None or rank.manifest.ending.state not in ("raised", "died"):
+    if failed is None or rank.state not in ("raised", "died"):
         return None
-    return None if failed.completion["error"].startswith(REFUSED) or failed.step + 1 < rank.last_step else failed
+    if was_refused(failed) or failed.step + 1 < rank.last_step:
+        return None
+    return failed
 
 
 def _awaited_by(rank: Rank) -> list[CollectiveCall]:
-    if rank.manifest.ending.state == "returned":
+    if rank.state == "returned":
         return []
     if failed := failed_in(rank):
         return [failed]
-    if rank.manifest.ending.state == "raised" or rank.manifest.ending.cause == "host lost":
+    if rank.state == "raised" or rank.manifest.ending.cause == "host lost" or rank.stall is None:
         return []
-    return [rank.unfinished[seq] for seq in (rank.stall or {}).get("blocked_in", ()) if seq in rank.unfinished]
+    return [rank.unfinished[seq] for seq in rank.stall.blocked_in if seq in rank.unfinished]

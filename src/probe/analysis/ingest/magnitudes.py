@@ -1,4 +1,4 @@
-"""What the monitors' findings need of a step: its loss, and the size of each activation and gradient."""
+"""What the monitors' checks need of a step: its loss, and the size of each activation and gradient."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,22 @@ FORWARD_ROLES = ("input", "output")
 _SCALED_ROLES = ("loss", "grad_output", "local_grad")
 _LAYER_ROLES = (*FORWARD_ROLES, "grad_output", "local_grad", "grad")
 _ROLES = pa.array([*_LAYER_ROLES, "loss", "loss_scale", "total_norm"])
+_IGNORED_KINDS = pa.array(["op", "collective", "batch"])
+_OUTPUT_ROLES = pa.array(["output", "grad_output"])
+_FLOAT32_LIMIT = 3e38
+
+
+class Layer(NamedTuple):
+    """One activation or gradient, and its position in `Magnitudes.values`."""
+
+    role: str
+    name: str
+    position: int
 
 
 class Magnitudes(NamedTuple):
+    """The sizes of one rank's tensors in one step, with the loss scale taken out."""
+
     # "role name", in the order in which the step first shows them.
     keys: tuple[str, ...]
     # The root mean square. Of several records, the largest.
@@ -24,48 +37,69 @@ class Magnitudes(NamedTuple):
     # Of all parameters: before their reduction and clipping, where that is recorded.
     gradient_norm: float | None
 
-    def first_layer(self, is_chosen: NDArray[np.bool_]) -> tuple[str, str, int] | None:
-        """The role, the name and the line of the first chosen activation or gradient."""
-        keys = ((self.keys[line].partition(" "), int(line)) for line in np.flatnonzero(is_chosen))
-        return next(((role, name, line) for (role, _, name), line in keys if role in _LAYER_ROLES), None)
+    def first_layer(self, is_chosen: NDArray[np.bool_]) -> Layer | None:
+        """The first activation or gradient among the chosen values."""
+        for position in np.flatnonzero(is_chosen).tolist():
+            role, _, name = self.keys[position].partition(" ")
+            if role in _LAYER_ROLES:
+                return Layer(role, name, position)
+        return None
+
+    def applied_gradients(self) -> dict[str, float]:
+        """By parameter."""
+        gradients = {}
+        for key, value in zip(self.keys, self.values.tolist(), strict=True):
+            if key.startswith("grad "):
+                gradients[key.removeprefix("grad ")] = value
+        return gradients
 
 
-def sizes_of(records: pa.Table) -> Magnitudes | None:
+def magnitudes_of(records: pa.Table) -> Magnitudes | None:
     table = records.select(["kind", "role", "name", "dtype", "shape", "mean", "norm"])
     table = table.filter(pc.and_(pc.is_in(table["role"], _ROLES), pc.is_valid(table["norm"])))
     text = {name: table[name].cast(pa.string()) for name in ("kind", "role", "name", "dtype")}
-    is_kept = pc.and_(
-        pc.invert(pc.is_in(text["kind"], pa.array(["op", "collective", "batch"]))),
-        pc.match_substring(text["dtype"], "float"),
-    ).to_numpy()
     numels = _numels(table["shape"])
+    is_float = pc.match_substring(text["dtype"], "float")
+    is_kept = pc.and_(pc.invert(pc.is_in(text["kind"], _IGNORED_KINDS)), is_float).to_numpy()
     # A model may return its own loss.
-    is_kept = is_kept & ~((numels == 1) & pc.is_in(text["role"], pa.array(["output", "grad_output"])).to_numpy())
+    is_returned_loss = (numels == 1) & pc.is_in(text["role"], _OUTPUT_ROLES).to_numpy()
+    is_kept = is_kept & ~is_returned_loss
     if not is_kept.any():
         return None
-    roles, norms = text["role"].to_numpy()[is_kept], table["norm"].to_numpy()[is_kept]
+
+    roles = text["role"].to_numpy()[is_kept]
+    norms = table["norm"].to_numpy()[is_kept]
     scale = norms[roles == "loss_scale"].max(initial=0) or 1.0
     norms = np.where(np.isin(roles, _SCALED_ROLES), norms / scale, norms)
     losses = table["mean"].to_numpy()[is_kept][roles == "loss"] / scale
-    keys = (
-        pc.binary_join_element_wise(text["role"], text["name"], " ")
-        .filter(is_kept)
-        .combine_chunks()
-        .dictionary_encode()
+
+    keys = pc.binary_join_element_wise(text["role"], text["name"], " ").filter(is_kept)
+    keys = keys.combine_chunks().dictionary_encode()
+    positions = keys.indices.to_numpy()
+    values = np.zeros(len(keys.dictionary))
+    np.maximum.at(values, positions, norms / np.sqrt(numels[is_kept]))
+    return Magnitudes(
+        keys=tuple(keys.dictionary.to_pylist()),
+        values=values.clip(max=_FLOAT32_LIMIT).astype(np.float32),
+        loss=max(losses, default=None),
+        gradient_norm=_gradient_norm(roles, norms, positions),
     )
-    lines, values = keys.indices.to_numpy(), np.zeros(len(keys.dictionary))
-    np.maximum.at(values, lines, norms / np.sqrt(numels[is_kept]))
-    gradient_norm = None
+
+
+def _gradient_norm(
+    roles: NDArray[np.object_], norms: NDArray[np.float64], positions: NDArray[np.int32]
+) -> float | None:
     for role in ("local_grad", "total_norm", "grad"):
-        if gradient_norm is None and (is_own := roles == role).any():
-            last = np.zeros(len(values))
-            last[lines[is_own]] = norms[is_own]  # gradients accumulate, so the last record stands
-            gradient_norm = float(np.hypot.reduce(last))
-    names = tuple(keys.dictionary.to_pylist())
-    return Magnitudes(names, values.clip(max=3e38).astype(np.float32), max(losses, default=None), gradient_norm)
+        has_role = roles == role
+        if has_role.any():
+            last = np.zeros(positions.max() + 1)
+            last[positions[has_role]] = norms[has_role]  # gradients accumulate, so the last record stands
+            return float(np.hypot.reduce(last))
+    return None
 
 
 def _numels(shapes: pa.ChunkedArray) -> NDArray[np.float64]:
-    array, numels = shapes.combine_chunks(), np.ones(len(shapes))
+    array = shapes.combine_chunks()
+    numels = np.ones(len(shapes))
     np.multiply.at(numels, pc.list_parent_indices(array).to_numpy(), array.flatten().to_numpy())
     return numels.clip(min=1)

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from probe.analysis.ingest.rank_updates import Row
+from probe.storage.events import Stall
 from probe.storage.schema import P2P_OPS
 from probe.utils import formatting
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """All ranks share one object for each group."""
+    """A process group. All ranks share one object for it."""
 
     name: str
     members: tuple[int, ...]
@@ -25,15 +26,18 @@ class CollectiveCall:
     """One rank's call of a collective, a send or a receive."""
 
     rank: int
+    # Of the table `collectives`.
     row: Row
     group: Group
     source: str | None
     # Whether the rank has never made this call with these sizes, or after the one before it.
     is_novel: bool
-    after_stall: Row | None
+    # Where the rank was held up just before it made this call, outside any other.
+    after_stall: Stall | None
+    # Of the table `completions`.
     completion: Row | None = None
     blocked_s: float = 0.0
-    # The calls of all ranks that belong together, this one included.
+    # By rank, the calls that belong together, this one included.
     match: "dict[int, CollectiveCall]" = field(default_factory=dict)
 
     @property
@@ -49,24 +53,48 @@ class CollectiveCall:
         return self.row["step"]
 
     @property
+    def is_p2p(self) -> bool:
+        return self.row["op"] in P2P_OPS
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.completion is not None and not self.completion["error"]
+
+    @property
     def peer(self) -> int | None:
-        return self.row["peer"] if self.row["peer"] is not None or not self.completion else self.completion["peer"]
+        """A receive from any rank learns its peer when it completes."""
+        if self.row["peer"] is None and self.completion:
+            return self.completion["peer"]
+        return self.row["peer"]
 
     @property
     def title(self) -> str:
-        if self.op in P2P_OPS:
-            peer = "any rank" if self.peer is None else f"rank {self.peer}"
-            tag = f" with tag {self.row['tag']}" if self.row["tag"] else ""
-            return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}{tag}"
-        number = f" #{self.row['group_seq']}" if self.row["group_seq"] else ""
-        return f"{self.op}{number} on group {self.group.name}"
+        """As in "all_reduce #8 on group 0" or "send to rank 1"."""
+        if not self.is_p2p:
+            number = f" #{self.row['group_seq']}" if self.row["group_seq"] else ""
+            return f"{self.op}{number} on group {self.group.name}"
+        title = "send to" if self.op == "send" else "recv from"
+        title += " any rank" if self.peer is None else f" rank {self.peer}"
+        if self.row["tag"]:
+            title += f" with tag {self.row['tag']}"
+        return title
 
     @property
     def place(self) -> str:
+        """The title, with the module and the source line."""
         return formatting.place(self.title, self.row["module"], formatting.line(self.source))
 
     def unlink(self) -> None:
         """A call and its match hold each other. Left to the garbage collector, millions of them would pile up."""
-        is_whole = len(self.match) == (2 if self.op in P2P_OPS else len(self.group.members))
-        if is_whole and self.completion and not self.completion["error"] and not self.after_stall:
+        num_expected = 2 if self.is_p2p else len(self.group.members)
+        if len(self.match) == num_expected and self.has_succeeded and not self.after_stall:
             self.match = {}
+
+
+# By rank, the calls that belong together.
+Match = dict[int, CollectiveCall]
+
+
+def first_step(*matches: Match | None) -> int:
+    """The lowest step of any of these calls."""
+    return min(call.step for match in matches if match for call in match.values())

@@ -1,228 +1,226 @@
-"""What is known of one rank: its operations, its steps that await their turn, and where it stands."""
+"""One rank as the engine follows it: its collective calls, its steps, and where it stands."""
 
-import json
 import sys
 from collections import Counter, deque
-from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import NamedTuple
 
-from probe.analysis.ingest.rank_updates import RankUpdate, Row
+from probe.analysis.ingest.rank_updates import RankUpdate, Row, StepRows
+from probe.analysis.state.call_history import CallHistory
 from probe.analysis.state.collective_call import CollectiveCall, Group
-from probe.analysis.state.rank_step import Step, Unpacked
-from probe.checks.self_check import Checks
+from probe.analysis.state.interning import Interner
+from probe.analysis.state.rank_metadata import Notice, RankMetadata
+from probe.analysis.state.rank_step import CUT, RankStep, TableCache
+from probe.storage import events
 from probe.storage.manifest import RankManifest
 
-T = TypeVar("T")
-
-# A birth is traced back through this many finished steps.
+# A non-finite value is traced back through this many judged steps.
 NUM_STEPS_KEPT = 8
-MAX_HABITS = 100_000
-MAX_NOTES = 200
-MAX_NAME_LISTS = 1000
+MAX_NOTICES = 200
 MAX_UNFINISHED = 100_000
+_NOTICES = (events.Gap, events.NotRecorded, events.UnmatchedPatterns, events.Remark)
 
 
-class Shared:
-    """What the ranks of a world have in common is held once."""
+class NewCalls(NamedTuple):
+    """The collective calls that one update issues, and those that it completes."""
 
-    def __init__(self) -> None:
-        self.unpacked = Unpacked()
-        self._values: dict[Hashable, Any] = {}
-        self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
-
-    def once(self, key: Hashable, value: T) -> T:
-        return self._values.setdefault(key, value)
-
-    def names(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        """Experts that come and go may give every step another list."""
-        if len(self._names) > MAX_NAME_LISTS:
-            self._names.clear()
-        return self._names.setdefault(names, names)
-
-    def group(self, name: str, members: list[int]) -> Group:
-        return self.once(("group", name, key := tuple(members)), Group(name, key))
-
-    def row(self, row: Row, *columns: str) -> Row:
-        values = (tuple(row[each]) if isinstance(row[each], list) else row[each] for each in columns)
-        return self.once((columns, key := tuple(values)), dict(zip(columns, key, strict=True)))
+    issued: list[CollectiveCall]
+    completed: list[CollectiveCall]
 
 
-class Rank:
-    def __init__(self, number: int, manifest: RankManifest, shared: Shared) -> None:
-        self.number, self.manifest = number, manifest
-        self.unpacked, self._shared = shared.unpacked, shared
-        self.sources: dict[int | None, str | None] = {}
-        self.functions: dict[int | None, str | None] = {}
-        self.groups: dict[str, Group] = {}
-        self.placements: dict[int, Row] = {}
-        self.modules: dict[str, Row] = {}
-        self.open: dict[int, Step] = {}
-        self.queue: deque[Step] = deque()
-        self.past: deque[Step] = deque(maxlen=NUM_STEPS_KEPT)
-        self.last_step: int = manifest.config.get("first_step", 0)
+class Rank(RankMetadata):
+    """A step is first open, then queued until the other ranks have sent theirs, and then judged."""
+
+    def __init__(self, number: int, manifest: RankManifest, interner: Interner, cache: TableCache) -> None:
+        super().__init__(number, manifest)
+        self.queued: deque[RankStep] = deque()
+        self.judged: deque[RankStep] = deque(maxlen=NUM_STEPS_KEPT)
+        # The step that it is in, or ended in.
+        self.last_step = self.first_step
+        # By `seq`, the calls that have not completed.
         self.unfinished: dict[int, CollectiveCall] = {}
+        # The first of the failed calls with which its completions end.
         self.failed: CollectiveCall | None = None
-        self.last_novel_step = -1
-        self.stall: Row | None = None
-        self.calls_made: set[tuple[str, str | None]] = set()
-        # Events that tell of records that were not taken, and what was found damaged on disk.
-        self.notes: list[Row] = []
-        self.damage: list[str] = []
-        self.first_dump: Row | None = None
-        self.num_dumps = 0
-        self.checks = Checks()
+        self.history = CallHistory()
+        # Where it stands, for as long as it makes no progress.
+        self.stall: events.Stall | None = None
+        self.stall_step = self.first_step
         self.is_exhausted = False
+        self._interner = interner
+        self._cache = cache
+        self._open: dict[int, RankStep] = {}
         self._last_closed = -1
         self._counts: Counter[Group] = Counter()
-        self._habits: set[tuple[Any, Any]] = set()
-        self._forms: set[int] = set()
-        self._last_call: Any = None
+        self._usual_signals: frozenset[str] = frozenset()
 
-    def add(self, parcel: RankUpdate) -> tuple[list[CollectiveCall], list[CollectiveCall]]:
-        """Take in rows. Returns the operations that they issue, and those that they complete."""
-        rows, shared = parcel.rows, self._shared
-        for row in rows.get("stacks", ()):
-            self.sources[row["stack"]] = shared.once(row["source"], row["source"])
-            self.functions[row["stack"]] = shared.once(row["function"], row["function"])
-        for row in rows.get("groups", ()):
-            self.groups[row["group"]] = shared.group(row["group"], row["members"])
-        for row in rows.get("placements", ()):
-            self.placements[row["placement"]] = shared.row(row, "mesh_shape", "mesh_axes", "mesh_ranks", "placements")
-        for row in rows.get("modules", ()):
-            module = shared.row(row, "name", "parent", "type", "source", "parameters")
-            self.modules[module["name"]] = module
-        for bulk in parcel.bulks:
-            parameters = bulk.digest.parameters
-            bulk.digest = bulk.digest._replace(parameters=parameters._replace(names=shared.names(parameters.names)))
-            if sizes := bulk.digest.sizes:
-                bulk.digest = bulk.digest._replace(sizes=sizes._replace(keys=shared.names(sizes.keys)))
-            if step := self._open(bulk.step) if bulk.step > self._last_closed else self.step(bulk.step):
-                step.add(bulk)
-        for row in rows.get("attention", ()):
-            self._open(row["step"]).attention.setdefault(row["name"], {})[row["metric"]] = row["value"]
-        issued, completed = [], []
-        ordered = [
-            (row["seq"], table, row)
-            for table in ("collectives", "completions", "events")
-            for row in rows.get(table, ())
-        ]
-        for _, table, row in sorted(ordered, key=lambda entry: entry[0]):
-            if table == "collectives":
-                issued.append(self._issue(_with_shared_text(row)))
-            elif table == "events":
-                self._note(row)
-            elif (operation := self.unfinished.pop(row["call"], None)) is not None:
-                operation.completion = row
-                self.failed = self.failed or operation if row["error"] else None
-                self.stall = None
-                completed.append(operation)
+    def add(self, update: RankUpdate) -> NewCalls:
+        rows = update.rows
+        self._add_lookups(rows)
+        for step_rows in update.steps:
+            self._add_step_rows(step_rows)
+        for row in rows.get("monitors", ()):
+            self._open_step(row["step"]).monitors.append(row)
+        for row in rows.get("scalars", ()):
+            self._open_step(row["step"]).scalars.append(row)
+        new_calls = self._add_in_order(rows)
+        for row in rows.get("coverage", ()):
+            if step := self._step_for(row["step"]):
+                step.recorded_signals = self._interner.signals(row["signals"])
         for row in rows.get("steps", ()):
-            self._close(row["step"], row["ended_by"], row["time_ns"])
-        return issued, completed
+            self._close_step(row["step"], row["ended_by"], row["time_ns"])
+        return new_calls
 
     def exhaust(self) -> None:
         """No more rows will come. A step without an end was cut short."""
         self.is_exhausted = True
-        if self.open:
-            self._close(max(self.open), "cut", None)
+        if self._open:
+            self._close_step(max(self._open), CUT, None)
 
-    def pass_step(self) -> None:
+    def start_judging(self) -> None:
         """The first step in the queue gets its turn."""
-        for operation in self.past[0].operations.values() if len(self.past) == NUM_STEPS_KEPT else ():
-            operation.unlink()
-        self.past.append(self.queue.popleft())
+        if len(self.judged) == NUM_STEPS_KEPT:
+            for call in self.judged[0].collectives.values():
+                call.unlink()
+        step = self.queued.popleft()
+        self.judged.append(step)
+        for event in step.events.values():
+            self._latest_events[type(event)] = event
+        signals = step.signals
+        if signals != self._usual_signals:
+            step.skipped_signals = self._usual_signals - signals
+            self._usual_signals |= signals
 
-    def step(self, number: int) -> Step | None:
-        return next((step for step in self.steps() if step.number == number), None)
+    def finish_judging(self) -> None:
+        if len(self.judged) > 1:
+            self.judged[-2].release()
 
-    def steps(self) -> list[Step]:
-        return [*self.past, *self.queue, *self.open.values()]
+    def steps(self) -> list[RankStep]:
+        """All that are still held, in order."""
+        return [*self.judged, *self.queued, *self._open.values()]
+
+    def step(self, number: int) -> RankStep | None:
+        for step in self.steps():
+            if step.number == number:
+                return step
+        return None
 
     def call(self, seq: int | None) -> Row | None:
-        found = (step.call(seq) for step in reversed(self.steps()) if seq is not None)
-        return next((call for call in found if call), None)
+        """A row of the table `calls`."""
+        if seq is None:
+            return None
+        for step in reversed(self.steps()):
+            if call := step.call(seq):
+                return call
+        return None
 
-    def operation(self, seq: int) -> CollectiveCall | None:
-        return next((step.operations[seq] for step in self.steps() if seq in step.operations), None)
+    def collective(self, seq: int) -> CollectiveCall | None:
+        for step in self.steps():
+            if seq in step.collectives:
+                return step.collectives[seq]
+        return None
 
-    @property
-    def is_monitored(self) -> bool:
-        return bool(self.manifest.config.get("monitors"))
+    def _add_lookups(self, rows: dict[str, list[Row]]) -> None:
+        interner = self._interner
+        for row in rows.get("stacks", ()):
+            self.sources[row["stack"]] = interner.text(row["source"])
+            self.functions[row["stack"]] = interner.text(row["function"])
+        for row in rows.get("groups", ()):
+            self.groups[row["group"]] = interner.group(row["group"], row["members"])
+        for row in rows.get("placements", ()):
+            self.placements[row["placement"]] = interner.row(row, "mesh_shape", "mesh_axes", "mesh_ranks", "placements")
+        for row in rows.get("modules", ()):
+            module = interner.row(row, "name", "parent", "type", "source", "parameters")
+            self.modules[module["name"]] = module
 
-    @property
-    def has_lost_operations(self) -> bool:
-        return bool(self.damage) or any(_loses_operations(note) for note in self.notes)
+    def _add_step_rows(self, rows: StepRows) -> None:
+        parameters = rows.summary.parameters
+        parameters = parameters._replace(names=self._interner.names(parameters.names))
+        magnitudes = rows.summary.magnitudes
+        if magnitudes:
+            magnitudes = magnitudes._replace(keys=self._interner.names(magnitudes.keys))
+        rows.summary = rows.summary._replace(parameters=parameters, magnitudes=magnitudes)
+        if step := self._step_for(rows.step):
+            step.add(rows)
 
-    def _open(self, number: int) -> Step:
+    def _add_in_order(self, rows: dict[str, list[Row]]) -> NewCalls:
+        """Whether the rank is stalled depends on which of these rows came last."""
+        entries = []
+        for table in ("collectives", "completions", "events"):
+            entries += [(table, row) for row in rows.get(table, ())]
+        entries.sort(key=lambda entry: entry[1]["seq"])
+        new_calls = NewCalls([], [])
+        for table, row in entries:
+            if table == "collectives":
+                new_calls.issued.append(self._issue(_with_shared_text(row)))
+            elif table == "events":
+                self._add_event(row)
+            elif row["call"] in self.unfinished:
+                new_calls.completed.append(self._complete(row))
+        return new_calls
+
+    def _step_for(self, number: int) -> RankStep | None:
+        """A device's rows may come after their step has ended."""
+        return self._open_step(number) if number > self._last_closed else self.step(number)
+
+    def _open_step(self, number: int) -> RankStep:
         number = max(number, self._last_closed + 1)
         self.last_step = max(self.last_step, number)
-        return self.open.get(number) or self.open.setdefault(number, Step(self, number))
+        if number not in self._open:
+            self._open[number] = RankStep(self, number, self._cache)
+        return self._open[number]
 
-    def _close(self, number: int, ended_by: str, time_ns: int | None) -> None:
-        self._open(number).time_ns = time_ns
-        for earlier in sorted(each for each in self.open if each <= number):
-            step = self.open.pop(earlier)
-            step.ended_by = ended_by if earlier == number else "cut"
-            self._counts.update(each.group for each in step.operations.values() if each.row["group_seq"])
+    def _close_step(self, number: int, ended_by: str, time_ns: int | None) -> None:
+        self._open_step(number).time_ns = time_ns
+        for earlier in sorted(self._open):
+            if earlier > number:
+                break
+            step = self._open.pop(earlier)
+            step.ended_by = ended_by if earlier == number else CUT
+            self._counts.update(call.group for call in step.collectives.values() if call.row["group_seq"])
             step.counts_at_end = self._counts.copy()
-            self.queue.append(step)
+            self.queued.append(step)
         self._last_closed = max(self._last_closed, number)
-        if ended_by not in ("exit", "cut"):
+        if ended_by not in ("exit", CUT):
             self.last_step = max(self.last_step, number + 1)
 
     def _issue(self, row: Row) -> CollectiveCall:
         source = self.sources.get(row["stack"])
-        call = (row["op"], row["group"], row["peer"], row["tag"], source)
-        form = hash(
-            (call, row["dtype"], row["reduce_op"], row["root"], str(row["input_numels"] or row["output_numels"]))
-        )
-        has_new_form = form not in self._forms
-        is_novel = (self._last_call, call) not in self._habits
-        if len(self._habits) < MAX_HABITS:
-            self._habits.add((self._last_call, call))
-        if len(self._forms) < MAX_HABITS:
-            self._forms.add(form)
-        if is_novel:
-            self.last_novel_step = row["step"]
-        self._last_call = call
-        self.calls_made.add((row["op"], source))
-        stall = self.stall if self.stall and not self.stall["blocked_in"] else None
-        group = self.groups.get(row["group"]) or self._shared.group(row["group"], [])
-        operation = CollectiveCall(self.number, row, group, source, is_novel or has_new_form, stall)
-        self.unfinished[row["seq"]] = self._open(row["step"]).operations[row["seq"]] = operation
+        group = self.groups.get(row["group"]) or self._interner.group(row["group"], [])
+        after_stall = None
+        if self.stall and not self.stall.blocked_in:
+            after_stall = self.stall
+        call = CollectiveCall(self.number, row, group, source, self.history.add(row, source), after_stall)
+        self._open_step(row["step"]).collectives[call.seq] = call
+        self.unfinished[call.seq] = call
         if len(self.unfinished) > MAX_UNFINISHED:
             del self.unfinished[next(iter(self.unfinished))]
         self.stall = None
-        return operation
+        return call
 
-    def _note(self, row: Row) -> None:
-        event = json.loads(row["data"]) | {"kind": row["kind"], "step": row["step"], "seq": row["seq"]}
-        if row["kind"] in ("stall", "last_position"):
+    def _complete(self, row: Row) -> CollectiveCall:
+        call = self.unfinished.pop(row["call"])
+        call.completion = row
+        if not row["error"]:
+            self.failed = None
+        elif self.failed is None:
+            self.failed = call
+        self.stall = None
+        return call
+
+    def _add_event(self, row: Row) -> None:
+        event = self._interner.event(row["kind"], row["data"])
+        if isinstance(event, events.Stall):
             self.stall = event
-            for seq in event["blocked_in"]:
+            self.stall_step = row["step"]
+            for seq in event.blocked_in:
                 if seq in self.unfinished:
-                    self.unfinished[seq].blocked_s = event["quiet_s"]
-        elif row["kind"] == "resume":
+                    self.unfinished[seq].blocked_s = event.quiet_s
+        elif isinstance(event, events.Resume):
             self.stall = None
-        elif row["kind"] == "replicas":
-            shared_event = self._shared.row(
-                {"by": "DistributedDataParallel"} | event, "members", "equal", "local", "by"
-            )
-            self._open(row["step"]).replica_events.append(shared_event)
-        elif row["kind"] == "saturated":
-            self._open(row["step"]).saturations.append(row["seq"])
-        elif row["kind"] == "trainable":
-            self._open(row["step"]).trainable = self._shared.once(names := frozenset(event["names"]), names)
-        elif row["kind"] in ("suspect", "checked", "altered"):
-            self.checks.note(event)
-        elif row["kind"] == "kernel_dump":
-            self.first_dump, self.num_dumps = self.first_dump or event, self.num_dumps + 1
-        elif len(self.notes) < MAX_NOTES:
-            self.notes.append(event)
-
-
-def _loses_operations(note: Row) -> bool:
-    return bool(note.get("lost_collectives")) or note.get("topic", "").endswith(" calls")
+        elif isinstance(event, _NOTICES):
+            if len(self.notices) < MAX_NOTICES:
+                self.notices.append(Notice(row["step"], event))
+        elif event is not None:
+            self._open_step(row["step"]).events[row["seq"]] = event
 
 
 def _with_shared_text(row: Row) -> Row:

@@ -1,133 +1,185 @@
 """One rank's rows of one step."""
 
-import functools
 from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from probe.analysis.ingest import rank_updates
-from probe.analysis.ingest.rank_updates import Row, StepRows, StepSummary
+from probe.analysis.ingest import step_summary
+from probe.analysis.ingest.columns import codes
+from probe.analysis.ingest.rank_updates import Row, StepRows
+from probe.analysis.ingest.step_summary import StepSummary
 from probe.analysis.state.collective_call import CollectiveCall, Group
+from probe.analysis.state.coverage import infer_signals
+from probe.analysis.state.rank_metadata import RankMetadata
 from probe.analysis.state.records import Columns, Record, column, records_of
+from probe.storage.events import Event
 from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
-if TYPE_CHECKING:
-    from probe.analysis.state.rank import Rank
+E = TypeVar("E", bound=Event)
 
 MAX_UNPACKED_BYTES = 64 << 20
+# The `ended_by` of a step whose rows stop before its end.
+CUT = "cut"
+_NO_SIGNALS: frozenset[str] = frozenset()
 
 
-class Unpacked:
-    """The bulk of the steps that were last looked into."""
+class Sketch(NamedTuple):
+    """What a record has for estimating distances."""
+
+    norm: float | None
+    values: list[float] | None
+
+
+class TableCache:
+    """The unpacked tables of the steps that were last looked into, up to a limit for all ranks together."""
 
     def __init__(self) -> None:
-        self._tables: OrderedDict[Step, tuple[Batch, int]] = OrderedDict()
+        self._tables: OrderedDict[Hashable, tuple[Batch, int]] = OrderedDict()
         self._num_bytes = 0
 
-    def get(self, step: "Step") -> Batch:
-        if step not in self._tables:
-            tables = step.unpack()
-            self._tables[step] = (tables, size := sum(each.get_total_buffer_size() for each in tables.values()))
-            self._num_bytes += size
+    def get(self, key: Hashable, unpack: Callable[[], Batch]) -> Batch:
+        if key not in self._tables:
+            tables = unpack()
+            num_bytes = sum(table.get_total_buffer_size() for table in tables.values())
+            self._tables[key] = (tables, num_bytes)
+            self._num_bytes += num_bytes
             while self._num_bytes > MAX_UNPACKED_BYTES and len(self._tables) > 1:
                 self.drop(next(iter(self._tables)))
-        return self._tables[step][0]
+        return self._tables[key][0]
 
-    def drop(self, step: "Step") -> None:
-        self._num_bytes -= self._tables.pop(step, (None, 0))[1]
+    def drop(self, key: Hashable) -> None:
+        _, num_bytes = self._tables.pop(key, (None, 0))
+        self._num_bytes -= num_bytes
 
 
-class Step:
-    def __init__(self, rank: "Rank", number: int) -> None:
-        self.rank, self.number = rank, number
+class RankStep:
+    """One step of one rank. `summary` and the small tables are at hand, and the rest is unpacked on demand."""
+
+    def __init__(self, rank: RankMetadata, number: int, cache: TableCache) -> None:
+        self.rank = rank
+        self.number = number
         self.ended_by: str | None = None
         self.time_ns: int | None = None
-        self.operations: dict[int, CollectiveCall] = {}
-        self.replica_events: list[Row] = []
-        # Where the device's overflow flag was found raised.
-        self.saturations: list[int] = []
-        # By module, the monitors' figures.
-        self.attention: dict[str, dict[str, float]] = {}
-        # The parameters that want a gradient, if they have changed.
-        self.trainable: frozenset[str] | None = None
+        # By `seq`.
+        self.collectives: dict[int, CollectiveCall] = {}
+        self.events: dict[int, Event] = {}
+        self.scalars: list[Row] = []
+        self.monitors: list[Row] = []
+        # As the table `coverage` has them.
+        self.recorded_signals: frozenset[str] | None = None
+        # Those that earlier steps of this rank took and this one did not, as under `probe.pause()`.
+        self.skipped_signals = _NO_SIGNALS
+        # How many collectives the rank had made on each group when the step ended.
         self.counts_at_end: Counter[Group] = Counter()
         self.num_rows = 0
-        self._bulks: list[StepRows] = []
+        self.packed_rows: tuple[StepRows, ...] = ()
+        self._cache = cache
         self._calls: dict[int, Row | None] = {}
 
-    def add(self, bulk: StepRows) -> None:
-        self._bulks.append(bulk)
-        self.num_rows += bulk.digest.num_rows
-        self._forget("digest", "bad", "parameter_records", "loss_scale", "backward_seq")
+    def add(self, rows: StepRows) -> None:
+        self.packed_rows += (rows,)
+        self.num_rows += rows.summary.num_rows
+        self._forget("summary", "nonfinite", "parameter_records", "loss_scale", "backward_seq")
 
     def release(self) -> None:
-        """Keep only what a later trace could need."""
-        if not self.digest.num_bad:
-            self._bulks = []
+        """Keep only what backtracking from a later step could need."""
+        if not self.summary.num_nonfinite:
+            self.packed_rows = ()
         self._forget("parameter_records")
 
-    def unpack(self) -> Batch:
-        return {table: _joined(table, self._pieces(table)) for table in BULK_TABLES}
-
-    def sketches(self) -> dict[int | None, tuple[float | None, list[float] | None]]:
-        """The parameters' norms and sketches, by `seq`."""
-        rows = (row for piece in self._pieces("sketches") for row in piece.to_pylist())
-        return {row["seq"]: (row["norm"], row["sketch"]) for row in rows}
-
     @cached_property
-    def digest(self) -> StepSummary:
-        if len(self._bulks) == 1:
-            return self._bulks[0].digest
-        return (
-            rank_updates.digest(self.rank.unpacked.get(self), with_sizes=self.rank.is_monitored)
-            if self._bulks
-            else _no_digest()
-        )
-
-    @property
-    def records(self) -> pa.Table:
-        return self.rank.unpacked.get(self)["records"]
-
-    @property
-    def calls(self) -> pa.Table:
-        return self.rank.unpacked.get(self)["calls"]
+    def summary(self) -> StepSummary:
+        if not self.packed_rows:
+            return step_summary.empty_summary()
+        if len(self.packed_rows) == 1:
+            return self.packed_rows[0].summary
+        return step_summary.summarize(self._tables, with_magnitudes=self.rank.is_monitored)
 
     @property
     def has_records(self) -> bool:
-        return self.digest.has_records
+        """Whether any values were read. For whether some kind of them was, ask `signals`."""
+        return self.summary.has_records
+
+    @property
+    def signals(self) -> frozenset[str]:
+        """Those that this step took in full."""
+        if not self.has_records:  # `keep_steps` may have dropped what was taken
+            return _NO_SIGNALS
+        if self.recorded_signals is not None:
+            return self.recorded_signals
+        return infer_signals(self.rank.config, self.ended_by, self.summary)
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the job's end closed it, so that it may be only the start of a step."""
+        return self.ended_by in ("exit", CUT)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.num_rows or self.collectives or self.events or self.scalars or self.monitors)
+
+    @property
+    def records(self) -> pa.Table:
+        return self._tables["records"]
+
+    @property
+    def calls(self) -> pa.Table:
+        return self._tables["calls"]
+
+    def events_of(self, event_type: type[E]) -> Iterator[E]:
+        return (event for event in self.events.values() if isinstance(event, event_type))
 
     @cached_property
-    def bad(self) -> list[Record]:
+    def nonfinite(self) -> list[Record]:
         """The records with a NaN or an infinity, in order."""
-        if self.digest.few_bad is not None:
-            return records_of(self.rank.number, self.digest.few_bad)
-        return self.where(rank_updates.bad_mask(self.records)) if self.digest.num_bad else []
+        if not self.summary.num_nonfinite:
+            return []
+        if self.summary.nonfinite is not None:
+            return records_of(self.rank.number, self.summary.nonfinite)
+        return self.where(step_summary.nonfinite_mask(self.records))
 
-    def where(self, mask: Any) -> list[Record]:
-        return records_of(self.rank.number, Columns(self.records.take(np.flatnonzero(mask)))) if mask.any() else []
+    def nonfinite_as(self, *roles: str) -> list[Record]:
+        records = self.nonfinite
+        return [record for record, role in zip(records, column(records, "role"), strict=True) if role in roles]
+
+    def where(self, mask: NDArray[np.bool_]) -> list[Record]:
+        if not mask.any():
+            return []
+        return records_of(self.rank.number, Columns(self.records.take(np.flatnonzero(mask))))
 
     def having(self, name: str, *values: Any) -> list[Record]:
+        """The records with one of these values in the column `name`."""
         found = self.records[name]
-        is_text = pa.types.is_dictionary(found.type)
-        return self.where(rank_updates.codes(found, values) >= 0 if is_text else np.isin(found.to_numpy(), values))
-
-    def bad_as(self, *roles: str) -> list[Record]:
-        return [record for record, role in zip(self.bad, column(self.bad, "role"), strict=True) if role in roles]
+        if pa.types.is_dictionary(found.type):
+            return self.where(codes(found, values) >= 0)
+        return self.where(np.isin(found.to_numpy(), values))
 
     @cached_property
     def parameter_records(self) -> dict[int, Record]:
         """By `seq`."""
-        return {record.seq: record for record in self.having("role", *rank_updates.PARAMETER_ROLES)}
+        return {record.seq: record for record in self.having("role", *step_summary.PARAMETER_ROLES)}
+
+    def sketches(self) -> dict[int | None, Sketch]:
+        """Of the parameters, by `seq`."""
+        sketches: dict[int | None, Sketch] = {}
+        for table in unpack(self.packed_rows, "sketches"):
+            for row in table.to_pylist():
+                sketches[row["seq"]] = Sketch(row["norm"], row["sketch"])
+        return sketches
 
     @cached_property
     def loss_scale(self) -> float | None:
-        return next((record.max for record in self.having("role", "loss_scale")), None)
+        scales = self.having("role", "loss_scale")
+        return scales[0].max if scales else None
 
     def call(self, seq: int | None) -> Row | None:
-        if seq is None or not self._bulks:
+        """A row of the table `calls`."""
+        if seq is None or not self.packed_rows:
             return None
         if seq not in self._calls:
             found = np.flatnonzero(self.calls["seq"].to_numpy() == seq)
@@ -137,29 +189,34 @@ class Step:
     @cached_property
     def backward_seq(self) -> int | None:
         """Where the first backward pass began."""
-        if self.digest.backward_seq is not None:
-            return self.digest.backward_seq
-        seen = [each.seq for each in self.operations.values() if each.row["phase"] == "backward"]
-        return min(seen) - 1 if seen else None
+        if self.summary.backward_seq is not None:
+            return self.summary.backward_seq
+        seqs = [call.seq for call in self.collectives.values() if call.row["phase"] == "backward"]
+        return min(seqs) - 1 if seqs else None
 
-    def _pieces(self, table: str) -> list[pa.Table]:
-        return [piece for bulk in self._bulks if (piece := bulk.table(table)) is not None]
+    @property
+    def _tables(self) -> Batch:
+        return self._cache.get(self, self._unpack_all)
+
+    def _unpack_all(self) -> Batch:
+        return {name: _joined(name, unpack(self.packed_rows, name)) for name in BULK_TABLES}
 
     def _forget(self, *cached: str) -> None:
-        self.rank.unpacked.drop(self)
+        self._cache.drop(self)
         self._calls.clear()
         for name in cached:
             self.__dict__.pop(name, None)
 
 
-def _joined(table: str, pieces: list[pa.Table]) -> pa.Table:
+def unpack(packed_rows: tuple[StepRows, ...], name: str) -> list[pa.Table]:
+    """The pieces of one table."""
+    tables = [rows.table(name) for rows in packed_rows]
+    return [table for table in tables if table is not None]
+
+
+def _joined(name: str, pieces: list[pa.Table]) -> pa.Table:
+    if not pieces:
+        return with_encoded_text(name).empty_table()
     if len(pieces) == 1:
         return pieces[0].combine_chunks()
-    if not pieces:
-        return with_encoded_text(table).empty_table()
     return pa.concat_tables(pieces).unify_dictionaries().combine_chunks().sort_by("seq")
-
-
-@functools.cache
-def _no_digest() -> StepSummary:
-    return rank_updates.digest({})

@@ -14,14 +14,18 @@ COLUMNS = (*(name for name in TABLES["records"].names if name != "sketch"), "num
 
 
 class Columns(dict[str, list[Any]]):
+    """A table's columns as lists, by name."""
+
     def __init__(self, table: pa.Table) -> None:
         self._table = table
 
     def __missing__(self, name: str) -> list[Any]:
         table = self._table
-        column = pc.add(table["num_nan"], table["num_inf"]).fill_null(0) if name == "num_bad" else table[name]
-        values = self[name] = _to_list(column)
-        return values
+        if name == "num_bad":
+            self[name] = _to_list(pc.add(table["num_nan"], table["num_inf"]).fill_null(0))
+        else:
+            self[name] = _to_list(table[name])
+        return self[name]
 
 
 def _to_list(column: pa.ChunkedArray) -> list[Any]:
@@ -29,7 +33,8 @@ def _to_list(column: pa.ChunkedArray) -> list[Any]:
     if pa.types.is_dictionary(column.type) and column.num_chunks == 1:
         array = column.chunk(0)
         used = array.indices.dictionary_encode(null_encoding="encode")
-        texts = [text and sys.intern(text) for text in array.dictionary.take(used.dictionary).to_numpy(False).tolist()]
+        distinct = array.dictionary.take(used.dictionary).to_numpy(False).tolist()
+        texts = [text and sys.intern(text) for text in distinct]
         return np.array(texts, object)[used.indices.to_numpy()].tolist()
     if column.null_count or pa.types.is_list(column.type):
         return column.to_pylist()
@@ -42,14 +47,18 @@ class Record:
     __slots__ = ("_columns", "_index", "rank")
 
     def __init__(self, rank: int, columns: dict[str, list[Any]], index: int) -> None:
-        self.rank, self._columns, self._index = rank, columns, index
+        self.rank = rank
+        self._columns = columns
+        self._index = index
 
     def __getattr__(self, column: str) -> Any:
         raise AttributeError(column)
 
     @property
     def numel(self) -> int:
-        return math.prod(self.shape or ()) * (2 if self.dtype.startswith("complex") else 1)
+        """A complex number counts as two."""
+        numel = math.prod(self.shape or ())
+        return 2 * numel if self.dtype.startswith("complex") else numel
 
     @property
     def is_only_negative_infinity(self) -> bool:
@@ -75,4 +84,6 @@ def column(records: list[Record], name: str) -> list[Any]:
 
 def detached(records: list[Record], *names: str) -> list[Record]:
     """With only these columns, so that their table can go."""
-    return records_of(records[0].rank, {name: column(records, name) for name in names}) if records else []
+    if not records:
+        return []
+    return records_of(records[0].rank, {name: column(records, name) for name in names})

@@ -1,12 +1,14 @@
-"""A rank that is steadily the last to reach collectives. Waits are compared, so clocks need not agree."""
+"""The check for a rank that is steadily the last to reach collectives. It compares waits, so clocks need not agree."""
 
 import statistics
-from collections import Counter, deque
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple, TypedDict
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.finding import Finding, Suspect
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
 from probe.analysis.state.collective_call import CollectiveCall, Group
-from probe.utils import formatting
+from probe.analysis.state.global_step import GlobalStep
 
 NUM_STEPS = 10
 MIN_STEPS_LAST = 9
@@ -15,49 +17,97 @@ MIN_LEAD_S = 0.05
 MIN_SHARE_OF_STEP = 0.2
 
 
-class Stragglers:
+class StragglerEvidence(TypedDict):
+    """Of the kind `straggler`."""
+
+    lead_s: float
+    step_s: float
+    group: str
+
+
+class _Wait(NamedTuple):
+    duration_s: float
+    call: CollectiveCall
+
+
+class _Arrival(NamedTuple):
+    """Of one group in one step."""
+
+    # None unless the last rank was late enough to matter.
+    late_rank: int | None
+    step: int
+    # How much longer than it all the others waited.
+    lead_s: float
+
+
+class Stragglers(Check):
+    """Finds the kind `straggler`, once for each rank."""
+
     def __init__(self) -> None:
-        self.suspects: dict[int, Suspect] = {}
-        self._ended_ns: dict[int, int] = {}
-        self._history: dict[Group, deque[tuple[int | None, int, float]]] = {}
+        self._reported: set[int] = set()
+        self._last_end_ns: dict[int, int] = {}
+        self._arrivals: dict[Group, deque[_Arrival]] = {}
 
-    def check(self, steps: Round) -> None:
-        longest: dict[Group, dict[int, tuple[float, CollectiveCall]]] = {}
+    def update(self, step: GlobalStep) -> Iterator[Finding]:
+        durations_s = self._step_durations_s(step)
+        if not durations_s:
+            return
+        for group, waits in _longest_waits(step).items():
+            if len(waits) == len(group.members) > 1:
+                yield from self._judge(group, waits, statistics.median(durations_s))
+
+    def _step_durations_s(self, step: GlobalStep) -> list[float]:
         durations_s = []
-        for number, step in steps.items():
-            if step.time_ns is not None:
-                if number in self._ended_ns:
-                    durations_s.append((step.time_ns - self._ended_ns[number]) / 1e9)
-                self._ended_ns[number] = step.time_ns
-            for operation in step.operations.values():
-                completion = operation.completion
-                if operation.row["group_seq"] and completion and completion["step"] == step.number:
-                    took_s = (completion["time_ns"] - operation.row["time_ns"]) / 1e9
-                    known = longest.setdefault(operation.group, {})
-                    if number not in known or took_s > known[number][0]:
-                        known[number] = (took_s, operation)
-        for group, waits in longest.items():
-            if len(waits) == len(group.members) > 1 and durations_s:
-                self._judge(group, waits, statistics.median(durations_s))
+        for number, own in step.by_rank.items():
+            if own.time_ns is None:
+                continue
+            if number in self._last_end_ns:
+                durations_s.append((own.time_ns - self._last_end_ns[number]) / 1e9)
+            self._last_end_ns[number] = own.time_ns
+        return durations_s
 
-    def _judge(self, group: Group, waits: dict[int, tuple[float, CollectiveCall]], step_s: float) -> None:
-        last = min(waits, key=lambda number: waits[number][0])
-        lead_s = min(took_s for number, (took_s, _) in waits.items() if number != last) - waits[last][0]
-        history = self._history.setdefault(group, deque(maxlen=NUM_STEPS))
+    def _judge(self, group: Group, waits: dict[int, _Wait], step_s: float) -> Iterator[Finding]:
+        # The last to arrive waits the least.
+        shortest, next_shortest, *_ = sorted(waits.values(), key=lambda wait: wait.duration_s)
+        last = shortest.call.rank
+        lead_s = next_shortest.duration_s - shortest.duration_s
         is_late = lead_s >= max(MIN_LEAD_S, MIN_SHARE_OF_STEP * step_s)
-        history.append((last if is_late else None, waits[last][1].step, lead_s))
-        times = Counter(number for number, _, _ in history)[last]
-        if len(history) == NUM_STEPS and times >= MIN_STEPS_LAST and is_late and last not in self.suspects:
-            awaited = max(waits.values(), key=lambda wait: wait[0])[1]
-            typical_s = statistics.median(lead for number, _, lead in history if number == last)
-            message = formatting.lines(
-                f"slow rank from step {history[0][1]}: rank {last} is steadily the last to reach {awaited.place}",
-                f"in {times} of {NUM_STEPS} steps its peers waited for it, "
-                f"about {typical_s:.2g} s of a {step_s:.2g} s step",
-                "try: compare its data loading, its share of the work, and its device and host with the others'",
-            )
-            evidence = {"lead_s": round(typical_s, 3), "step_s": round(step_s, 3), "group": group.name}
-            finding = Finding(
-                "straggler", "warning", history[0][1], [last], awaited.place, awaited.source, message, evidence
-            )
-            self.suspects[last] = Suspect(finding)
+        arrivals = self._arrivals.setdefault(group, deque(maxlen=NUM_STEPS))
+        arrivals.append(_Arrival(last if is_late else None, shortest.call.step, lead_s))
+        if not is_late or len(arrivals) < NUM_STEPS or last in self._reported:
+            return
+        leads_s = [arrival.lead_s for arrival in arrivals if arrival.late_rank == last]
+        if len(leads_s) < MIN_STEPS_LAST:
+            return
+        self._reported.add(last)
+        awaited = max(waits.values(), key=lambda wait: wait.duration_s).call
+        typical_s = statistics.median(leads_s)
+        yield Finding.create(
+            "straggler",
+            "warning",
+            f"slow rank from step {arrivals[0].step}: rank {last} is steadily the last to reach {awaited.place}",
+            details=[
+                f"in {len(leads_s)} of {NUM_STEPS} steps its peers waited for it, "
+                f"about {typical_s:.2g} s of a {step_s:.2g} s step"
+            ],
+            advice="compare its data loading, its share of the work, and its device and host with the others'",
+            step=arrivals[0].step,
+            ranks=[last],
+            where=awaited.place,
+            source=awaited.source,
+            evidence=StragglerEvidence(lead_s=round(typical_s, 3), step_s=round(step_s, 3), group=group.name),
+        )
+
+
+def _longest_waits(step: GlobalStep) -> dict[Group, dict[int, _Wait]]:
+    """By group and rank, among the collectives that began and ended in this step."""
+    longest: dict[Group, dict[int, _Wait]] = defaultdict(dict)
+    for number, own in step.by_rank.items():
+        for call in own.collectives.values():
+            if not call.row["group_seq"] or not call.completion or call.completion["step"] != own.number:
+                continue
+            duration_s = (call.completion["time_ns"] - call.row["time_ns"]) / 1e9
+            waits = longest[call.group]
+            if number not in waits or duration_s > waits[number].duration_s:
+                waits[number] = _Wait(duration_s, call)
+    return longest

@@ -1,226 +1,99 @@
-"""Follows a non-finite value back to where it was born: through calls, collectives, ranks and steps."""
+"""Follows a non-finite value back to where it first appeared: through calls, collectives, ranks and steps."""
 
-import bisect
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Literal
-
-from probe.analysis.state.collective_call import CollectiveCall
+from probe.analysis.state.collective_call import CollectiveCall, Match
 from probe.analysis.state.rank import Rank
-from probe.analysis.state.rank_step import Step
-from probe.analysis.state.records import Record, column
+from probe.analysis.state.records import Record
+from probe.checks.nonfinite.expected import ExpectedNonFinite, Predicate, SuspiciousRecords
+from probe.checks.nonfinite.origin import STORED_ROLES, Origin, origin_kind
 from probe.storage.schema import REDUCING_OPS
 
-# `call`: made by the record's own call. `code`: by unrecorded code before it. `stored`: found in a parameter or buffer.
-# `reduction`: by adding finite values. `unseen`: on ranks that recorded nothing.
-Nature = Literal["call", "code", "stored", "reduction", "unseen"]
-
-STORED_ROLES = ("initial", "parameter", "weight", "buffer")
-_IGNORED_ROLES = ("overwritten", "hyperparameter", "random_state")
+# Parts of the names of operators that make masks.
 _FILLING = ("fill", "full", "where", "scalar_tensor", "lift_fresh", "index_put", "triu", "tril", "pad")
+_UPDATE_ROLES = ("updated", "state")
+_RESULT_ROLES = ("output", *_UPDATE_ROLES)
 # A mask hides a good part of a tensor, and an overflow at first hits few elements.
 MIN_MASKED_SHARE = 1 / 8
 
-
-@dataclass
-class Birth:
-    nature: Nature
-    ranks: list[int]
-    # From the first non-finite record to the damage.
-    path: list[Record] = field(default_factory=list)
-
-    @property
-    def record(self) -> Record:
-        return self.path[0]
+# The earlier records that a record came from, or else its origin.
+Explained = list[Record] | Origin
 
 
-class Routine:
-    """Places that hold non-finite values in healthy steps too: masks, scratch space, marks for missing data."""
+class Backtracker:
+    """Serves one search, since what is expected changes from step to step."""
 
-    def __init__(self, ranks: dict[int, Rank]) -> None:
+    def __init__(self, ranks: dict[int, Rank], expected: ExpectedNonFinite) -> None:
         self._ranks = ranks
-        self._first_step: dict[Hashable, int] = {}
-        self._in_this_round: dict[Hashable, set[int]] = {}
-        self.has_history = False
-
-    def learn(self, records: Iterable[Record]) -> None:
-        self.has_history = True
-        for record in records:
-            self._first_step.setdefault(self._key(record), record.step)
-
-    def vouch(self, records: Iterable[Record]) -> None:
-        """Records of this round from ranks whose loss was finite all the same."""
-        self._in_this_round = {}
-        for record in records:
-            self._in_this_round.setdefault(self._key(record), set()).add(record.rank)
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._first_step and not self._in_this_round
-
-    def __contains__(self, record: Record) -> bool:
-        key = self._key(record)
-        return self._first_step.get(key, record.step) < record.step or bool(
-            self._in_this_round.get(key, set()) - {record.rank}
-        )
-
-    def _key(self, record: Record) -> Hashable:
-        rank = self._ranks[record.rank]
-        call = rank.call(record.call) if record.kind in ("op", "collective") else None
-        kinds = (record.num_nan > 0, record.num_inf > record.num_neg_inf, record.num_bad == record.numel)
-        return (
-            record.name,
-            record.module,
-            record.role,
-            record.slot,
-            kinds,
-            rank.sources.get(call["stack"]) if call else None,
-        )
-
-
-class Trail:
-    """One rank's suspicious records, in order."""
-
-    def __init__(self, rank: Rank, routine: Routine) -> None:
-        self._rank, self._routine = rank, routine
-        self._of_step: dict[Step, tuple[list[Record], list[int]]] = {}
-
-    def of_step(self, number: int) -> list[Record]:
-        return [record for step in self._steps_until(number) if step.number == number for record in self._of(step)[0]]
-
-    def of_call(self, call: int | None, last_step: int, *roles: str) -> list[Record]:
-        return [record for record in self._all_of_call(call, last_step, *roles) if self._is_suspicious(record)]
-
-    def takes_only_routine(self, call: CollectiveCall) -> bool:
-        inputs = self._all_of_call(call.seq, call.step, "input")
-        return bool(inputs) and not any(map(self._is_suspicious, inputs))
-
-    def latest(self, before: Record, fits: Callable[[Record], bool], since_seq: int = -1) -> Record | None:
-        for step in reversed(self._steps_until(before.step)):
-            records, seqs = self._of(step)
-            for index in reversed(range(bisect.bisect_left(seqs, since_seq), bisect.bisect_left(seqs, before.seq))):
-                if fits(records[index]):
-                    return records[index]
-        return None
-
-    def _steps_until(self, number: int) -> list[Step]:
-        """Later steps are never looked into: after an overflow, nearly all their records are non-finite."""
-        return [step for step in self._rank.steps() if step.number <= number and step.digest.num_bad]
-
-    def _of(self, step: Step) -> tuple[list[Record], list[int]]:
-        if step not in self._of_step:
-            lines = zip(step.bad, column(step.bad, "role"), column(step.bad, "seq"), strict=True)
-            kept = [line for line in lines if line[1] not in _IGNORED_ROLES]
-            kept = kept if self._routine.is_empty else [line for line in kept if line[0] not in self._routine]
-            self._of_step[step] = ([line[0] for line in kept], [line[2] for line in kept])
-        return self._of_step[step]
-
-    def _is_suspicious(self, record: Record) -> bool:
-        return record.role not in _IGNORED_ROLES and record not in self._routine
-
-    def _all_of_call(self, call: int | None, last_step: int, *roles: str) -> list[Record]:
-        steps = [step for step in self._steps_until(last_step) if call in column(step.bad, "call")]
-        return [each for step in steps for each in step.bad_as(*roles) if each.call == call]
-
-    def likeliest(self, before: Record, fits: Callable[[Record], bool], since_seq: int = -1) -> Record | None:
-        """The latest one that is more than a mask, if there is one."""
-        return self.latest(
-            before, lambda each: fits(each) and not each.is_only_negative_infinity, since_seq
-        ) or self.latest(before, fits, since_seq)
-
-
-class Tracer:
-    def __init__(self, ranks: dict[int, Rank], routine: Routine) -> None:
-        self._ranks, self._routine = ranks, routine
-        self._trails: dict[int, Trail] = {}
+        self._expected = expected
+        self._suspicious: dict[int, SuspiciousRecords] = {}
+        # Both by the id of a match.
         self._sent: dict[int, list[Record]] = {}
         self._followed: set[int] = set()
 
-    def trail(self, number: int) -> Trail:
-        if number not in self._trails:
-            self._trails[number] = Trail(self._ranks[number], self._routine)
-        return self._trails[number]
+    def origins(self, damage: list[Record]) -> list[Origin]:
+        """The earliest origins behind the damage, with none that follows from another."""
+        origins = self._search(damage)
+        if not origins:
+            origins = [Origin("code", [record.rank], [record]) for record in damage]
+        origins = [origin for origin in origins if not self._follows_receipt(origin)] or origins
+        first_step = min(origin.record.step for origin in origins)
+        earliest = [origin for origin in origins if origin.record.step == first_step]
+        return sorted(earliest, key=lambda origin: (origin.ranks, origin.record.seq))
 
-    def births(self, damage: list[Record]) -> list[Birth]:
-        """The earliest births behind the damage, with none that follows from another."""
-        led_to: dict[tuple[int, int], Record | None] = {(each.rank, each.seq): None for each in damage}
-        unexplained, births = list(damage), []
+    def _search(self, damage: list[Record]) -> list[Origin]:
+        # By rank and `seq`, the record that each one led to.
+        led_to: dict[tuple[int, int], Record | None] = {(record.rank, record.seq): None for record in damage}
+        unexplained = list(damage)
+        origins = []
         while unexplained:
             record = unexplained.pop()
-            explanation = self._explain(record)
-            if isinstance(explanation, Birth):
+            explained = self._explain(record)
+            if isinstance(explained, Origin):
                 link: Record | None = record
                 while link is not None:
-                    if not explanation.path or explanation.path[-1] is not link:
-                        explanation.path.append(link)
+                    if not explained.path or explained.path[-1] is not link:
+                        explained.path.append(link)
                     link = led_to[link.rank, link.seq]
-                births.append(self._past_intended(explanation))
+                origins.append(self._past_mask(explained))
                 continue
-            for cause in explanation:
+            for cause in explained:
                 if (cause.rank, cause.seq) not in led_to:
                     led_to[cause.rank, cause.seq] = record
                     unexplained.append(cause)
-        births = births or [Birth("code", [each.rank], [each]) for each in damage]
-        births = [birth for birth in births if not self._follows_receipt(birth)] or births
-        first_step = min(birth.record.step for birth in births)
-        earliest = [birth for birth in births if birth.record.step == first_step]
-        return sorted(earliest, key=lambda birth: (birth.ranks, birth.record.seq))
+        return origins
 
-    def _explain(self, record: Record) -> list[Record] | Birth:
-        trail = self.trail(record.rank)
+    def _of_rank(self, number: int) -> SuspiciousRecords:
+        if number not in self._suspicious:
+            self._suspicious[number] = SuspiciousRecords(self._ranks[number], self._expected)
+        return self._suspicious[number]
+
+    def _explain(self, record: Record) -> Explained:
+        suspicious = self._of_rank(record.rank)
         if record.role in STORED_ROLES:
-            return self._explain_stored(record, trail)
+            return _explain_stored(record, suspicious)
         if record.role == "output" and record.kind == "collective":
-            operation = self._ranks[record.rank].operation(record.call)
-            return self._explain_received(record, operation) if operation else Birth("code", [record.rank])
+            return self._explain_received(record)
         if record.role == "output" and record.kind == "op":
-            inputs = trail.of_call(record.call, record.step, "input")
-            ranked = sorted(
-                inputs, key=lambda each: (each.is_only_negative_infinity, each.hash != record.hash, not each.num_nan)
-            )
-            return ranked[:1] or Birth("call", [record.rank])
-        is_result = record.role in ("output", "updated", "state")
+            return _explain_operator_output(record, suspicious)
+        if cause := self._likeliest_cause(record, suspicious):
+            return [cause]
+        if stored := _stored_behind(record, suspicious):
+            return Origin("stored", [record.rank], [stored])
+        return Origin(origin_kind(record), [record.rank])
+
+    def _likeliest_cause(self, record: Record, suspicious: SuspiciousRecords) -> Record | None:
+        is_result = record.role in _RESULT_ROLES
         since_seq = record.call if is_result and record.call is not None else -1
 
-        def is_other(each: Record) -> bool:
-            return not (is_result and each.call == record.call and each.role in ("output", "updated", "state"))
+        def is_other(earlier: Record) -> bool:
+            return not (is_result and earlier.call == record.call and earlier.role in _RESULT_ROLES)
 
-        cause = self._same_tensor(record, trail, is_other, since_seq)
-        if cause is None and record.role in ("updated", "state"):
-            own = [
-                each
-                for each in trail.of_call(record.call, record.step, "grad", "parameter")
-                if each.name == record.name
-            ]
-            cause = next(iter(own or trail.of_call(record.call, record.step, "grad")), None)
-        elif cause is None:
-            if record.kind == "module" and record.role == "input":
-                since_seq = self._enclosing_module_seq(record)
-            cause = trail.likeliest(record, lambda each: is_other(each) and self._may_feed(each, record), since_seq)
-        if cause is not None:
-            return [cause]
-        stored = self._stored_behind(record, trail)
-        return Birth("stored", [record.rank], [stored]) if stored else Birth(nature_of(record), [record.rank])
-
-    @staticmethod
-    def _may_feed(earlier: Record, record: Record) -> bool:
-        is_sibling = earlier.call == record.call and earlier.role == record.role
-        return earlier.step == record.step and earlier.role not in STORED_ROLES and not is_sibling
-
-    @staticmethod
-    def _same_tensor(record: Record, trail: Trail, fits: Callable[[Record], bool], since_seq: int) -> Record | None:
-        def has_same_bits(each: Record) -> bool:
-            return each.hash == record.hash and each.num_bad == record.num_bad and fits(each)
-
-        def wrote_storage(each: Record) -> bool:
-            is_same = record.storage is not None and each.storage == record.storage and each.step == record.step
-            return is_same and each.role == "output" and fits(each)
-
-        return (
-            trail.latest(record, lambda each: has_same_bits(each) and each.storage == record.storage, since_seq)
-            or trail.latest(record, has_same_bits, since_seq)
-            or trail.latest(record, wrote_storage, since_seq)
-        )
+        if same := _same_tensor(record, suspicious, is_other, since_seq):
+            return same
+        if record.role in _UPDATE_ROLES:
+            return _input_of_update(record, suspicious)
+        if record.kind == "module" and record.role == "input":
+            since_seq = self._enclosing_module_seq(record)
+        return suspicious.likeliest(record, lambda earlier: is_other(earlier) and _may_feed(earlier, record), since_seq)
 
     def _enclosing_module_seq(self, record: Record) -> int:
         rank = self._ranks[record.rank]
@@ -228,101 +101,159 @@ class Tracer:
         parent = call and rank.call(call["parent"])
         return parent["seq"] if parent and parent["kind"] == "module" else -1
 
-    @staticmethod
-    def _stored_behind(record: Record, trail: Trail) -> Record | None:
-        """A parameter or buffer that was non-finite already, though its record may be a later one."""
-        for each in trail.of_step(record.step):
-            if each.role in STORED_ROLES:
-                is_held = f"{each.module}.".startswith(f"{record.module}.") and record.role == "output"
-                is_weight = each.role != "buffer" and not each.is_only_negative_infinity
-                was_read_for_it = each.call == record.call and not each.is_only_negative_infinity
-                is_gathered = record.kind == "collective" and is_weight
-                if each.hash == record.hash or was_read_for_it or (is_held and is_weight) or is_gathered:
-                    return each
-        return None
-
-    def _explain_stored(self, record: Record, trail: Trail) -> list[Record] | Birth:
-        def wrote_it(each: Record) -> bool:
-            writes = each.kind == "collective" or (each.kind == "op" and each.name.endswith("_"))
-            return writes and each.role == "output" and (each.hash == record.hash or each.storage == record.storage)
-
-        cause = trail.latest(record, wrote_it)
-        if cause is None and record.role == "buffer":
-            # Running statistics take after the inputs of their module.
-            cause = trail.latest(record, lambda each: each.module == record.module and each.role == "input")
-            if cause is not None and cause.hash == record.hash:
-                cause = None
-        return [cause] if cause else Birth("stored", [record.rank])
-
-    def _explain_received(self, record: Record, operation: CollectiveCall) -> list[Record] | Birth:
-        if (inputs := self._sent.get(id(operation.match))) is None:
-            sent = (
-                self.trail(number).of_call(call.seq, call.step, "input")
-                for number, call in _senders(operation)[1].items()
-            )
-            inputs = self._sent[id(operation.match)] = [each for records in sent for each in records]
-        if same := operation.op not in REDUCING_OPS and [each for each in inputs if each.hash == record.hash]:
+    def _explain_received(self, record: Record) -> Explained:
+        call = self._ranks[record.rank].collective(record.call)
+        if call is None:
+            return Origin("code", [record.rank])
+        inputs = self._inputs_sent_to(call)
+        if call.op not in REDUCING_OPS and (same := [sent for sent in inputs if sent.hash == record.hash]):
             return same
         if inputs:
             # Every receiver leads to the same senders, and one of them is enough to get there.
-            is_new = id(operation.match) not in self._followed
-            self._followed.add(id(operation.match))
-            return inputs if is_new else []
-        senders, calls = _senders(operation)
-        unseen = [number for number in senders if number not in calls or not self._is_recorded(calls[number])]
-        if unseen:
-            return Birth("unseen", unseen)
-        routine = [number for number, call in calls.items() if self.trail(number).takes_only_routine(call)]
-        if routine:
-            return Birth("call", routine)
-        return Birth("reduction", senders) if operation.op in REDUCING_OPS else Birth("call", [record.rank])
+            if id(call.match) in self._followed:
+                return []
+            self._followed.add(id(call.match))
+            return inputs
+        senders = _senders(call)
+        calls = _calls_of_senders(call)
+        if unseen := [number for number in senders if number not in calls or not self._was_read(calls[number])]:
+            return Origin("unseen", unseen)
+        if expected := [number for number, sent in calls.items() if self._of_rank(number).takes_only_expected(sent)]:
+            return Origin("call", expected)
+        if call.op in REDUCING_OPS:
+            return Origin("reduction", senders)
+        return Origin("call", [record.rank])
 
-    def _is_recorded(self, operation: CollectiveCall) -> bool:
-        step = self._ranks[operation.rank].step(operation.step)
-        return step is not None and step.has_records
+    def _inputs_sent_to(self, call: CollectiveCall) -> list[Record]:
+        if id(call.match) not in self._sent:
+            inputs = []
+            for number, sent in _calls_of_senders(call).items():
+                inputs += self._of_rank(number).of_call(sent.seq, sent.step, "input")
+            self._sent[id(call.match)] = inputs
+        return self._sent[id(call.match)]
 
-    def _past_intended(self, birth: Birth) -> Birth:
-        """A mask's -inf is not the fault. What turns it into something else is."""
-        if not self._is_mask(birth):
-            return birth
-        for index, record in enumerate(birth.path):
-            if not record.is_only_negative_infinity:
-                return Birth(nature_of(record), [record.rank], birth.path[index:])
-        return birth
-
-    def _is_mask(self, birth: Birth) -> bool:
-        record = birth.record
-        if not record.is_only_negative_infinity or birth.nature in ("reduction", "unseen"):
+    def _was_read(self, call: CollectiveCall) -> bool:
+        step = self._ranks[call.rank].step(call.step)
+        if step is None or not step.has_records:
             return False
-        if birth.nature == "stored" or (record.min in (0, None) and record.max in (0, None) and record.numel > 1):
+        return "collective_values" in step.signals or bool(step.having("call", call.seq))
+
+    def _past_mask(self, origin: Origin) -> Origin:
+        """A mask's -inf is not the fault. What turns it into something else is."""
+        if self._is_mask(origin):
+            for index, record in enumerate(origin.path):
+                if not record.is_only_negative_infinity:
+                    return Origin(origin_kind(record), [record.rank], origin.path[index:])
+        return origin
+
+    def _is_mask(self, origin: Origin) -> bool:
+        record = origin.record
+        if not record.is_only_negative_infinity or origin.kind in ("reduction", "unseen"):
+            return False
+        is_otherwise_zero = record.min in (0, None) and record.max in (0, None) and record.numel > 1
+        if origin.kind == "stored" or is_otherwise_zero:
             return True
-        if record.kind == "op" and birth.nature == "call":
+        if record.kind == "op" and origin.kind == "call":
             return any(word in record.name for word in _FILLING)
-        return not self._routine.has_history and (
-            record.num_zero is None or record.num_bad >= MIN_MASKED_SHARE * record.numel > 1
-        )
+        if self._expected.has_history:  # a mask would have shown in those steps
+            return False
+        is_only_summary = record.num_zero is None
+        return is_only_summary or record.num_bad >= MIN_MASKED_SHARE * record.numel > 1
 
-    def _follows_receipt(self, birth: Birth) -> bool:
+    def _follows_receipt(self, origin: Origin) -> bool:
         """Whether the rank had been handed non-finite values before, in the same step."""
-        record = birth.record
+        record = origin.record
 
-        def is_received(each: Record) -> bool:
-            is_output = each.kind == "collective" and each.role == "output" and each.call != record.call
-            return is_output and each.step == record.step and not each.is_only_negative_infinity
+        def is_received(earlier: Record) -> bool:
+            is_output = earlier.kind == "collective" and earlier.role == "output" and earlier.call != record.call
+            return is_output and earlier.step == record.step and not earlier.is_only_negative_infinity
 
-        return self.trail(record.rank).latest(record, is_received) is not None
-
-
-def nature_of(record: Record) -> Nature:
-    return "call" if record.role in ("output", "updated", "state", "grad_input", "local_grad") else "code"
+        return self._of_rank(record.rank).latest(record, is_received) is not None
 
 
-def _senders(operation: CollectiveCall) -> tuple[list[int], dict[int, CollectiveCall]]:
-    """The ranks whose values a call delivers, and those of their calls that are known."""
-    if operation.op == "recv":
-        senders = [] if operation.peer is None else [operation.peer]
-    elif operation.op in ("broadcast", "scatter") and operation.row["root"] is not None:
-        senders = [operation.row["root"]]
-    else:
-        senders = list(operation.group.members)
-    return senders, {number: operation.match[number] for number in senders if number in operation.match}
+def _explain_operator_output(record: Record, suspicious: SuspiciousRecords) -> Explained:
+    inputs = suspicious.of_call(record.call, record.step, "input")
+    if not inputs:
+        return Origin("call", [record.rank])
+
+    def unlikeliness(given: Record) -> tuple[bool, bool, bool]:
+        return given.is_only_negative_infinity, given.hash != record.hash, not given.num_nan
+
+    return [min(inputs, key=unlikeliness)]
+
+
+def _explain_stored(record: Record, suspicious: SuspiciousRecords) -> Explained:
+    def wrote_it(earlier: Record) -> bool:
+        writes = earlier.kind == "collective" or (earlier.kind == "op" and earlier.name.endswith("_"))
+        is_same = earlier.hash == record.hash or earlier.storage == record.storage
+        return writes and earlier.role == "output" and is_same
+
+    if writer := suspicious.latest(record, wrote_it):
+        return [writer]
+    if record.role == "buffer":
+        # Running statistics take after the inputs of their module.
+        given = suspicious.latest(record, lambda earlier: earlier.module == record.module and earlier.role == "input")
+        if given is not None and given.hash != record.hash:
+            return [given]
+    return Origin("stored", [record.rank])
+
+
+def _input_of_update(record: Record, suspicious: SuspiciousRecords) -> Record | None:
+    """Its own parameter or gradient, or else any gradient, which clipping may have mixed in."""
+    for given in suspicious.of_call(record.call, record.step, "grad", "parameter"):
+        if given.name == record.name:
+            return given
+    return next(iter(suspicious.of_call(record.call, record.step, "grad")), None)
+
+
+def _may_feed(earlier: Record, record: Record) -> bool:
+    is_sibling = earlier.call == record.call and earlier.role == record.role
+    return earlier.step == record.step and earlier.role not in STORED_ROLES and not is_sibling
+
+
+def _same_tensor(record: Record, suspicious: SuspiciousRecords, fits: Predicate, since_seq: int) -> Record | None:
+    def has_same_bits(earlier: Record) -> bool:
+        return earlier.hash == record.hash and earlier.num_bad == record.num_bad and fits(earlier)
+
+    def has_same_bits_and_storage(earlier: Record) -> bool:
+        return has_same_bits(earlier) and earlier.storage == record.storage
+
+    def wrote_storage(earlier: Record) -> bool:
+        is_same = record.storage is not None and earlier.storage == record.storage and earlier.step == record.step
+        return is_same and earlier.role == "output" and fits(earlier)
+
+    for is_same_tensor in (has_same_bits_and_storage, has_same_bits, wrote_storage):
+        if found := suspicious.latest(record, is_same_tensor, since_seq):
+            return found
+    return None
+
+
+def _stored_behind(record: Record, suspicious: SuspiciousRecords) -> Record | None:
+    """A parameter or buffer that was non-finite already, though its record may be a later one."""
+    for stored in suspicious.of_step(record.step):
+        if stored.role not in STORED_ROLES:
+            continue
+        if stored.hash == record.hash:
+            return stored
+        if stored.is_only_negative_infinity:
+            continue
+        was_read_for_it = stored.call == record.call
+        is_held = f"{stored.module}.".startswith(f"{record.module}.") and record.role == "output"
+        is_gathered = record.kind == "collective"
+        if was_read_for_it or (stored.role != "buffer" and (is_held or is_gathered)):
+            return stored
+    return None
+
+
+def _senders(call: CollectiveCall) -> list[int]:
+    """The ranks whose values a call delivers."""
+    if call.op == "recv":
+        return [] if call.peer is None else [call.peer]
+    if call.op in ("broadcast", "scatter") and call.row["root"] is not None:
+        return [call.row["root"]]
+    return list(call.group.members)
+
+
+def _calls_of_senders(call: CollectiveCall) -> Match:
+    """Those that are known."""
+    return {number: call.match[number] for number in _senders(call) if number in call.match}

@@ -1,20 +1,24 @@
-"""Decides which non-finite values are real damage, and reports where they were born."""
+"""The check for NaNs and infinities. It starts from real damage, and reports where the value first appeared."""
 
 import bisect
-import dataclasses
 import itertools
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.finding import Finding, Severity, Suspect
-from probe.analysis.state.rank import Rank
-from probe.analysis.state.rank_step import Step
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding, revised
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, column
-from probe.checks.nonfinite import explanation, imported
-from probe.checks.nonfinite.backtrack import Birth, Routine, Tracer, nature_of
+from probe.analysis.world import World
+from probe.checks.nonfinite import findings, imported
+from probe.checks.nonfinite.backtrack import Backtracker
+from probe.checks.nonfinite.damage import DamageDetector, unapplied_gradient
+from probe.checks.nonfinite.expected import ExpectedNonFinite
+from probe.checks.nonfinite.origin import Origin, origin_kind
 from probe.checks.nonfinite.saturation import Saturations
 from probe.storage.schema import DUMPED
-from probe.utils import formatting
 
 MAX_FINDINGS = 5
 # A scaler halves its scale at each skip: from 2**32, this many take it below 1.
@@ -25,239 +29,152 @@ MIN_SCALE_STILL_SEARCHING = 1024.0
 
 
 @dataclass
-class Streak:
+class SkipStreak:
     """Steps in a row whose non-finite gradients were not applied."""
 
     first_step: int
     first_scale: float | None
     length: int = 0
     scale: float | None = None
-    latest: Suspect | None = None
+    # About the latest of these steps: the lower the scale, the less the origin has to do with it.
+    finding: Finding | None = None
     is_unrelated_to_scale: bool = False
 
 
-class Overflows:
-    def __init__(self, ranks: dict[int, Rank]) -> None:
-        self._ranks = ranks
-        self._routine = Routine(ranks)
-        self._saturations = Saturations()
-        self._found: list[Suspect] = []
-        self._in_doubt: Suspect | None = None
-        self._is_damaged = False
-        self._streak: Streak | None = None
-        self._stuck_streak: Streak | None = None
-        self._has_updated = False
-        # By rank, the number of non-finite elements last seen in each parameter, state and buffer that has any.
-        self._stored: dict[int, dict[tuple[str, str], int]] = {}
-        self._names: dict[int, set[str]] = {}
+class Overflows(Check):
+    """Finds the kind `overflow`: damage at once, and a loss scaler that never recovers once that is certain."""
 
-    def check(self, steps: Round) -> None:
-        damaged = (found for step in steps.values() if (found := self._first_damage(step)))
+    def start(self, world: World) -> None:
+        super().start(world)
+        self._expected = ExpectedNonFinite(world.ranks)
+        self._detectors: dict[int, DamageDetector] = defaultdict(DamageDetector)
+        self._saturations = Saturations()
+        self._reported_places: set[str] = set()
+        self._is_damaged = False
+        self._has_updated = False
+        self._streak: SkipStreak | None = None
+        # The streak as it was when it became certain that the scaler can't recover.
+        self._hopeless_streak: SkipStreak | None = None
+        # What an imported dump can neither prove nor clear.
+        self._doubtful: Finding | None = None
+
+    def update(self, step: GlobalStep) -> Iterator[Finding]:
+        damage, unapplied = self._classify(step)
+        if damage and not self._is_damaged and len(self._reported_places) < MAX_FINDINGS:
+            stored = [record for record in damage if record.role == "parameter"]
+            finding = findings.describe(self._origins(stored or damage, step), damage, step, self.world.ranks)
+            if finding.where not in self._reported_places:
+                self._reported_places.add(finding.where)
+                yield finding
+        elif unapplied:
+            self._extend_streak(unapplied, step)
+        endings = {own.ended_by for own in step.by_rank.values()}
+        if DUMPED in endings and not damage and not self._reported_places:
+            self._update_doubt(unapplied, step)
+        if damage:
+            self._is_damaged = True
+        elif _is_fully_recorded(step):
+            # Only such a step proves that the damage is over, or that its non-finite values do no harm.
+            self._is_damaged = False
+            if not unapplied:
+                self._expected.add_healthy_step(record for own in step.by_rank.values() for record in own.nonfinite)
+        if "update" in endings and not unapplied:
+            self._streak = None
+            self._hopeless_streak = None
+            self._has_updated = True
+
+    def provisional(self) -> Iterator[Finding]:
+        streak = self._hopeless_streak
+        if streak is None and self.world.has_returned:
+            streak = self._streak
+        if streak is not None and streak.finding is not None:
+            yield self._never_recovers(streak, streak.finding)
+        elif self._doubtful is not None and not self._reported_places:
+            yield self._doubtful
+
+    def _classify(self, step: GlobalStep) -> tuple[list[Record], list[Record]]:
+        """The ranks' first damage, or else their non-finite gradients that were not applied."""
+        steps = step.by_rank.values()
+        damaged = filter(None, (self._detectors[own.rank.number].first_damage(own) for own in steps))
         # Damage that is known goes on, as a rule on every rank, and one of them is proof enough.
         damage = list(itertools.islice(damaged, 1 if self._is_damaged else None))
-        unapplied = [] if damage else [found for step in steps.values() if (found := _unapplied_gradient(step))]
         saturated = self._saturations.first(steps)
-        if saturated and not damage and not unapplied:
-            is_skipped = steps[saturated[0].rank].ended_by in ("skip", "discard")
-            damage, unapplied = ([], saturated) if is_skipped else (saturated, [])
-        if damage and not self._is_damaged and len(self._found) < MAX_FINDINGS:
-            stored = [each for each in damage if each.role == "parameter"]
-            suspect = self._describe(self._trace(stored or damage, steps), damage, steps)
-            if all(suspect.finding.where != earlier.finding.where for earlier in self._found):
-                self._found.append(suspect)
-        elif unapplied:
-            self._extend_streak(unapplied, steps)
-        if not damage and not self._found and any(step.ended_by == DUMPED for step in steps.values()):
-            self._doubt(unapplied, steps)
-        if any(step.has_records for step in steps.values()):
-            self._is_damaged = bool(damage)
-            if not damage and not unapplied:
-                self._routine.learn(record for step in steps.values() for record in step.bad)
-        if not unapplied and any(step.ended_by == "update" for step in steps.values()):
-            self._streak, self._stuck_streak, self._has_updated = None, None, True
+        if damage:
+            return damage, []
+        if unapplied := list(filter(None, map(unapplied_gradient, steps))):
+            return [], unapplied
+        if saturated and step.by_rank[saturated[0].rank].ended_by in ("skip", "discard"):
+            return [], saturated
+        return saturated, []
 
-    def suspects(self, *, has_ended: bool) -> list[Suspect]:
-        streak = self._stuck_streak or (self._streak if has_ended else None)
-        if streak is None or streak.length < MIN_SKIPS_AT_END or streak.latest is None:
-            return self._found or list(filter(None, [self._in_doubt]))
-        return [*self._found, self._never_recovers(streak, streak.latest)]
-
-    def _doubt(self, unapplied: list[Record], steps: Round) -> None:
-        """In a dump, gradients count as skipped once a later step is finite."""
-        loose = unapplied or [found for step in steps.values() if (found := imported.loose_end(step))]
-        if not loose and any(step.backward_seq is not None for step in steps.values()):
-            self._in_doubt = self._streak = None
-        elif loose and self._in_doubt is None:
-            finding = self._describe(self._trace(loose, steps), loose, steps).finding
-            doubt = "whether a loss scaler skipped these gradients" if unapplied else "whether this did any damage"
-            head, _, advice = finding.message.rpartition("\ntry: ")
-            message = f"{head}\nthe dump does not show {doubt}\ntry: {advice}"
-            self._in_doubt = Suspect(dataclasses.replace(finding, severity="warning", message=message))
-
-    def _first_damage(self, step: Step) -> Record | None:
-        grown = self._grown(step)
-        if not step.bad:
-            return None
-        if stored := grown.get("parameter"):
-            return stored
-        loss = next((each for each in step.bad_as("loss") if not _is_scaled_too_far(each, step)), None)
-        gradient = next(
-            (each for each in step.bad_as("grad") if (step.call(each.call) or {}).get("kind") == "update"), None
-        )
-        is_healthy = not loss and not gradient and step.backward_seq is not None
-        outputs = (each for each in step.bad_as("output") if _is_model_output(each, step))
-        output = next((each for each in outputs if not (is_healthy and _was_trained_on(each, step))), None)
-        found = filter(None, (*grown.values(), loss, gradient, output))
-        dumped = imported.damage(step) if step.ended_by == DUMPED else None
-        return min(found, key=lambda record: record.seq, default=dumped)
-
-    def _grown(self, step: Step) -> dict[str, Record]:
-        """By role, the first that is stored and has more non-finite elements than when last seen.
-
-        Some hold infinities from the start.
-        """
-        number, roles = step.rank.number, ("initial", "parameter", "updated", "state", "buffer")
-        before, names = self._stored.get(number, {}), self._names.setdefault(number, set())
-        lines = zip(step.bad, *(column(step.bad, each) for each in ("role", "name", "slot", "num_bad")), strict=True)
-        bad = [line for line in lines if line[1] in roles]
-        first_seen: dict[tuple[str, str], int] = {}
-        if any(line[2] not in names for line in bad) or (step.has_records and (not names or step.number < 2)):
-            stored = step.having("role", *roles)
-            for name, slot, seq in zip(*(column(stored, each) for each in ("name", "slot", "seq")), strict=True):
-                if name not in names:
-                    first_seen.setdefault((name, slot), seq)
-            names.update(name for name, _ in first_seen)
-        now: dict[tuple[str, str], int] = {}
-        grown: dict[str, Record] = {}
-        for record, role, name, slot, num_bad in bad:
-            key = (name, slot)
-            has_grown = role not in grown and num_bad > now.get(key, before.get(key, 0))
-            if has_grown and (role in ("updated", "state") or first_seen.get(key) != record.seq):
-                grown[role] = record
-            now[key] = num_bad
-        if step.ended_by in ("update", "skip") and step.has_records:
-            before = {}
-        self._stored[number] = before | now
-        return grown
-
-    def _trace(self, damage: list[Record], steps: Round) -> list[Birth]:
+    def _origins(self, damage: list[Record], step: GlobalStep) -> list[Origin]:
         if not damage[0].num_bad:  # saturated, so there is nothing to follow
-            return [Birth(nature_of(each), [each.rank], [each]) for each in damage]
-        vouched = []
-        for step in steps.values():
-            loss_seq = step.digest.loss_seq
-            if step.bad and loss_seq is not None and not step.bad_as("loss"):
-                early = step.bad[: bisect.bisect_left(column(step.bad, "seq"), loss_seq)]
-                vouched += [each for each in early if each.kind != "collective"]
-        self._routine.vouch(vouched)
-        found = Tracer(self._ranks, self._routine).births(damage)
-        return imported.first_births(found, self._ranks) if steps[damage[0].rank].ended_by == DUMPED else found
+            return [Origin(origin_kind(record), [record.rank], [record]) for record in damage]
+        self._expected.set_healthy_peers(itertools.chain.from_iterable(map(_before_finite_loss, step.by_rank.values())))
+        origins = Backtracker(self.world.ranks, self._expected).origins(damage)
+        if step.by_rank[damage[0].rank].ended_by == DUMPED:
+            return imported.first_origins(origins, self.world.ranks)
+        return origins
 
-    def _describe(self, found: list[Birth], damage: list[Record], steps: Round) -> Suspect:
-        culprits = sorted({number for birth in found for number in birth.ranks})
-        lead = Birth(found[0].nature, culprits, found[0].path)
-        record, rank = lead.record, self._ranks[lead.record.rank]
-        told = (explanation.account if record.num_bad else explanation.saturation)(lead, rank, self._ranks)
-        step = steps.get(record.rank) or next(iter(steps.values()))
-        updated = step.having("role", "updated")
-        counts = (sum(1 for each in updated if each.num_bad), len(updated))
-        message = formatting.lines(
-            f"overflow at step {record.step}, born on {formatting.ranks(culprits)} in {told.where}",
-            *told.lines,
-            explanation.spread(lead, self._ranks, damage, counts) if record.num_bad else None,
-            _limits_line(rank, lead),
-            f"try: {told.advice}",
-        )
-        evidence = {
-            "born_in": lead.nature,
-            "birth": explanation.summary(record),
-            "inputs": [explanation.summary(each) for each in explanation.inputs_of(record, rank)[:8]],
-            "path": explanation.path_summary(lead),
-            "damaged_ranks": sorted(each.rank for each in damage),
-            "damage_step": min(each.step for each in damage),
-        }
-        where = told.where.removeprefix("or before ")
-        finding = Finding("overflow", "error", record.step, culprits, where, told.source, message, evidence)
-        return Suspect(finding, {birth.record.rank: birth.record.seq for birth in reversed(found)})
+    def _update_doubt(self, unapplied: list[Record], step: GlobalStep) -> None:
+        """In a dump, gradients count as skipped once a later step is finite."""
+        steps = step.by_rank.values()
+        records = unapplied or list(filter(None, map(imported.possible_damage, steps)))
+        if not records and any(own.backward_seq is not None for own in steps):
+            self._doubtful = None
+            self._streak = None
+        elif records and self._doubtful is None:
+            finding = findings.describe(self._origins(records, step), records, step, self.world.ranks)
+            doubt = "whether a loss scaler skipped these gradients" if unapplied else "whether this did any damage"
+            details = [*finding.details, f"the dump does not show {doubt}"]
+            self._doubtful = revised(finding, severity="warning", details=details, seqs=None)
 
-    def _extend_streak(self, gradients: list[Record], steps: Round) -> None:
-        step = steps[gradients[0].rank]
-        scale = step.loss_scale
-        streak = self._streak = self._streak or Streak(step.number, scale)
-        streak.length, streak.scale = streak.length + 1, scale
-        if self._stuck_streak is None and streak.length >= MIN_SKIPS_AT_END:
-            # The latest birth is the telling one: the lower the scale, the less it has to do with it.
-            found = self._trace(gradients, steps)
-            streak.latest = self._describe(found, gradients, steps)
-            streak.is_unrelated_to_scale = found[0].record.kind == "op" and found[0].record.dtype != "float16"
-            if streak.length >= MAX_SKIPS or (scale is not None and scale < 1):
-                self._stuck_streak = Streak(**vars(streak))
+    def _extend_streak(self, gradients: list[Record], step: GlobalStep) -> None:
+        own = step.by_rank[gradients[0].rank]
+        if self._streak is None:
+            self._streak = SkipStreak(own.number, own.loss_scale)
+        streak = self._streak
+        streak.length += 1
+        streak.scale = own.loss_scale
+        if self._hopeless_streak is not None or streak.length < MIN_SKIPS_AT_END:
+            return
+        origins = self._origins(gradients, step)
+        streak.finding = findings.describe(origins, gradients, step, self.world.ranks)
+        streak.is_unrelated_to_scale = origins[0].record.kind == "op" and origins[0].record.dtype != "float16"
+        if streak.length >= MAX_SKIPS or (streak.scale is not None and streak.scale < 1):
+            self._hopeless_streak = replace(streak)
 
-    def _never_recovers(self, streak: Streak, latest: Suspect) -> Suspect:
+    def _never_recovers(self, streak: SkipStreak, latest: Finding) -> Finding:
         is_searching = (streak.scale or 0) >= MIN_SCALE_STILL_SEARCHING and not self._has_updated
-        is_searching |= self._in_doubt is not None and streak.length < MAX_SKIPS
-        severity: Severity = "warning" if is_searching and not streak.is_unrelated_to_scale else "error"
-        found, scales = latest.finding, f" while the loss scale fell from {streak.first_scale} to {streak.scale}"
-        message = formatting.lines(
-            f"overflow from step {streak.first_step} that never clears, "
-            f"born on {formatting.ranks(found.ranks)} in {found.where}",
-            f"{streak.length} updates in a row were skipped{scales if streak.scale else ''}",
-            found.message.split("\n")[1],
-            "try: run for longer, or start from a lower scale"
-            if severity == "warning"
-            else found.message.split("\n")[-1],
+        is_doubtful = self._doubtful is not None and streak.length < MAX_SKIPS
+        may_yet_recover = (is_searching or is_doubtful) and not streak.is_unrelated_to_scale
+        skipped = f"{streak.length} updates in a row were skipped"
+        if streak.scale:
+            skipped += f" while the loss scale fell from {streak.first_scale} to {streak.scale}"
+        evidence = latest.evidence | {"num_skipped": streak.length, "loss_scale": streak.scale}
+        finding = revised(
+            latest,
+            headline=findings.headline(streak.first_step, latest.ranks, latest.where, evidence),
+            details=[skipped, latest.details[0]],
+            step=streak.first_step,
+            evidence=evidence,
+            seqs=None,
         )
-        evidence = found.evidence | {"num_skipped": streak.length, "loss_scale": streak.scale}
-        return Suspect(
-            Finding("overflow", severity, streak.first_step, found.ranks, found.where, found.source, message, evidence)
-        )
+        if may_yet_recover:
+            return revised(finding, severity="warning", advice="run for longer, or start from a lower scale")
+        return finding
 
 
-def _unapplied_gradient(step: Step) -> Record | None:
-    if step.ended_by == DUMPED:
-        return imported.gradient(step)
-    if step.ended_by not in ("skip", "discard", "update"):
-        return None
-    roles = ("grad", "local_grad", "grad_input", "grad_output") if step.ended_by != "update" else ()
-    gradients = [record for record in step.bad if record.role in roles]
-    return next((each for each in gradients if each.role == "grad"), gradients[-1] if gradients else None)
+def _is_fully_recorded(step: GlobalStep) -> bool:
+    """On the ranks that read any values, of which there must be one."""
+    recorded = [own for own in step.by_rank.values() if own.has_records]
+    return bool(recorded) and not any(own.skipped_signals for own in recorded)
 
 
-def _is_scaled_too_far(loss: Record, step: Step) -> bool:
-    """A float16 loss times its scale can overflow by itself, and the scaler then backs off."""
-    is_alone = not any(
-        each.seq < loss.seq and each.kind == "module" and not each.is_only_negative_infinity for each in step.bad
-    )
-    return loss.dtype == "float16" and not loss.num_nan and step.ended_by in ("skip", "discard") and is_alone
-
-
-def _is_model_output(record: Record, step: Step) -> bool:
-    is_broken = record.num_nan or (record.dtype == "float16" and not record.is_only_negative_infinity)
-    if record.kind != "module" or record.role != "output" or record.phase != "forward" or not is_broken:
-        return False
-    call, prefix = step.call(record.call), f"{record.name}."
-    parent = call and step.call(call["parent"]) if call and call["parent"] is not None else None
-    has_parameters = any(row["parameters"] and f"{name}.".startswith(prefix) for name, row in step.rank.modules.items())
-    has_parameters |= step.ended_by == DUMPED and "." not in record.name  # a monitor's files name no parameter
-    return has_parameters and (parent is None or parent["kind"] != "module")
-
-
-def _was_trained_on(output: Record, step: Step) -> bool:
-    """Then a finite loss and finite gradients show that the non-finite part was left out."""
-    if step.rank.manifest.config.get("direction") == "forward":
-        return True
-    return any(record.role == "grad_output" for record in step.having("call", output.call))
-
-
-def _limits_line(rank: Rank, birth: Birth) -> str | None:
-    config = rank.manifest.config
-    has_before = rank.step(birth.record.step - 1) is not None or birth.record.step == 0
-    is_inside = has_before and birth.nature == "code" and "." in (birth.record.module or "")
-    if rank.manifest.imported_from and birth.nature in ("code", "stored") and not is_inside:
-        unseen = "updates and DDP's all-reduce" if has_before else "the step before"
-        return f"the dump does not have {unseen}, so it may have begun earlier, or on another rank"
-    filters = [key for key in ("include", "exclude", "scope") if config.get(key)]
-    filters += [key for key in ("direction", "side") if config.get(key, "both") != "both"]
-    return (
-        f"only part of each step was recorded ({', '.join(filters)}), so it may have begun earlier" if filters else None
-    )
+def _before_finite_loss(step: RankStep) -> list[Record]:
+    """The non-finite records that did this rank's loss no harm."""
+    loss_seq = step.summary.loss_seq
+    if not step.nonfinite or loss_seq is None or step.nonfinite_as("loss"):
+        return []
+    num_before = bisect.bisect_left(column(step.nonfinite, "seq"), loss_seq)
+    return [record for record in step.nonfinite[:num_before] if record.kind != "collective"]

@@ -1,30 +1,38 @@
 """Overflows that leave every value finite: the device clamped them, and raised its flag before the next record."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.state.rank_step import Step
+from probe.analysis.ingest.step_summary import FLOAT16_MAX
+from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
-from probe.checks.nonfinite.explanation import FLOAT16_MAX
+from probe.storage.events import Saturated
 
 
 class Saturations:
+    """Finds the record at which the flag was raised, and remembers the masks that raise it in every step."""
+
     def __init__(self) -> None:
         self._masks: set[Hashable] = set()
         self._has_history = False
 
-    def first(self, steps: Round) -> list[Record]:
+    def first(self, steps: Collection[RankStep]) -> list[Record]:
         """One record for each rank that was first. Peers saturate later, when they add up what it sends."""
-        found = [each for step in steps.values() if step.saturations and (each := self._first_of(step))]
-        self._has_history |= any(step.has_records for step in steps.values())
-        lead = min(found, key=lambda each: each[0], default=(0, None))[1]
-        return [record for _, record in found if lead and _place(record) == _place(lead)]
+        found = list(filter(None, map(self._first_of, steps)))
+        self._has_history = self._has_history or any(step.has_records for step in steps)
+        if not found:
+            return []
+        _, earliest = min(found, key=lambda entry: entry[0])
+        return [record for _, record in found if _place(record) == _place(earliest)]
 
-    def _first_of(self, step: Step) -> tuple[int, Record] | None:
+    def _first_of(self, step: RankStep) -> tuple[int, Record] | None:
+        """With its index among the step's records."""
+        flag_seqs = sorted(seq for seq, event in step.events.items() if isinstance(event, Saturated))
+        if not flag_seqs:
+            return None
         seqs = step.records["seq"].to_numpy()
-        for index in np.searchsorted(seqs, sorted(step.saturations)).tolist():
+        for index in np.searchsorted(seqs, flag_seqs).tolist():
             for record in step.having("seq", *seqs[index : index + 1]):
                 # Adding a mask of the lowest float16 overflows in every step, and means to.
                 if not self._has_history and record.min == -FLOAT16_MAX and record.max < FLOAT16_MAX:

@@ -1,36 +1,58 @@
-"""Merges what a closer second run found into the first run's overflow."""
+"""Merges what the second run of `zoom=True` found into the first run's overflow."""
 
-import dataclasses
+from probe.analysis.finding import Finding, revised
+from probe.analysis.ranking import consequence_lines
+from probe.checks.nonfinite.findings import headline, spread_line
 
-from probe.analysis.finding import Finding
+# Only the first run saw every rank and every step.
+_KEPT_EVIDENCE = ("damaged_ranks", "spread", "num_skipped", "loss_scale", "consequences")
 
 
 def first_overflow(findings: list[Finding]) -> Finding | None:
-    return next((each for each in findings if each.kind == "overflow" and each.severity == "error"), None)
+    """Of the built-in check. A user's check may use the same `kind`."""
+    for finding in findings:
+        if finding.kind == "overflow" and finding.severity == "error" and "birth" in finding.evidence:
+            return finding
+    return None
 
 
-def merge(findings: list[Finding], closer: list[Finding]) -> list[Finding]:
-    first, second = first_overflow(findings), first_overflow(closer)
+def merge(findings: list[Finding], zoomed: list[Finding]) -> list[Finding]:
+    first = first_overflow(findings)
     if first is None:
         return findings
-    body, _, advice = first.message.rpartition("\ntry: ")
+    second = first_overflow(zoomed)
     if second is not None and second.step == first.step and set(second.ranks) & set(first.ranks):
-        # Only the first run saw every rank, and so how the value spread.
-        told = second.message.split("\n")
-        spread = [line for line in body.split("\n") if line.startswith(("reached", "then"))]
-        lines = [first.message.partition(" in ")[0] + f" in {second.where}", told[1], *spread, told[-1]]
-        kept = {key: first.evidence[key] for key in ("damaged_ranks", "consequences") if key in first.evidence}
-        evidence = second.evidence | kept | {"zoom": "reproduced", "where_before_zoom": first.where}
-        merged = dataclasses.replace(
-            first, where=second.where, source=second.source, message="\n".join(lines), evidence=evidence
-        )
+        merged = _reproduced(first, second)
     else:
-        failure = next((each for each in closer if each.severity == "error"), None)
-        found = f"ended with: {failure.message.partition(chr(10))[0]}" if failure else "stayed finite"
-        note = f"the fault did not reproduce: the second run, at level op, {found}"
-        advice = (
-            "make the job deterministic, or run it at level op from the start; a fault that moves may be the hardware's"
-        )
-        evidence = first.evidence | {"zoom": "not reproduced"}
-        merged = dataclasses.replace(first, message=f"{body}\n{note}\ntry: {advice}", evidence=evidence)
-    return [merged if each is first else each for each in findings]
+        merged = _not_reproduced(first, zoomed)
+    return [merged if finding is first else finding for finding in findings]
+
+
+def _reproduced(first: Finding, second: Finding) -> Finding:
+    kept = {key: first.evidence[key] for key in _KEPT_EVIDENCE if key in first.evidence}
+    evidence = second.evidence | kept | {"zoom": "reproduced", "where_before_zoom": first.where}
+    return revised(
+        first,
+        headline=headline(first.step, first.ranks, second.where, evidence),
+        details=[
+            second.details[0],
+            spread_line(first.evidence["spread"]),
+            *consequence_lines(first.evidence.get("consequences", ())),
+        ],
+        advice=second.advice,
+        where=second.where,
+        source=second.source,
+        evidence=evidence,
+    )
+
+
+def _not_reproduced(first: Finding, zoomed: list[Finding]) -> Finding:
+    errors = [finding for finding in zoomed if finding.severity == "error"]
+    outcome = f"ended with: {errors[0].headline}" if errors else "stayed finite"
+    return revised(
+        first,
+        details=[*first.details, f"the fault did not reproduce: the second run, at level op, {outcome}"],
+        advice="make the job deterministic, or run it at level op from the start; "
+        "a fault that moves may be the hardware's",
+        evidence=first.evidence | {"zoom": "not reproduced"},
+    )

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from probe.analysis.alignment.step_alignment import Round
 from probe.analysis.ingest.rank_updates import Row
-from probe.analysis.state.rank import Rank
-from probe.analysis.state.rank_step import Step
+from probe.analysis.state.collective_call import CollectiveCall
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_metadata import RankMetadata
 from probe.analysis.state.records import Record
-from probe.checks.replicas.infer_sharding import Usage
-from probe.checks.replicas.snapshots import Copy, ReplicaSet, Sighting
+from probe.checks.replicas.infer_sharding import ForwardUse
+from probe.checks.replicas.snapshots import ParameterCopy, ReplicaSet, Snapshot, are_on_distinct_ranks, share_a_set
+from probe.storage.events import ReplicaDeclaration
 from probe.storage.schema import DECLARED_AXIS
 from probe.utils import formatting
 from probe.utils.globs import matches
@@ -21,58 +22,75 @@ from probe.utils.ranges import Ranges
 _EQUALISING = ("broadcast", "all_reduce", "all_gather", "send", "recv")
 
 
-class Replicas:
+class ReplicaSets:
+    """Joins copies into sets, on the evidence of declarations, placements, gradients and collectives."""
+
     def __init__(self) -> None:
         self.sets: list[ReplicaSet] = []
         # Copies that started equal, with no proof yet that they must stay so.
-        self.candidates: list[list[Copy]] = []
-        self._by_key: dict[Hashable, Copy] = {}
+        self.candidates: list[list[ParameterCopy]] = []
+        self._first_with_key: dict[Hashable, ParameterCopy] = {}
+        # By rank and name, until that copy is seen: the key that joins it to its peers, or None for a local one.
         self._declared: dict[tuple[int, str], Hashable] = {}
-        self._models: dict[int, int] = {}
+        self._declared_by = ""
+        self._num_declarations: Counter[Hashable] = Counter()
+        # Ranks share these objects, so what follows from one is worked out once, by its id.
+        self._model_keys: dict[int, tuple[ReplicaDeclaration, int]] = {}
         self._meshes: dict[int, tuple[int, dict[int, int]]] = {}
-        self._keeper = ""
-        self._num_declared: Counter[Hashable] = Counter()
 
-    def learn(self, steps: Round, sightings: list[Sighting]) -> None:
-        for step in steps.values():
-            for event in step.replica_events:
-                self._note_declaration(step.rank.number, event)
-        for sighting in sightings:
-            copy = sighting.copy
-            if sighting.is_new:
-                self._learn_from_metadata(copy, sighting.step.rank)
-            key = self._declared.pop((copy.rank, copy.name), False) if self._declared else False
-            if key is None:
-                copy.is_exempt = True
-            elif key:
-                self._join_by(key, copy, f"{self._keeper} keeps them equal")
-        self._learn_from_gradients(sightings)
-        self._learn_from_collectives(steps, sightings)
-        self._find_candidates([each for each in sightings if each.is_new], steps)
-        self.sets = [each for each in self.sets if each.copies]
+    def add_declarations(self, step: GlobalStep) -> None:
+        for number, own in step.by_rank.items():
+            for declaration in own.events_of(ReplicaDeclaration):
+                self._add_declaration(number, declaration)
 
-    def _note_declaration(self, rank: int, event: Row) -> None:
-        if id(event) not in self._models:  # ranks share the event's object
-            self._models[id(event)] = hash((event["members"], tuple(map(formatting.without_model, event["equal"]))))
-        model, self._keeper = self._models[id(event)], event["by"]
-        self._num_declared[rank, model] += 1
-        for index, name in enumerate(event["equal"]):
-            self._declared[rank, name] = (model, self._num_declared[rank, model], index)
-        self._declared |= {(rank, name): None for name in event["local"]}
+    def learn(self, step: GlobalStep, snapshots: list[Snapshot]) -> None:
+        new = [snapshot for snapshot in snapshots if snapshot.is_new]
+        for snapshot in snapshots:
+            if snapshot.is_new:
+                self._learn_from_options(snapshot.copy, snapshot.step.rank)
+                self._learn_from_placement(snapshot.copy, snapshot.step.rank)
+            if self._declared:
+                self._learn_from_declaration(snapshot.copy)
+        self._learn_from_gradients(snapshots)
+        self._learn_from_collectives(step, new)
+        self._find_candidates(step, new)
+        self.sets = [replicas for replicas in self.sets if replicas.copies]
 
-    def _learn_from_metadata(self, copy: Copy, rank: Rank) -> None:
-        config = rank.manifest.config
-        copy.is_exempt |= any(matches(glob, copy.name) for glob in config.get("not_replicas", ()))
-        for index, declared in enumerate(config.get("replicas", ())):
-            if any(matches(glob, copy.name) for glob in declared["names"]) and copy.rank in Ranges.parse(
-                declared["ranks"]
-            ):
-                name = None if declared["tied"] else formatting.without_model(copy.name)
+    def _add_declaration(self, rank: int, declaration: ReplicaDeclaration) -> None:
+        if id(declaration) not in self._model_keys:
+            paths = tuple(map(formatting.without_model, declaration.equal))
+            self._model_keys[id(declaration)] = (declaration, hash((declaration.members, paths)))
+        _, model = self._model_keys[id(declaration)]
+        self._declared_by = declaration.by
+        self._num_declarations[rank, model] += 1
+        for index, name in enumerate(declaration.equal):
+            self._declared[rank, name] = (model, self._num_declarations[rank, model], index)
+        for name in declaration.local:
+            self._declared[rank, name] = None
+
+    def _learn_from_declaration(self, copy: ParameterCopy) -> None:
+        if (copy.rank, copy.name) not in self._declared:
+            return
+        key = self._declared.pop((copy.rank, copy.name))
+        if key is None:
+            copy.is_exempt = True
+        else:
+            self._join_by(key, copy, f"{self._declared_by} keeps them equal")
+
+    def _learn_from_options(self, copy: ParameterCopy, rank: RankMetadata) -> None:
+        copy.is_exempt |= _matches_any(rank.config.get("not_replicas", ()), copy.name)
+        for index, option in enumerate(rank.config.get("replicas", ())):
+            if _matches_any(option["names"], copy.name) and copy.rank in Ranges.parse(option["ranks"]):
+                name = None if option["tied"] else formatting.without_model(copy.name)
                 self._join_by(("declared", index, name), copy, "they are declared in `replicas`")
+
+    def _learn_from_placement(self, copy: ParameterCopy, rank: RankMetadata) -> None:
         placement = rank.placements.get(copy.first.placement)
         copy.is_dtensor = copy.first.placement is not None and not (placement and _is_declared(placement))
-        kinds = placement["placements"] if placement else ()
-        if placement is None or "Replicate" not in kinds or any(kind.startswith("Partial") for kind in kinds):
+        if placement is None:
+            return
+        kinds = placement["placements"]
+        if "Replicate" not in kinds or any(kind.startswith("Partial") for kind in kinds):
             return
         members = placement["mesh_ranks"]
         if id(members) not in self._meshes:
@@ -81,106 +99,130 @@ class Replicas:
         if copy.rank in indices:
             coordinate = np.unravel_index(indices[copy.rank], placement["mesh_shape"])
             shard = tuple(int(index) for index, kind in zip(coordinate, kinds, strict=True) if kind != "Replicate")
-            key = ("dtensor", copy.name, mesh, kinds, shard)
-            self._join_by(key, copy, "their DTensor placement is Replicate")
+            self._join_by(("dtensor", copy.name, mesh, kinds, shard), copy, "their DTensor placement is Replicate")
 
-    def _learn_from_gradients(self, sightings: list[Sighting]) -> None:
-        by_hash: dict[int, list[Sighting]] = defaultdict(list)
-        for sighting in sightings:
-            if sighting.grad:
-                by_hash[sighting.grad].append(sighting)
-        for same in by_hash.values():
-            first = same[0].copy.replicas
-            if len(same) < 2 or (first is not None and all(each.copy.replicas is first for each in same)):
+    def _learn_from_gradients(self, snapshots: list[Snapshot]) -> None:
+        by_gradient: dict[int, list[Snapshot]] = defaultdict(list)
+        for snapshot in snapshots:
+            if snapshot.grad:
+                by_gradient[snapshot.grad].append(snapshot)
+        for same in by_gradient.values():
+            copies = [snapshot.copy for snapshot in same]
+            if len(copies) < 2 or share_a_set(copies):
                 continue
             gradient = same[0].record("grad")
-            if gradient is None or not _is_telling(gradient):
-                continue
-            # Two biases that are added have one gradient, so other names count only for one matrix on each rank.
-            any_name = len(gradient.shape) > 1 and len({each.copy.rank for each in same}) == len(same)
-            groups: dict[Hashable, list[Copy]] = defaultdict(list)
-            for copy in (each.copy for each in same if not each.copy.is_dtensor):
-                groups[None if any_name else formatting.without_model(copy.name), tuple(copy.first.shape)].append(copy)
-            for copies in groups.values():
-                if len({copy.rank for copy in copies}) == len(copies):
-                    self._join(copies, "they are given bit-equal gradients")
+            if gradient is not None and _is_telling(gradient):
+                self._join_equal_gradients(copies, gradient)
 
-    def _learn_from_collectives(self, steps: Round, sightings: list[Sighting]) -> None:
-        written: dict[int, dict[int | None, list[Copy]]] = defaultdict(lambda: defaultdict(list))
-        for each in sightings:
-            if each.is_new and each.copy.is_trained and not each.copy.started_constant:
-                written[each.copy.rank][each.before].append(each.copy)
-        groups: dict[Hashable, tuple[str, list[Copy]]] = {}
-        for number, by_hash in written.items():
-            step = steps[number]
-            for record in step.having("kind", "collective"):
-                operation, copies = step.operations.get(record.call), by_hash.get(record.hash, [])
+    def _join_equal_gradients(self, copies: list[ParameterCopy], gradient: Record) -> None:
+        # Two biases that are added have one gradient, so other names count only for one matrix on each rank.
+        ignores_names = len(gradient.shape) > 1 and are_on_distinct_ranks(copies)
+        groups: dict[Hashable, list[ParameterCopy]] = defaultdict(list)
+        for copy in copies:
+            if not copy.is_dtensor:
+                name = None if ignores_names else formatting.without_model(copy.name)
+                groups[name, tuple(copy.first.shape)].append(copy)
+        for group in groups.values():
+            if are_on_distinct_ranks(group):
+                self._join(group, "they are given bit-equal gradients")
+
+    def _learn_from_collectives(self, step: GlobalStep, new: list[Snapshot]) -> None:
+        by_rank_and_hash: dict[int, dict[int | None, list[ParameterCopy]]] = defaultdict(lambda: defaultdict(list))
+        for snapshot in new:
+            copy = snapshot.copy
+            if copy.is_trained and not copy.started_constant:
+                by_rank_and_hash[copy.rank][snapshot.before].append(copy)
+        # By match and hash: the call's title, and the copies that went through it.
+        groups: dict[Hashable, tuple[str, list[ParameterCopy]]] = {}
+        for number, by_hash in by_rank_and_hash.items():
+            own = step.by_rank[number]
+            for record in own.having("kind", "collective"):
+                call = own.collectives.get(record.call)
+                copies = by_hash.get(record.hash, [])
                 # Several parameters with these bits are clones, and the collective's target can't be told.
-                if not operation or len(copies) != 1 or copies[0].is_dtensor:
-                    continue
-                if operation.op in _EQUALISING and (operation.op != "all_gather" or record.role == "output"):
-                    key = (id(operation.match), record.hash)
-                    groups.setdefault(key, (operation.title, []))[1].append(copies[0])
-        for title, copies in groups.values():
-            copies = list(dict.fromkeys(copies))
-            if len(copies) > 1 and not _share_a_set(copies) and not Usage(copies, steps).is_routed:
+                if call and len(copies) == 1 and not copies[0].is_dtensor and _equalises(call, record):
+                    _, group = groups.setdefault((id(call.match), record.hash), (call.title, []))
+                    group.append(copies[0])
+        for title, group in groups.values():
+            copies = list(dict.fromkeys(group))
+            if len(copies) > 1 and not share_a_set(copies) and not ForwardUse(copies, step).is_routed:
                 self._join(copies, f"{title} made them equal")
 
-    def _find_candidates(self, sightings: list[Sighting], steps: Round) -> None:
-        by_name: dict[Hashable, list[Copy]] = defaultdict(list)
-        by_value: dict[Hashable, list[Copy]] = defaultdict(list)
-        for copy in (each.copy for each in sightings if not each.copy.is_dtensor):
+    def _find_candidates(self, step: GlobalStep, new: list[Snapshot]) -> None:
+        by_name: dict[Hashable, list[ParameterCopy]] = defaultdict(list)
+        by_value: dict[Hashable, list[ParameterCopy]] = defaultdict(list)
+        for snapshot in new:
+            copy = snapshot.copy
+            if copy.is_dtensor or copy.is_exempt or not math.prod(copy.first.shape):
+                continue
             value = (tuple(copy.first.shape), copy.first.hash)
-            if math.prod(value[0]) and not copy.is_exempt:
-                by_name[formatting.without_model(copy.name), value].append(copy)
-                if not copy.started_constant and copy.is_trained:
-                    by_value[value].append(copy)
+            by_name[formatting.without_model(copy.name), value].append(copy)
+            if copy.is_trained and not copy.started_constant:
+                by_value[value].append(copy)
         for copies in by_value.values():
-            is_embedding = {"Embedding" in _module_type(copy, steps[copy.rank]) for copy in copies}
-            if len(is_embedding) == 2 and len({copy.rank for copy in copies}) == len(copies):
+            num_embeddings = sum(_is_embedding(copy, step.by_rank[copy.rank].rank) for copy in copies)
+            if 0 < num_embeddings < len(copies) and are_on_distinct_ranks(copies):
                 self._join(copies, "an embedding and a projection that start with the same random values are tied")
         for copies in by_name.values():
-            if len({copy.rank for copy in copies}) == len(copies) > 1 and not _share_a_set(copies):
+            if len(copies) > 1 and are_on_distinct_ranks(copies) and not share_a_set(copies):
                 self.candidates.append(copies)
 
-    def _join_by(self, key: Hashable, copy: Copy, basis: str) -> None:
-        self._join([self._by_key.setdefault(key, copy), copy], basis)
+    def _join_by(self, key: Hashable, copy: ParameterCopy, basis: str) -> None:
+        self._join([self._first_with_key.setdefault(key, copy), copy], basis)
 
-    def _join(self, copies: Iterable[Copy], basis: str) -> None:
+    def _join(self, copies: Iterable[ParameterCopy], basis: str) -> None:
         copies = [copy for copy in dict.fromkeys(copies) if not copy.is_exempt]
         if len(copies) < 2:
             return
         target = next((copy.replicas for copy in copies if copy.replicas), None)
         if target is None:
-            self.sets.append(target := ReplicaSet([], basis))
+            target = ReplicaSet([], basis)
+            self.sets.append(target)
         for copy in copies:
             if copy.replicas is not target:
-                source = copy.replicas
-                moved = source.copies if source else [copy]
-                if source:
-                    source.copies, target.has_parted = [], target.has_parted or source.has_parted
-                for each in moved:
-                    each.replicas = target
-                target.copies += moved
-                target.was_equal = False
+                _move(copy, target)
+
+
+def _move(copy: ParameterCopy, target: ReplicaSet) -> None:
+    """Along with all of its own set."""
+    moved = [copy]
+    if source := copy.replicas:
+        moved = source.copies
+        source.copies = []
+        target.has_diverged |= source.has_diverged
+    for other in moved:
+        other.replicas = target
+    target.copies += moved
+    target.was_equal = False
+
+
+def _matches_any(patterns: Iterable[str], name: str) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
 
 
 def _is_declared(placement: Row) -> bool:
     return list(placement["mesh_axes"] or ()) == [DECLARED_AXIS]
 
 
-def _share_a_set(copies: list[Copy]) -> bool:
-    return copies[0].replicas is not None and all(copy.replicas is copies[0].replicas for copy in copies)
+def _equalises(call: CollectiveCall, record: Record) -> bool:
+    """Whether all ranks of the call end up with this tensor. What goes into an all-gather is a shard."""
+    return call.op in _EQUALISING and (call.op != "all_gather" or record.role == "output")
 
 
 def _is_telling(gradient: Record) -> bool:
     """Whether two ranks could not have come by these bits on their own, as they can by zeros or a count."""
     if gradient.num_nan or gradient.num_inf or gradient.min is None:
         return False
-    return any(math.frexp(value)[0] * 64 % 1 for value in (gradient.min, gradient.max, gradient.mean)) and (
-        gradient.min != gradient.max or math.prod(gradient.shape) == 1
-    )
+    if gradient.min == gradient.max and math.prod(gradient.shape) != 1:
+        return False
+    return not all(map(_is_round, (gradient.min, gradient.max, gradient.mean)))
 
 
-def _module_type(copy: Copy, step: Step) -> str:
-    return step.rank.modules.get(copy.first.module, {}).get("type", "")
+def _is_round(value: float) -> bool:
+    """Whether it has at most six significant bits."""
+    mantissa, _ = math.frexp(value)
+    return not mantissa * 64 % 1
+
+
+def _is_embedding(copy: ParameterCopy, rank: RankMetadata) -> bool:
+    return "Embedding" in rank.modules.get(copy.first.module, {}).get("type", "")

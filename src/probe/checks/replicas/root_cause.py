@@ -1,148 +1,220 @@
-"""Why replicas parted, and which ranks are to blame."""
+"""Why a set of replicas diverged, and which ranks are to blame."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.alignment.voting import camps, minority, proper_part
-from probe.analysis.ingest.rank_updates import Row, first_seq
-from probe.analysis.state.rank_step import Step
-from probe.checks.replicas.snapshots import Sighting
+from probe.analysis.alignment.voting import group_by_value, minority, unless_all
+from probe.analysis.ingest.columns import first_seq
+from probe.analysis.ingest.rank_updates import Row
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
+from probe.checks.replicas.snapshots import Snapshot
 from probe.utils import formatting
 
+CauseKind = Literal["start", "outside", "unrecorded", "skip", "loss scale", "hyperparameter", "gradient", "optimizer"]
 # A cause earlier in this list brings on the later ones, in other parameters of the same step.
-CAUSES = ("start", "outside", "unrecorded", "skip", "loss scale", "hyperparameter", "gradient", "optimizer")
-_NAMES = {"lr": "learning rate"}
+CAUSE_ORDER: tuple[CauseKind, ...] = get_args(CauseKind)
+MAX_VALUES_SHOWN = 4
+_LABELS = {"lr": "learning rate"}
+
+# By rank.
+Snapshots = dict[int, Snapshot]
+
+
+class RootCause(NamedTuple):
+    """The first thing that differed between the ranks."""
+
+    kind: CauseKind
+    explanation: str
+    advice: str
+    # The ranks that the cause itself points to, for when the versions have no majority.
+    suspects: tuple[int, ...] = ()
+    # For the finding's `where`.
+    detail: str | None = None
 
 
 @dataclass
-class Parting:
-    sightings: list[Sighting]
+class DivergedSet:
+    """One set of replicas, in the step in which they were first seen to differ."""
+
+    snapshots: list[Snapshot]
+    # Why they count as replicas.
     basis: str
-    cause: str
-    why: str
-    advice: str
-    # The ranks that the cause itself points to, for when the versions have no majority.
-    pointed_to: list[int]
-    detail: str | None = None
+    cause: RootCause
 
-    @property
+    @cached_property
     def versions(self) -> list[list[int]]:
-        return camps({each.copy.rank: each.after for each in self.sightings})
+        """The ranks that hold the same bits."""
+        return group_by_value(self._hashes)
 
-    @property
+    @cached_property
     def culprits(self) -> list[int]:
-        versions = {each.copy.rank: each.after for each in self.sightings}
-        return minority(versions) or proper_part(self.pointed_to, versions) or sorted(versions)
+        hashes = self._hashes
+        return minority(hashes) or unless_all(list(self.cause.suspects), hashes) or sorted(hashes)
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(each.copy.name for each in self.sightings))
+        return list(dict.fromkeys(snapshot.copy.name for snapshot in self.snapshots))
+
+    @property
+    def of_culprit(self) -> Snapshot:
+        return next(snapshot for snapshot in self.snapshots if snapshot.copy.rank == self.culprits[0])
 
     @property
     def step(self) -> int:
-        own = next(each for each in self.sightings if each.copy.rank == self.culprits[0])
-        return own.copy.first.step if self.cause == "start" else own.step.number
+        snapshot = self.of_culprit
+        return snapshot.copy.first.step if self.cause.kind == "start" else snapshot.step.number
+
+    @property
+    def _hashes(self) -> dict[int, int]:
+        return {snapshot.copy.rank: snapshot.after for snapshot in self.snapshots}
 
 
-def update_call(sighting: Sighting) -> Row | None:
-    record = sighting.record("updated", "parameter")
-    return sighting.step.call(record.call) if record else None
+def update_call(snapshot: Snapshot) -> Row | None:
+    record = snapshot.record("updated", "parameter")
+    return snapshot.step.call(record.call) if record else None
 
 
-def explain(sightings: list[Sighting], basis: str, was_equal: bool, steps: Round) -> Parting:
-    def parting(cause: str, why: str, advice: str, pointed_to: list[int], detail: str | None = None) -> Parting:
-        return Parting(sightings, basis, cause, why, advice, pointed_to, detail)
-
-    by_rank = {each.copy.rank: each for each in sightings}
-    if len({each.before for each in sightings} - {None}) > 1:
-        changed = [rank for rank, each in by_rank.items() if each.previous not in (None, each.before)]
-        if not was_equal and len({each.copy.first.hash for each in sightings}) > 1:
-            if _first_step(sightings[0].step) == min(each.copy.first.step for each in sightings):
-                advice = "seed every rank alike before building the model, or broadcast the weights from one rank"
-                return parting("start", "they were different from the start", advice, [])
-        elif changed:
-            why = f"{formatting.ranks(changed)} changed it outside the optimizer, between two updates"
-            advice = "look for code that writes weights on some ranks only; if there is none, test that rank's memory"
-            return parting("outside", why, advice, changed)
-        if was_equal and sightings[0].step.rank.manifest.imported_from:
-            why = "they were equal in the step before, so an update since has parted them; the dump does not have it"
-            return parting("unrecorded", why, "record the job with probe, which sees gradients and updates", [])
-        why = "they already differed before this step's update; the steps before were not recorded or not compared"
-        return parting("unrecorded", why, "record the earlier steps too", [])
-    skipped = [rank for rank, each in by_rank.items() if each.updated is None]
-    if skipped:
-        by_scaler = by_rank[skipped[0]].step.ended_by == "skip"
-        why = f"{formatting.ranks(skipped)} skipped the update{', as its loss scaler decided' * by_scaler}"
-        why += ", and the others applied it"
-        return parting("skip", why, "decide on skipping together: all-reduce the flag that it depends on", skipped)
-    scales = {rank: each.step.loss_scale for rank, each in by_rank.items()}
-    if len(set(scales.values())) > 1:
-        why = f"the loss scale differs: {_listed(scales)}"
-        everyone: dict[int, Hashable] = {rank: step.loss_scale for rank, step in steps.items()}
-        advice = "keep one scale on all ranks: all-reduce the overflow flag, and restore the scaler everywhere"
-        return parting(
-            "loss scale", why, advice, [rank for rank in minority(everyone) if rank in by_rank], "loss scale"
-        )
-    settings = {rank: _hyperparameters(each.step, update_call(each)) for rank, each in by_rank.items()}
-    for key in dict.fromkeys(key for each in settings.values() for key in each):
-        values: dict[int, Hashable] = {rank: each.get(key) for rank, each in settings.items()}
-        if len(set(values.values())) > 1 and (
-            None not in values.values() or len(set(map(len, settings.values()))) == 1
-        ):
-            label = _NAMES.get(key[1], key[1])
-            everyone = {rank: _hyperparameters(step, _first_update(step)).get(key) for rank, step in steps.items()}
-            advice = "compute it from values that all ranks share, and step the scheduler on every rank"
-            pointed_to = [rank for rank in minority(everyone) if rank in by_rank]
-            detail = f"{label}, param_groups[{key[0]}][{key[1]!r}]"
-            return parting("hyperparameter", f"the {label} differs: {_listed(values)}", advice, pointed_to, detail)
-    if len({each.grad for each in sightings}) > 1:
-        return parting("gradient", *_about_gradients(by_rank), [])
-    why = "weights, gradients and hyperparameters were equal, so the optimizer's state or its arithmetic differs"
-    return parting(
-        "optimizer", why, "restore the optimizer's state on every rank, and seed any randomness in it alike", []
+def find_root_cause(snapshots: list[Snapshot], step: GlobalStep, *, was_equal: bool) -> RootCause:
+    """Goes through what an update depends on, in the order in which it comes about."""
+    by_rank = {snapshot.copy.rank: snapshot for snapshot in snapshots}
+    if len({snapshot.before for snapshot in snapshots} - {None}) > 1:
+        return _before_update(snapshots, by_rank, was_equal)
+    if cause := _skip(by_rank) or _loss_scale(by_rank, step) or _hyperparameter(by_rank, step):
+        return cause
+    if len({snapshot.grad for snapshot in snapshots}) > 1:
+        return _gradient(by_rank)
+    return RootCause(
+        "optimizer",
+        "weights, gradients and hyperparameters were equal, so the optimizer's state or its arithmetic differs",
+        "restore the optimizer's state on every rank, and seed any randomness in it alike",
     )
 
 
-def _about_gradients(by_rank: dict[int, Sighting]) -> tuple[str, str]:
-    local = {rank: _local_gradient(each) for rank, each in by_rank.items()}
+def _before_update(snapshots: list[Snapshot], by_rank: Snapshots, was_equal: bool) -> RootCause:
+    rank = snapshots[0].step.rank
+    firsts = [snapshot.copy.first for snapshot in snapshots]
+    changed = tuple(number for number, own in by_rank.items() if own.previous not in (None, own.before))
+    if not was_equal and len({first.hash for first in firsts}) > 1:
+        if min(first.step for first in firsts) == rank.first_step:
+            advice = "seed every rank alike before building the model, or broadcast the weights from one rank"
+            return RootCause("start", "they were different from the start", advice)
+    elif changed:
+        return RootCause(
+            "outside",
+            f"{formatting.ranks(changed)} changed it outside the optimizer, between two updates",
+            "look for code that writes weights on some ranks only; if there is none, test that rank's memory",
+            changed,
+        )
+    if was_equal and rank.manifest.imported_from:
+        return RootCause(
+            "unrecorded",
+            "they were equal in the step before, so they diverged in an update since; the dump does not have it",
+            "record the job with probe, which sees gradients and updates",
+        )
+    return RootCause(
+        "unrecorded",
+        "they already differed before this step's update; the steps before were not recorded or not compared",
+        "record the earlier steps too",
+    )
+
+
+def _skip(by_rank: Snapshots) -> RootCause | None:
+    skipped = tuple(number for number, snapshot in by_rank.items() if snapshot.updated is None)
+    if not skipped:
+        return None
+    explanation = f"{formatting.ranks(skipped)} skipped the update"
+    if by_rank[skipped[0]].step.ended_by == "skip":
+        explanation += ", as its loss scaler decided"
+    explanation += ", and the others applied it"
+    return RootCause(
+        "skip", explanation, "decide on skipping together: all-reduce the flag that it depends on", skipped
+    )
+
+
+def _loss_scale(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
+    scales = {number: snapshot.step.loss_scale for number, snapshot in by_rank.items()}
+    if len(set(scales.values())) == 1:
+        return None
+    return RootCause(
+        "loss scale",
+        f"the loss scale differs: {_listed(scales)}",
+        "keep one scale on all ranks: all-reduce the overflow flag, and restore the scaler everywhere",
+        _outvoted(by_rank, {number: own.loss_scale for number, own in step.by_rank.items()}),
+        "loss scale",
+    )
+
+
+def _hyperparameter(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
+    settings = {number: _hyperparameters(own.step, update_call(own)) for number, own in by_rank.items()}
+    have_same_groups = len(set(map(len, settings.values()))) == 1
+    for key in dict.fromkeys(key for of_rank in settings.values() for key in of_rank):
+        values = {number: of_rank.get(key) for number, of_rank in settings.items()}
+        if len(set(values.values())) == 1 or (None in values.values() and not have_same_groups):
+            continue
+        group, name = key
+        label = _LABELS.get(name, name)
+        everyone = {number: _hyperparameters(own, _first_update(own)).get(key) for number, own in step.by_rank.items()}
+        return RootCause(
+            "hyperparameter",
+            f"the {label} differs: {_listed(values)}",
+            "compute it from values that all ranks share, and step the scheduler on every rank",
+            _outvoted(by_rank, everyone),
+            f"{label}, param_groups[{group}][{name!r}]",
+        )
+    return None
+
+
+def _gradient(by_rank: Snapshots) -> RootCause:
+    local = {number: _local_gradient(snapshot) for number, snapshot in by_rank.items()}
     if None not in local.values() and len(set(local.values())) == 1:
-        why = "backward gave every rank the same gradient, but it was then changed differently, as clipping would"
-        return why, "apply the same clipping and scaling to this gradient on every rank"
-    unreduced = [rank for rank, each in by_rank.items() if each.grad == local[rank]]
-    if unreduced:
-        why = f"{formatting.ranks(unreduced)} applied a local gradient that no all_reduce had synchronised"
-        return why, "call the DDP wrapper and not its .module, leave no_sync before the last backward, or all-reduce it"
-    return "the applied gradients differ", "all-reduce this gradient, and treat it alike on every rank afterwards"
+        return RootCause(
+            "gradient",
+            "backward gave every rank the same gradient, but it was then changed differently, as clipping would",
+            "apply the same clipping and scaling to this gradient on every rank",
+        )
+    if unreduced := [number for number, snapshot in by_rank.items() if snapshot.grad == local[number]]:
+        return RootCause(
+            "gradient",
+            f"{formatting.ranks(unreduced)} applied a local gradient that no all_reduce had synchronised",
+            "call the DDP wrapper and not its .module, leave no_sync before the last backward, or all-reduce it",
+        )
+    advice = "all-reduce this gradient, and treat it alike on every rank afterwards"
+    return RootCause("gradient", "the applied gradients differ", advice)
 
 
-def _local_gradient(sighting: Sighting) -> int | None:
-    found = [each.hash for each in sighting.step.having("name", sighting.copy.name) if each.role == "local_grad"]
-    return found[-1] if found else None
+def _outvoted(by_rank: Snapshots, values: Mapping[int, Hashable]) -> tuple[int, ...]:
+    """Those of the set that differ from most of the world, which may decide where the set alone can't."""
+    return tuple(number for number in minority(values) if number in by_rank)
 
 
-def _first_step(step: Step) -> int:
-    return step.rank.manifest.config.get("first_step", 0)
+def _local_gradient(snapshot: Snapshot) -> int | None:
+    for record in reversed(snapshot.step.having("name", snapshot.copy.name)):
+        if record.role == "local_grad":
+            return record.hash
+    return None
 
 
-def _first_update(step: Step) -> Row | None:
+def _first_update(step: RankStep) -> Row | None:
     return step.call(first_seq(step.calls, "kind", "update"))
 
 
-def _hyperparameters(step: Step, call: Row | None) -> dict[tuple[int, str], Any]:
+def _hyperparameters(step: RankStep, call: Row | None) -> dict[tuple[int, str], Any]:
+    """By parameter group and name. Those that are tensors have a record, and the others are in the arguments."""
     if call is None or not call["arguments"]:
         return {}
-    tensors = {
-        record.slot: record.max for record in step.having("role", "hyperparameter") if record.call == call["seq"]
-    }
-    return {
-        (index, key): tensors.get(f"{index}.{key}", json.dumps(value))
-        for index, group in enumerate(json.loads(call["arguments"]))
-        for key, value in group.items()
-    }
+    records = step.having("role", "hyperparameter")
+    tensors = {record.slot: record.max for record in records if record.call == call["seq"]}
+    found = {}
+    for index, group in enumerate(json.loads(call["arguments"])):
+        for name, value in group.items():
+            found[index, name] = tensors.get(f"{index}.{name}", json.dumps(value))
+    return found
 
 
-def _listed(values: dict[int, Any]) -> str:
-    return "; ".join(f"{values[camp[0]]} on {formatting.ranks(camp)}" for camp in camps(values)[:4])
+def _listed(values: Mapping[int, Hashable]) -> str:
+    groups = group_by_value(values)[:MAX_VALUES_SHOWN]
+    return "; ".join(f"{values[ranks[0]]} on {formatting.ranks(ranks)}" for ranks in groups)

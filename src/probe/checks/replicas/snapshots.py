@@ -1,9 +1,10 @@
-"""Each rank's copy of each parameter, as one step shows it."""
+"""Each rank's copy of each parameter, and its hashes in one step."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
-from probe.analysis.ingest.rank_updates import PARAMETER_ROLES
-from probe.analysis.state.rank_step import Step
+from probe.analysis.ingest.step_summary import PARAMETER_ROLES
+from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, detached
 from probe.storage.schema import DUMPED
 
@@ -11,15 +12,19 @@ _FIRST_COLUMNS = ("step", "seq", "name", "module", "role", "shape", "placement",
 
 
 @dataclass(eq=False, slots=True)
-class Copy:
+class ParameterCopy:
+    """One parameter on one rank."""
+
     rank: int
     name: str
     # The record in which it was first seen.
     first: Record
+    # At the end of the step `seen_at`.
     hash: int
     seen_at: int
     replicas: "ReplicaSet | None" = None
     is_trained: bool = False
+    # It is known to differ between ranks by design.
     is_exempt: bool = False
     is_dtensor: bool = False
 
@@ -30,83 +35,134 @@ class Copy:
 
 @dataclass(eq=False)
 class ReplicaSet:
-    """Copies that must be equal, and why."""
+    """Copies that must be equal. `basis` says why."""
 
-    copies: list[Copy]
+    copies: list[ParameterCopy]
     basis: str
     was_equal: bool = False
-    has_parted: bool = False
+    has_diverged: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class Sighting:
-    """Hashes before the update, of the applied gradient, of the update's result, and at the step's end."""
+class Snapshot:
+    """One copy's hashes in one step. None stands for what the step does not show."""
 
-    copy: Copy
-    step: Step
+    copy: ParameterCopy
+    step: RankStep
     is_new: bool
-    # The hash that the previous step left, if that step was recorded.
+    # What the previous step left.
     previous: int | None
+    # Before the update, of the applied gradient, of the update's result, and at the step's end.
     before: int | None
     grad: int | None
     updated: int | None
     after: int
-    # Its line in the step's digest. None if the step has no record of it.
-    line: int | None
+    # In the step's summary. None if the step has no record of it.
+    row: int | None
 
     def seq(self, *roles: str) -> int | None:
         """Of its record in the first of these roles that it has one in."""
-        seqs = [] if self.line is None else self.step.digest.parameters.seqs[self.line].tolist()
-        return next((seq for role in roles if seqs and (seq := seqs[PARAMETER_ROLES.index(role)]) >= 0), None)
+        if self.row is None:
+            return None
+        seqs = self.step.summary.parameters.seqs[self.row].tolist()
+        for role in roles:
+            seq = seqs[PARAMETER_ROLES.index(role)]
+            if seq >= 0:
+                return seq
+        return None
 
     def record(self, *roles: str) -> Record | None:
         seq = self.seq(*roles)
         return None if seq is None else self.step.parameter_records.get(seq)
 
 
-class Copies:
-    def __init__(self) -> None:
-        self.by_rank: dict[int, dict[str, Copy]] = {}
-        self._provisional: dict[int, set[str]] = {}
+def share_a_set(copies: list[ParameterCopy]) -> bool:
+    replicas = copies[0].replicas
+    return replicas is not None and all(copy.replicas is replicas for copy in copies)
 
-    def sight(self, step: Step) -> list[Sighting]:
-        known, number = self.by_rank.setdefault(step.rank.number, {}), step.number
-        names, hashes, seqs = step.digest.parameters
+
+def are_on_distinct_ranks(copies: list[ParameterCopy]) -> bool:
+    return len({copy.rank for copy in copies}) == len(copies)
+
+
+def num_versions(snapshots: list[Snapshot]) -> int:
+    """At the step's end."""
+    return len({snapshot.after for snapshot in snapshots})
+
+
+class ParameterCopies:
+    """All that have been seen, by rank and name."""
+
+    def __init__(self) -> None:
+        self.by_rank: dict[int, dict[str, ParameterCopy]] = defaultdict(dict)
+        # Those seen only at their model's first forward. They may since have been replaced, as by DDP's broadcast.
+        self._provisional: dict[int, set[str]] = defaultdict(set)
+        self._without_snapshot: dict[int, set[str]] = defaultdict(set)
+
+    def take_snapshots(self, step: RankStep) -> list[Snapshot]:
+        known = self.by_rank[step.rank.number]
+        names, hashes, seqs = step.summary.parameters
+        # Where an update went unread, a parameter that has no `updated` may have changed all the same.
+        has_all_updates = "weights" in step.signals or step.ended_by == "discard"
+        new = self._without_snapshot[step.rank.number]
+        new |= self._add_new_copies(step)
         columns = hashes.T.astype(object)
         columns[seqs.T < 0] = None
-        sightings, new = [], self._meet(step, known)
-        for line, (name, initial, before, grad, updated) in enumerate(zip(names, *columns.tolist(), strict=True)):
-            before = initial if before is None else before
+        snapshots = []
+        for row, (name, initial, before, grad, updated) in enumerate(zip(names, *columns.tolist(), strict=True)):
+            if before is None:
+                before = initial
             after = before if updated is None else updated
-            if after is not None and (copy := known.get(name)) is not None:
-                is_new = name in new
-                is_next = copy.seen_at == number - 1 and not is_new and step.ended_by != DUMPED
-                previous = copy.hash if is_next else None
-                before = previous if before is None else before
-                sightings.append(Sighting(copy, step, is_new, previous, before, grad, updated, after, line))
-                copy.hash, copy.seen_at = after, number
-                copy.is_trained |= updated is not None
+            copy = known.get(name)
+            if after is None or copy is None or (updated is None and not has_all_updates):
+                continue
+            is_new = name in new
+            if is_new:
+                new.remove(name)
+            previous = None
+            if copy.seen_at == step.number - 1 and not is_new and step.ended_by != DUMPED:
+                previous = copy.hash
+            if before is None:
+                before = previous
+            snapshots.append(Snapshot(copy, step, is_new, previous, before, grad, updated, after, row))
+            copy.hash = after
+            copy.seen_at = step.number
+            copy.is_trained |= updated is not None
         if step.ended_by == "discard" and step.has_records:
-            for copy in known.values():
-                if copy.seen_at == number - 1:
-                    sightings.append(Sighting(copy, step, False, copy.hash, copy.hash, None, None, copy.hash, None))
-                    copy.seen_at = number
-        return sightings
+            snapshots += _unchanged(step, known)
+        return snapshots
 
-    def _meet(self, step: Step, known: dict[str, Copy]) -> set[str]:
-        """What a model held at its first forward may since have been replaced, as by DDP's broadcast."""
-        names, _, seqs = step.digest.parameters
-        provisional = self._provisional.setdefault(step.rank.number, set())
+    def _add_new_copies(self, step: RankStep) -> set[str]:
+        """Returns their names."""
+        names, _, seqs = step.summary.parameters
+        known = self.by_rank[step.rank.number]
+        provisional = self._provisional[step.rank.number]
         if known.keys() >= set(names) and provisional.isdisjoint(names):
             return set()
-        firsts = {}
+        first_seqs = {}
         for name, (initial, parameter, _, updated) in zip(names, seqs.tolist(), strict=True):
-            if (name not in known and max(initial, parameter, updated) >= 0) or (
-                name in provisional and parameter >= 0
-            ):
-                firsts[name] = next(seq for seq in (parameter, initial, updated) if seq >= 0)
-        for record in detached(step.having("seq", *firsts.values()), *_FIRST_COLUMNS) if firsts else ():
+            recorded = [seq for seq in (parameter, initial, updated) if seq >= 0]
+            if (name not in known and recorded) or (name in provisional and parameter >= 0):
+                first_seqs[name] = recorded[0]
+        if not first_seqs:
+            return set()
+        for record in detached(step.having("seq", *first_seqs.values()), *_FIRST_COLUMNS):
             name = record.name
-            known.setdefault(name, Copy(step.rank.number, name, record, record.hash, step.number)).first = record
-            provisional.add(name) if record.role == "initial" else provisional.discard(name)
-        return set(firsts)
+            if name not in known:
+                known[name] = ParameterCopy(step.rank.number, name, record, record.hash, step.number)
+            known[name].first = record
+            if record.role == "initial":
+                provisional.add(name)
+            else:
+                provisional.discard(name)
+        return set(first_seqs)
+
+
+def _unchanged(step: RankStep, known: dict[str, ParameterCopy]) -> list[Snapshot]:
+    """A step without an update reads no parameters, and leaves them as they were."""
+    snapshots = []
+    for copy in known.values():
+        if copy.seen_at == step.number - 1:
+            snapshots.append(Snapshot(copy, step, False, copy.hash, copy.hash, None, None, copy.hash, None))
+            copy.seen_at = step.number
+    return snapshots

@@ -1,1 +1,1 @@
-"""Trouble while every value is still finite."""
+"""Trouble in the training while every value is still finite. The option `monitors` turns these checks on."""

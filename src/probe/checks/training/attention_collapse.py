@@ -1,8 +1,13 @@
-"""Attention whose entropy collapses: its logits have grown until each query sees only one key."""
+"""The check for attention whose entropy collapses: its logits have grown until each query sees only one key."""
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.finding import Finding, Suspect
-from probe.checks.nonfinite import explanation
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple, TypedDict
+
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
 from probe.utils import formatting
 
 # Sharp heads are healthy. A whole layer this sharp, with logits this large, no longer passes a gradient.
@@ -11,44 +16,84 @@ MIN_LOGIT = 150.0
 MAX_SHARE_OF_HIGHEST = 0.25
 NUM_READINGS = 2
 
+# A rank and a module.
+LayerKey = tuple[int, str]
 
-class Collapses:
+
+class CollapseEvidence(TypedDict):
+    """Of the kind `attention_collapse`."""
+
+    entropy: float
+    max_logit: float
+    # The other modules that collapsed.
+    later: list[str]
+
+
+class _Reading(NamedTuple):
+    step: int
+    entropy: float
+    max_logit: float
+
+
+class AttentionCollapse(Check):
+    """Finds the kind `attention_collapse`, for the first layer that collapses."""
+
     def __init__(self) -> None:
-        self._highest: dict[tuple[int, str], float] = {}
-        self._low: dict[tuple[int, str], list[tuple[int, float, float]]] = {}
-        self._collapsed: dict[tuple[int, str], list[tuple[int, float, float]]] = {}
-        self._sources: dict[str, str | None] = {}
+        self._highest_entropy: dict[LayerKey, float] = {}
+        # The low readings in a row, and those that made a collapse certain.
+        self._low: dict[LayerKey, list[_Reading]] = defaultdict(list)
+        self._collapsed: dict[LayerKey, list[_Reading]] = {}
 
-    def check(self, steps: Round) -> None:
-        for number, step in steps.items():
-            for name, figures in step.attention.items():
-                key, entropy, logit = (number, name), figures.get("entropy", 0.0), figures.get("max_logit", 0.0)
-                highest = self._highest[key] = max(entropy, self._highest.get(key, 0.0))
-                if entropy >= min(MAX_ENTROPY, MAX_SHARE_OF_HIGHEST * highest) or logit < MIN_LOGIT:
-                    self._low.pop(key, None)
-                elif key not in self._collapsed:
-                    self._low.setdefault(key, []).append((step.number, entropy, logit))
-                    if len(self._low[key]) == NUM_READINGS:
-                        self._collapsed[key], self._sources[name] = (
-                            self._low[key],
-                            explanation.own_source(step.rank, name),
-                        )
+    def update(self, step: GlobalStep) -> None:
+        for number, own in step.by_rank.items():
+            if own.monitors and own.rank.is_monitored:
+                for name, reading in _readings(own).items():
+                    self._add((number, name), reading)
 
-    def suspects(self) -> list[Suspect]:
+    def provisional(self) -> Iterator[Finding]:
         if not self._collapsed:
-            return []
+            return
         (number, name), readings = next(iter(self._collapsed.items()))
-        ranks = sorted(rank for rank, other in self._collapsed if other == name)
-        others = list(dict.fromkeys(other for _, other in self._collapsed if other != name))
-        (step, _, _), (_, entropy, logit) = readings[0], readings[-1]
-        message = formatting.lines(
-            f"attention collapses at step {step} on {formatting.ranks(ranks)} in {name}",
-            f"its entropy has fallen from {self._highest[number, name]:.3g} to {entropy:.3g} nats, "
-            f"and its largest logit is {logit:,.0f}",
-            f"then in {formatting.some(others)}" if others else None,
-            "try: lower the learning rate or warm up for longer, or normalise Q and K",
-        )
-        evidence = {"entropy": entropy, "max_logit": logit, "later": others}
-        return [
-            Suspect(Finding("attention_collapse", "warning", step, ranks, name, self._sources[name], message, evidence))
+        ranks = sorted(rank for rank, module in self._collapsed if module == name)
+        later = list(dict.fromkeys(module for _, module in self._collapsed if module != name))
+        last = readings[-1]
+        details = [
+            f"its entropy has fallen from {self._highest_entropy[number, name]:.3g} to {last.entropy:.3g} nats, "
+            f"and its largest logit is {last.max_logit:,.0f}"
         ]
+        if later:
+            details.append(f"then in {formatting.some(later)}")
+        yield Finding.create(
+            "attention_collapse",
+            "warning",
+            f"attention collapses at step {readings[0].step} on {formatting.ranks(ranks)} in {name}",
+            details=details,
+            advice="lower the learning rate or warm up for longer, or normalise Q and K",
+            step=readings[0].step,
+            ranks=ranks,
+            where=name,
+            source=self.world.ranks[number].source_of_module(name),
+            evidence=CollapseEvidence(entropy=last.entropy, max_logit=last.max_logit, later=later),
+        )
+
+    def _add(self, key: LayerKey, reading: _Reading) -> None:
+        highest = max(reading.entropy, self._highest_entropy.get(key, 0.0))
+        self._highest_entropy[key] = highest
+        if reading.entropy >= min(MAX_ENTROPY, MAX_SHARE_OF_HIGHEST * highest) or reading.max_logit < MIN_LOGIT:
+            self._low.pop(key, None)
+        elif key not in self._collapsed:
+            self._low[key].append(reading)
+            if len(self._low[key]) == NUM_READINGS:
+                self._collapsed[key] = self._low[key]
+
+
+def _readings(step: RankStep) -> dict[str, _Reading]:
+    """By module."""
+    by_module: dict[str, dict[str, float]] = defaultdict(dict)
+    for row in step.monitors:
+        if row["tensor"] == "attention":
+            by_module[row["name"]][row["metric"]] = row["value"]
+    return {
+        name: _Reading(step.number, values.get("entropy", 0.0), values.get("max_logit", 0.0))
+        for name, values in by_module.items()
+    }

@@ -1,12 +1,18 @@
-"""Trainable parameters that do not learn while others do: in no optimizer, with no gradient, or stuck."""
+"""The check for trainable parameters that do not learn while others do: in no optimizer, with no gradient, or stuck."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.finding import Finding, Suspect
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
 from probe.analysis.ingest.magnitudes import Magnitudes
-from probe.analysis.state.rank_step import Step
+from probe.analysis.ingest.step_summary import PARAMETER, UPDATED
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
+from probe.checks.training import metrics
+from probe.storage.events import Trainable
 from probe.utils import formatting
 
 # Some optimizers take turns, and some experts are rarely chosen.
@@ -14,106 +20,143 @@ MIN_STEPS_IDLE = 20
 MIN_STEPS_AT_END = 3
 # Of the size that its gradient has had, with both taken relative to the whole model's.
 VANISHED_BELOW = 1e-6
+MAX_PARAMETERS_LISTED = 200
 
 Cause = Literal["no optimizer", "no gradient", "zero gradient", "vanished gradient", "no change"]
-_TEXTS: dict[Cause, tuple[str, str]] = {
+# What is seen, and what to try.
+_WORDING: dict[Cause, tuple[str, str]] = {
     "no optimizer": ("is trainable and in no optimizer", "give it to the optimizer, or set requires_grad=False"),
     "no gradient": ("gets no gradient", "look for a detach, a no_grad or a branch that leaves it out of the loss"),
     "zero gradient": ("gets a gradient of zero", "look for dead activations, a zero gate or underflow behind it"),
     "vanished gradient": ("has lost nearly all of its gradient", "look for saturated activations behind it"),
     "no change": (
         "has a gradient, and its update changes no bit",
-        "check its learning rate, and keep float32 master weights: a narrow dtype rounds small updates away",
+        "check its learning rate, and keep float32 master weights: low precision rounds small updates away",
     ),
 }
 
 
+class LearningEvidence(TypedDict):
+    """Of the kinds `stalled` and `untrained`."""
+
+    cause: Cause
+    parameters: list[str]
+
+
 @dataclass(slots=True)
-class Progress:
+class _Progress:
+    """Of one parameter on one rank."""
+
     hash: int
     has_learnt: bool = False
+    # Of its gradient, relative to the model's largest.
     largest_share: float = 0.0
     num_idle: int = 0
-    since: int = 0
+    idle_since: int = 0
     cause: Cause = "no optimizer"
 
+    def add(self, step: int, cause: Cause | None) -> None:
+        if cause is None:
+            self.has_learnt = True
+            self.num_idle = 0
+            return
+        if not self.num_idle:
+            self.idle_since = step
+        self.num_idle += 1
+        self.cause = cause
 
-class Learning:
+    def is_idle(self, has_returned: bool) -> bool:
+        is_certain = has_returned and not self.has_learnt and self.cause in ("no optimizer", "no gradient")
+        return self.num_idle >= (MIN_STEPS_AT_END if is_certain else MIN_STEPS_IDLE)
+
+
+# By parameter and rank.
+_ProgressTable = dict[str, dict[int, _Progress]]
+
+
+class Learning(Check):
+    """Finds the kinds `stalled` and `untrained`."""
+
+    # A parameter without a record must be one that no optimizer has, and not one that went unread.
+    signals = ("weights", "gradients")
+
     def __init__(self) -> None:
-        self._progress: dict[int, dict[str, Progress]] = {}
-        self._trainable: dict[int, frozenset[str]] = {}
+        self._by_rank: dict[int, dict[str, _Progress]] = defaultdict(dict)
 
-    def check(self, steps: Round, sizes: dict[int, Magnitudes]) -> None:
-        for number, step in steps.items():
-            if step.trainable is not None:
-                self._trainable[number] = step.trainable
-            if step.ended_by == "update" and number in sizes and not step.bad_as("loss", "grad"):
-                self._follow(step, sizes[number])
+    def update(self, step: GlobalStep) -> None:
+        for number, magnitudes in metrics.magnitudes_by_rank(step).items():
+            own = step.by_rank[number]
+            if own.ended_by == "update" and not own.nonfinite_as("loss", "grad"):
+                self._follow(own, magnitudes)
 
-    def _follow(self, step: Step, sizes: Magnitudes) -> None:
-        names, hashes, seqs = step.digest.parameters
-        known, trainable = self._progress.setdefault(step.rank.number, {}), self._trainable.get(step.rank.number, ())
-        gradients = {
-            key[5:]: size for key, size in zip(sizes.keys, sizes.values.tolist(), strict=True) if key[:5] == "grad "
-        }
+    def provisional(self) -> Iterator[Finding]:
+        has_returned = self.world.has_returned
+        everything: _ProgressTable = defaultdict(dict)
+        for number, by_name in self._by_rank.items():
+            for name, progress in by_name.items():
+                everything[name][number] = progress
+        idle: dict[tuple[Cause, bool], _ProgressTable] = defaultdict(dict)
+        for name, by_rank in everything.items():
+            if all(progress.is_idle(has_returned) for progress in by_rank.values()):
+                first = next(iter(by_rank.values()))
+                idle[first.cause, first.has_learnt][name] = by_rank
+        for (cause, has_learnt), parameters in idle.items():
+            yield _describe(cause, has_learnt, parameters, list(everything))
+
+    def _follow(self, step: RankStep, magnitudes: Magnitudes) -> None:
+        names, hashes, seqs = step.summary.parameters
+        by_name = self._by_rank[step.rank.number]
+        trainable = step.rank.latest(Trainable) or Trainable(frozenset())
+        gradients = magnitudes.applied_gradients()
         largest = max(gradients.values(), default=0.0)
-        is_updated = (seqs[:, 3] >= 0) & (seqs[:, 1] >= 0)
-        if not largest or not (hashes[is_updated, 1] != hashes[is_updated, 3]).any():
+        is_updated = (seqs[:, UPDATED] >= 0) & (seqs[:, PARAMETER] >= 0)
+        has_changed = hashes[:, PARAMETER] != hashes[:, UPDATED]
+        if not largest or not has_changed[is_updated].any():
             return  # all stand still, as when the learning rate is zero
-        for name, (_, before, _, after), has_update in zip(names, hashes.tolist(), is_updated.tolist(), strict=True):
-            if name not in trainable or f"{name}.main_param" in gradients:
-                known.pop(name, None)
+        for row, (name, before) in enumerate(zip(names, hashes[:, PARAMETER].tolist(), strict=True)):
+            if name not in trainable.names or f"{name}.main_param" in gradients:
+                by_name.pop(name, None)
                 continue
-            progress = known.setdefault(name, Progress(before))
+            progress = by_name.setdefault(name, _Progress(before))
             share = gradients.get(name, 0.0) / largest
-            cause: Cause | None
-            if not has_update:  # an optimizer may hold a flat copy of it
-                cause = "no optimizer" if before == progress.hash and not progress.has_learnt else None
+            cause: Cause | None = None
+            if not is_updated[row]:
+                # An optimizer may hold a flat copy of it, and then it changes all the same.
+                if before == progress.hash and not progress.has_learnt:
+                    cause = "no optimizer"
             elif not share:
                 cause = "zero gradient" if name in gradients else "no gradient"
             elif share < VANISHED_BELOW * progress.largest_share:
                 cause = "vanished gradient"
-            else:
-                cause = "no change" if before == after else None
-            progress.hash, progress.largest_share = before, max(share, progress.largest_share)
-            if cause is None:
-                progress.has_learnt, progress.num_idle = True, 0
-            else:
-                progress.since = progress.since if progress.num_idle else step.number
-                progress.num_idle, progress.cause = progress.num_idle + 1, cause
-
-    def suspects(self, *, has_ended: bool) -> list[Suspect]:
-        by_name: dict[str, dict[int, Progress]] = {}
-        for number, known in self._progress.items():
-            for name, progress in known.items():
-                by_name.setdefault(name, {})[number] = progress
-
-        def is_idle(each: Progress) -> bool:
-            is_sure = has_ended and not each.has_learnt and each.cause in ("no optimizer", "no gradient")
-            return each.num_idle >= (MIN_STEPS_AT_END if is_sure else MIN_STEPS_IDLE)
-
-        groups: dict[tuple[Cause, bool], dict[str, dict[int, Progress]]] = {}
-        for name, by_rank in by_name.items():
-            if all(map(is_idle, by_rank.values())):
-                first = next(iter(by_rank.values()))
-                groups.setdefault((first.cause, first.has_learnt), {})[name] = by_rank
-        return [_describe(*key, idle, list(by_name)) for key, idle in groups.items()]
+            elif not has_changed[row]:
+                cause = "no change"
+            progress.hash = before
+            progress.largest_share = max(share, progress.largest_share)
+            progress.add(step.number, cause)
 
 
-def _describe(cause: Cause, has_learnt: bool, idle: dict[str, dict[int, Progress]], everything: list[str]) -> Suspect:
-    names, module = list(idle), formatting.common_module(*idle)
-    is_whole = all(name in idle for name in everything if f"{name}.".startswith(f"{module}."))
-    where = module if module and is_whole else formatting.some(names)
-    step = min(each.since for by_rank in idle.values() for each in by_rank.values())
-    ranks = sorted({number for by_rank in idle.values() for number in by_rank})
-    what, advice = _TEXTS[cause]
-    message = formatting.lines(
-        f"{where} {f'stopped learning at step {step}' if has_learnt else 'never learns'}, on {formatting.ranks(ranks)}",
-        f"{names[0]} {what}"
-        + (f", and so it is with {formatting.count(len(names) - 1, 'other')}" if names[1:] else ""),
-        f"try: {advice}",
-    )
-    evidence = {"cause": cause, "parameters": names[:200]}
-    return Suspect(
-        Finding("stalled" if has_learnt else "untrained", "warning", step, ranks, where, None, message, evidence)
+def _describe(cause: Cause, has_learnt: bool, idle: _ProgressTable, all_names: list[str]) -> Finding:
+    names = list(idle)
+    module = formatting.common_module(*names)
+    is_whole_module = all(name in idle for name in all_names if f"{name}.".startswith(f"{module}."))
+    where = module if module and is_whole_module else formatting.some(names)
+    step = min(progress.idle_since for by_rank in idle.values() for progress in by_rank.values())
+    ranks = sorted(set().union(*idle.values()))
+    symptom, advice = _WORDING[cause]
+    detail = f"{names[0]} {symptom}"
+    if len(names) > 1:
+        detail += f", and so it is with {formatting.count(len(names) - 1, 'other')}"
+    kind, verdict = "untrained", "never learns"
+    if has_learnt:
+        kind, verdict = "stalled", f"stopped learning at step {step}"
+    return Finding.create(
+        kind,
+        "warning",
+        f"{where} {verdict}, on {formatting.ranks(ranks)}",
+        details=[detail],
+        advice=advice,
+        step=step,
+        ranks=ranks,
+        where=where,
+        evidence=LearningEvidence(cause=cause, parameters=names[:MAX_PARAMETERS_LISTED]),
     )

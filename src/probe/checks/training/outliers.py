@@ -1,59 +1,92 @@
-"""One rank whose loss or gradients stay unlike those of its peers: the ranks that run the same layers."""
+"""The check for one rank whose loss or gradients stay unlike those of its peers, which run the same layers."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.finding import Finding, Suspect
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
 from probe.analysis.ingest.magnitudes import Magnitudes
-from probe.checks.training.spikes import describe_layer
-from probe.utils import formatting
+from probe.analysis.state.global_step import GlobalStep
+from probe.checks.training import metrics
+from probe.checks.training.metrics import Metric
 
+MIN_PEERS = 3
 NUM_STEPS = 20
 MIN_STEPS_APART = 18
-MIN_FACTORS = {"loss": 1.25, "gradient_norm": 2.0}
+MIN_FACTORS: dict[Metric, float] = {"loss": 1.25, "gradient_norm": 2.0}
 # Of the distance at which the other ranks typically stand from the median.
 MIN_DEVIATIONS = 5.0
 MIN_LAYER_FACTOR = 1.5
 MAX_FINDINGS = 3
 
 
-class Outliers:
+class OutlierEvidence(TypedDict):
+    """Of the kind `outlier`."""
+
+    figure: Metric
+    factor: float
+
+
+class _Distance(NamedTuple):
+    step: int
+    # Of a rank's value over its peers' median, or 0 if that is within the limits.
+    log_ratio: float
+
+
+class Outliers(Check):
+    """Finds the kind `outlier`, once for each rank."""
+
     def __init__(self) -> None:
-        self.suspects: dict[int, Suspect] = {}
-        self._history: dict[tuple[int, str], deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=NUM_STEPS))
+        self._reported: set[int] = set()
+        self._history: dict[tuple[int, Metric], deque[_Distance]] = defaultdict(lambda: deque(maxlen=NUM_STEPS))
 
-    def check(self, steps: Round, sizes: dict[int, Magnitudes]) -> None:
-        peers: dict[int, list[int]] = defaultdict(list)
-        for number, each in sizes.items():
-            peers[id(each.keys)].append(number)  # ranks share equal keys
-        for ranks in (each for each in peers.values() if len(each) >= 3):
-            for figure, min_factor in MIN_FACTORS.items():
-                values = np.array([getattr(sizes[number], figure) or 0 for number in ranks])
-                if values.min() > 0:
-                    apart = np.log(values / np.median(values))
-                    limit = max(np.log(min_factor), MIN_DEVIATIONS * np.median(abs(apart)))
-                    for number, distance in zip(ranks, np.where(abs(apart) > limit, apart, 0).tolist(), strict=True):
-                        self._history[number, figure].append((steps[number].number, distance))
-                        if distance and number not in self.suspects and len(self.suspects) < MAX_FINDINGS:
-                            self._judge(number, figure, [sizes[each] for each in ranks], sizes[number])
+    def update(self, step: GlobalStep) -> Iterator[Finding]:
+        by_layers: dict[int, dict[int, Magnitudes]] = defaultdict(dict)
+        for number, magnitudes in metrics.magnitudes_by_rank(step).items():
+            by_layers[id(magnitudes.keys)][number] = magnitudes  # equal keys are one object
+        for peers in by_layers.values():
+            if len(peers) >= MIN_PEERS:
+                for metric in MIN_FACTORS:
+                    yield from self._compare(step, metric, peers)
 
-    def _judge(self, number: int, figure: str, peers: list[Magnitudes], own: Magnitudes) -> None:
-        history = self._history[number, figure]
-        apart = [(step, distance) for step, distance in history if distance * history[-1][1] > 0]
-        if len(apart) < MIN_STEPS_APART:
+    def _compare(self, step: GlobalStep, metric: Metric, peers: dict[int, Magnitudes]) -> Iterator[Finding]:
+        values = np.array([getattr(magnitudes, metric) or 0 for magnitudes in peers.values()])
+        if not values.min() > 0:
             return
-        factor, what = float(np.exp(np.median([distance for _, distance in apart]))), figure.replace("_", " ")
-        growth = np.log((own.values + 1e-37) / (np.median([each.values for each in peers], 0) + 1e-37))
-        layer = own.first_layer(abs(growth) > np.log(MIN_LAYER_FACTOR))
-        where = describe_layer(*layer[:2])[0] if layer else f"the {what}"
-        message = formatting.lines(
-            f"rank {number} stays unlike its peers from step {apart[0][0]}, beginning in {where}",
-            f"in {len(apart)} of {len(history)} steps its {what} is about {factor:.3g} times theirs",
-            "try: compare its share of the data, its preprocessing and its device with the others'",
-        )
-        evidence = {"figure": figure, "factor": round(factor, 3)}
-        self.suspects[number] = Suspect(
-            Finding("outlier", "warning", apart[0][0], [number], where, None, message, evidence)
-        )
+        log_ratios = np.log(values / np.median(values))
+        limit = max(np.log(MIN_FACTORS[metric]), MIN_DEVIATIONS * np.median(abs(log_ratios)))
+        log_ratios = np.where(abs(log_ratios) > limit, log_ratios, 0)
+        for number, log_ratio in zip(peers, log_ratios.tolist(), strict=True):
+            history = self._history[number, metric]
+            history.append(_Distance(step.by_rank[number].number, log_ratio))
+            if not log_ratio or number in self._reported or len(self._reported) >= MAX_FINDINGS:
+                continue
+            on_same_side = [distance for distance in history if distance.log_ratio * log_ratio > 0]
+            if len(on_same_side) >= MIN_STEPS_APART:
+                self._reported.add(number)
+                yield _describe(number, metric, on_same_side, len(history), peers)
+
+
+def _describe(
+    number: int, metric: Metric, apart: list[_Distance], num_steps: int, peers: dict[int, Magnitudes]
+) -> Finding:
+    factor = float(np.exp(np.median([distance.log_ratio for distance in apart])))
+    typical = np.median([magnitudes.values for magnitudes in peers.values()], 0)
+    growth = metrics.log_of(peers[number].values) - metrics.log_of(typical)
+    layer = peers[number].first_layer(abs(growth) > np.log(MIN_LAYER_FACTOR))
+    label = metrics.label_of(metric)
+    where = metrics.place_of(layer) if layer else f"the {label}"
+    return Finding.create(
+        "outlier",
+        "warning",
+        f"rank {number} stays unlike its peers from step {apart[0].step}, beginning in {where}",
+        details=[f"in {len(apart)} of {num_steps} steps its {label} is about {factor:.3g} times theirs"],
+        advice="compare its share of the data, its preprocessing and its device with the others'",
+        step=apart[0].step,
+        ranks=[number],
+        where=where,
+        evidence=OutlierEvidence(figure=metric, factor=round(factor, 3)),
+    )

@@ -1,125 +1,158 @@
-"""A loss or a gradient that leaps out of its recent course, and the first layer that is out of its own."""
+"""The check for a loss or a gradient that leaps out of its recent course. It names the first layer that does too."""
 
-from collections import deque
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.analysis.alignment.step_alignment import Round
-from probe.analysis.finding import Finding, Suspect
-from probe.analysis.ingest.magnitudes import FORWARD_ROLES, Magnitudes
-from probe.checks.nonfinite import explanation
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding, revised
+from probe.analysis.ingest.magnitudes import FORWARD_ROLES, Layer, Magnitudes
+from probe.analysis.state.global_step import GlobalStep
+from probe.checks.training import metrics
+from probe.checks.training.metrics import Metric
 from probe.utils import formatting
 
 NUM_WARM_UP = 16
 NUM_REMEMBERED = 48
 # The level is the median of this many, so that it follows a falling loss.
 NUM_RECENT = 8
-# A leap is this many robust deviations above the median, and at least these factors above it.
+# A spike is this many robust deviations above the median, and at least these factors above it.
 MIN_DEVIATIONS = 8.0
-MIN_FACTORS = {"loss": 1.3, "gradient_norm": 10.0}
+MIN_FACTORS: dict[Metric, float] = {"loss": 1.3, "gradient_norm": 10.0}
 MIN_LAYER_FACTOR = 2.0
-# One cause shakes the steps that follow.
-NUM_STEPS_SHAKEN = 20
+# Spikes this soon after another have the same cause.
+NUM_STEPS_AFFECTED = 20
 MAX_FINDINGS = 3
+# From the median absolute difference of two normal values to their standard deviation.
+_DIFFERENCE_TO_DEVIATION = 1.4826 / 2**0.5
 
 
-class Leap(NamedTuple):
-    figure: str
+class SpikeEvidence(TypedDict):
+    """Of the kind `spike`."""
+
+    figure: Metric
+    value: float
+    usual: float
+    # Of the spikes that got no finding of their own.
+    later_steps: NotRequired[list[int]]
+
+
+class _Spike(NamedTuple):
+    metric: Metric
     value: float
     usual: float
 
 
-class Spikes:
+class _GrownLayer(NamedTuple):
+    layer: Layer
+    # Over its usual size.
+    factor: float
+
+
+class Spikes(Check):
+    """Finds the kind `spike`."""
+
     def __init__(self) -> None:
-        self.suspects: list[Suspect] = []
-        self._history: dict[int, deque[Magnitudes]] = {}
-        self._last_step: int | None = None
+        self._history: dict[int, deque[Magnitudes]] = defaultdict(lambda: deque(maxlen=NUM_REMEMBERED))
+        self._last_spike_step: int | None = None
+        self._findings: list[Finding] = []
+        self._later_steps: list[int] = []
 
-    def check(self, steps: Round, sizes: dict[int, Magnitudes]) -> None:
-        leaps = {
-            number: found
-            for number, each in sizes.items()
-            if (found := _leap(each, self._history.get(number, deque())))
-        }
-        if leaps:
-            step = steps[min(leaps)].number
-            if self._last_step is None or step > self._last_step + NUM_STEPS_SHAKEN:
-                self._report(steps, sizes, leaps)
-            self._last_step = step
-        for number, each in sizes.items():
-            self._history.setdefault(number, deque(maxlen=NUM_REMEMBERED)).append(each)
+    def update(self, step: GlobalStep) -> None:
+        magnitudes = metrics.magnitudes_by_rank(step)
+        spikes = {}
+        for number, own in magnitudes.items():
+            if spike := _spike(own, self._history[number]):
+                spikes[number] = spike
+        if spikes:
+            step_number = step.by_rank[min(spikes)].number
+            if self._last_spike_step is None or step_number > self._last_spike_step + NUM_STEPS_AFFECTED:
+                if len(self._findings) < MAX_FINDINGS:
+                    self._findings.append(self._describe(step, magnitudes, spikes))
+                else:
+                    self._later_steps.append(step_number)
+            self._last_spike_step = step_number
+        for number, own in magnitudes.items():
+            self._history[number].append(own)
 
-    def _report(self, steps: Round, sizes: dict[int, Magnitudes], leaps: dict[int, Leap]) -> None:
-        # A rank's loss is its own. Its gradients may already hold its peers'.
-        culprits = [number for number, each in leaps.items() if each.figure == "loss"] or list(leaps)
-        layers = {number: _first_layer(sizes[number], self._history[number]) for number in culprits}
-        in_forward = [number for number, layer in layers.items() if layer and layer[0] in FORWARD_ROLES]
-        culprits = sorted(in_forward or culprits)
-        leap, layer, step = leaps[culprits[0]], layers[culprits[0]], steps[culprits[0]]
-        if len(self.suspects) >= MAX_FINDINGS:
-            self.suspects[-1].finding.evidence.setdefault("later_steps", []).append(step.number)
+    def provisional(self) -> Iterator[Finding]:
+        if not self._later_steps:
+            yield from self._findings
             return
-        if leap.figure == "loss" and not in_forward:
-            where, source, line = (
-                "the loss",
-                None,
-                "every layer's output has its usual size, so suspect the tokens or labels",
-            )
-        elif layer is None:
-            where, source, line = "the gradients", None, "no one layer stands out"
+        *earlier, last = self._findings
+        yield from earlier
+        yield revised(last, evidence=last.evidence | {"later_steps": list(self._later_steps)})
+
+    def _describe(self, step: GlobalStep, magnitudes: dict[int, Magnitudes], spikes: dict[int, _Spike]) -> Finding:
+        # A rank's loss is its own. Its gradients may already hold its peers'.
+        culprits = [number for number, spike in spikes.items() if spike.metric == "loss"] or list(spikes)
+        layers = {number: _first_grown_layer(magnitudes[number], self._history[number]) for number in culprits}
+        in_forward = [number for number, grown in layers.items() if grown and grown.layer.role in FORWARD_ROLES]
+        culprits = sorted(in_forward or culprits)
+        spike = spikes[culprits[0]]
+        grown = layers[culprits[0]]
+        own = step.by_rank[culprits[0]]
+        source = None
+        if spike.metric == "loss" and not in_forward:
+            where = "the loss"
+            detail = "every layer's output has its usual size, so suspect the tokens or labels"
+        elif grown is None:
+            where = "the gradients"
+            detail = "no one layer stands out"
         else:
-            where, what = describe_layer(*layer[:2])
-            source = explanation.own_source(step.rank, layer[1])
-            line = f"{what} is the first out of line, at {layer[2]:.3g} times its usual size"
-        is_everywhere = len(culprits) == len(sizes) > 1
-        message = formatting.lines(
-            f"spike at step {step.number} on {formatting.ranks(culprits)}, beginning in {where}",
-            f"its {leap.figure.replace('_', ' ')} is {leap.value:.4g}, and had been about {leap.usual:.4g}",
-            line,
-            "try: all ranks leap at once, so suspect the last update: lower the learning rate, or clip harder"
-            if is_everywhere
-            else "try: look at that rank's batch of this step",
+            where = metrics.place_of(grown.layer)
+            source = own.rank.source_of_module(grown.layer.name)
+            tensor = metrics.tensor_of(grown.layer)
+            detail = f"{tensor} is the first out of line, at {grown.factor:.3g} times its usual size"
+        advice = "look at that rank's batch of this step"
+        if len(culprits) == len(magnitudes) > 1:
+            advice = "all ranks leap at once, so suspect the last update: lower the learning rate, or clip harder"
+        label = metrics.label_of(spike.metric)
+        return Finding.create(
+            "spike",
+            "warning",
+            f"spike at step {own.number} on {formatting.ranks(culprits)}, beginning in {where}",
+            details=[f"its {label} is {spike.value:.4g}, and had been about {spike.usual:.4g}", detail],
+            advice=advice,
+            step=own.number,
+            ranks=culprits,
+            where=where,
+            source=source,
+            evidence=SpikeEvidence(figure=spike.metric, value=spike.value, usual=spike.usual),
         )
-        finding = Finding("spike", "warning", step.number, culprits, where, source, message, leap._asdict())
-        self.suspects.append(Suspect(finding))
 
 
-def describe_layer(role: str, name: str) -> tuple[str, str]:
-    """The place, and what of it was measured."""
-    if role in FORWARD_ROLES:
-        return f"the input of {name}" if role == "input" else name, f"its {role}"
-    return (f"the backward after {name}", "its output's gradient") if role == "grad_output" else (name, "its gradient")
-
-
-def _leap(sizes: Magnitudes, history: deque[Magnitudes]) -> Leap | None:
-    for figure, min_factor in MIN_FACTORS.items():
-        value = getattr(sizes, figure)
-        past = np.array([each for earlier in history if (each := getattr(earlier, figure)) is not None])
+def _spike(magnitudes: Magnitudes, history: deque[Magnitudes]) -> _Spike | None:
+    for metric, min_factor in MIN_FACTORS.items():
+        value = getattr(magnitudes, metric)
+        past = np.array([getattr(earlier, metric) for earlier in history if getattr(earlier, metric) is not None])
         if value is None or len(past) < NUM_WARM_UP or value <= past[-NUM_WARM_UP:].max():
             continue
         usual = float(np.median(past[-NUM_RECENT:]))
         # Logarithms tame the long tail of a small loss. A loss that is not always positive is taken as it is.
-        own, others = (np.log(value), np.log(past)) if past.min() > 0 else (value, past)
-        if _deviations(own, others) > MIN_DEVIATIONS and value - usual > (min_factor - 1) * abs(usual):
-            return Leap(figure, float(value), usual)
+        deviations = _deviations(np.log(value), np.log(past)) if past.min() > 0 else _deviations(value, past)
+        if deviations > MIN_DEVIATIONS and value - usual > (min_factor - 1) * abs(usual):
+            return _Spike(metric, float(value), usual)
     return None
 
 
 def _deviations(value: NDArray[np.floating] | float, past: NDArray[np.floating]) -> NDArray[np.floating]:
     """The noise is taken from the changes between neighbours, which a trend hardly adds to."""
-    noise = 1.4826 / 2**0.5 * np.median(abs(np.diff(past, axis=0)), 0)
+    noise = _DIFFERENCE_TO_DEVIATION * np.median(abs(np.diff(past, axis=0)), 0)
     return abs(value - np.median(past[-NUM_RECENT:], 0)) / (noise + 1e-12)
 
 
-def _first_layer(sizes: Magnitudes, history: Iterable[Magnitudes]) -> tuple[str, str, float] | None:
-    """Its role, its name, and how many times its usual size it has."""
-    past = [each.values for each in history if each.keys == sizes.keys]
-    if len(past) < NUM_WARM_UP // 2:
+def _first_grown_layer(magnitudes: Magnitudes, history: deque[Magnitudes]) -> _GrownLayer | None:
+    comparable = [earlier.values for earlier in history if earlier.keys == magnitudes.keys]
+    if len(comparable) < NUM_WARM_UP // 2:
         return None
-    own, others = np.log(sizes.values + 1e-37), np.log(np.array(past) + 1e-37)
-    growth = own - np.median(others[-NUM_RECENT:], 0)
-    found = sizes.first_layer((_deviations(own, others) > MIN_DEVIATIONS) & (growth > np.log(MIN_LAYER_FACTOR)))
-    return found and (found[0], found[1], float(np.exp(growth[found[2]])))
+    now = metrics.log_of(magnitudes.values)
+    past = metrics.log_of(np.array(comparable))
+    growth = now - np.median(past[-NUM_RECENT:], 0)
+    layer = magnitudes.first_layer((_deviations(now, past) > MIN_DEVIATIONS) & (growth > np.log(MIN_LAYER_FACTOR)))
+    if layer is None:
+        return None
+    return _GrownLayer(layer, float(np.exp(growth[layer.position])))

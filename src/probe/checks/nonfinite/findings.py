@@ -1,0 +1,181 @@
+"""Makes the finding of an overflow: its headline, how the value spread, and its evidence."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
+
+from probe.analysis.finding import Finding
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank import Rank
+from probe.analysis.state.records import Record
+from probe.checks.nonfinite import explanation
+from probe.checks.nonfinite.origin import Origin, OriginKind
+from probe.utils import formatting
+
+MAX_INPUTS_LISTED = 8
+MAX_PATH_LENGTH = 30
+NUM_LAST_OF_PATH = 5
+
+
+class RecordSummary(TypedDict):
+    """The telling columns of a row of `records`."""
+
+    rank: int
+    step: int
+    seq: int
+    call: int | None
+    phase: str
+    name: str
+    module: str | None
+    role: str
+    slot: str
+    dtype: str
+    shape: list[int] | None
+    min: float | None
+    max: float | None
+    num_nan: int
+    num_inf: int
+
+
+class Spread(TypedDict):
+    """How far a non-finite value got."""
+
+    # Those that it reached besides the culprits, and the collective that carried it there.
+    ranks: list[int]
+    through: str | None
+    # What it ended in, as in "6 of 6 parameters".
+    target: str | None
+
+
+class OverflowEvidence(TypedDict):
+    """Of the kind `overflow`."""
+
+    born_in: OriginKind
+    birth: RecordSummary
+    inputs: list[RecordSummary]
+    path: list[RecordSummary]
+    damaged_ranks: list[int]
+    damage_step: int
+    # Whether `where` is only the first place in which the value was seen.
+    may_be_earlier: bool
+    # None where the device saturated, and nothing could be followed.
+    spread: Spread | None
+    # Where a loss scaler skips every update.
+    num_skipped: NotRequired[int]
+    loss_scale: NotRequired[float | None]
+
+
+def describe(origins: list[Origin], damage: list[Record], step: GlobalStep, ranks: dict[int, Rank]) -> Finding:
+    culprits = sorted({number for origin in origins for number in origin.ranks})
+    origin = Origin(origins[0].kind, culprits, origins[0].path)
+    record = origin.record
+    rank = ranks[record.rank]
+    spread = None
+    if record.num_bad:
+        explained = explanation.explain(origin, rank)
+        spread = _spread(origin, damage, step, rank)
+    else:
+        explained = explanation.explain_saturation(origin, rank)
+    evidence = OverflowEvidence(
+        born_in=origin.kind,
+        birth=_summary(record),
+        inputs=list(map(_summary, explanation.inputs_of(record, rank)[:MAX_INPUTS_LISTED])),
+        path=list(map(_summary, _shortened(origin.path))),
+        damaged_ranks=sorted(damaged.rank for damaged in damage),
+        damage_step=min(damaged.step for damaged in damage),
+        may_be_earlier=explained.may_be_earlier,
+        spread=spread,
+    )
+    return Finding.create(
+        "overflow",
+        "error",
+        headline(record.step, culprits, explained.where, evidence),
+        details=[*explained.details, spread_line(spread), _limits_line(origin, rank)],
+        advice=explained.advice,
+        step=record.step,
+        ranks=culprits,
+        where=explained.where,
+        source=explained.source,
+        evidence=evidence,
+        seqs={origin.record.rank: origin.record.seq for origin in reversed(origins)},
+    )
+
+
+def headline(step: int | None, ranks: list[int], where: str, evidence: Mapping[str, Any]) -> str:
+    when = f"from step {step} that never clears" if "num_skipped" in evidence else f"at step {step}"
+    first = evidence["birth"]
+    if first["num_nan"]:
+        what = "a NaN first appeared"
+    elif first["num_inf"]:
+        what = "an infinity first appeared"
+    else:
+        what = "values first saturated"
+    preposition = "in or before" if evidence["may_be_earlier"] else "in"
+    return f"overflow {when}: {what} on {formatting.ranks(ranks)} {preposition} {where}"
+
+
+def spread_line(spread: Spread | None) -> str | None:
+    if spread is None:
+        return None
+    stages = []
+    if spread["ranks"]:
+        through = f" through {spread['through']}" if spread["through"] else ""
+        stages.append(formatting.ranks(spread["ranks"]) + through)
+    if spread["target"]:
+        stages.append(spread["target"])
+    return f"reached {', then '.join(stages)}"
+
+
+def _summary(record: Record) -> RecordSummary:
+    values: Any = {name: getattr(record, name) for name in RecordSummary.__annotations__}
+    return values
+
+
+def _shortened(path: list[Record]) -> list[Record]:
+    if len(path) <= MAX_PATH_LENGTH:
+        return path
+    return path[: MAX_PATH_LENGTH - NUM_LAST_OF_PATH] + path[-NUM_LAST_OF_PATH:]
+
+
+def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) -> Spread:
+    others = sorted({record.rank for record in damage} - set(origin.ranks))
+    through = _first_collective_after(origin.record, rank) if others else None
+    own_step = step.by_rank.get(rank.number) or next(iter(step.by_rank.values()))
+    updated = own_step.having("role", "updated")
+    num_damaged = sum(1 for record in updated if record.num_bad)
+    last = origin.path[-1]
+    if num_damaged:
+        target = f"{num_damaged:,} of {formatting.count(len(updated), 'parameter')}"
+    elif others and last is origin.record:
+        target = None
+    elif last.role == "loss":
+        target = "the loss"
+    else:
+        target = f"the {formatting.role(last.role)} of {last.name}"
+    return Spread(ranks=others, through=through, target=target)
+
+
+def _first_collective_after(first: Record, rank: Rank) -> str | None:
+    for step in rank.steps():
+        for record in step.nonfinite:
+            if record.seq >= first.seq and record.kind == "collective" and not record.is_only_negative_infinity:
+                call = rank.collective(record.call)
+                return call.title if call else None
+    return None
+
+
+def _limits_line(origin: Origin, rank: Rank) -> str | None:
+    """What was not recorded, and so may hide an earlier origin."""
+    record = origin.record
+    has_previous = rank.step(record.step - 1) is not None or record.step == 0
+    is_inside_model = has_previous and origin.kind == "code" and "." in (record.module or "")
+    if rank.manifest.imported_from and origin.kind in ("code", "stored") and not is_inside_model:
+        unseen = "updates and DDP's all-reduce" if has_previous else "the step before"
+        return f"the dump does not have {unseen}, so it may have begun earlier, or on another rank"
+    filters = [option for option in ("include", "exclude", "scope") if rank.config.get(option)]
+    filters += [option for option in ("direction", "side") if rank.config.get(option, "both") != "both"]
+    if filters:
+        return f"only part of each step was recorded ({', '.join(filters)}), so it may have begun earlier"
+    step = rank.step(record.step)
+    if step is not None and step.skipped_signals:
+        return f"this step did not record all {', '.join(sorted(step.skipped_signals))}, so it may have begun earlier"
+    return None

@@ -1,0 +1,53 @@
+"""The list of built-in checks, and the diagnosis that runs them."""
+
+import pkgutil
+from collections.abc import Sequence
+
+from probe.analysis import offline
+from probe.analysis.check import Check, name_of
+from probe.analysis.diagnosis import Diagnosis, Verdict
+from probe.checks import stored_results, user_checks
+from probe.storage.reader.stored_run import StoredRun
+
+# `Crashes` looks at what the two before it have found. Otherwise the order only breaks ties.
+BUILT_IN = (
+    "collectives.hangs:Hangs",
+    "collectives.mismatches:Mismatches",
+    "crashes:Crashes",
+    "nonfinite.overflow:Overflows",
+    "training.spikes:Spikes",
+    "training.outliers:Outliers",
+    "training.attention_collapse:AttentionCollapse",
+    "training.learning:Learning",
+    "self_check:SelfCheckResults",
+    "replicas.divergence:Divergences",
+    "nonfinite.headroom:Headroom",
+    "collectives.stragglers:Stragglers",
+    "collectives.delays:Delays",
+    "collectives.unmatched_calls:UnmatchedCalls",
+    "coverage:MissingRecords",
+    "unmatched_patterns:UnmatchedPatterns",
+    "info:KernelDumps",
+    "info:ImportLimits",
+)
+
+
+def built_in_checks() -> list[Check]:
+    """New ones, for one world."""
+    return [pkgutil.resolve_name(f"{__package__}.{name}")() for name in BUILT_IN]
+
+
+def new_diagnosis(from_user: Sequence[Check] = ()) -> Diagnosis:
+    """For a live job."""
+    return Diagnosis(built_in_checks(), from_user)
+
+
+def judge_run(run: StoredRun, from_user: Sequence[Check] = ()) -> dict[str, Verdict]:
+    """By world. What the job's own checks have found stands, unless a check of the same name is given again."""
+    names = set(map(name_of, from_user))
+    verdicts = {}
+    for world, ranks in run.worlds.items():
+        stored = stored_results.read(run.store, stored_results.folder_of(run.attempt, world), except_for=names)
+        own = user_checks.copies(from_user) if len(run.worlds) > 1 else from_user
+        verdicts[world] = offline.judge(ranks, Diagnosis([*built_in_checks(), *stored], own))
+    return verdicts
