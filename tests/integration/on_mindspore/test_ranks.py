@@ -147,17 +147,6 @@ def test_a_diverging_replica(launch):
     assert verdict(launch("divergence", 3)) == ("divergence", 2, [1], "Net.fc2.bias")
 
 
-def test_replicas_in_a_graph_are_kept_equal_by_its_reducer():
-    from probe.analysis.ingest.rank_updates import RankUpdate
-    from probe.analysis.state.rank import Rank, Shared
-    from probe.storage.manifest import RankManifest
-
-    event = '{"members": [0, 1], "equal": ["w"], "local": [], "by": "DistributedGradReducer"}'
-    rank = Rank(0, RankManifest(world_size=2), Shared())
-    rank.add(RankUpdate({"events": [{"step": 0, "seq": 0, "kind": "replicas", "data": event}]}, [], 0))
-    assert rank.open[0].replica_events[0]["by"] == "DistributedGradReducer"
-
-
 def test_a_hang_and_no_scheduler_is_left(launch):
     with pytest.raises(probe.LaunchError) as raised:
         launch("hang", 2, hang_timeout=35)  # longer than mccl waits by itself

@@ -163,8 +163,8 @@ def test_a_built_in_check_that_raises_costs_only_its_own_findings(monkeypatch, c
     assert not run.ok and "no error found" not in str(run)
     assert (failure.kind, failure.where) == ("check_failed", check_type.__name__)
     assert "ZeroDivisionError" in failure.headline and "1 / 0" in failure.evidence["traceback"]
-    expected = [] if check_type.__name__ == "Overflows" else [("overflow", "error", 2, [1])]
-    assert list(map(summary, others)) == expected
+    is_lost = check_type.__name__ == "Overflows" and method != "finish"
+    assert list(map(summary, others)) == ([] if is_lost else [("overflow", "error", 2, [1])])
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = N
             try:
                 overviews[name] = world.of_stored(run.worlds[name], _of_world(findings, name), MAX_VALUES // len(names))
             except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
-                notes.append(f"The rows of world {name} could not be drawn ({offline.reason(error)}).")
+                notes.append(f"The rows of world {name} could not be drawn ({formatting.error_summary(error)}).")
     return of_overviews(run, findings, overviews, notes)
 
 
