@@ -104,7 +104,7 @@ class Launcher:
         coordinator_class = ray.remote(Coordinator).options(**on_this_node)
         self._coordinator = coordinator_class.remote(self._checks.pickled, tuple(self._job.import_path))
         group.assign_ranks(self._launcher_folder)
-        if not all(location.sees_home for location in group.locations):
+        if not all(location.sees_launcher_folder for location in group.locations):
             receiver_class = ray.remote(FileReceiver).options(max_restarts=-1, **on_this_node)
             self._file_receiver = receiver_class.remote(self._launcher_folder)
         group.start(self._launcher_folder, self._coordinator, self._file_receiver)
@@ -235,7 +235,7 @@ class Launcher:
             writes_in_place = False
             if group.locations:
                 node = group.locations[rank].node
-                writes_in_place = group.locations[rank].sees_home and isinstance(self._job.store, Folder)
+                writes_in_place = group.locations[rank].sees_launcher_folder and isinstance(self._job.store, Folder)
             if rank not in group.outcomes or not writes_in_place:
                 by_node[node][rank] = group.deaths.get(rank) or Ending(state=state, time_ns=time.time_ns())
         return by_node

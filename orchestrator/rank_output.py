@@ -38,7 +38,7 @@ class LaunchedRankOutput(rank_output.RankOutput):
         self._job = job
         root = launcher_folder
         receiver_client = None
-        if not sees(launcher_folder, job):
+        if not sees_launcher_folder(launcher_folder, job):
             root = job.store.spool(job.identity)
             receiver_client = FileReceiverClient(file_receiver)
         self.files = RankFiles(root, 0, DEFAULT_WORLD, rank)
@@ -48,7 +48,7 @@ class LaunchedRankOutput(rank_output.RankOutput):
         self._interval_s = MIN_INTERVAL_S
         if not isinstance(job.store, Folder):
             self._uploader = Uploader(self.files, job.store, receiver_client)
-            self._interval_s = rank_output.SHIP_EVERY_S
+            self._interval_s = rank_output.UPLOAD_EVERY_S
         elif receiver_client is not None:
             self._uploader = Uploader(self.files, receiver_client, receiver_client)
         self._interval_s = max(self._interval_s, job.num_ranks / UPLOADS_PER_S)
@@ -71,13 +71,13 @@ class LaunchedRankOutput(rank_output.RankOutput):
 
     def finalize(self, ending: Ending) -> None:
         """Do what the rank's process has left undone: compact its journal, note its ending, and upload the rest."""
-        recovery.close_for(self.files, ending, _blank_manifest(self._job))
+        recovery.finish_dead_rank(self.files, ending, _blank_manifest(self._job))
         if self._uploader is not None:
-            self._uploader.ship()
+            self._uploader.upload()
             self._uploader.clear()
 
 
-def sees(launcher_folder: Path, job: Job) -> bool:
+def sees_launcher_folder(launcher_folder: Path, job: Job) -> bool:
     """Whether this path, on this host, is the folder that the launcher has made for the job."""
     try:
         run_manifest = manifest.read_json(Folder(launcher_folder), layout.MANIFEST)
@@ -95,7 +95,7 @@ def finalize_host(job: Job, launcher_folder: Path, file_receiver: Any, endings: 
             output.finalize(ending)
         except (OSError, ProbeError) as error:
             problems[rank] = f"stay in {output.files.root} on its host: {error}"
-    if not problems and not sees(launcher_folder, job):
+    if not problems and not sees_launcher_folder(launcher_folder, job):
         shutil.rmtree(job.store.spool(job.identity), ignore_errors=True)
     return problems
 

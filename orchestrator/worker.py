@@ -22,7 +22,7 @@ from ray import cloudpickle
 from probe.orchestrator.coordinator_client import CoordinatorClient
 from probe.orchestrator.job import Job
 from probe.orchestrator.placement import RESOURCES, VISIBLE_DEVICES
-from probe.orchestrator.rank_output import LaunchedRankOutput, sees
+from probe.orchestrator.rank_output import LaunchedRankOutput, sees_launcher_folder
 from probe.storage.layout import RankFiles
 from probe.storage.reader.liveness import LAUNCHER_KILLED
 from probe.utils.logs import get_logger
@@ -43,7 +43,7 @@ class Location:
     address: str
     device_ids: list[str]
     # Whether it can write to the launcher's folder of the run.
-    sees_home: bool
+    sees_launcher_folder: bool
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,14 @@ class Worker:
         context = ray.get_runtime_context()
         device_ids = list(context.get_accelerator_ids().get(RESOURCES.get(job.device, ""), []))
         address = ray.util.get_node_ip_address()
-        return Location(context.get_node_id(), socket.gethostname(), address, device_ids, sees(run_folder, job))
+        return Location(
+            context.get_node_id(), socket.gethostname(), address, device_ids, sees_launcher_folder(run_folder, job)
+        )
 
     def outcome(self) -> Outcome:
         return self._outcome
 
-    def host_meeting(self, is_one_node: bool) -> Rendezvous:
+    def open_rendezvous(self, is_one_node: bool) -> Rendezvous:
         """Choose the rendezvous, on rank 0. It holds the socket from now on, so that nothing else takes the port."""
         address = "127.0.0.1" if is_one_node else ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET

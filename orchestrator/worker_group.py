@@ -61,7 +61,7 @@ class WorkerGroup:
         for location in self.locations:
             device_ids_by_node.setdefault(location.node, []).append(location.device_ids)
         num_nodes = len(device_ids_by_node)
-        (rendezvous,) = _get_at_start([self._actors[0].host_meeting.remote(num_nodes == 1)])
+        (rendezvous,) = _get_at_start([self._actors[0].open_rendezvous.remote(num_nodes == 1)])
 
         job = ray.put(self._job)
         rank = 0

@@ -14,7 +14,7 @@ from probe.utils.ranges import Ranges
 MAX_OVERFLOWS_SAVED = 64
 
 
-def closer_look(job: Job, overflow: Finding, pickled_call: bytes | None, options: Mapping[str, Any]) -> Job:
+def second_run(job: Job, overflow: Finding, pickled_call: bytes | None, options: Mapping[str, Any]) -> Job:
     """The job again, at level `op`, until the step in which the overflow did its damage."""
     assert overflow.step is not None
     last_step = max(overflow.step, overflow.evidence["damage_step"])

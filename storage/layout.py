@@ -105,7 +105,7 @@ def hidden_beside(path: Path) -> Path:
 
 
 @contextmanager
-def appearing(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
     """Yield a hidden path to write, which then becomes `path`. If `exclusive`, raise FileExistsError, not replace."""
     hidden = hidden_beside(path)
     try:

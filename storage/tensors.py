@@ -33,7 +33,7 @@ def save(path: Path, array: NDArray[Any]) -> None:
     spec = safetensors.TensorSpec(
         dtype=array.dtype.name, shape=list(array.shape), data_ptr=array.ctypes.data, data_len=array.nbytes
     )
-    with layout.appearing(path) as hidden:
+    with layout.atomic_write(path) as hidden:
         try:
             safetensors.serialize_file({_KEY: spec}, hidden)
         except safetensors.SafetensorError as error:

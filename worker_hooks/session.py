@@ -210,7 +210,7 @@ class Session:
         communication = self.recorder.communication
         deadline_s = time.monotonic() + timeout_s
         try:
-            sent = late.send_off()
+            sent = late.start_copy()
             while (communication.enqueued or not late.has_collected(sent)) and time.monotonic() < deadline_s:
                 time.sleep(0.001)
                 late.collect()

@@ -27,7 +27,7 @@ def write(make: Callable[[], str], path: Any, run: StoredRun, stem: str) -> Path
     try:
         content = make().encode()
         if isinstance(target, Path):
-            with layout.appearing(target) as hidden:
+            with layout.atomic_write(target) as hidden:
                 hidden.write_bytes(content)
             return target
         store.write(key, content)

@@ -79,7 +79,7 @@ def launch(
     from probe.orchestrator import cluster, job
     from probe.orchestrator.launcher import Launcher
     from probe.orchestrator.notifier import Notifier
-    from probe.orchestrator.zoom import closer_look
+    from probe.orchestrator.zoom import second_run
 
     if not (on_finding is None or callable(on_finding)):
         raise OptionError(f"on_finding must be a function that takes a Finding, not {on_finding!r}.")
@@ -114,7 +114,7 @@ def launch(
         notifier.catch_up(run.findings)
         overflow = zoom_analysis.first_overflow(run.findings)
         if zoom_options is not None and overflow is not None:
-            second = closer_look(first, overflow, zoom_call, zoom_options)
+            second = second_run(first, overflow, zoom_call, zoom_options)
             zoomed = _run_of(second.store, Launcher(second, None).run())
             run.findings = zoom_analysis.merge(run.findings, zoomed.findings)
     _write_outputs(run, with_tensorboard=bool(options.monitors))

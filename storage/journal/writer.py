@@ -62,14 +62,14 @@ class Dictionary(dict[Any, int]):
 class LateRecords(Protocol):
     """Records that a device is still computing."""
 
-    def send_off(self) -> list[Any]:
+    def start_copy(self) -> list[Any]:
         """Start to copy the records so far to the host. Returns handles of the copies."""
 
     def collect(self) -> None:
         """Append the records that have arrived to the journal, without waiting for others."""
 
     def has_collected(self, sent: list[Any], /) -> bool:
-        """Whether all the records of an earlier `send_off` are in the journal."""
+        """Whether all the records of an earlier `start_copy` are in the journal."""
 
 
 class Journal:
@@ -146,7 +146,7 @@ class Journal:
         An urgent commit does not wait for a device, which may be stuck.
         """
         with self._lock:
-            awaited = self.late.send_off() if self.late else []
+            awaited = self.late.start_copy() if self.late else []
             self._held_commits.append((("commit", seq, step, next_step), awaited))
             self._release_commits(is_urgent)
         self._open_step = next_step

@@ -73,7 +73,7 @@ def decode(files: RankFiles, segment: int) -> Batch:
     return batch
 
 
-def seal_the_rest(files: RankFiles) -> None:
+def compact_remaining(files: RankFiles) -> None:
     """Compact the journal of a rank that writes no more. A damaged segment stays as it is, for a reader to name."""
     if stored := files.stored_parts():
         # The rank may have died between storing its last part and removing that part's segments.

@@ -18,7 +18,7 @@ _FATAL_MARKERS = ("what():", "Fatal Python error")
 _LOG_TAIL_BYTES = 20_000
 
 
-def close_for(files: RankFiles, ending: Ending, blank: RankManifest) -> None:
+def finish_dead_rank(files: RankFiles, ending: Ending, blank: RankManifest) -> None:
     """Store `ending` for a rank, unless it has stored one itself, and compact its journal.
 
     `blank` stands in if the rank never got as far as writing a manifest.
@@ -32,7 +32,7 @@ def close_for(files: RankFiles, ending: Ending, blank: RankManifest) -> None:
         rank.ending = ending.model_copy(update={"error": reason})
         rank.num_segments = _count_segments(files)
         manifest.write_rank(files, rank)
-    compactor.seal_the_rest(files)
+    compactor.compact_remaining(files)
 
 
 def _read_manifest(files: RankFiles, blank: RankManifest) -> RankManifest:

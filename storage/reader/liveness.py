@@ -14,7 +14,7 @@ _FAILED = ("raised", "died")
 _Ranks = dict[int, RankManifest]
 
 
-def settle(ranks: _Ranks, was_terminated: Callable[[int], bool], spooled: set[int]) -> None:
+def infer_endings(ranks: _Ranks, was_terminated: Callable[[int], bool], spooled: set[int]) -> None:
     """Fill in the endings of one world's ranks, as far as this host can tell them.
 
     `was_terminated` tells whether a rank got SIGTERM, and `spooled` holds the ranks whose spool is on this host.

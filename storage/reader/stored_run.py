@@ -86,7 +86,7 @@ class StoredRun:
         by_number = {rank.keys.rank: rank for rank in ranks}
         manifests = {number: rank.manifest for number, rank in by_number.items()}
         spooled = {number for number, rank in by_number.items() if len(rank.stores) > 1}
-        liveness.settle(manifests, lambda number: _was_terminated(by_number[number]), spooled)
+        liveness.infer_endings(manifests, lambda number: _was_terminated(by_number[number]), spooled)
         return ranks
 
     def _open_rank(self, keys: RankFiles) -> StoredRank:

@@ -138,18 +138,18 @@ class Folder(Store):
         if self.exists(key):
             return False
         try:
-            with layout.appearing(self.inside(key), exclusive=True) as hidden:
+            with layout.atomic_write(self.inside(key), exclusive=True) as hidden:
                 hidden.write_bytes(content)
         except FileExistsError:
             return False
         return True
 
     def write(self, key: Path, content: bytes) -> None:
-        with layout.appearing(self.inside(key)) as hidden:
+        with layout.atomic_write(self.inside(key)) as hidden:
             hidden.write_bytes(content)
 
     def upload(self, key: Path, source: Path) -> None:
-        with layout.appearing(self.inside(key)) as hidden:
+        with layout.atomic_write(self.inside(key)) as hidden:
             shutil.copyfile(source, hidden)
 
     def append(self, key: Path, offset: int, content: bytes) -> None:
@@ -230,11 +230,11 @@ class Remote(Store):
         return is_new
 
     def write(self, key: Path, content: bytes) -> None:
-        with self._appearing(key) as stream:
+        with self._atomic_stream(key) as stream:
             stream.write(content)
 
     def upload(self, key: Path, source: Path) -> None:
-        with source.open("rb") as file, self._appearing(key) as stream:
+        with source.open("rb") as file, self._atomic_stream(key) as stream:
             shutil.copyfileobj(file, stream, _COPY_BYTES)
 
     def append(self, key: Path, offset: int, content: bytes) -> None:
@@ -259,7 +259,7 @@ class Remote(Store):
         return str(self._root / key.as_posix())
 
     @contextlib.contextmanager
-    def _appearing(self, key: Path) -> Iterator[pa.NativeFile]:
+    def _atomic_stream(self, key: Path) -> Iterator[pa.NativeFile]:
         """Yield a stream whose content becomes visible as `key` only once it is complete."""
         with _as_os_error():
             if self._fs.type_name in _OBJECT_STORES:

@@ -36,7 +36,7 @@ class Uploader:
         self._num_pieces: Counter[Path] = Counter()
         self._uploaded_manifest = b""
 
-    def ship(self, on_progress: _OnProgress = lambda: None) -> None:
+    def upload(self, on_progress: _OnProgress = lambda: None) -> None:
         """Upload all that is there now. Raises OSError."""
         if self._logs:
             for stream in LOG_STREAMS:
@@ -61,7 +61,7 @@ class Uploader:
             self._uploaded_manifest = manifest
 
     def clear(self) -> None:
-        """Remove what is left in the spool, after the last `ship` of a rank that has ended."""
+        """Remove what is left in the spool, after the last `upload` of a rank that has ended."""
         files = self._files
         if self._logs:
             for stream in LOG_STREAMS:

@@ -26,7 +26,7 @@ ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    monkeypatch.setattr(rank_output, "SHIP_EVERY_S", 0.02)
+    monkeypatch.setattr(rank_output, "UPLOAD_EVERY_S", 0.02)
     monkeypatch.setattr(writer, "SEGMENT_BYTES", 15_000)
 
 

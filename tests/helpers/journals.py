@@ -36,7 +36,7 @@ def write_run(root, *, num_ranks=1, losses=(3.0, 2.0, 1.0), compact=True):
         ending = Ending(state="returned", time_ns=time.time_ns())
         manifest.write_rank(files, RankManifest(world_size=num_ranks, num_segments=journal.segment, ending=ending))
         if compact:
-            compactor.seal_the_rest(files)
+            compactor.compact_remaining(files)
     return all_files
 
 

@@ -55,7 +55,7 @@ def moved(tensor):
 
 def settled(devices, promises):
     assert all(isinstance(each, StatsFuture) and each.result is None for each in promises)
-    devices.send_off()
+    devices.start_copy()
     devices.collect(wait=True)
     assert devices.triton_failure is None
     return [Statistics.unpack(each.result) for each in promises]

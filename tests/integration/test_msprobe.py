@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from jobs import batch, column, loop, seeded, verdict
-from msprobe_dumps import ending_in, write  # noqa: F401
 
 import probe
 from probe._export import to_msprobe

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from jobs import Net, batch, loop, rank, seeded
+from msprobe_dumps import ending_in, write
 from playwright.sync_api import expect
 from simulated_training import Training
-from test_msprobe import ending_in, write
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

@@ -43,10 +43,10 @@ def test_an_upload_moves_them_out_of_the_spool(tmp_path):
     store = Folder(tmp_path / "run")
     manifest.create_run(store)
     uploader = Uploader(files, store)
-    uploader.ship()
+    uploader.upload()
     assert_whole(store.path)
-    compactor.seal_the_rest(files)
-    uploader.ship()
+    compactor.compact_remaining(files)
+    uploader.upload()
     uploader.clear()
     assert not list(store.path.rglob("*.journal"))
     assert_whole(store.path)
@@ -60,7 +60,7 @@ def test_recovery_compacts_them_and_removes_their_unfinished_files(tmp_path):
     for table in ("scalars", "coverage"):
         files.folder(table).mkdir(parents=True)
         (files.folder(table) / ".000000.parquet.unfinished").write_bytes(b"PAR1")
-    recovery.close_for(files, Ending(state="died", time_ns=1), running)
+    recovery.finish_dead_rank(files, Ending(state="died", time_ns=1), running)
     assert not files.journal_segments() and not list(tmp_path.rglob("*.unfinished"))
     assert_whole(tmp_path)
 

@@ -64,13 +64,13 @@ def test_the_nth_write_of_sealing_fails_for_every_n(unsealed, tmp_path, monkeypa
         with monkeypatch.context() as patch:
             calls = failing_at(patch, failing, error, places)
             try:
-                compactor.seal_the_rest(files)
+                compactor.compact_remaining(files)
             except type(error):
                 assert next(calls) > failing
             else:
                 break
         assert_whole(files.root, expected)
-        compactor.seal_the_rest(files)
+        compactor.compact_remaining(files)
         assert_whole(files.root, expected)
         assert not files.journal_segments() and not files.unfinished_files()
     assert failing > 15
@@ -89,16 +89,16 @@ def test_the_nth_shipment_fails_for_every_n(unsealed, tmp_path, monkeypatch, in_
         with monkeypatch.context() as patch:
             places = [(store, name) for name in ("write", "upload", "append", "delete")]
             calls = failing_at(patch, failing, OSError("gone"), places)
-            for prepare in (lambda _: None, compactor.seal_the_rest):
+            for prepare in (lambda _: None, compactor.compact_remaining):
                 prepare(files)
                 try:
-                    uploader.ship()
+                    uploader.upload()
                 except OSError:
                     assert (
                         "no error found in 1 rank" not in str(probe.open(root))
                         or rows(probe.open(root), ALL) == expected
                     )
-                    uploader.ship()
+                    uploader.upload()
                 assert_whole(root, expected)
         assert not list(root.glob("journal/**/*.journal*"))
         if next(calls) <= failing:

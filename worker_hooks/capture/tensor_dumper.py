@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from probe.storage import events, tensors
 from probe.storage.journal.writer import Journal
-from probe.storage.layout import RankFiles, appearing
+from probe.storage.layout import RankFiles, atomic_write
 from probe.worker_hooks.calls import Call
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.framework import Reader
@@ -75,7 +75,7 @@ class TensorDumper:
         if not paths or not self._spend(num_bytes):
             return
         files = self._open_files()
-        with appearing(files.kernel_dump(call.seq)) as hidden, tarfile.open(hidden, "w") as archive:
+        with atomic_write(files.kernel_dump(call.seq)) as hidden, tarfile.open(hidden, "w") as archive:
             for path in paths:
                 archive.add(path, path.relative_to(folder))
         key = files.keys.kernel_dump(call.seq).as_posix()

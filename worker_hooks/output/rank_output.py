@@ -18,7 +18,7 @@ from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output.upload_thread import UploadThread
 
 # Each upload is at least one request to the store.
-SHIP_EVERY_S = 3.0
+UPLOAD_EVERY_S = 3.0
 # torchrun's restart count is not among these: the nodes of one job may count differently.
 _GROUP_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
@@ -74,7 +74,7 @@ class AttachedRankOutput(RankOutput):
         files = self._files = RankFiles(root, attempt, world, rank_info.rank)
         manifest.write_rank(files, rank)
         if rank.spool:
-            self._upload_thread = UploadThread(Uploader(files, store), SHIP_EVERY_S, str(store), rank.spool)
+            self._upload_thread = UploadThread(Uploader(files, store), UPLOAD_EVERY_S, str(store), rank.spool)
             self._upload_thread.start()
         if rank_info.world_size > 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self._termination = TerminationMark(files.log(layout.TERMINATED))

@@ -48,7 +48,7 @@ class UploadThread:
 
     def _upload(self) -> None:
         try:
-            self._uploader.ship(self._note_progress)
+            self._uploader.upload(self._note_progress)
         except OSError as error:
             self._error = error
             if not self._has_warned:

@@ -118,7 +118,7 @@ class TorchReader:
     def read_now(self, tensor: Any) -> TensorStats:
         meta, packed = self.read(tensor)
         if isinstance(packed, StatsFuture):
-            self.devices.send_off()
+            self.devices.start_copy()
             self.devices.collect(wait=True)
             packed = packed.result or UNREAD
         return meta, packed

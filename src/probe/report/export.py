@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from probe.storage.layout import appearing
+from probe.storage.layout import atomic_write
 from probe.utils.errors import OptionError, ProbeError
 
 MAX_SHEET_ROWS = (1 << 20) - 1
@@ -38,7 +38,7 @@ def export(table: pa.Table, path: str | os.PathLike[str]) -> Path:
     target = checked(path)
     file_format = format_of(target)
     try:
-        with appearing(target) as hidden, hidden.open("wb") as file:
+        with atomic_write(target) as hidden, hidden.open("wb") as file:
             if file_format == "csv":
                 file.write(codecs.BOM_UTF8)  # by which spreadsheets know the encoding
             write(table, file_format, file)

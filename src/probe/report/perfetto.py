@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from probe.storage.layout import appearing
+from probe.storage.layout import atomic_write
 
 Row = dict[str, Any]
 # A world, and a rank in it.
@@ -43,7 +43,7 @@ class _Lane:
 
 def write(calls: pa.Table, steps: pa.Table, hosts: Mapping[RankKey, str], path: Path) -> None:
     """Write the results of the queries `CALLS` and `STEPS` as a trace, in which each rank is a process."""
-    with appearing(path) as hidden, hidden.open("w") as file:
+    with atomic_write(path) as hidden, hidden.open("w") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
         separator = "\n"
         for event in _Trace(calls, steps, hosts).events():

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from probe.report.export import rows
-from probe.storage.layout import appearing
+from probe.storage.layout import atomic_write
 
 EVENTS_NAME = "events.out.tfevents.0.probe"
 # Of a row of `query`.
@@ -41,7 +41,7 @@ def write(series: pa.Table, folder: Path) -> list[Path]:
     written = []
     for name, rows_of_rank in itertools.groupby(rows(series), _FOLDER):
         path = folder / name / EVENTS_NAME
-        with appearing(path) as hidden:
+        with atomic_write(path) as hidden:
             _write_events(rows_of_rank, hidden)
         written.append(path)
     return written

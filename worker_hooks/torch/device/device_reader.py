@@ -157,7 +157,7 @@ class DeviceReader:
                     for page in list(self._open.values()):
                         self._launch_shared(page)
 
-    def send_off(self) -> list[Page]:
+    def start_copy(self) -> list[Page]:
         """Start copying out all that has been measured. Returns the pages that are on their way."""
         if self._open:
             with self._lock:

@@ -78,7 +78,7 @@ class Learning(Check):
     """Finds the kinds `stalled` and `untrained`."""
 
     # A parameter without a record must be one that no optimizer has, and not one that went unread.
-    signals = ("weights", "gradients")
+    signals = ("weights",)
 
     def __init__(self) -> None:
         self._by_rank: dict[int, dict[str, _Progress]] = defaultdict(dict)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from probe.storage import events
-from probe.storage.layout import appearing
+from probe.storage.layout import atomic_write
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.schema import Batch
 from probe.utils.ranges import Ranges
@@ -48,7 +48,7 @@ def export(rank: StoredRank, steps: Ranges, folder: Path) -> int:
 
 
 def _write_json(path: Path, content: Row) -> None:
-    with appearing(path) as hidden:
+    with atomic_write(path) as hidden:
         hidden.write_text(json.dumps(content, indent=1))
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from probe.analysis.ingest.rank_updates import codes
+from probe.analysis.ingest.columns import codes
 from probe.report.overview.axes import Integers
 from probe.report.overview.curves import Key
 from probe.storage.reader.segments import Wanted

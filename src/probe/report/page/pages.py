@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 
-from probe.analysis import offline
 from probe.analysis.finding import Finding
 from probe.report import evidence, text
 from probe.report.overview import depth, world
