@@ -1,9 +1,6 @@
 """What to capture: one typed configuration, from keyword arguments or a file."""
 
-import difflib
 import os
-import re
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,18 +8,42 @@ import pydantic
 
 from probe.interop.msprobe import config as msprobe_config
 from probe.utils.errors import OptionError
+from probe.utils.logs import get_logger
 from probe.utils.ranges import Ranges
+from probe.worker_hooks.config_errors import check_choice, explain, suggest
 from probe.worker_hooks.config_files import read_mapping
 
-_EMPTY = ("", "~", "null")
+__all__ = [
+    "Attention",
+    "Capture",
+    "Kernels",
+    "Monitors",
+    "Replicas",
+    "SelfCheck",
+    "Shards",
+    "check_choice",
+    "output_of",
+    "suggest",
+]
+
+logger = get_logger(__name__)
+
+_YAML_EMPTY_VALUES = ("", "~", "null")
 
 
 def _one_or_many(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str | Mapping) else value
+    """Where a list is expected, a single item or None will do."""
+    if value is None:
+        return []
+    if isinstance(value, str | Mapping):
+        return [value]
+    return value
 
 
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+def _normalize(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.strip().lower()
+    return value
 
 
 def _not_bool(value: Any) -> Any:
@@ -31,26 +52,28 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-_Word = pydantic.BeforeValidator(_word)
+_Word = pydantic.BeforeValidator(_normalize)
 _Number = pydantic.BeforeValidator(_not_bool)
 _Glob = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
 _Globs = Annotated[tuple[_Glob, ...], pydantic.BeforeValidator(_one_or_many)]
-_Numbers = Annotated[Ranges, pydantic.PlainValidator(Ranges.parse), pydantic.PlainSerializer(str)]
+_Ranges = Annotated[Ranges, pydantic.PlainValidator(Ranges.parse), pydantic.PlainSerializer(str)]
 _Count = Annotated[int, _Number, pydantic.Field(ge=0, le=1 << 40)]
-_Ranks = Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 20)]
+_NumRanks = Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 20)]
 
 
 class Replicas(pydantic.BaseModel, extra="forbid", frozen=True):
     """Parameters that must be equal. With `tied`, all of them to each other, and otherwise name by name."""
 
     names: _Globs
-    ranks: _Numbers = Ranges.parse(None)
+    ranks: _Ranges = Ranges.parse(None)
     tied: bool = False
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_glob(cls, value: Any) -> Any:
-        return {"names": value} if isinstance(value, str) else value
+        if isinstance(value, str):
+            return {"names": value}
+        return value
 
 
 class Shards(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -59,15 +82,18 @@ class Shards(pydantic.BaseModel, extra="forbid", frozen=True):
     names: _Globs
     dim: Annotated[int, _Number, pydantic.Field(ge=-64, le=63)]
     of: Annotated[Literal["parameter", "input", "output"], _Word] = "parameter"
-    parts: _Ranks | None = None
-    stride: _Ranks = 1
+    parts: _NumRanks | None = None
+    stride: _NumRanks = 1
 
 
-def _listed(value: Any) -> Any:
-    return [_word(each) for each in _one_or_many(value)] if isinstance(value, str | list | tuple) else value
+def _normalize_all(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        return [_normalize(word) for word in _one_or_many(value)]
+    return value
 
 
 _Category = Literal["min", "max", "mean", "norm", "counts"]
+_Categories = Annotated[tuple[_Category, ...], pydantic.BeforeValidator(_normalize_all)]
 
 
 class Kernels(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -75,7 +101,7 @@ class Kernels(pydantic.BaseModel, extra="forbid", frozen=True):
 
     names: _Globs = ()
     data: Annotated[Literal["tensors", "statistics"], _Word] = "tensors"
-    categories: Annotated[tuple[_Category, ...], pydantic.BeforeValidator(_listed)] = ("min", "max", "mean", "norm")
+    categories: _Categories = ("min", "max", "mean", "norm")
     only: Annotated[Literal["overflow", "exception"] | None, _Word] = None
     synchronous: bool = True
 
@@ -88,7 +114,19 @@ class Kernels(pydantic.BaseModel, extra="forbid", frozen=True):
         return self
 
 
-_Argument = Annotated[str, pydantic.BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+def _position_as_text(value: Any) -> Any:
+    if type(value) is int:
+        return str(value)
+    return value
+
+
+def _normalize_layout(value: Any) -> str:
+    """Only the letters count, so BSHD and [b, s, h, d] both give b,s,h,d."""
+    return ",".join(filter(str.isalpha, str(value).lower()))
+
+
+_Argument = Annotated[str, pydantic.BeforeValidator(_position_as_text)]
+_Layout = Annotated[Literal["b,h,s,d", "b,s,h,d", "s,b,h,d"], pydantic.BeforeValidator(_normalize_layout)]
 
 
 class Attention(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -96,10 +134,7 @@ class Attention(pydantic.BaseModel, extra="forbid", frozen=True):
 
     names: _Globs = ()
     function: Annotated[str, pydantic.StringConstraints(pattern=r"^\w+(\.\w+)+$")] | None = None
-    layout: Annotated[
-        Literal["b,h,s,d", "b,s,h,d", "s,b,h,d"],
-        pydantic.BeforeValidator(lambda value: ",".join(filter(str.isalpha, str(value).lower()))),
-    ] = "b,h,s,d"
+    layout: _Layout = "b,h,s,d"
     query: _Argument = "0"
     key: _Argument = "1"
     mask: _Argument | None = None
@@ -115,52 +150,64 @@ class Attention(pydantic.BaseModel, extra="forbid", frozen=True):
         return self
 
 
-def _attention(value: Any) -> Any:
-    word = _word(value)
-    return None if word in (None, False, "false") else () if word in (True, "true") else _one_or_many(value)
+def _expand_attention(value: Any) -> Any:
+    """The short forms are true, false and a single entry."""
+    word = _normalize(value)
+    if word in (None, False, "false"):
+        return None
+    if word in (True, "true"):
+        return ()
+    return _one_or_many(value)
 
 
 class Monitors(pydantic.BaseModel, extra="forbid", frozen=True):
+    """Which metrics of weights, inputs and attention are computed, once in `every` steps."""
+
     every: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] = 10
     spectra: bool = True
-    # The framework's own are found unaided. False leaves out all.
-    attention: Annotated[tuple[Attention, ...] | None, pydantic.BeforeValidator(_attention)] = ()
+    # The framework's own attention needs no entry. None turns all attention metrics off.
+    attention: Annotated[tuple[Attention, ...] | None, pydantic.BeforeValidator(_expand_attention)] = ()
 
 
-def _monitors(value: Any) -> Any:
+def _expand_monitors(value: Any) -> Any:
     """The short forms are true, false and a number of steps."""
-    word = _word(value)
+    word = _normalize(value)
     if word is True or word in ("true", "yes", "on"):
         return {}
     if word is None or word is False or word in ("false", "no", "off"):
         return None
-    return (
-        {"every": word.removeprefix("every ") if isinstance(word, str) else word}
-        if isinstance(word, int | str)
-        else value
-    )
+    if isinstance(word, str):
+        return {"every": word.removeprefix("every ")}
+    if isinstance(word, int):
+        return {"every": word}
+    return value
 
 
 class SelfCheck(pydantic.BaseModel, extra="forbid", frozen=True):
+    """How operators are run again and compared under task `self_check`."""
+
     oracle: Annotated[Literal["precision", "cpu"], _Word] = "precision"
     perturb: bool = True
     fix: _Globs = ()
 
 
-def _from_dims(value: Any) -> Any:
+def _expand_shards(value: Any) -> Any:
     """The short form maps globs on parameters to dims."""
     if isinstance(value, Mapping) and "names" not in value:
         return [{"names": glob, "dim": dim} for glob, dim in value.items()]
     return _one_or_many(value)
 
 
+_Task = Literal["statistics", "tensor", "overflow", "structure", "self_check", "kernel"]
+
+
 class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
+    """The options that say what a process records. docs/options.md describes each one."""
+
     level: Annotated[Literal["step", "module", "op"], _Word] = "module"
-    task: Annotated[Literal["statistics", "tensor", "overflow", "structure", "self_check", "kernel"], _Word] = (
-        "statistics"
-    )
-    steps: _Numbers = Ranges.parse(None)
-    ranks: _Numbers = Ranges.parse(None)
+    task: Annotated[_Task, _Word] = "statistics"
+    steps: _Ranges = Ranges.parse(None)
+    ranks: _Ranges = Ranges.parse(None)
     include: _Globs = ()
     exclude: _Globs = ()
     scope: tuple[_Glob, _Glob] | None = None
@@ -175,20 +222,23 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     keep_steps: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] | None = None
     replicas: Annotated[tuple[Replicas, ...], pydantic.BeforeValidator(_one_or_many)] = ()
     not_replicas: _Globs = ()
-    shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_from_dims)] = ()
+    shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_expand_shards)] = ()
     kernels: Kernels = Kernels()
-    monitors: Annotated[Monitors | None, pydantic.BeforeValidator(_monitors)] = None
+    monitors: Annotated[Monitors | None, pydantic.BeforeValidator(_expand_monitors)] = None
     self_check: SelfCheck = SelfCheck()
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _imply_level(cls, options: Any) -> Any:
-        return options | {"level": "op"} if _word(options.get("task")) == "self_check" else options
+        if _normalize(options.get("task")) == "self_check":
+            return options | {"level": "op"}
+        return options
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         for option, task in (("kernels", "kernel"), ("self_check", "self_check")):
-            if self.task != task and getattr(self, option) != type(self).model_fields[option].default:
+            is_set = getattr(self, option) != type(self).model_fields[option].default
+            if is_set and self.task != task:
                 raise OptionError(f'{option} has no effect without task="{task}". Set that too.')
         if self.monitors and self.task == "structure":
             raise OptionError('monitors need values, and task="structure" reads none. Leave one of them out.')
@@ -199,23 +249,37 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
         """Keyword arguments win over the file in `config`. A misspelt name may also mean one of `other_names`."""
         given = dict(options)
         path = given.pop("config", None)
-        from_file = {} if path is None else read_mapping(path, "config", 'option names to values, as in: level = "op"')
-        if msprobe_config.is_msprobes(from_file):
-            try:
-                from_file = msprobe_config.translate(from_file)
-            except OptionError as error:
-                raise OptionError(f"{path}: {error}") from None
-        # An option that a YAML file leaves empty keeps its default.
-        from_file = {key: each for key, each in from_file.items() if each not in _EMPTY or key not in cls.model_fields}
+        from_file = cls._read_file(path)
         try:
             return cls.model_validate(from_file | given)
         except pydantic.ValidationError as error:
-            problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+            # An unknown name is reported first.
+            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             if not problem["loc"]:
+                # It comes from `_check`, and is an OptionError already.
                 raise problem["ctx"]["error"] from None
             if problem["loc"][0] in given:
-                raise OptionError(_explain(problem, [*cls.model_fields, "config", *other_names])) from None
-            raise OptionError(f"{path}: {_explain(problem, list(cls.model_fields))}") from None
+                names = [*cls.model_fields, "config", *other_names]
+                raise OptionError(explain(problem, names, _NESTED)) from None
+            raise OptionError(f"{path}: {explain(problem, list(cls.model_fields), _NESTED)}") from None
+
+    @classmethod
+    def _read_file(cls, path: Any) -> dict[str, Any]:
+        """The options in a file of probe's or of msprobe's."""
+        if path is None:
+            return {}
+        content = read_mapping(path, "config", 'option names to values, as in: level = "op"')
+        if msprobe_config.is_msprobes(content):
+            try:
+                content = msprobe_config.translate(content)
+            except OptionError as error:
+                raise OptionError(f"{path}: {error}") from None
+        options = {}
+        for name, value in content.items():
+            keeps_default = name in cls.model_fields and value in _YAML_EMPTY_VALUES
+            if not keeps_default:
+                options[name] = value
+        return options
 
 
 _NESTED: dict[str, type[pydantic.BaseModel]] = {
@@ -231,39 +295,13 @@ _NESTED: dict[str, type[pydantic.BaseModel]] = {
 def output_of(given: Any, options: Mapping[str, Any]) -> Any:
     """The output that is given, or else the `dump_path` of an msprobe configuration."""
     path = options.get("config")
-    dump_path = None if path is None else read_mapping(path, "config", "options to values").get("dump_path")
-    if given is not None and dump_path and os.path.abspath(str(given)) != os.path.abspath(str(dump_path)):
-        print(f"probe: the output that is given takes the place of dump_path in {path}", file=sys.stderr)
-    return (dump_path or None) if given is None else given
-
-
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about a word that is not among the choices."""
-    choices = list(choices)
-    close = difflib.get_close_matches(str(word).strip().lower()[:100], choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
-
-
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise OptionError(f"{name} can't be {value!r}. {suggest(value, choices)}")
-    return value
-
-
-def _explain(problem: Mapping[str, Any], names: list[str]) -> str:
-    option, *inner = problem["loc"]
-    if problem["type"] in ("extra_forbidden", "invalid_key"):
-        unknown = problem["loc"][-1]
-        known = _NESTED["attention" if "attention" in inner[:-1] else option].model_fields if inner else names
-        return f"unknown option {unknown!r}. {suggest(unknown, known)}"
-    if problem["type"] == "missing":
-        return f"an entry of {option} has no {inner[-1]!r}. Add it."
-    option = ".".join([option, *(each for each in inner if isinstance(each, str))]) if option in _NESTED else option
-    shown = repr(problem["input"]) if isinstance(problem["input"], str | int | float | None) else "this value"
-    if problem["type"] == "literal_error":
-        choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
-        return f"{option} can't be {shown[:80]}. {suggest(problem['input'], choices)}"
-    if option == "scope":
-        return "scope takes two names, the first and the last module to record, as in ['blocks.2', 'blocks.5']."
-    reason = problem["msg"].removeprefix("Value error, ")
-    return f"{option} can't be {shown[:80]}: {reason[0].lower()}{reason[1:]}."
+    if path is None:
+        return given
+    dump_path = read_mapping(path, "config", "options to values").get("dump_path")
+    if not dump_path:
+        return given
+    if given is None:
+        return dump_path
+    if os.path.abspath(str(given)) != os.path.abspath(str(dump_path)):
+        logger.warning("the output that is given takes the place of dump_path in %s", path)
+    return given

@@ -1,4 +1,4 @@
-"""Reads a TOML, YAML or JSON file of options, however it was saved."""
+"""Reads a TOML, YAML or JSON file of options, in whatever text encoding it was saved."""
 
 import json
 import os
@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def read_mapping(given: Any, option: str, content_text: str) -> dict[str, Any]:
-    """The file that is given as `option`. `content_text` says what it maps to what."""
+    """Parse the file that is given as `option`. `content_text` tells a user what the file must map to what."""
     if not isinstance(given, str | os.PathLike):
         raise OptionError(f"{option} must be the path of a TOML, YAML or JSON file, not a {type(given).__name__}.")
     path = Path(given).expanduser()
@@ -24,24 +24,31 @@ def read_mapping(given: Any, option: str, content_text: str) -> dict[str, Any]:
     if parse is None:
         raise OptionError(f"{path}: a configuration file's name must end in .toml, .yaml, .yml or .json.")
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        text = decode(raw)
-        content = parse(text) if text.strip() else None
+        text = _read_text(path)
+        if not text.strip():
+            return {}
+        content = parse(text)
     except OSError as error:
         raise OptionError(f"can't read {path}: {error.strerror}. Check the path given as {option}.") from None
     except RecursionError:
         raise OptionError(f"can't read {path}: it is nested too deeply. Options are at most 3 levels deep.") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise OptionError(f"can't read {path}: {' '.join(str(error).split())}") from None
+        one_line = " ".join(str(error).split())
+        raise OptionError(f"can't read {path}: {one_line}") from None
     if not isinstance(content, dict | None):
         raise OptionError(f"{path} must map {content_text}.")
     return content or {}
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        raw = file.read(MAX_FILE_BYTES + 1)
+    if len(raw) > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return decode(raw)
+
+
+def _reject_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -52,7 +59,7 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=_reject_duplicates)
     except json.JSONDecodeError as error:
         raise ValueError(f"{error}. JSON allows no comments and no comma after the last item; YAML does.") from None
 
@@ -60,7 +67,8 @@ def _parse_json(text: str) -> Any:
 def _parse_yaml(text: str) -> Any:
     root = yaml.compose(text, yaml.SafeLoader)
     if isinstance(root, yaml.MappingNode):
-        _unique((str(key.value), None) for key, _ in root.value if isinstance(key, yaml.ScalarNode))
+        # The loader would silently keep the last of two equal keys.
+        _reject_duplicates((str(key.value), None) for key, _ in root.value if isinstance(key, yaml.ScalarNode))
     # Scalars stay text until validation: YAML would read the steps 010 as eight, and 1:30 as ninety.
     return yaml.load(text, yaml.BaseLoader)
 
