@@ -1,4 +1,4 @@
-"""The user's word on how plain tensors are split among the ranks."""
+"""Applies the option `shards`, which declares how plain tensors are split among the ranks."""
 
 from probe.utils.globs import matches
 from probe.worker_hooks.config import Shards
@@ -10,25 +10,37 @@ ROLES = {
     "input": ("input", "grad_input"),
     "output": ("output", "grad_output"),
 }
+_SITE_KINDS = {"parameter": "parameter", "input": "module", "output": "module"}
 
 
 class DeclaredShards:
+    """Finds the declarations for a module or parameter. `unmatched` holds the patterns that have matched no name."""
+
     def __init__(self, declarations: tuple[Shards, ...]) -> None:
         self._declarations = declarations
-        self.unmatched = {glob for each in declarations for glob in each.names}
+        self.unmatched: set[str] = set()
+        for declared in declarations:
+            self.unmatched.update(declared.names)
 
     def by_role(self, kind: str, name: str) -> dict[str, Shards] | None:
-        found: dict[str, Shards] = {}
-        for each in self._declarations:
-            if kind == ("parameter" if each.of == "parameter" else "module"):
-                globs = [glob for glob in each.names if matches(glob, name, or_inside=False)]
-                self.unmatched.difference_update(globs)
-                found = dict.fromkeys(ROLES[each.of] if globs else (), each) | found
-        return found or None
+        """For each role of this site, the first declaration that matches. None if none does."""
+        by_role: dict[str, Shards] = {}
+        for declared in self._declarations:
+            if kind != _SITE_KINDS[declared.of]:
+                continue
+            globs = [glob for glob in declared.names if matches(glob, name, or_inside=False)]
+            if not globs:
+                continue
+            self.unmatched.difference_update(globs)
+            for role in ROLES[declared.of]:
+                by_role.setdefault(role, declared)
+        return by_role or None
 
 
 def split_of(declared: Shards, rank: int, world_size: int) -> Split:
-    parts = declared.parts or max(1, world_size // declared.stride)
-    piece = rank // declared.stride % parts
-    first = rank - piece * declared.stride
-    return Split(declared.dim, piece, range(first, first + parts * declared.stride, declared.stride))
+    """Which piece of a declared tensor this rank holds, and which ranks hold all the pieces."""
+    stride = declared.stride
+    num_pieces = declared.parts or max(1, world_size // stride)
+    piece = rank // stride % num_pieces
+    first_rank = rank - piece * stride
+    return Split(declared.dim, piece, range(first_rank, first_rank + num_pieces * stride, stride))

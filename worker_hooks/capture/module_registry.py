@@ -25,6 +25,8 @@ Optimizer: TypeAlias = Any
 
 @dataclass(eq=False)
 class Named:
+    """The registry's entry for a module. `model` is the entry of the model around it, and None for a whole model."""
+
     module: weakref.ref[Module]
     site: Site
     model: "Named | None"
@@ -35,7 +37,10 @@ class Named:
 
 
 class ModuleRegistry(abc.ABC):
-    """An adapter says what its framework's modules and optimizers look like."""
+    """Names modules by their path in their model, and tells the step clock which optimizers to expect.
+
+    An adapter's subclass says what its framework's modules and optimizers look like.
+    """
 
     module_types: tuple[type, ...]
     optimizer_types: tuple[type, ...]
@@ -43,12 +48,15 @@ class ModuleRegistry(abc.ABC):
     forward_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, recorder: Recorder) -> None:
+        # By the id of the module.
         self.known: dict[int, Named] = {}
         self.models: list[Named] = []
+        # Some modules run where no hook sees them, as in a compiled graph.
         self.has_hidden_calls = False
         self._has_looked_for_optimizers = False
         self._recorder = recorder
         self._journalled: set[str] = set()
+        # By whether the search was for a model.
         self._searches: Counter[bool] = Counter()
         # All that a search has found, whether or not their models run.
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -56,67 +64,83 @@ class ModuleRegistry(abc.ABC):
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @abc.abstractmethod
-    def children(self, module: Module) -> dict[str, Module]: ...
+    def children(self, module: Module) -> dict[str, Module]:
+        """A module's direct submodules, by attribute name."""
 
     @abc.abstractmethod
     def held(self, module: Module, what: Held) -> Mapping[str, Any]:
-        """A module's own. Any may be None."""
+        """A module's own parameters or buffers, by attribute name. Any may be None."""
 
     @abc.abstractmethod
     def has_parameters(self, module: Module) -> bool:
-        """Its own, or any child's."""
+        """Whether the module, or any module inside it, has a parameter."""
 
     @abc.abstractmethod
-    def trained_by(self, optimizer: Optimizer) -> Iterable[Any]: ...
+    def trained_by(self, optimizer: Optimizer) -> Iterable[Any]:
+        """The parameters that an optimizer updates."""
 
     def wrapped(self, module: Module) -> Module | None:
-        """A wrapper leaves no trace in a name."""
+        """The module inside a wrapper such as DDP, and None for any other. A wrapper leaves no trace in a name."""
         return None
 
     def forward_name(self, cls: type) -> str:
-        return next((each for each in self.forward_names if hasattr(cls, each)), "__call__")
+        """The name of the method that modules of this class compute in."""
+        for name in self.forward_names:
+            if hasattr(cls, name):
+                return name
+        return "__call__"
 
     def weight_of(self, module: Module) -> Any:
-        """Never by `getattr`, which would run a parametrization. FSDP1 leaves a plain attribute."""
+        """A module's weight, if it has one. `getattr` is avoided, since it would run a parametrization."""
         weight = vars(module).get("weight")
+        if hasattr(weight, "shape"):  # FSDP1 leaves a plain attribute
+            return weight
         own = self.held(module, "parameters")
-        return own.get("weight", own.get("embedding_table")) if not hasattr(weight, "shape") else weight
+        return own.get("weight", own.get("embedding_table"))
 
     def class_of(self, module: Module) -> type:
+        """The class that the user knows the module by."""
         return type(module)
 
     def real_optimizers(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        """Leave out those that only wrap another optimizer, or are part of one."""
         return optimizers
 
     def on_named(self, module: Module) -> None:  # noqa: B027
-        pass
+        """Called once for each module, when it gets its name."""
 
     def meet(self, module: Module, caller: Site | None) -> Named:
         """Name a module that is called for the first time."""
-        for model in list(self.models) if caller else ():
-            if (root := model.module()) is not None and f"{caller and caller.name}.".startswith(f"{model.site.name}."):
-                self._name_tree(root, model.site.name, None, model)
-        if id(module) not in self.known:
-            has_parameters = self.has_parameters(module)
-            if (inner := self.known.get(id(self._unwrap(module)))) is not None:
-                self._name_tree(module, inner.site.name, None, inner.model or inner)
-            elif caller and not has_parameters:
-                self._name_tree(module, f"{caller.name}.{self.class_of(module).__name__}", caller.name, None)
-            else:
-                self._add_model(self._outermost_holder(module, has_parameters))
+        if caller:
+            self._name_new_members(caller)
+        if id(module) in self.known:
+            return self.known[id(module)]
+
+        has_parameters = self.has_parameters(module)
+        inner = self.known.get(id(self._unwrap(module)))
+        if inner is not None:
+            self._name_wrapper(module, inner)
+        elif caller and not has_parameters:
+            name = f"{caller.name}.{self.class_of(module).__name__}"
+            self._name_tree(module, name, caller.name, None)
+        else:
+            self._add_model(self._outermost_holder(module, has_parameters))
         return self.known[id(module)]
 
     def meet_owners(self, parameter_ids: set[int]) -> None:
         """Name the models that hold these parameters, though none of their modules was called."""
-        everything = self._search() if parameter_ids and self._may_search(True) else []
-        for module in everything:
-            owns = any(id(parameter) in parameter_ids for parameter in self.held(module, "parameters").values())
-            if owns and id(module) not in self.known:
+        if not parameter_ids or not self._may_search(for_model=True):
+            return
+        all_modules = self._search()
+        for module in all_modules:
+            own_ids = map(id, self.held(module, "parameters").values())
+            if not parameter_ids.isdisjoint(own_ids) and id(module) not in self.known:
                 self.has_hidden_calls = True
-                self._add_model(self._outermost(module, everything))
+                self._add_model(self._outermost(module, all_modules))
 
     def look_for_optimizers(self, *, again: bool = False) -> None:
-        if not self._has_looked_for_optimizers or (again and self._may_search(True)):
+        """Have the step clock expect the optimizers of the known models. Only `again` repeats the slow search."""
+        if not self._has_looked_for_optimizers or (again and self._may_search(for_model=True)):
             self._search()
         self._expect_optimizers()
 
@@ -125,85 +149,129 @@ class ModuleRegistry(abc.ABC):
         return self._tensors("parameters", self._members(model))
 
     def buffers(self, model: Named | None = None) -> Iterator[tuple[Site, Any]]:
+        """Of one model, or of all."""
         return self._tensors("buffers", self._members(model))
 
-    def _members(self, model: Named | None) -> list[Named]:
-        return model.members if model else [member for each in self.models for member in each.members]
-
     def own_tensors(self, named: Named, what: Held) -> Iterator[tuple[Site, Any]]:
+        """A module's parameters or buffers, without those of its submodules."""
         return self._tensors(what, [named])
 
+    def note_update(self, optimizer: Optimizer) -> None:
+        """Another optimizer of the same parameters that has not stepped yet has probably been replaced by this one."""
+        if optimizer in self._stepped:
+            return
+        self._stepped.add(optimizer)
+        self._watch(optimizer)
+        ids = self._parameter_ids(optimizer)
+        if any(parameter.requires_grad and id(parameter) not in ids for _, parameter in self.parameters()):
+            self.look_for_optimizers()
+        for other in list(self._watched):
+            if other not in self._stepped and self._parameter_ids(other) <= ids:
+                self._recorder.clock.forget(id(other))
+
+    def _members(self, model: Named | None) -> list[Named]:
+        if model:
+            return model.members
+        members = []
+        for known_model in self.models:
+            members += known_model.members
+        return members
+
     def _tensors(self, what: Held, members: list[Named]) -> Iterator[tuple[Site, Any]]:
+        """A tensor that several modules share comes once, under its first name."""
         seen = set()
         for member in members:
-            held = None if (module := member.module()) is None else self.held(module, what)
-            for key, tensor in list(held.items()) if held else ():
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    site = member.parameter_sites.get(key)
-                    if site is None:
-                        name = member.site.name
-                        site = member.parameter_sites[key] = self._recorder.policy.sites.get(
-                            "parameter", f"{name}.{key}", name
-                        )
-                    yield site, tensor
+            module = member.module()
+            if module is None:
+                continue
+            held = self.held(module, what)
+            if not held:
+                continue
+            for key, tensor in list(held.items()):
+                if tensor is None or id(tensor) in seen:
+                    continue
+                seen.add(id(tensor))
+                site = member.parameter_sites.get(key)
+                if site is None:
+                    name = member.site.name
+                    site = self._recorder.policy.sites.get("parameter", f"{name}.{key}", name)
+                    member.parameter_sites[key] = site
+                yield site, tensor
 
-    def _may_search(self, for_model: bool) -> bool:
+    def _may_search(self, *, for_model: bool) -> bool:
+        """Count a search against its limit."""
         self._searches[for_model] += 1
-        return self._searches[for_model] <= (MAX_SEARCHES_FOR_MODELS if for_model else MAX_SEARCHES_FOR_OTHERS)
+        limit = MAX_SEARCHES_FOR_MODELS if for_model else MAX_SEARCHES_FOR_OTHERS
+        return self._searches[for_model] <= limit
 
     def _search(self) -> list[Module]:
+        """Go through all objects of the process. Returns the modules, and adds the optimizers to `optimizers`."""
         self._has_looked_for_optimizers = True
-        found = live_instances(*self.module_types, *self.optimizer_types)
-        self.optimizers.update(self.real_optimizers([each for each in found if isinstance(each, self.optimizer_types)]))
-        return [each for each in found if isinstance(each, self.module_types)]
+        instances = live_instances(*self.module_types, *self.optimizer_types)
+        optimizers = [instance for instance in instances if isinstance(instance, self.optimizer_types)]
+        self.optimizers.update(self.real_optimizers(optimizers))
+        return [instance for instance in instances if isinstance(instance, self.module_types)]
 
     def _expect_optimizers(self) -> None:
         """Only those of the models that run: a notebook still holds the optimizers of earlier attempts."""
-        ids = {id(each) for _, own in self.parameters() for each in (own, getattr(own, "main_param", own))}
+        ids = set()
+        for _, parameter in self.parameters():
+            ids.add(id(parameter))
+            # Megatron's optimizer updates a float32 copy.
+            ids.add(id(getattr(parameter, "main_param", parameter)))
         for optimizer in list(self.optimizers):
             if optimizer not in self._watched and ids & self._parameter_ids(optimizer):
                 self._watch(optimizer)
                 self._recorder.clock.expect(id(optimizer))
 
-    def note_update(self, optimizer: Optimizer) -> None:
-        """Another optimizer of the same parameters that has not stepped yet has probably been replaced by this one."""
-        if optimizer not in self._stepped:
-            self._stepped.add(optimizer)
-            self._watch(optimizer)
-            ids = self._parameter_ids(optimizer)
-            if any(each.requires_grad and id(each) not in ids for _, each in self.parameters()):
-                self.look_for_optimizers()
-            for other in list(self._watched):
-                if other not in self._stepped and self._parameter_ids(other) <= ids:
-                    self._recorder.clock.forget(id(other))
-
     def _watch(self, optimizer: Optimizer) -> None:
+        """Have the step clock forget the optimizer once it is garbage collected."""
         if optimizer not in self._watched:
             self._watched.add(optimizer)
-            weakref.finalize(optimizer, _forget, weakref.ref(self._recorder.clock), id(optimizer)).atexit = False
+            finalizer = weakref.finalize(optimizer, _forget, weakref.ref(self._recorder.clock), id(optimizer))
+            finalizer.atexit = False
 
     def _outermost_holder(self, module: Module, has_parameters: bool) -> Module:
-        if not self._may_search(has_parameters) or not self._may_have_holder(module):
+        if not self._may_search(for_model=has_parameters) or not self._may_have_holder(module):
             return module
         return self._outermost(module, self._search())
 
+    def _name_new_members(self, caller: Site) -> None:
+        """Name the modules that have been added to the caller's model since it was named."""
+        for model in list(self.models):
+            root = model.module()
+            if root is not None and f"{caller.name}.".startswith(f"{model.site.name}."):
+                self._name_tree(root, model.site.name, None, model)
+
+    def _name_wrapper(self, wrapper: Module, inner: Named) -> None:
+        self._name_tree(wrapper, inner.site.name, None, inner.model or inner)
+
     def _add_model(self, root: Module) -> None:
-        if (known := self.known.get(id(self._unwrap(root)))) is not None:
-            self._name_tree(root, known.site.name, None, known.model or known)
+        unwrapped = self._unwrap(root)
+        inner = self.known.get(id(unwrapped))
+        if inner is not None:
+            self._name_wrapper(root, inner)
             return
         self.models = [model for model in self.models if model.module() is not None]
-        base = name = self.class_of(self._unwrap(root)).__name__
-        taken, number = {model.site.name for model in self.models}, 1
-        while name in taken:
-            number += 1
-            name = f"{base}#{number}"
+        name = self._unused_model_name(self.class_of(unwrapped).__name__)
         self._name_tree(root, name, None, None)
-        self.models.append(self.known[id(self._unwrap(root))])
-        if self.models[-1].has_parameters:
+        added = self.known[id(unwrapped)]
+        self.models.append(added)
+        if added.has_parameters:
             self._expect_optimizers()
 
+    def _unused_model_name(self, class_name: str) -> str:
+        """The second model of a class is `Name#2`."""
+        taken = {model.site.name for model in self.models}
+        name = class_name
+        number = 1
+        while name in taken:
+            number += 1
+            name = f"{class_name}#{number}"
+        return name
+
     def _name_tree(self, root: Module, name: str, parent: str | None, model: Named | None) -> None:
+        """Name all below `root` that has no name yet, depth first. Without a `model`, `root` is a new one."""
         if model is None:
             model = self._name(self._unwrap(root), name, parent, None)
         visited: set[int] = set()
@@ -217,29 +285,42 @@ class ModuleRegistry(abc.ABC):
                 self._name(module, name, parent, model)
             inner = self.wrapped(module)
             for key, child in reversed(self.children(module).items()):
-                unvisited.append((child, name, parent) if child is inner else (child, f"{name}.{key}", name))
+                if child is inner:
+                    unvisited.append((child, name, parent))
+                else:
+                    unvisited.append((child, f"{name}.{key}", name))
 
     def _name(self, module: Module, name: str, parent: str | None, model: Named | None) -> Named:
-        key, known = id(module), self.known
+        # The callback must hold neither the module nor the registry.
+        key = id(module)
+        known = self.known
         site = self._recorder.policy.sites.get("module", name, name)
         reference = weakref.ref(module, lambda _: known.pop(key, None))
-        named = known[key] = Named(reference, site, model, self.has_parameters(module))
+        named = Named(reference, site, model, self.has_parameters(module))
+        known[key] = named
         (model or named).members.append(named)
         self.on_named(module)
         if name not in self._journalled and self.wrapped(module) is None:
             self._journalled.add(name)
-            cls = self.class_of(module)
-            forward = getattr(cls, self.forward_name(cls), cls)
-            code = getattr(inspect.unwrap(forward), "__code__", None)
-            self._recorder.journal.row(
-                "modules",
-                name=name,
-                parent=parent,
-                type=f"{cls.__module__}.{cls.__qualname__}",
-                source=code and f"{code.co_filename}:{code.co_firstlineno}",
-                parameters=[key for key, each in self.held(module, "parameters").items() if each is not None],
-            )
+            self._journal_module(module, name, parent)
         return named
+
+    def _journal_module(self, module: Module, name: str, parent: str | None) -> None:
+        cls = self.class_of(module)
+        forward = getattr(cls, self.forward_name(cls), cls)
+        code = getattr(inspect.unwrap(forward), "__code__", None)
+        source = None
+        if code is not None:
+            source = f"{code.co_filename}:{code.co_firstlineno}"
+        parameters = self.held(module, "parameters")
+        self._recorder.journal.row(
+            "modules",
+            name=name,
+            parent=parent,
+            type=f"{cls.__module__}.{cls.__qualname__}",
+            source=source,
+            parameters=[key for key, parameter in parameters.items() if parameter is not None],
+        )
 
     def _unwrap(self, module: Module) -> Module:
         while (inner := self.wrapped(module)) is not None:
@@ -251,23 +332,30 @@ class ModuleRegistry(abc.ABC):
 
     def _may_have_holder(self, module: Module) -> bool:
         """Whether some dict looks like another module's children. It costs a quarter of a search."""
-        return any(
-            all(child is None or issubclass(type(child), self.module_types) for child in list(dict.values(referrer)))
-            for referrer in gc.get_referrers(module)
-            if issubclass(type(referrer), dict)
-        )
+        for referrer in gc.get_referrers(module):
+            if not issubclass(type(referrer), dict):
+                continue
+            children = list(dict.values(referrer))
+            if all(child is None or issubclass(type(child), self.module_types) for child in children):
+                return True
+        return False
 
-    def _outermost(self, module: Module, everything: list[Module]) -> Module:
+    def _outermost(self, module: Module, all_modules: list[Module]) -> Module:
+        """The root of the module tree that `module` lies in."""
         holders: dict[int, Module] = {}
-        for holder in everything:
+        for holder in all_modules:
             for child in self.children(holder).values():
                 holders.setdefault(id(child), holder)
-        visited = {id(module)}
-        while (outer := holders.get(id(module))) is not None and id(outer) not in visited:
-            visited.add(id(module := outer))
-        return module
+        visited = set()
+        while True:
+            visited.add(id(module))
+            outer = holders.get(id(module))
+            if outer is None or id(outer) in visited:
+                return module
+            module = outer
 
 
-def _forget(clock: "weakref.ref[StepClock]", optimizer_id: int) -> None:
-    if (alive := clock()) is not None:
-        alive.forget(optimizer_id)
+def _forget(clock_reference: "weakref.ref[StepClock]", optimizer_id: int) -> None:
+    clock = clock_reference()
+    if clock is not None:
+        clock.forget(optimizer_id)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from probe.worker_hooks.calls import FORWARD, RECOMPUTE, Call, SideEffectError
+from probe.worker_hooks.calls import FORWARD, RECOMPUTE, Call, SideEffectError, Site
 from probe.worker_hooks.capture.module_registry import Held, Module, ModuleRegistry, Named
 from probe.worker_hooks.capture.pytree import Found
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
@@ -23,25 +23,33 @@ EnterListener = Callable[[Named, Module, tuple[Any, ...], dict[str, Any]], None]
 
 
 class Entered(NamedTuple):
+    """A module call that is under way: what `Modules.enter` passes to `Modules.leave`."""
+
     named: Named
     call: Call
     outer_call: Call | None
     outer_module: Call | None
     # None if the call is followed but not recorded.
     inputs: Recorded | None
+    # The number of the first autograd node that the call may create.
     first_node: int
-    # Of a whole model.
+    # The state before the call, if this is a whole model.
     random_state: dict[str, Any] | None
 
 
 class Gradients(Protocol):
+    """Hooks tensors, so that their gradients are recorded under `call` when the backward pass reaches them."""
+
     def watch(
         self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None: ...
 
 
 class Modules(abc.ABC):
-    """An adapter's wrapper calls `enter` before each module, and `leave` after it."""
+    """Records module calls. An adapter's wrapper calls `enter` before each module, and `leave` after it.
+
+    Those two run for every call, so they are not split into smaller functions.
+    """
 
     # They run for each call, so an adapter gives its framework's own functions, with no frame in between.
     is_in_backward: Callable[[], bool]
@@ -57,14 +65,18 @@ class Modules(abc.ABC):
         rng_and_flags: RngAndFlags,
         before_model: Callable[[Named], None],
     ) -> None:
-        self._recorder, self._names, self.gradients = recorder, names, gradients
-        self._rng_and_flags, self._before_model = rng_and_flags, before_model
+        self.gradients = gradients
+        self._recorder = recorder
+        self._names = names
+        self._rng_and_flags = rng_and_flags
+        self._before_model = before_model
         self._policy = recorder.policy
         self._context = recorder.context
         self._writer = recorder.writer
         self._clock = recorder.clock
         self._has_scope = recorder.capture.scope is not None
         self._on_enter: EnterListener | None = None
+        # The code of the adapter's wrapper. A stack is walked only up to it, since the rest is the outer module's.
         self.wrapper_code: Any = None
 
     def on_enter(self, listener: EnterListener) -> None:
@@ -80,12 +92,14 @@ class Modules(abc.ABC):
 
     def stack(self, frame: FrameType | None) -> int:
         """The stack of a frame inside the module that this thread is in."""
-        recorder, inside = self._recorder, self._context.module
+        stacks = self._recorder.stacks
+        inside = self._context.module
         if inside is None or not inside.stack or not self._policy.records_inner_modules:
-            return recorder.stacks.number(frame)
-        return recorder.stacks.number(frame, inside.stack, self.wrapper_code)
+            return stacks.number(frame)
+        return stacks.number(frame, inside.stack, self.wrapper_code)
 
     def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
+        """Record a call's inputs, and make it this thread's current call. After None, `leave` must not be called."""
         recorder = self._recorder
         policy = self._policy
         context = self._context
@@ -99,6 +113,7 @@ class Modules(abc.ABC):
             site = named.site
             if (outer is not None and outer.site is site) or self.is_traced():
                 return None
+
             phase = RECOMPUTE if self.is_in_backward() else FORWARD
             is_model = outer is None and phase == FORWARD and named.has_parameters
             if is_model:
@@ -110,22 +125,29 @@ class Modules(abc.ABC):
                 self.note_skipped()
             if outer is None and policy.skipped_by_level:
                 recorder.coverage.miss(policy.skipped_by_level)
+
             is_recorded = site.is_selected and policy.in_scope and (policy.records_inner_modules or outer is None)
-            inputs = state = None
+            inputs = None
+            random_state = None
             if policy.is_active:
                 found, arguments = recorder.pytree.arguments(args, kwargs)
                 if is_recorded or is_model:
-                    call = self._writer.begin(site, phase, microbatch, self.stack(sys._getframe(2)), arguments)
-                    inputs = self._record(call, "input", found, None) if is_recorded else None
+                    # Two frames up, past the adapter's wrapper, is the module's caller.
+                    stack = self.stack(sys._getframe(2))
+                    call = self._writer.begin(site, phase, microbatch, stack, arguments)
+                    if is_recorded:
+                        inputs = self._record(call, "input", found, None)
                     if is_model:
                         recorder.batches.keep(call, found)
-                        state = self._rng_and_flags.before_model()
+                        random_state = self._rng_and_flags.before_model()
                 else:
-                    call = Call(outer.seq if outer else -1, site, phase, microbatch, 0)
+                    seq = outer.seq if outer else -1
+                    call = Call(seq, site, phase, microbatch, 0)
             else:
                 call = Call(-1, site, phase, microbatch, 0)
             first_node = self.next_node()
-            entered = tuple.__new__(Entered, (named, call, context.call, outer, inputs, first_node, state))
+            # This skips the NamedTuple's constructor, which is a Python function.
+            entered = tuple.__new__(Entered, (named, call, context.call, outer, inputs, first_node, random_state))
         except Exception as error:
             recorder.diagnostics.fail("module inputs", error, FORWARD_AND_BACKWARD_SIGNALS)
             return None
@@ -137,69 +159,59 @@ class Modules(abc.ABC):
     def call_function(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Record a function of the user's as an operator, with the gradients at its borders."""
-        recorder, inside, call = self._recorder, self._context.module, None
+        """Record a function of the user's as an operator, with the gradients of its inputs and outputs."""
+        recorder = self._recorder
+        call = None
         try:
-            site = recorder.policy.sites.get("op", name, inside.site.name if inside else None)
-            if site.is_selected and recorder.policy.in_scope and not self.is_traced():
+            site = self._site_in_current_module("op", name)
+            if site.is_selected and self._policy.in_scope and not self.is_traced():
                 found, arguments = recorder.pytree.arguments(args, kwargs)
-                phase, stack = (
-                    recorder.context.current_phase(self.is_in_backward()),
-                    recorder.stacks.number(sys._getframe()),
-                )
-                call, first_node = (
-                    recorder.writer.begin(site, phase, recorder.clock.microbatch, stack, arguments),
-                    self.next_node(),
-                )
+                phase = self._context.current_phase(self.is_in_backward())
+                stack = recorder.stacks.number(sys._getframe())
+                first_node = self.next_node()
+                call = self._writer.begin(site, phase, self._clock.microbatch, stack, arguments)
                 self._record(call, "input", found, None)
         except Exception as error:
             recorder.diagnostics.fail(f"the inputs of {name}", error)
         output = function(*args, **kwargs)
         try:
             if call is not None:
-                self._record(call, "output", recorder.pytree.value(output)[0], first_node)
+                found, _ = recorder.pytree.value(output)
+                self._record(call, "output", found, first_node)
         except Exception as error:
             recorder.diagnostics.fail(f"the outputs of {name}", error)
         return output
 
     def save(self, name: str, value: Any, *, with_gradient: bool) -> None:
-        """`probe.save`."""
+        """`probe.save`: record and save the tensors in a value."""
         if self.is_traced():
             return
         recorder = self._recorder
-        inside, phase = recorder.context.module, recorder.context.current_phase(self.is_in_backward())
-        site = recorder.policy.sites.get("saved", name, inside.site.name if inside else None)._replace(is_saved=True)
+        phase = self._context.current_phase(self.is_in_backward())
+        site = self._site_in_current_module("saved", name)._replace(is_saved=True)
         found, text = recorder.pytree.value(value)
-        call = recorder.writer.begin(
-            site, phase, recorder.clock.microbatch, recorder.stacks.number(sys._getframe()), text
-        )
-        recorder.writer.record_all(call, "value", found)
+        stack = recorder.stacks.number(sys._getframe())
+        call = self._writer.begin(site, phase, self._clock.microbatch, stack, text)
+        self._writer.record_all(call, "value", found)
         if with_gradient and self.is_grad_enabled():
             self.gradients.watch(call, "gradient", found, with_parameters=True)
 
-    @abc.abstractmethod
-    def _meet(self, module: Module, outer: Call | None) -> Named | None:
-        """None for a module that is no part of any model."""
-
-    def _without_unfinished(self, call: Call, role: str, found: Found) -> Found:
-        """While a collective is under way. What is left out must be recorded later."""
-        return found
-
     def leave(self, entered: Entered, output: Any, error: BaseException | None) -> None:
+        """Record a call's outputs, or note its exception, and make the outer call the current one again."""
         recorder = self._recorder
         policy = self._policy
         context = self._context
         call = entered.call
-        context.call, context.module = entered.outer_call, entered.outer_module
+        context.call = entered.outer_call
+        context.module = entered.outer_module
         try:
             if self._has_scope:
                 policy.leave_module(call.site.name)
             if error is not None:
                 recorder.diagnostics.note_raised(error, call)
             elif entered.inputs is not None and policy.is_active:
-                is_all_finite, outputs = self._record(
-                    call, "output", recorder.pytree.value(output)[0], entered.first_node
-                )
+                found, _ = recorder.pytree.value(output)
+                is_all_finite, outputs = self._record(call, "output", found, entered.first_node)
                 if not is_all_finite:
                     self._after_non_finite(entered, entered.inputs, outputs)
             elif entered.inputs is not None:
@@ -211,29 +223,56 @@ class Modules(abc.ABC):
         if entered.outer_module is None and call.phase == FORWARD:
             recorder.end_pass()
 
+    @abc.abstractmethod
+    def _meet(self, module: Module, outer: Call | None) -> Named | None:
+        """Register a module at its first call. None for a module that is no part of any model."""
+
+    def _without_unfinished(self, call: Call, role: str, found: Found) -> Found:
+        """Leave out the tensors that a pending collective still writes to. Those must be recorded later."""
+        return found
+
+    def _site_in_current_module(self, kind: str, name: str) -> Site:
+        inside = self._context.module
+        if inside is None:
+            return self._policy.sites.get(kind, name)
+        return self._policy.sites.get(kind, name, inside.site.name)
+
     def _record(self, call: Call, role: str, found: Found, first_node: int | None) -> Recorded:
+        """Record one side of a call, and hook its gradients. `first_node` is None for the inputs."""
         policy = self._policy
-        is_input = first_node is None
-        if not (policy.wants_inputs if is_input else policy.wants_outputs):
+        if first_node is None:
+            is_wanted = policy.wants_inputs
+            gradient_role = "grad_input"
+        else:
+            is_wanted = policy.wants_outputs
+            gradient_role = "grad_output"
+        if not is_wanted:
             return _FINITE
         if policy.wants_backward and self.is_grad_enabled():
-            self.gradients.watch(call, "grad_input" if is_input else "grad_output", found, first_node)
+            self.gradients.watch(call, gradient_role, found, first_node)
         if not policy.wants_forward:
             return _FINITE
         if self._recorder.communication.pending:
             found = self._without_unfinished(call, role, found)
         if not policy.saves_overflows:
-            return _FINITE if self._writer.record_all(call, role, found) else (False, [])
+            if self._writer.record_all(call, role, found):
+                return _FINITE
+            return False, []
         written = [self._writer.record(call, role, slot, tensor) for slot, tensor in found]
-        return all(is_finite(each.stats[1]) for each in written), written
+        return all(is_finite(record.stats[1]) for record in written), written
 
-    def _after_non_finite(self, entered: Entered, recorded: Recorded, outputs: list[Written]) -> None:
-        recorder, (were_finite, inputs) = self._recorder, recorded
+    def _after_non_finite(self, entered: Entered, recorded_inputs: Recorded, outputs: list[Written]) -> None:
+        were_inputs_finite, inputs = recorded_inputs
         module = entered.named.module()
-        if module is not None and were_finite:
+        if module is not None and were_inputs_finite:
             # The job may not live to its next update, so look now whether the weights are to blame.
-            for what, role in _OWN_ROLES.items():
-                for site, tensor in self._names.own_tensors(entered.named, what):
-                    inputs = [*inputs, recorder.writer.record(entered.call, role, "", tensor, site=site)]
-        if recorder.policy.saves_overflows:
-            recorder.overflows.save_if_origin(entered.call, inputs, outputs)
+            inputs = inputs + self._record_own_tensors(entered)
+        if self._policy.saves_overflows:
+            self._recorder.overflows.save_if_origin(entered.call, inputs, outputs)
+
+    def _record_own_tensors(self, entered: Entered) -> list[Written]:
+        written = []
+        for what, role in _OWN_ROLES.items():
+            for site, tensor in self._names.own_tensors(entered.named, what):
+                written.append(self._writer.record(entered.call, role, "", tensor, site=site))
+        return written

@@ -1,6 +1,7 @@
-"""Numbers and journals the ways in which a rank's tensors sit in their wholes."""
+"""Numbers and journals placements: where a rank's shard lies in the global tensor."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,51 +17,76 @@ Spans = list[tuple[int, int]]
 
 
 class Placement(NamedTuple):
+    """A row of the table `placements`. `blocks` is None if the shard's position is unknown or too scattered."""
+
     number: int
     blocks: list[Block] | None
 
 
 class Mesh(NamedTuple):
+    """A device mesh: its shape, the names of its axes, and its ranks as a flat list."""
+
     shape: list[int]
     axes: list[str] | None
     ranks: list[int]
 
 
 class Placements:
+    """Journals each distinct placement once. An adapter's subclass adds its framework's distributed tensors."""
+
     def __init__(self, journal_row: Callable[..., int]) -> None:
         self._row = journal_row
         self._numbers = itertools.count(1)
         self._known: dict[Any, Placement] = {}
 
     def of_piece(self, shape: Sequence[int], split: Split) -> Placement:
-        if known := self._known.get(key := (shape, split)):
+        """The placement of a plain tensor that the option `shards` declares to be split."""
+        key = (shape, split)
+        if known := self._known.get(key):
             return known
         dim = split.dim % len(shape)
-        whole = [size * len(split.ranks) if index == dim else size for index, size in enumerate(shape)]
-        spans = [[(size * split.piece if index == dim else 0, size)] for index, size in enumerate(shape)]
-        return self._add(
-            key, Mesh([len(split.ranks)], [DECLARED_AXIS], list(split.ranks)), [f"Shard({dim})"], whole, spans
-        )
+        num_pieces = len(split.ranks)
+        global_shape = list(shape)
+        global_shape[dim] *= num_pieces
+        spans = [[(0, size)] for size in shape]
+        spans[dim] = [(shape[dim] * split.piece, shape[dim])]
+        mesh = Mesh([num_pieces], [DECLARED_AXIS], list(split.ranks))
+        return self._add(key, mesh, [f"Shard({dim})"], global_shape, spans)
 
     def _add(self, key: Any, mesh: Mesh, kinds: list[str], whole: list[int], spans: list[Spans] | None) -> Placement:
+        """`kinds` has a text for each mesh axis, as in "Shard(0)". `whole` is the global shape."""
         if len(self._known) >= MAX_CACHED:
             self._known.clear()
-        known = self._known[key] = Placement(next(self._numbers), _blocks_of(whole, spans))
+        placement = Placement(next(self._numbers), _blocks_of(whole, spans))
+        self._known[key] = placement
         self._row(
             "placements",
-            placement=known.number,
+            placement=placement.number,
             mesh_shape=mesh.shape,
             mesh_axes=mesh.axes,
             mesh_ranks=mesh.ranks,
             placements=kinds,
             global_shape=whole,
-            offset=spans and [dim[0][0] if dim else size for dim, size in zip(spans, whole, strict=True)],
+            offset=_offset_of(whole, spans),
         )
-        return known
+        return placement
+
+
+def _offset_of(shape: Sequence[int], spans: list[Spans] | None) -> list[int] | None:
+    """Where the shard starts in each dim. An empty shard starts at the end."""
+    if spans is None:
+        return None
+    offset = []
+    for dim_spans, size in zip(spans, shape, strict=True):
+        if dim_spans:
+            first_start, _ = dim_spans[0]
+            offset.append(first_start)
+        else:
+            offset.append(size)
+    return offset
 
 
 def _blocks_of(shape: Sequence[int], spans: list[Spans] | None) -> list[Block] | None:
-    count = 1
-    for dim in spans or ():
-        count *= len(dim)
-    return shard_blocks(shape, spans) if spans is not None and count <= MAX_BLOCKS else None
+    if spans is None or math.prod(map(len, spans)) > MAX_BLOCKS:
+        return None
+    return shard_blocks(shape, spans)

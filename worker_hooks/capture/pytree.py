@@ -5,7 +5,7 @@ import enum
 import json
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ MAX_DEPTH = 8
 MAX_ITEMS = 4096
 MAX_VALUES = 20_000
 MAX_TEXT = 200
+MAX_INT_BITS = 1000
 
 # Each tensor with its slot: the path to it, as in "0", "mask" or "1.logits".
 Found = list[tuple[str, Any]]
@@ -28,15 +29,26 @@ _quote = json.encoder.encode_basestring_ascii
 
 
 def tagged(kind: str, value: Any = None) -> str:
-    return json.dumps({"$": kind} if value is None else {"$": kind, "value": value}, separators=(",", ":"))
+    """The JSON for what JSON has no type for, as in {"$":"float","value":"inf"}."""
+    content = {"$": kind}
+    if value is not None:
+        content["value"] = value
+    return json.dumps(content, separators=(",", ":"))
 
 
 class PytreeWalker:
+    """Walks tuples, lists, mappings and dataclasses. It runs at each recorded call, so it writes its JSON directly.
+
+    The private methods share three arguments. They append tensors to `found`. `parents` are the ids of the containers
+    around the value. `budget` holds one number: how many more values may be visited.
+    """
+
     def __init__(self, reader: Reader) -> None:
         self._tensor_type = reader.tensor_type
         self._describe_value = reader.describe_value
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Found, str]:
+        """The tensors among a call's arguments, and all the arguments as JSON."""
         if len(args) == 1 and not kwargs and isinstance(args[0], self._tensor_type):
             return [("0", args[0])], '{"args":[{"$":"tensor"}]}'
         found: Found = []
@@ -44,9 +56,11 @@ class PytreeWalker:
         positional = self._sequence(args, "", found, (), budget)
         if not kwargs:
             return found, f'{{"args":{positional}}}'
-        return found, f'{{"args":{positional},"kwargs":{self._mapping(kwargs.items(), "", found, (), budget)}}}'
+        keywords = self._mapping(kwargs.items(), "", found, (), budget)
+        return found, f'{{"args":{positional},"kwargs":{keywords}}}'
 
     def value(self, value: Any) -> tuple[Found, str]:
+        """The tensors in a value, and the value as JSON."""
         if isinstance(value, self._tensor_type):
             return [("", value)], _TENSOR
         found: Found = []
@@ -57,38 +71,49 @@ class PytreeWalker:
         if value is None or kind is bool:
             return _CONSTANTS[value]
         if kind is int:
-            return str(value) if value.bit_length() < 1000 else tagged("cut", "size")
+            if value.bit_length() < MAX_INT_BITS:
+                return str(value)
+            return tagged("cut", "size")
         if kind is float:
-            return repr(value) if math.isfinite(value) else tagged("float", repr(value))
+            if math.isfinite(value):
+                return repr(value)
+            return tagged("float", repr(value))
         if issubclass(kind, self._tensor_type) or issubclass(kind, np.ndarray):
             found.append((slot, value))
             return _TENSOR
-        if kind is not tuple and kind is not list and (leaf := self._leaf(value)):
-            return leaf
+        if kind is not tuple and kind is not list:
+            leaf = self._leaf(value)
+            if leaf:
+                return leaf
         if id(value) in parents:
             return tagged("cut", "cycle")
         if len(parents) >= MAX_DEPTH:
             return tagged("cut", "depth")
-        inner = (f"{slot}." if slot else "", found, (*parents, id(value)), budget)
+
+        prefix = f"{slot}." if slot else ""
+        parents = (*parents, id(value))
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            return self._mapping(zip(value._fields, value, strict=False), *inner)
+            return self._mapping(zip(value._fields, value, strict=False), prefix, found, parents, budget)
         if issubclass(kind, (tuple, list, deque)):
-            return self._sequence(value, *inner)
+            return self._sequence(value, prefix, found, parents, budget)
         if issubclass(kind, Mapping):
-            return self._mapping(_stored_items(value), *inner)
+            return self._mapping(_stored_items(value), prefix, found, parents, budget)
         if dataclasses.is_dataclass(kind):
-            names = (field.name for field in dataclasses.fields(kind))
-            return self._mapping(((name, getattr(value, name, None)) for name in names), *inner)
+            return self._mapping(_dataclass_items(value), prefix, found, parents, budget)
         return tagged("object", kind.__qualname__)
 
     def _leaf(self, value: Any) -> str | None:
+        """None if the value is of no known type, and so may be a container."""
         kind = type(value)
         if issubclass(kind, enum.Enum):
             return tagged("enum", f"{kind.__name__}.{value.name}")
         if issubclass(kind, str):
-            return _quote(value) if len(value) <= MAX_TEXT else tagged("cut", value[:MAX_TEXT])
-        if own := self._describe_value(value):
-            return tagged(*own)
+            if len(value) <= MAX_TEXT:
+                return _quote(value)
+            return tagged("cut", value[:MAX_TEXT])
+        framework_value = self._describe_value(value)
+        if framework_value:
+            return tagged(*framework_value)
         if value is Ellipsis:
             return tagged("ellipsis")
         if kind is slice:
@@ -105,10 +130,12 @@ class PytreeWalker:
     def _sequence(self, values: Any, prefix: str, found: Found, parents: tuple[int, ...], budget: list[int]) -> str:
         limit = min(MAX_ITEMS, budget[0], len(values))
         budget[0] -= limit
-        texts = [
-            self._walk(value, prefix + index, found, parents, budget)
-            for index, value in zip(_INDICES, values if limit == len(values) else islice(values, limit), strict=False)
-        ]
+        visited = values
+        if limit < len(values):
+            visited = islice(values, limit)
+        texts = []
+        for index, value in zip(_INDICES, visited, strict=False):
+            texts.append(self._walk(value, prefix + index, found, parents, budget))
         if limit < len(values):
             texts.append(tagged("cut", "length"))
         return f"[{','.join(texts)}]"
@@ -122,8 +149,10 @@ class PytreeWalker:
                 texts.append(f'"...":{tagged("cut", "length")}')
                 break
             budget[0] -= 1
-            name = str(key)[:MAX_TEXT] if isinstance(key, str | int | float | enum.Enum) else f"#{len(texts)}"
-            texts.append(f"{_quote(name)}:{self._walk(value, prefix + name, found, parents, budget)}")
+            is_plain_key = isinstance(key, str | int | float | enum.Enum)
+            name = str(key)[:MAX_TEXT] if is_plain_key else f"#{len(texts)}"
+            text = self._walk(value, prefix + name, found, parents, budget)
+            texts.append(f"{_quote(name)}:{text}")
         return f"{{{','.join(texts)}}}"
 
 
@@ -132,8 +161,16 @@ def _stored_items(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
     if isinstance(mapping, dict):
         return dict.items(mapping)
     stored = getattr(mapping, "__dict__", {}).get("data")  # UserDict, as in Hugging Face's BatchEncoding
-    return stored.items() if type(stored) is dict else ()
+    if type(stored) is dict:
+        return stored.items()
+    return ()
+
+
+def _dataclass_items(value: Any) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(type(value)):
+        yield field.name, getattr(value, field.name, None)
 
 
 def numbered(tensors: list[Any]) -> Found:
+    """Each tensor with its index as its slot."""
     return [(str(index), tensor) for index, tensor in enumerate(tensors)]

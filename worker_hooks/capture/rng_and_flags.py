@@ -11,12 +11,15 @@ MAX_CHANGES = 20
 
 
 class RngAndFlags:
+    """Runs around each call of a whole model. `settings` gives the framework's flags that change numerical results."""
+
     def __init__(self, recorder: Recorder, settings: Callable[[], dict[str, Any]]) -> None:
-        self._recorder, self._settings = recorder, settings
+        self._recorder = recorder
+        self._settings = settings
         self._journalled: list[dict[str, Any]] = []
 
     def before_model(self) -> dict[str, Any]:
-        """Returns the random state."""
+        """Journal the settings if they are new. Returns the random state, for `after_model`."""
         settings = self._settings()
         if settings and settings not in self._journalled and len(self._journalled) < MAX_CHANGES:
             self._journalled.append(settings)
@@ -27,6 +30,10 @@ class RngAndFlags:
         """A state is recorded only if the model has drawn from it."""
         recorder = self._recorder
         for name, state in recorder.reader.random_state().items():
-            if name in before and recorder.writer.read(state)[1] != recorder.writer.read(before[name])[1]:
-                site = recorder.policy.sites.get("random", call.site.name, call.site.module)._replace(is_saved=False)
-                recorder.writer.put(call, "random_state", name, before[name], site)
+            if name not in before:
+                continue
+            _, summary_after = recorder.writer.read(state)
+            _, summary_before = recorder.writer.read(before[name])
+            if summary_after != summary_before:
+                site = recorder.policy.sites.get("random", call.site.name, call.site.module)
+                recorder.writer.put(call, "random_state", name, before[name], site._replace(is_saved=False))

@@ -1,4 +1,4 @@
-"""Python stacks, each journalled once."""
+"""Numbers the Python stacks that calls come from, and journals each stack once."""
 
 import itertools
 import os
@@ -13,15 +13,19 @@ from probe.storage.journal.writer import Journal
 
 MAX_FRAMES = 200
 MAX_STACKS = 50_000
+# Symlinks are not resolved, since the file names of frames are not either.
 _PROBE_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _LAUNCHER_FOLDERS = (_PROBE_FOLDER, os.path.join(sysconfig.get_path("purelib"), "ray") + os.sep)
 # These only pass on what the user's code asks for, so the line that asks says more than theirs.
-_RELAYS = re.compile(r"-packages/(accelerate|lightning|lightning_\w+|pytorch_lightning|torchmetrics)/")
+_TRAINER_LIBRARIES = re.compile(r"-packages/(accelerate|lightning|lightning_\w+|pytorch_lightning|torchmetrics)/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Stacks:
-    """Numbers stacks from 1. Frames are text, outermost first."""
+    """Numbers stacks from 1, and 0 is no stack.
+
+    A stack is stored as its frames in text, outermost first, and its source: the innermost line of the user's code.
+    """
 
     def __init__(self, journal: Journal, framework_folders: tuple[str, ...]) -> None:
         self._journal = journal
@@ -35,50 +39,66 @@ class Stacks:
         """The stack of `frame`. It is walked only up to a frame of `outer_code`, where the stack `outer` takes over."""
         key = [outer]
         walked = frame
-        while walked is not None and (code := walked.f_code) is not outer_code:
+        while walked is not None:
+            code = walked.f_code
+            if code is outer_code:
+                break
             key += (id(code), walked.f_lasti)
             walked = walked.f_back
-        number = self._numbers.get(known := tuple(key))
+        number = self._numbers.get(tuple(key))
         if number is None:
             if len(self._numbers) >= MAX_STACKS:
                 return 0
-            frames = walk(frame, walked)
-            self._codes.update((id(each.f_code), each.f_code) for each in frames)
-            texts, source = self.describe((each, each.f_lineno) for each in frames)
-            outer_texts, outer_source = self._stacks[outer]
-            texts, source = (outer_texts + texts)[-MAX_FRAMES:], source or outer_source
-            number = next(self._counter)
-            self._stacks[number] = (texts, source)
-            self._journal.row("stacks", stack=number, source=source, frames=texts)
-            self._numbers[known] = number
+            number = self._add(walk(frame, walked), outer)
+            self._numbers[tuple(key)] = number
         return number
 
     def source(self, number: int) -> str | None:
+        """The innermost line of the user's code in this stack, as `path:line`."""
         return self._stacks[number][1]
 
     def describe(self, lines: Iterable[tuple[FrameType, int]]) -> tuple[list[str], str | None]:
         """Frames as text without probe's own, and the innermost line that is not the framework's."""
-        texts, source = [], None
+        texts = []
+        source = None
         for frame, line in lines:
             path = frame.f_code.co_filename
-            if not is_launcher(path):
-                texts.append(f"{path}:{line} in {frame.f_code.co_name}")
-                if not self._is_library(path):
-                    source = f"{path}:{line}"
+            if is_launcher(path):
+                continue
+            texts.append(f"{path}:{line} in {frame.f_code.co_name}")
+            if not self._is_library(path):
+                source = f"{path}:{line}"
         return texts[-MAX_FRAMES:], source
 
+    def describe_frames(self, frames: list[FrameType]) -> tuple[list[str], str | None]:
+        """As `describe`, with each frame at the line that it is running."""
+        return self.describe((frame, frame.f_lineno) for frame in frames)
+
+    def _add(self, frames: list[FrameType], outer: int) -> int:
+        for frame in frames:
+            self._codes[id(frame.f_code)] = frame.f_code
+        texts, source = self.describe_frames(frames)
+        outer_texts, outer_source = self._stacks[outer]
+        texts = (outer_texts + texts)[-MAX_FRAMES:]
+        source = source or outer_source
+        number = next(self._counter)
+        self._stacks[number] = (texts, source)
+        self._journal.row("stacks", stack=number, source=source, frames=texts)
+        return number
+
     def _is_library(self, path: str) -> bool:
-        standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+        is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
         is_framework = path.startswith((*self._framework_folders, "<frozen", "<eval_with_key"))
-        return standard or is_framework or _RELAYS.search(path) is not None
+        return is_standard or is_framework or _TRAINER_LIBRARIES.search(path) is not None
 
 
 def is_launcher(path: str) -> bool:
+    """Whether the file is probe's or Ray's, whose frames are left out of stacks."""
     return path.startswith(_LAUNCHER_FOLDERS)
 
 
 def walk(frame: FrameType | None, until: FrameType | None = None) -> list[FrameType]:
-    """Outermost first."""
+    """The frames from `frame` up to, and without, `until`. The outermost comes first."""
     frames = []
     while frame is not None and frame is not until:
         frames.append(frame)
@@ -88,4 +108,6 @@ def walk(frame: FrameType | None, until: FrameType | None = None) -> list[FrameT
 
 def position(frame: Any) -> tuple[int, int, int] | None:
     """Tells whether a thread is still at the same instruction, without keeping its frame alive."""
-    return None if frame is None else (id(frame), id(frame.f_code), frame.f_lasti)
+    if frame is None:
+        return None
+    return (id(frame), id(frame.f_code), frame.f_lasti)

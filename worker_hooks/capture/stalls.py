@@ -1,8 +1,10 @@
 """Notices when a rank stops making progress, and journals where it stands."""
 
+import math
 import sys
 import threading
 import time
+from types import FrameType
 
 from probe.storage import events
 from probe.storage.journal.writer import Journal
@@ -18,7 +20,11 @@ _IDLE_FILES = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memo
 
 
 class StallWatch:
-    """Progress is a step, or a collective that is issued or completes."""
+    """Polled from a background thread. Progress is a step, or a collective that is issued or completes.
+
+    A rank is quiet while it makes no progress. It is also still while its training thread stays at one instruction
+    and records nothing.
+    """
 
     def __init__(
         self,
@@ -32,60 +38,82 @@ class StallWatch:
         self._clock = clock
         self._communication = communication
         self._stacks = known_stacks
-        self._timeout_s = hang_timeout_s
+        self._timeout_s = hang_timeout_s or math.inf
         self._training_thread = threading.get_ident()
-        self._earlier_threads = {thread.ident for thread in threading.enumerate()} if hang_timeout_s else set()
+        self._earlier_threads: set[int | None] = set()
+        if hang_timeout_s:
+            self._earlier_threads = {thread.ident for thread in threading.enumerate()}
         self._progress: object = None
         self._position: object = None
         self._progress_at = self._moved_at = time.monotonic()
+        # Of the last report on this stall: how long the rank had been quiet, and the calls that it waited for.
         self._reported: tuple[float, list[int]] | None = None
 
     def check(self) -> None:
+        """Journal a stall if a report is due, or the end of one that was reported."""
         now = time.monotonic()
         self._communication.poll_devices()
         progress = (self._clock.step, self._communication.num_events)
         if progress != self._progress:
-            self._progress, self._progress_at, self._moved_at = progress, now, now
-            if self._reported:
-                self._reported = None
-                self._journal.event(events.Resume())
-                self._clock.commit_so_far()
+            self._progress = progress
+            self._progress_at = self._moved_at = now
+            self._report_resume()
             return
+
         frame = sys._current_frames().get(self._training_thread)
         position = (stacks.position(frame), self._journal.num_rows)
         if position != self._position:
-            self._position, self._moved_at = position, now
-        quiet_s, calls = now - self._progress_at, [pending.call.seq for pending in self._communication.blocked()]
-        calls += list(self._communication.enqueued)[:1]
-        if self._is_due(quiet_s, now - self._moved_at, calls):
+            self._position = position
+            self._moved_at = now
+
+        quiet_s = now - self._progress_at
+        still_s = now - self._moved_at
+        calls = [pending.call.seq for pending in self._communication.blocked()]
+        calls += self._first_on_device()
+        if self._is_due(quiet_s, still_s, calls):
             self._reported = (quiet_s, calls)
             self.report()
             # Others may be waiting for this rank, so the collectives that it has issued can't stay out of sight.
-            if self._communication.num_events or quiet_s >= (self._timeout_s or float("inf")):
+            if self._communication.num_events or quiet_s >= self._timeout_s:
                 self._clock.commit_now()
 
     def report(self, event_type: type[events.Stall] = events.Stall) -> None:
+        """Journal the training thread's stack, and the collectives that the rank is waiting for."""
         now = time.monotonic()
         blocked = self._communication.blocked()
-        on_device = list(self._communication.enqueued)[:1]
-        walked = stacks.walk(sys._current_frames().get(self._training_thread))
-        frames, source = self._stacks.describe((each, each.f_lineno) for each in walked)
+        on_device = self._first_on_device()
+        frames = stacks.walk(sys._current_frames().get(self._training_thread))
+        texts, source = self._stacks.describe_frames(frames)
+        blocked_calls = [pending.call.seq for pending in blocked]
+        blocked_threads = {pending.thread for pending in blocked}
         self._journal.event(
             event_type(
                 quiet_s=round(now - self._progress_at, 2),
                 still_s=round(now - self._moved_at, 2),
-                blocked_in=[pending.call.seq for pending in blocked] or on_device,
+                blocked_in=blocked_calls or on_device,
                 is_on_device=bool(on_device and not blocked),
-                other_threads=self._other_threads({pending.thread for pending in blocked}),
+                other_threads=self._other_threads(blocked_threads),
                 source=source,
-                frames=frames,
+                frames=texts,
             )
         )
 
+    def _report_resume(self) -> None:
+        if self._reported:
+            self._reported = None
+            self._journal.event(events.Resume())
+            self._clock.commit_so_far()
+
+    def _first_on_device(self) -> list[int]:
+        """The oldest collective that is still queued on a device, if there is one."""
+        return list(self._communication.enqueued)[:1]
+
     def _is_due(self, quiet_s: float, still_s: float, calls: list[int]) -> bool:
-        timeout_s = self._timeout_s or float("inf")
+        """After the first report, another is due when the time has doubled, at the timeout, or if the calls change."""
+        timeout_s = self._timeout_s
         if self._reported is None:
-            return quiet_s >= min(BLOCKED_AFTER_S if calls else QUIET_AFTER_S, timeout_s / 2)
+            first_after_s = BLOCKED_AFTER_S if calls else QUIET_AFTER_S
+            return quiet_s >= min(first_after_s, timeout_s / 2)
         reported_s, reported_calls = self._reported
         still_when_reported_s = still_s - (quiet_s - reported_s)
         reaches_timeout = reported_s < timeout_s <= quiet_s or still_when_reported_s < timeout_s <= still_s
@@ -93,13 +121,22 @@ class StallWatch:
 
     def _other_threads(self, blocked_threads: set[int]) -> list[str]:
         """The threads that might yet issue what a peer is waiting for."""
-        frames, names = sys._current_frames(), []
+        innermost_frames = sys._current_frames()
+        names = []
         for thread in threading.enumerate():
-            is_ours = thread.name.startswith("probe-") or thread.ident in self._earlier_threads
-            if thread.ident in blocked_threads or (is_ours and thread.ident != self._training_thread):
+            if thread.ident in blocked_threads or not self._belongs_to_job(thread):
                 continue
-            walked = stacks.walk(frames.get(thread.ident or 0))
-            source = self._stacks.describe((each, each.f_lineno) for each in walked)[1]
-            if source and not any(each.f_code.co_filename.endswith(_IDLE_FILES) for each in walked):
+            frames = stacks.walk(innermost_frames.get(thread.ident or 0))
+            _, source = self._stacks.describe_frames(frames)
+            if source and not _is_idle(frames):
                 names.append(thread.name)
         return names
+
+    def _belongs_to_job(self, thread: threading.Thread) -> bool:
+        if thread.ident == self._training_thread:
+            return True
+        return not thread.name.startswith("probe-") and thread.ident not in self._earlier_threads
+
+
+def _is_idle(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_filename.endswith(_IDLE_FILES) for frame in frames)

@@ -12,11 +12,16 @@ from probe.worker_hooks.recorder import Recorder
 
 
 class TrainingLoop(abc.ABC):
+    """Tells the step clock what the training code does. An adapter's subclass hooks its framework's backward pass."""
+
     def __init__(
         self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters, is_grad_enabled: Callable[[], bool]
     ) -> None:
-        self._recorder, self._names, self._parameters = recorder, names, parameters
-        self._clock, self._is_grad_enabled = recorder.clock, is_grad_enabled
+        self._recorder = recorder
+        self._names = names
+        self._parameters = parameters
+        self._clock = recorder.clock
+        self._is_grad_enabled = is_grad_enabled
         # In this step.
         self._num_backwards = 0
         recorder.clock.on_step_begin(self._reset)
@@ -30,14 +35,17 @@ class TrainingLoop(abc.ABC):
         self._parameters.before_forward(named)
 
     def user_step(self) -> None:
+        """`probe.step()`. Gradients with no optimizer mean that the user's own code has updated the parameters."""
         if self._clock.has_gradients and not self._clock.has_optimizer:
             self._names.look_for_optimizers()
+        # The search may just have found one.
         if self._clock.has_gradients and not self._clock.has_optimizer:
             self._record_update_by_hand()
             self._clock.after_update(None, skipped=False, may_end=False)
         self._clock.user_step()
 
     def finish(self) -> None:
+        """The recording is about to end."""
         self._settle()
         if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
             self._warn_of_unseen_updates()
@@ -47,7 +55,8 @@ class TrainingLoop(abc.ABC):
         """End the step, if it has come to an end that no hook was told of."""
 
     @abc.abstractmethod
-    def _record_update_by_hand(self) -> None: ...
+    def _record_update_by_hand(self) -> None:
+        """Record an update that the user has made without an optimizer."""
 
     def _begin_backward(self, is_training: bool) -> Call:
         recorder = self._recorder
@@ -56,10 +65,14 @@ class TrainingLoop(abc.ABC):
             if is_training:
                 recorder.coverage.miss(("loss",))
             return Call(-1, site, BACKWARD, recorder.clock.microbatch, 0)
-        return recorder.writer.begin(site, BACKWARD, recorder.clock.microbatch, recorder.stacks.number(sys._getframe()))
+        stack = recorder.stacks.number(sys._getframe())
+        return recorder.writer.begin(site, BACKWARD, recorder.clock.microbatch, stack)
 
     def _record_root(self, call: Call, is_training: bool, index: int, scalar: Any) -> None:
-        if not self._recorder.writer.put(call, "loss" if is_training else "input", str(index), scalar):
+        """Record a value that a backward pass starts from."""
+        role = "loss" if is_training else "input"
+        is_finite = self._recorder.writer.put(call, role, str(index), scalar)
+        if not is_finite:
             self._recorder.batches.save()
 
     def _warn_of_unseen_updates(self) -> None:
