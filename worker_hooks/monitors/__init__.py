@@ -1,1 +1,1 @@
-"""The monitors that read tensors of their own accord: spectra and attention."""
+"""Monitors compute metrics beyond a tensor's statistics: the spectra of weights and inputs, and attention scores."""

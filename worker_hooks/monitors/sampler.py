@@ -1,13 +1,12 @@
-"""Decides what the monitors measure in a step, and journals the figures at its end, so that the host waits once."""
+"""Decides what the monitors measure in a step, and journals the metrics at its end, so that the host waits once."""
 
 import contextlib
 import functools
 import inspect
-import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +20,27 @@ from probe.worker_hooks.monitors.arrays import Arrays
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
-# It turns what the device has computed into figures by metric.
-Finish = Callable[..., Mapping[str, float]]
+# It turns what the device has computed into values by metric.
+ToMetrics = Callable[..., Mapping[str, float]]
+
+
+class _Measurement(NamedTuple):
+    """Results that stay on the device until the step ends, and the columns of their rows in the table `monitors`."""
+
+    seq: int
+    name: str
+    tensor: str
+    placement: int | None
+    to_metrics: ToMetrics
+    results: tuple[Any, ...]
 
 
 class MonitorSampler:
-    """Each place is measured at its first call in a monitored step."""
+    """Measures each weight, input and attention at its first call in a monitored step.
+
+    `built_in` declares the framework's own attention functions. `is_gathered_later` says whether a module's weight is
+    unsharded only inside its call, as under FSDP2.
+    """
 
     def __init__(
         self,
@@ -37,19 +51,23 @@ class MonitorSampler:
         is_gathered_later: Callable[[Any], bool] = lambda module: False,
     ) -> None:
         assert recorder.capture.monitors is not None
-        self._recorder, self._names, self._arrays = recorder, names, arrays
+        self._recorder = recorder
+        self._names = names
+        self._arrays = arrays
         self._settings = recorder.capture.monitors
-        self._declared = () if self._settings.attention is None else (*self._settings.attention, *built_in)
-        self._unmatched = {
-            name for each in self._settings.attention or () for name in each.names or [each.function] if name
-        }
-        recorder.policy.sites.track_unmatched("monitors.attention", self._unmatched)
-        # Whether a module's weight is whole only later, inside the call.
         self._is_gathered_later = is_gathered_later
+        self._declared: tuple[Attention, ...] = ()
+        self._unmatched: set[str] = set()
+        if self._settings.attention is not None:
+            self._declared = (*self._settings.attention, *built_in)
+            self._unmatched = _declared_names(self._settings.attention)
+        recorder.policy.sites.track_unmatched("monitors.attention", self._unmatched)
         self._seen: set[Hashable] = set()
+        # The module whose weight is measured once it reaches `on_linear`.
         self._awaited: str | None = None
+        # The input that was measured last, and its results.
         self._last_input: tuple[weakref.ref[Any], tuple[Any, ...]] | None = None
-        self._waiting: list[tuple[dict[str, Any], Finish, tuple[Any, ...]]] = []
+        self._pending: list[_Measurement] = []
         self._trainable: list[str] = []
         self._functions: Patches | None = None
         recorder.clock.on_step_begin(self._seen.clear)
@@ -60,101 +78,146 @@ class MonitorSampler:
 
     @property
     def is_due(self) -> bool:
+        """Whether this step is monitored, and this thread is in no module or in the forward pass of a selected one."""
         recorder = self._recorder
         inside = recorder.context.module
         is_selected = inside is None or (inside.phase == FORWARD and inside.site.is_selected)
         return recorder.policy.is_active and recorder.clock.step % self._settings.every == 0 and is_selected
 
     def on_module(self, named: Named, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """As a module is entered."""
+        """Measure a module that is being entered."""
         with self._guarded():
             if self._recorder.policy.is_active and self._is_first("trainable"):
                 self._note_trainable()
             if not self.is_due:
                 return
             self._wrap_functions()
-            name, weight = named.site.name, self._names.weight_of(module)
-            if self._settings.spectra and weight is not None and len(weight.shape) > 1 and self._is_first(name):
-                self._awaited = name if self._is_gathered_later(module) else None
-                if self._awaited is None:
-                    self._of_weight(name, weight)
-                if args and len(weight.shape) == 2:
-                    self._of_input(name, args[0])
+            name = named.site.name
+            if self._settings.spectra:
+                self._measure_spectra(name, module, args)
             for declared in self._declared:
-                if found := [glob for glob in declared.names if matches(glob, name, or_inside=False)]:
-                    self._unmatched.difference_update(found)
-                    self._of_declared(declared, getattr(module, self._names.forward_name(type(module))), args, kwargs)
+                globs = [glob for glob in declared.names if matches(glob, name, or_inside=False)]
+                if globs:
+                    self._unmatched.difference_update(globs)
+                    forward = getattr(module, self._names.forward_name(type(module)))
+                    self._measure_declared(declared, forward, args, kwargs)
 
     def on_linear(self, weight: Any) -> None:
+        """Measure a weight that was still sharded when its module was entered."""
         inside = self._recorder.context.module
         if self._awaited and inside and inside.site.name == self._awaited:
             with self._guarded():
                 self._awaited = None
-                self._of_weight(inside.site.name, weight)
+                self._measure_weight(inside.site.name, weight)
 
     def on_attention(self, query: Any, key: Any, mask: Any, layout: str = "b,h,s,d", **options: Any) -> None:
-        inside, arrays = self._recorder.context.module, self._arrays
+        """Measure a call of attention. `options` are the other fields of `attention.Scores`."""
+        inside = self._recorder.context.module
         name = inside.site.name if inside else "attention"
         if self._settings.attention is None or not self._is_first(("attention", name)):
             return
-        with self._guarded(), arrays.unobserved(query):
-            queries, keys, masks = (arrays.values(each) for each in (query, key, mask))
-            if queries and keys and (masks or mask is None):
-                q, k = (attention.in_order(each[0], layout) for each in (queries, keys))
-                scores = attention.Scores(q, k, attention.with_four_dims(masks[0]) if masks else None, **options)
-                self._wait(name, "attention", None, attention.figures, attention.measure(scores, arrays))
+        with self._guarded(), self._arrays.unobserved(query):
+            local_query = self._local_values(query)
+            local_key = self._local_values(key)
+            local_mask = self._local_values(mask)
+            if local_query is None or local_key is None:
+                return
+            if mask is not None and local_mask is None:
+                return
+            local_query = attention.to_bhsd(local_query, layout)
+            local_key = attention.to_bhsd(local_key, layout)
+            if local_mask is not None:
+                local_mask = attention.with_four_dims(local_mask)
+            scores = attention.Scores(local_query, local_key, local_mask, **options)
+            self._defer(name, "attention", None, attention.metrics, attention.measure(scores, self._arrays))
 
     def unwrap_functions(self) -> None:
+        """Put back the declared attention functions. The next monitored module call wraps them again."""
         if self._functions is not None:
             self._functions.undo()
             self._functions = None
 
-    def _of_weight(self, module_name: str, weight: Any) -> None:
-        def finish(*results: Any) -> dict[str, float]:
-            found = spectra.figures(*results)
-            return {"singular_value": math.sqrt(found[0]), "stable_rank": found[1]} if found else {}
+    def _local_values(self, tensor: Any) -> Any:
+        found = self._arrays.values(tensor)
+        if found is None:
+            return None
+        values, _ = found
+        return values
 
+    def _measure_spectra(self, name: str, module: Any, args: tuple[Any, ...]) -> None:
+        weight = self._names.weight_of(module)
+        if weight is None or len(weight.shape) < 2 or not self._is_first(name):
+            return
+        if self._is_gathered_later(module):
+            self._awaited = name
+        else:
+            self._awaited = None
+            self._measure_weight(name, weight)
+        if args and len(weight.shape) == 2:
+            self._measure_input(name, args[0])
+
+    def _measure_weight(self, module_name: str, weight: Any) -> None:
         with self._arrays.unobserved(weight):
-            if (values := self._arrays.values(weight)) and _is_float(values[0]):
-                matrix = values[0].reshape(values[0].shape[0], -1)
-                self._wait(f"{module_name}.weight", "weight", values[1], finish, spectra.iterate(matrix, self._arrays))
+            found = self._arrays.values(weight)
+            if found is None:
+                return
+            values, placement = found
+            if not _is_float(values):
+                return
+            matrix = values.reshape(values.shape[0], -1)
+            results = spectra.iterate(matrix, self._arrays)
+            self._defer(f"{module_name}.weight", "weight", placement, spectra.weight_metrics, results)
 
-    def _of_input(self, name: str, tensor: Any) -> None:
-        def finish(*results: Any) -> dict[str, float]:
-            found = spectra.figures(*results)
-            return {"eigenvalue": found[0] / num_rows, "stable_rank": found[1]} if found else {}
-
+    def _measure_input(self, name: str, tensor: Any) -> None:
         with self._arrays.unobserved(tensor):
-            if (values := self._arrays.values(tensor)) and _is_float(values[0]) and len(values[0].shape):
-                matrix = values[0].reshape(-1, values[0].shape[-1])
-                num_rows, last = len(matrix), self._last_input
-                # The projections of attention, and those of a gated layer, take one input in turn.
-                results = last[1] if last and last[0]() is tensor else spectra.iterate(matrix, self._arrays)
-                self._last_input = (weakref.ref(tensor), results)
-                self._wait(name, "input", values[1], finish, results)
+            found = self._arrays.values(tensor)
+            if found is None:
+                return
+            values, placement = found
+            if not _is_float(values) or not len(values.shape):
+                return
+            matrix = values.reshape(-1, values.shape[-1])
+            results = self._iterate_once(tensor, matrix)
+            to_metrics = functools.partial(spectra.input_metrics, num_rows=len(matrix))
+            self._defer(name, "input", placement, to_metrics, results)
 
-    def _of_declared(self, declared: Attention, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(kwargs)
-        with contextlib.suppress(TypeError, ValueError):  # a built-in has no signature
-            given |= inspect.signature(function).bind_partial(*args, **kwargs).arguments
-            given |= {
-                str(at): given[name] for at, name in enumerate(inspect.signature(function).parameters) if name in given
-            }
-        given |= {str(index): value for index, value in enumerate(args)}
+    def _iterate_once(self, tensor: Any, matrix: Any) -> tuple[Any, ...]:
+        """The projections of attention, and those of a gated layer, take one input in turn. They share its results."""
+        if self._last_input is not None:
+            last_tensor, results = self._last_input
+            if last_tensor() is tensor:
+                return results
+        results = spectra.iterate(matrix, self._arrays)
+        self._last_input = (weakref.ref(tensor), results)
+        return results
+
+    def _measure_declared(
+        self, declared: Attention, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        given = _by_name_and_position(function, args, kwargs)
         if declared.query not in given or declared.key not in given:
             raise ValueError(f"attention has no argument {declared.query!r} or {declared.key!r}, only {list(given)}")
-        options = {"mask_hides": declared.mask_hides, "is_causal": declared.causal, "scale": declared.scale}
         self.on_attention(
-            given[declared.query], given[declared.key], given.get(declared.mask or ""), declared.layout, **options
+            given[declared.query],
+            given[declared.key],
+            given.get(declared.mask or ""),
+            declared.layout,
+            mask_hides=declared.mask_hides,
+            is_causal=declared.causal,
+            scale=declared.scale,
         )
 
     def _wrap_functions(self) -> None:
-        if self._functions is None:
-            self._functions = Patches()
-            for declared in self._declared:
-                path, _, name = (declared.function or "").rpartition(".")
-                if callable(original := getattr(sys.modules.get(path), name, None)):
-                    self._functions.replace(sys.modules[path], name, self._watching(declared, original))
+        if self._functions is not None:
+            return
+        self._functions = Patches()
+        for declared in self._declared:
+            if declared.function is None:
+                continue
+            module_path, _, name = declared.function.rpartition(".")
+            original = getattr(sys.modules.get(module_path), name, None)
+            if callable(original):
+                self._functions.replace(sys.modules[module_path], name, self._watching(declared, original))
 
     def _watching(self, declared: Attention, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -162,30 +225,47 @@ class MonitorSampler:
             if not self._arrays.is_traced() and self.is_due:
                 self._unmatched.discard(declared.function or "")
                 with self._guarded():
-                    self._of_declared(declared, original, args, kwargs)
+                    self._measure_declared(declared, original, args, kwargs)
             return original(*args, **kwargs)
 
         return watched
 
     def _note_trainable(self) -> None:
-        names = [site.name for site, each in self._names.parameters() if site.is_selected and each.requires_grad]
+        names = []
+        for site, parameter in self._names.parameters():
+            if site.is_selected and parameter.requires_grad:
+                names.append(site.name)
         if names != self._trainable:
             self._trainable = names
             self._recorder.journal.event(events.Trainable(frozenset(names)))
 
-    def _wait(self, name: str, tensor: str, placement: int | None, finish: Finish, results: tuple[Any, ...]) -> None:
-        head = {"seq": self._recorder.journal.next_seq(), "name": name, "tensor": tensor, "placement": placement}
-        self._waiting.append((head, finish, results))
+    def _defer(
+        self, name: str, tensor: str, placement: int | None, to_metrics: ToMetrics, results: tuple[Any, ...]
+    ) -> None:
+        seq = self._recorder.journal.next_seq()
+        self._pending.append(_Measurement(seq, name, tensor, placement, to_metrics, results))
 
     def _journal(self) -> None:
-        waiting, self._waiting, self._last_input = self._waiting, [], None
-        for head, finish, results in waiting:
+        pending, self._pending = self._pending, []
+        self._last_input = None
+        for measurement in pending:
             with np.errstate(all="ignore"):
-                figures = finish(*map(self._arrays.to_host, results))
-            for metric, value in figures.items():
-                self._recorder.journal.row("monitors", head["seq"], **head, slot="", metric=metric, value=float(value))
+                metrics = measurement.to_metrics(*map(self._arrays.to_host, measurement.results))
+            for metric, value in metrics.items():
+                self._recorder.journal.row(
+                    "monitors",
+                    measurement.seq,
+                    seq=measurement.seq,
+                    name=measurement.name,
+                    tensor=measurement.tensor,
+                    placement=measurement.placement,
+                    slot="",
+                    metric=metric,
+                    value=float(value),
+                )
 
     def _is_first(self, key: Hashable) -> bool:
+        """Whether this is the first time in this step that `key` is asked about."""
         is_first = key not in self._seen
         self._seen.add(key)
         return is_first
@@ -197,6 +277,31 @@ class MonitorSampler:
                 yield
         except Exception as error:
             self._recorder.diagnostics.fail("some monitors", error)
+
+
+def _declared_names(declarations: tuple[Attention, ...]) -> set[str]:
+    """Of each declaration its module patterns, or else its function."""
+    names: set[str] = set()
+    for declared in declarations:
+        if declared.names:
+            names.update(declared.names)
+        elif declared.function:
+            names.add(declared.function)
+    return names
+
+
+def _by_name_and_position(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, each under its parameter's name and under its position as text."""
+    given = dict(kwargs)
+    with contextlib.suppress(TypeError, ValueError):  # a built-in has no signature
+        signature = inspect.signature(function)
+        given |= signature.bind_partial(*args, **kwargs).arguments
+        for position, name in enumerate(signature.parameters):
+            if name in given:
+                given[str(position)] = given[name]
+    for position, value in enumerate(args):
+        given[str(position)] = value
+    return given
 
 
 def _is_float(values: Any) -> bool:
