@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-msprobe
 MINDSPORE_VENV ?= .venv-mindspore
+# Hundreds of ranks start in the tests, and each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster integration/docs_examples integration/on_mindspore hardware/on_ascend)
@@ -12,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
 
 test: install
-	$(BIN)/pytest -q $(ONE_HOST) -m 'not slow'
+	$(BIN)/pytest -q $(ONE_HOST) -m 'not slow' --numprocesses 2 --dist loadfile
 
 test-slow: install $(VENV)/peer
 	$(BIN)/pytest -q $(ONE_HOST) -m slow

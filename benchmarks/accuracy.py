@@ -21,7 +21,7 @@ def main():
         plan = fault_injection.make_plan(seed)
         with tempfile.TemporaryDirectory() as folder:
             wrong, run = fault_injection.judge(plan, folder)
-            is_warned = not plan.fault and any(each.severity == "warning" for each in run.findings)
+            is_warned = not plan.fault and any(finding.severity == "warning" for finding in run.findings)
             if wrong or is_warned:
                 print(f"{wrong or 'warning'}: {plan}\n{run}\n", flush=True)
         kind = "faulty" if plan.fault else "healthy"

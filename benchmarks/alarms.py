@@ -28,7 +28,7 @@ def alarms(job, num_steps, **capture):
     with tempfile.TemporaryDirectory() as folder:
         with probe.attach(folder, **capture):
             learn(model, num_steps, lr=lr, data=lambda step: passages(step, seed, shape))
-        return [each.message for each in probe.open(folder).findings if each.severity != "info"]
+        return [finding.message for finding in probe.open(folder).findings if finding.severity != "info"]
 
 
 if __name__ == "__main__":

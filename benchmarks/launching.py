@@ -57,8 +57,8 @@ def timed(launcher, program, num_ranks=1):
         started = time.perf_counter()
         done = subprocess.run([sys.executable, *map(str, command)], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    figures = done.stdout.partition("figures ")[2].split()[:2]
-    return time.perf_counter() - started, *map(float, figures)
+    metrics = done.stdout.partition("figures ")[2].split()[:2]
+    return time.perf_counter() - started, *map(float, metrics)
 
 
 def main():

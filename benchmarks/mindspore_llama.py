@@ -26,7 +26,10 @@ class Layer(nn.Cell):
 
     def construct(self, x, mask):
         normed = self.norm1(x)
-        q, k, v = (each(normed).view(*x.shape[:2], self.heads, -1).swapaxes(1, 2) for each in (self.q, self.k, self.v))
+        q, k, v = (
+            projection(normed).view(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+            for projection in (self.q, self.k, self.v)
+        )
         scores = ops.softmax(q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5 + mask)
         x = x + self.o((scores @ v).swapaxes(1, 2).reshape(x.shape))
         normed = self.norm2(x)

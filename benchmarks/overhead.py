@@ -15,7 +15,7 @@ from contenders import FRAMEWORK, MODELS, TOOLS
 
 def in_one_process(python, size, num_steps, tools):
     """Each tool runs between two unprobed blocks. msprobe never unhooks, so it has only the one before."""
-    order = ["unprobed", *(each for tool in tools for each in (tool, "unprobed"))]
+    order = ["unprobed", *(name for tool in tools for name in (tool, "unprobed"))]
     order = order[:-1] if tools[0].startswith("msprobe") else order
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "figures.json")
@@ -23,10 +23,10 @@ def in_one_process(python, size, num_steps, tools):
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{tools} failed:\n{done.stderr[-3000:]}")
-        figures = [each for _, each in json.loads(output.read_text())]
+        metrics = [block for _, block in json.loads(output.read_text())]
     for index, tool in enumerate(tools):
-        own, around = figures[2 * index + 1], figures[2 * index : 2 * index + 3 : 2]
-        base = {key: statistics.mean(each[key] for each in around) for key in ("cpu_s", "wall_s")}
+        own, around = metrics[2 * index + 1], metrics[2 * index : 2 * index + 3 : 2]
+        base = {key: statistics.mean(block[key] for block in around) for key in ("cpu_s", "wall_s")}
         yield tool, {key: own[key] / base[key] for key in base} | {"bytes": own["bytes"], "base_s": base["cpu_s"]}
 
 
@@ -56,12 +56,12 @@ def main():
             found = list(in_one_process(sys.executable, size, num_steps, ours[shift:] + ours[:shift]))
             for python, tool in peers if turn < options.peer_rounds else ():
                 found += in_one_process(python, size, min(num_steps, options.peer_steps), [tool])
-            for tool, figures in found:
-                ratios[tool].append(figures)
-        base_ms = 1000 * statistics.median(each["base_s"] for each in ratios[ours[0]])
+            for tool, metrics in found:
+                ratios[tool].append(metrics)
+        base_ms = 1000 * statistics.median(block["base_s"] for block in ratios[ours[0]])
         print(f"\n| {size}: {base_ms:.0f} ms a step | CPU time (range) | wall time | kB a step |\n|---|---|---|---|")
-        for tool, figures in ratios.items():
-            cpu, wall, size_bytes = ([each[key] for each in figures] for key in ("cpu_s", "wall_s", "bytes"))
+        for tool, metrics in ratios.items():
+            cpu, wall, size_bytes = ([block[key] for block in metrics] for key in ("cpu_s", "wall_s", "bytes"))
             cells = [
                 f"{statistics.median(cpu):.2f} ({min(cpu):.2f} to {max(cpu):.2f})",
                 f"{statistics.median(wall):.2f}",

@@ -44,7 +44,7 @@ def seconds_to_open(path, rounds=5):
                 painted = "performance.getEntriesByName('first-contentful-paint')[0].startTime"
                 drawn_ms = page.wait_for_function(f"() => {drawn}").json_value()
                 found.append((page.evaluate(painted) / 1000, drawn_ms / 1000))
-    return [statistics.median(each) for each in zip(*found, strict=True)]
+    return [statistics.median(timings) for timings in zip(*found, strict=True)]
 
 
 def main():

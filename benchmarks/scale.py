@@ -30,8 +30,8 @@ class Measured(Coordinator):
         return os.getpid()
 
 
-def parcels_by_step(rank, num_ranks):
-    """One parcel a step, as a rank with steps of a quarter second or more sends them. Ranks pack their own."""
+def updates_by_step(rank, num_ranks):
+    """One update a step, as a rank with steps of a quarter second or more sends them. Ranks pack their own."""
     batches = [streams.widened(segment.batch, num_ranks) for segment in rank.segments]
     names = {table for batch in batches for table in batch}
     whole = {table: pa.concat_tables(batch[table] for batch in batches if table in batch) for table in names}
@@ -44,13 +44,13 @@ def parcels_by_step(rank, num_ranks):
 def live(run, num_ranks, num_steps):
     coordinator = ray.remote(Measured).options(num_cpus=0).remote()
     process = psutil.Process(ray.get(coordinator.pid.remote()))
-    sources = [list(parcels_by_step(rank, num_ranks)) for rank in run.ranks]
+    sources = [list(updates_by_step(rank, num_ranks)) for rank in run.ranks]
     running = run.ranks[0].manifest.model_copy(update={"world_size": num_ranks, "ending": Ending()})
-    lines, marks = [CoordinatorClient(coordinator, rank, num_ranks) for rank in range(num_ranks)], []
+    clients, marks = [CoordinatorClient(coordinator, rank, num_ranks) for rank in range(num_ranks)], []
     for step in range(num_steps - 1):
-        for rank, line in enumerate(lines):
-            assert line.is_ready(wait=True) and not line.has_failed
-            line.send_update(sources[streams.source_of(rank, num_ranks)][step], None if step else running)
+        for rank, client in enumerate(clients):
+            assert client.is_ready(wait=True) and not client.has_failed
+            client.send_update(sources[streams.source_of(rank, num_ranks)][step], None if step else running)
         sent_s = time.perf_counter()
         status = ray.get(coordinator.status.remote())
         memory = process.memory_info()
@@ -105,9 +105,9 @@ def main():
         for size, fault, mode in itertools.product(options.sizes, options.faults, options.modes):
             num_ranks, num_steps = map(int, size.split("x"))
             run = streams.record(Path(options.recordings or scratch, f"{fault}-{num_steps}"), num_steps, fault)
-            figures = (live if mode == "live" else stored)(run, num_ranks, num_steps)
+            metrics = (live if mode == "live" else stored)(run, num_ranks, num_steps)
             shown = ", ".join(
-                f"{name}: {value:.3g}" if value < 100 else f"{name}: {value:.0f}" for name, value in figures.items()
+                f"{name}: {value:.3g}" if value < 100 else f"{name}: {value:.0f}" for name, value in metrics.items()
             )
             print(f"{num_ranks} ranks, {num_steps} steps, {fault}, {mode}: {shown}", flush=True)
 

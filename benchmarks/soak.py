@@ -23,7 +23,7 @@ def kill(victim, chance, folder):
     else:
         run = killing.kill_in_launch(folder, number if victim == "launched rank" else victim, delay_s)
     killing.assert_no_step_is_lost(run, folder)
-    errors = [(each.kind, each.ranks) for each in run.findings if each.severity == "error"]
+    errors = [(finding.kind, finding.ranks) for finding in run.findings if finding.severity == "error"]
     return errors == ([("crash", [number])] if victim.endswith("rank") else []), run
 
 

@@ -151,7 +151,8 @@ def _joined(address: str, runtime_env: Any) -> Iterator[None]:
         _check_reachable(address)
     with ray_output.logger_level(logging.ERROR):
         try:
-            ray.init(address=address, runtime_env=runtime_env, log_to_driver=False)
+            with ray_output.hide_native_output():
+                ray.init(address=address, runtime_env=runtime_env, log_to_driver=False)
         except (ConnectionError, RuntimeError, ValueError) as error:
             ray.shutdown()
             cause = str(error).strip().splitlines()[0]

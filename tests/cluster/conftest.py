@@ -28,7 +28,7 @@ class S3Server:
     def files(self, name):
         filesystem, root = pyarrow.fs.FileSystem.from_uri(self.uri(name))
         found = filesystem.get_file_info(pyarrow.fs.FileSelector(root, recursive=True))
-        return {each.path: filesystem.open_input_file(each.path).read() for each in found if each.is_file}
+        return {info.path: filesystem.open_input_file(info.path).read() for info in found if info.is_file}
 
     def start(self):
         program = shutil.which("minio", path=f"{Path(sys.prefix, 'minio/bin')}:{os.environ['PATH']}")

@@ -91,7 +91,7 @@ class Host:
 @contextlib.contextmanager
 def two_hosts(folder):
     hosts = [Host(number, folder) for number in range(2)]
-    (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{each.address} {each.name}\n" for each in hosts))
+    (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{host.address} {host.name}\n" for host in hosts))
     try:
         for host in hosts:
             host.boot()

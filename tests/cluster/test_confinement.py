@@ -37,7 +37,7 @@ def test_an_embedded_launch_connects_to_and_listens_on_loopback_only(tmp_path):
         assert "no error found in 2 ranks" in driver.communicate()[0]
     targets = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (host.disk / "calls").read_text())
     assert listening and targets
-    outside = {each for each in {*listening, *targets} if not is_loopback(each)}
+    outside = {address for address in {*listening, *targets} if not is_loopback(address)}
     assert outside == set()
 
 

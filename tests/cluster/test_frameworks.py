@@ -60,7 +60,7 @@ def test_an_unmodified_script_under_torchrun_with_a_restart(tmp_path):
     """
     with torchrun(tmp_path, body, "train.py", "--level", "7", restarts=1) as agent:
         assert "__main__ ['train.py', '--level', '7'] True" in agent.communicate()[0] and agent.returncode == 0
-    first, second = (probe.open(tmp_path / "probe-runs/train", attempt=each) for each in (0, 1))
+    first, second = (probe.open(tmp_path / "probe-runs/train", attempt=attempt) for attempt in (0, 1))
     assert verdict(first) == ("crash", 2, [1]) and verdict(second) == ("overflow", 3, [2])
 
 

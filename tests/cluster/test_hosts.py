@@ -96,7 +96,7 @@ def test_a_submitted_job_whose_far_rank_is_killed(hosts):
     submit = ["ray", "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir=code", "--"]
     assert "crash at step 5: rank 2 died" in head.run(*submit, sys.executable, "driver.py")
     run = probe.open(head.disk / "submitted")
-    assert [each.kind for each in run.findings] == ["crash"] and rows(run, UPDATES)[2] == (2, 4, 5, True)
+    assert [finding.kind for finding in run.findings] == ["crash"] and rows(run, UPDATES)[2] == (2, 4, 5, True)
 
 
 def test_a_script_that_a_host_lacks(hosts):

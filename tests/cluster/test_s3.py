@@ -100,7 +100,7 @@ def test_what_a_killed_rank_had_not_shipped_is_read_from_its_spool(s3, monkeypat
     monkeypatch.setenv("WORLD_SIZE", "1")
     subprocess.run([sys.executable, "-c", program], input=cloudpickle.dumps(train))
     run = probe.open(s3.uri("spool"))
-    assert column(run, STEPS) == [0, 1] and [each.kind for each in run.findings] == ["crash"]
+    assert column(run, STEPS) == [0, 1] and [finding.kind for finding in run.findings] == ["crash"]
     monkeypatch.setenv("PROBE_SPOOL", str(tmp_path / "another host"))
     assert f"Copy what {tmp_path}/own/" in str(probe.open(s3.uri("spool")))
 

@@ -41,7 +41,7 @@ _POLL_S = 0.1
 _GRACE_S = 1.5
 
 
-def _rank_main(pickled, rank, num_ranks, folder, output, capture):
+def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):
     # `attach` looks through all objects for optimizers, which would copy all the memory that the ranks share.
     gc.freeze()
     import torch
@@ -52,7 +52,7 @@ def _rank_main(pickled, rank, num_ranks, folder, output, capture):
     timeout = datetime.timedelta(seconds=PATIENCE_S)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, num_ranks, rank)
     try:
-        with probe.attach(output, **capture) if output else contextlib.nullcontext():
+        with probe.attach(output, **pickle.loads(pickled_options)) if output else contextlib.nullcontext():
             result = pickle.loads(pickled)()
     except Exception as error:
         result = error
@@ -63,7 +63,7 @@ def _rank_main(pickled, rank, num_ranks, folder, output, capture):
 def run_ranks(train_fn, num_ranks, output=None, *, may_fail=False, **capture):
     """The ranks' results. With `may_fail`, a job that is stuck is killed, as a person would."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (num_ranks, folder, output, capture)
+        arguments = (num_ranks, folder, output, cloudpickle.dumps(capture))
         pickled = cloudpickle.dumps(train_fn)
         processes = [_CONTEXT.Process(target=_rank_main, args=(pickled, rank, *arguments)) for rank in range(num_ranks)]
         try:

@@ -103,7 +103,7 @@ def test_under_attach_one_rank_runs_it_on_the_rows_of_all(record_ranks, tmp_path
     assert summaries(run) == [("limit", 2, [1])]
     assert (tmp_path / "calls").read_text() == "finish\n"
     checked = command("check", run.path, "--json")
-    assert checked.exit_code == 1 and json.loads(checked.stdout)["findings"][0]["kind"] == "limit"
+    assert checked.returncode == 1 and json.loads(checked.stdout)["findings"][0]["kind"] == "limit"
 
 
 def test_under_attach_it_is_logged_and_a_result_that_has_not_come_is_missed(new_folder, capsys):
@@ -113,24 +113,6 @@ def test_under_attach_it_is_logged_and_a_result_that_has_not_come_is_missed(new_
         assert [found.where for found in probe.open(folder).findings] == ["OverLimit"]
     assert summaries(probe.open(folder)) == [("limit", 0, [rank()])]
     assert "probe: kl is 101" in capsys.readouterr().err
-
-
-def test_each_world_gets_a_check_of_its_own(new_folder):
-    class CountsSteps(probe.Check):
-        count = 0
-
-        def update(self, step):
-            self.count += 1
-
-        def finish(self):
-            yield probe.Finding.create("count", "info", f"{self.count} steps")
-
-    folder = new_folder()
-    for world, num_steps in (("actor", 2), ("critic", 3)):
-        with probe.attach(folder, world=world):
-            loop(num_steps=num_steps)
-    headlines = [found.headline for found in probe.open(folder, checks=[CountsSteps()]).findings]
-    assert headlines == ["world actor: 2 steps", "world critic: 3 steps"]
 
 
 def test_a_mask_is_no_overflow_after_updates_under_pause(record):

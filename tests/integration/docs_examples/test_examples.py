@@ -34,6 +34,7 @@ def output_of(monkeypatch, capsys):
         ("divergence.py", "divergence at step 3: replicas diverge on rank 0"),
         ("hang.py", "hang at step 3: deadlock: rank 2 waits in all_reduce #4 on group 1 (hang.py:26)"),
         ("tensor_parallel.py", "difference at step 0 on ranks 0-1 in Sequential.down"),
+        ("user_check.py", "the policy's entropy collapsed at step 5 on rank 1"),
     ],
 )
 def test_a_story(output_of, name, words):

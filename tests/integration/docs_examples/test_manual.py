@@ -244,7 +244,8 @@ def run_snippet(text, names):
 def check_value(value):
     """Of an expression in a snippet."""
     if isinstance(value, probe.Run):
-        assert_overflow(value, [0])
+        assert_overflow(value, [0, 1] if value.path.name == "a" else [0])
+        assert "check_failed" not in [finding.kind for finding in value.findings]
     elif isinstance(value, contextlib.AbstractContextManager):  # `attach` reads its options only when it is entered
         with value:
             pass

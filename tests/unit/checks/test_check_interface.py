@@ -1,6 +1,7 @@
 """`probe.Check`: what a user's check is given, and what becomes of its findings and of its failures."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -132,6 +133,18 @@ def test_a_check_that_fires_at_every_step_is_capped_and_its_late_error_is_kept()
     findings = trained(3, 1).open(checks=[Noisy()]).findings
     assert [found.severity for found in findings] == ["error"] + ["warning"] * 100 + ["info"]
     assert findings[-1].evidence == {"count": 200}
+
+
+def test_each_world_gets_a_check_of_its_own():
+    class Counts(Keeps):
+        def finish(self):
+            yield probe.Finding.create("count", "info", f"{len(self.steps)} steps")
+
+    folder = trained().write()
+    for world in list(folder.glob("*/attempt=0/world=default")):
+        shutil.copytree(world, world.with_name("world=critic"))
+    headlines = [found.headline for found in probe.open(folder, checks=[Counts()]).findings]
+    assert sorted(headlines) == ["world critic: 3 steps", "world default: 3 steps"]
 
 
 def test_a_check_gets_only_the_steps_that_took_its_signals():

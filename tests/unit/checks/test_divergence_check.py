@@ -2,7 +2,9 @@
 
 import pytest
 from run_builder import only_finding, summary
-from simulated_training import NAN, OTHER_BITS, Training
+from simulated_training import NAN, OTHER_BITS, WEIGHTS, Training
+
+from probe.storage.events import ReplicaDeclaration
 
 BOTH = "Net.fc1.weight, Net.fc2.weight"
 
@@ -124,3 +126,11 @@ def test_a_last_step_that_was_cut_short_is_not_compared():
     job.step({1: {"skips": True}})
     job.ranks[1].rows["steps"].pop()
     assert job.open().findings == []
+
+
+def test_the_finding_names_the_wrapper_that_keeps_the_replicas_equal():
+    job = Training(3)
+    for rank in job.ranks:
+        rank.event(ReplicaDeclaration((0, 1, 2), tuple(WEIGHTS.values()), by="DistributedGradReducer"))
+    job.step({1: {"fc2.updated": OTHER_BITS}})
+    assert "they are taken for replicas because DistributedGradReducer keeps them equal" in only_finding(job).details

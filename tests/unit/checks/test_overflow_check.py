@@ -214,3 +214,11 @@ def test_a_scaler_does_not_excuse_a_nan_in_the_forward_pass():
     job.step({0: {"act.output": NAN}}, loss_scale=64.0)
     job.step(loss_scale=32.0)
     assert summary(only_finding(job)) == ("overflow", "error", 0, [0])
+
+
+def test_a_spoilt_weight_spreads_through_the_all_reduce_of_its_own_step():
+    job = Training(3)
+    job.train(2)
+    job.step({1: {"fc2.parameter": NAN}})
+    job.step()
+    assert only_finding(job).evidence["spread"]["through"] == "all_reduce #3 on group 0"

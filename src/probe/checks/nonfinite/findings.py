@@ -138,7 +138,7 @@ def _shortened(path: list[Record]) -> list[Record]:
 
 def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) -> Spread:
     others = sorted({record.rank for record in damage} - set(origin.ranks))
-    through = _first_collective_after(origin.record, rank) if others else None
+    through = _first_collective_after(origin, rank) if others else None
     own_step = step.by_rank.get(rank.number) or next(iter(step.by_rank.values()))
     updated = own_step.having("role", "updated")
     num_damaged = sum(1 for record in updated if record.num_bad)
@@ -154,10 +154,13 @@ def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) 
     return Spread(ranks=others, through=through, target=target)
 
 
-def _first_collective_after(first: Record, rank: Rank) -> str | None:
+def _first_collective_after(origin: Origin, rank: Rank) -> str | None:
+    first = origin.record
     for step in rank.steps():
         for record in step.nonfinite:
-            if record.seq >= first.seq and record.kind == "collective" and not record.is_only_negative_infinity:
+            # A weight is read at the update, when it has already spoilt that step's gradients.
+            is_after = record.step >= first.step if origin.kind == "stored" else record.seq >= first.seq
+            if is_after and record.kind == "collective" and not record.is_only_negative_infinity:
                 call = rank.collective(record.call)
                 return call.title if call else None
     return None
