@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 
-from probe.analysis.finding import Finding, identity, is_news
+from probe.analysis.finding import Finding, is_news, take_new
 from probe.utils.logs import get_logger
 from probe.worker_hooks.capture.communication import describe_error
 
@@ -19,7 +19,7 @@ class Notifier:
 
     def notify(self, findings: list[Finding]) -> None:
         """While the job runs."""
-        for finding in self._take_new(findings):
+        for finding in take_new(findings, self._seen):
             if is_news(finding):
                 level = logging.ERROR if finding.severity == "error" else logging.WARNING
                 logger.log(level, "%s", finding.headline)
@@ -27,14 +27,8 @@ class Notifier:
 
     def catch_up(self, findings: list[Finding]) -> None:
         """For the findings that showed only at the end. The verdict follows, so they are not logged."""
-        for finding in self._take_new(findings):
+        for finding in take_new(findings, self._seen):
             self._call_back(finding)
-
-    def _take_new(self, findings: list[Finding]) -> list[Finding]:
-        by_identity = {identity(finding): finding for finding in findings}
-        new = [finding for key, finding in by_identity.items() if key not in self._seen]
-        self._seen.update(by_identity)
-        return new
 
     def _call_back(self, finding: Finding) -> None:
         if self._callback is None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from probe.storage import events
 from probe.storage.journal.writer import Journal
 from probe.storage.manifest import redact
+from probe.utils import formatting
 from probe.utils.logs import get_logger
 from probe.worker_hooks.calls import Call
 from probe.worker_hooks.coverage import Coverage, Signals
@@ -48,8 +49,7 @@ class Diagnostics:
             self._coverage.miss(lost)
         if what in self._topics:
             return
-        first_line = str(error).partition("\n")[0]
-        reason = f"{type(error).__name__}: {first_line[:200]}"
+        reason = formatting.error_summary(error)
         message = f"records of {what} are missing, because probe failed to take them ({reason})"
         if self.tell(what, message):
             trace = "".join(traceback.format_exception(error))[-MAX_TRACEBACK_CHARS:]

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from probe import _run
 from probe.analysis.diagnosis import collect_garbage_rarely
-from probe.analysis.finding import Finding, identity, is_news
+from probe.analysis.finding import Finding, is_news, take_new
 from probe.utils.errors import ProbeError
 from probe.utils.logs import get_logger
 
@@ -55,8 +55,7 @@ def _is_running(run: _run.Run) -> bool:
 
 
 def _log_new(findings: list[Finding], seen: set[Hashable]) -> None:
-    for finding in findings:
-        if is_news(finding) and identity(finding) not in seen:
-            seen.add(identity(finding))
+    for finding in take_new(findings, seen):
+        if is_news(finding):
             level = logging.ERROR if finding.severity == "error" else logging.WARNING
             logger.log(level, "%s", finding)

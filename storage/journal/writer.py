@@ -26,7 +26,7 @@ MAX_ROWS_PER_FRAME = 200_000
 MAX_KEPT_ENTRIES = 100_000
 # A step may add any number of rows to these, so a failed write drops them.
 _COLLECTIVE_TABLES = ("collectives", "completions")
-_DISPENSABLE_TABLES = (*_COLLECTIVE_TABLES, "scalars")
+_DISPENSABLE_TABLES = (*_COLLECTIVE_TABLES, "scalars", "monitors")
 
 
 class Dictionary(dict[Any, int]):

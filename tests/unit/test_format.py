@@ -1,6 +1,7 @@
 """Stored runs of each format version open whole. Their files and these values must never change.
 
 `format-1` has two attempts of a DDP job. The first was killed, and is partly journal. The second overflowed.
+`format-2` is alike, and has logged numbers, a user's check, and an update under `probe.pause()` in step 1.
 """
 
 import json
@@ -46,6 +47,30 @@ def test_format_1(attempt, found, counts, checksum):
     assert [run.sql(f"SELECT * FROM {table}").num_rows for table in TABLES] == counts
     assert rows(run, CHECKSUM) == [checksum]
     assert run.tensor("sharded", rank=1).tolist() == [2.0, 3.0]
+
+
+@pytest.mark.parametrize(
+    ("attempt", "counts", "checksum"),
+    [
+        (0, [104, 38, 18, 18, 2, 0, 6, 18, 0, 8, 4, 8, 4], (625323266868523819, 6062, 0, 283.299, 18.508, 10)),
+        (1, [198, 66, 26, 26, 2, 0, 6, 18, 0, 4, 10, 16, 10], (14859008723530686239, 18854, 225, 425.931, 18.869, 10)),
+    ],
+)
+def test_format_2_has_all_its_rows(attempt, counts, checksum):
+    run = probe.open(ROOT.with_name("format-2"), attempt=attempt)
+    assert [run.sql(f"SELECT * FROM {table}").num_rows for table in (*TABLES, "scalars", "coverage")] == counts
+    assert rows(run, CHECKSUM) == [checksum]
+    assert column(run, "SELECT value FROM scalars WHERE name = 'kl' AND step = 1 ORDER BY rank") == [0, 1]
+    assert column(run, "SELECT DISTINCT step FROM coverage WHERE NOT list_contains(signals, 'weights')") == [1]
+
+
+def test_format_2_has_the_findings_of_its_check():
+    run = probe.open(ROOT.with_name("format-2"))
+    overflow, own = run.findings
+    assert (overflow.kind, overflow.step, overflow.ranks) == ("overflow", 3, [1])
+    assert own == probe.Finding("kl", "warning", 3, [1], "", None, "kl is 3\ntry: lower the rate", {"kl": 3})
+    killed = probe.open(ROOT.with_name("format-2"), attempt=0)
+    assert ("missing_records", "KlLimit") in [(finding.kind, finding.where) for finding in killed.findings]
 
 
 def contents(root):

@@ -135,7 +135,8 @@ def validated(finding: object) -> Finding:
         ranks=[_whole_number(rank, "ranks") for rank in finding.ranks],
         where=_text(finding.where or ""),
         source=finding.source and _text(finding.source),
-        evidence=json.loads(json.dumps(dict(finding.evidence), default=_plain)),
+        # JSON has no NaN, so that becomes text.
+        evidence=json.loads(json.dumps(dict(finding.evidence), default=_plain), parse_constant=str),
         seqs=None,
     )
 

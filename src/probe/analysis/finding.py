@@ -1,6 +1,7 @@
 """What probe has to say about a run."""
 
 import json
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
@@ -148,10 +149,21 @@ def is_news(finding: Finding) -> bool:
     return finding.severity != "info" and finding.kind != "missing_records"
 
 
-def identity(finding: Finding) -> Hashable:
-    """More ranks and more evidence may join a finding, and it is still the same one."""
-    where = None if finding.kind == "hang" else finding.where
-    return finding.kind, finding.severity, finding.step, where
+def take_new(findings: Iterable[Finding], seen: set[Hashable]) -> list[Finding]:
+    """Of all current findings, those that no earlier call with this set has returned.
+
+    More ranks and more evidence may join a finding, and it is still the same one. Two in one list never are.
+    """
+    counts: Counter[Hashable] = Counter()
+    new = []
+    for finding in findings:
+        where = None if finding.kind == "hang" else finding.where
+        identity = (finding.kind, finding.severity, finding.step, where)
+        counts[identity] += 1
+        if (identity, counts[identity]) not in seen:
+            seen.add((identity, counts[identity]))
+            new.append(finding)
+    return new
 
 
 def in_world(finding: Finding, name: str) -> Finding:

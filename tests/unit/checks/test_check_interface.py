@@ -111,13 +111,13 @@ def test_values_of_numpy_and_pyarrow_become_plain():
     class Computes(probe.Check):
         def update(self, step):
             records = step.records()
-            evidence = {"norm": records["norm"][0], "mean": np.float32(0.5), "pair": np.arange(2)}
+            evidence = {"norm": records["norm"][0], "mean": np.float32(0.5), "pair": np.array([0, np.nan])}
             yield finding(step=np.int64(step.number), ranks=records["rank"].unique(), evidence=evidence)
 
     run = trained(1).open(checks=[Computes()])
     (found,) = run.findings
     assert json.dumps([found.step, found.ranks, found.evidence["mean"], found.evidence["pair"]]) == (
-        "[0, [0, 1], 0.5, [0, 1]]"
+        '[0, [0, 1], 0.5, [0.0, "NaN"]]'
     )
     assert run.sql("SELECT kind FROM findings")["kind"].to_pylist() == ["mine"]
 
