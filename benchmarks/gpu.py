@@ -44,10 +44,12 @@ def time_kernel():
     print("| 128 MB | time | GB/s | to `torch.sum` |\n|---|---|---|---|")
     for name, (dtype, prepare) in cases.items():
         tensors = [prepare(torch.randn((128 << 20) // dtype.itemsize, dtype=dtype, device="cuda")) for _ in range(4)]
-        own_s, sum_s = device_s(reader.read, tensors), device_s(torch.sum, tensors)
+        own_s = device_s(reader.read, tensors)
+        sum_s = device_s(torch.sum, tensors)
         print(f"| {name} | {1e6 * own_s:.0f} us | {(128 << 20) / own_s / 1e9:,.0f} | {own_s / sum_s:.2f} |")
     small = torch.randn(256, device="cuda")
-    on_device_s, started_s = device_s(reader.read, [small] * 50), time.perf_counter()
+    on_device_s = device_s(reader.read, [small] * 50)
+    started_s = time.perf_counter()
     for _ in range(1000):
         reader.read(small)
     on_host_s = (time.perf_counter() - started_s) / 1000
@@ -72,7 +74,7 @@ def make_training():
 
 
 def step_s(train, tool, num_steps, batch):
-    """Over the whole block, entry and final flush included."""
+    """The mean time of a step under a tool, with its start and its final flush included."""
     with tempfile.TemporaryDirectory() as folder:
         torch.cuda.synchronize()
         started_s = time.perf_counter()
@@ -83,10 +85,12 @@ def step_s(train, tool, num_steps, batch):
 
 
 def time_steps(batches, num_steps, num_rounds):
-    train, tools = make_training(), [tool for tool in TOOLS if tool.startswith("probe")]
+    train = make_training()
+    tools = [tool for tool in TOOLS if tool.startswith("probe")]
     for batch in batches:
         step_s(train, "probe, level op", 2, batch)  # kernels are compiled once, and cached on disk
-        bases, ratios = [step_s(train, None, num_steps, batch)], {tool: [] for tool in tools}
+        bases = [step_s(train, None, num_steps, batch)]
+        ratios = {tool: [] for tool in tools}
         for tool in tools * num_rounds:
             if tool.endswith("level op") and ratios[tool]:  # it is slow, and far above the noise
                 continue

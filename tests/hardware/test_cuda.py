@@ -24,7 +24,7 @@ def on_gpu(step):
 
 
 def weights(model):
-    return [getattr(each, "_local_tensor", each).flatten().tolist() for each in model.parameters()]
+    return [getattr(weight, "_local_tensor", weight).flatten().tolist() for weight in model.parameters()]
 
 
 def busy(seconds):
@@ -35,18 +35,16 @@ def busy(seconds):
 def test_large_tensors_agree_with_the_c_kernel(dtype):
     torch.manual_seed(0)
     x = torch.randn(1024, 64, 2112, dtype=dtype, device="cuda").relu() - 0.25
-    spoilt = x.clone()
-    spoilt[700, 3, 5:8] = torch.tensor([torch.nan, torch.inf, 1e38])
-    tensors, reader = (
-        [x, spoilt, x.flatten()[:-5], x.transpose(0, 1), x[:64].permute(1, 2, 0), x[..., 1:]],
-        TorchReader(),
-    )
+    non_finite = x.clone()
+    non_finite[700, 3, 5:8] = torch.tensor([torch.nan, torch.inf, 1e38])
+    tensors = [x, non_finite, x.flatten()[:-5], x.transpose(0, 1), x[:64].permute(1, 2, 0), x[..., 1:]]
+    reader = TorchReader()
     with reader.devices.sharing_launches():
-        promises = [reader.read(each)[1] for each in tensors]
-    for tensor, promise in zip(tensors, promises, strict=True):
+        futures = [reader.read(tensor)[1] for tensor in tensors]
+    for tensor, future in zip(tensors, futures, strict=True):
         expected = on_host(tensor.cpu())
         assert_agree(Statistics.unpack(reader.read_now(tensor)[1]), expected)
-        assert_agree(Statistics.unpack(promise.result), expected)
+        assert_agree(Statistics.unpack(future.result), expected)
     assert reader.devices.triton_failure is None
 
 
@@ -58,18 +56,18 @@ def test_a_tensor_of_more_than_four_billion_elements():
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("habit", ["bf16", "scaler", "fused scaler", "checkpointing", "compiled"])
-def test_the_training_is_unchanged(record, level, habit):
+@pytest.mark.parametrize("setup", ["bf16", "scaler", "fused scaler", "checkpointing", "compiled"])
+def test_the_training_is_unchanged(record, level, setup):
     def train():
         model = llama(attention_dropout=0.1, attn_implementation="eager").cuda().train()
-        if habit == "checkpointing":
+        if setup == "checkpointing":
             model.gradient_checkpointing_enable()
-        run = torch.compile(model, backend="aot_eager") if habit == "compiled" else model
-        optimizer = torch.optim.AdamW(model.parameters(), fused=habit == "fused scaler")
-        scaler = torch.amp.GradScaler(init_scale=2.0**20, enabled="scaler" in habit)
+        run = torch.compile(model, backend="aot_eager") if setup == "compiled" else model
+        optimizer = torch.optim.AdamW(model.parameters(), fused=setup == "fused scaler")
+        scaler = torch.amp.GradScaler(init_scale=2.0**20, enabled="scaler" in setup)
         for _ in range(6):
             tokens = torch.randperm(64, device="cuda")[:32].view(2, 16)
-            with torch.autocast("cuda", torch.float16 if "scaler" in habit else torch.bfloat16):
+            with torch.autocast("cuda", torch.float16 if "scaler" in setup else torch.bfloat16):
                 loss = run(input_ids=tokens, labels=tokens).loss
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -159,7 +157,7 @@ def test_an_exception_loses_no_record(record):
         loop(seeded().cuda(), 4, data=on_gpu, after_backward=lambda step: step == 3 and (busy(0.2), 1 / 0))
 
     run = record(train, raises=ZeroDivisionError)
-    assert [each.kind for each in run.findings] == ["crash"]
+    assert [finding.kind for finding in run.findings] == ["crash"]
     assert column(run, "SELECT step FROM records WHERE role = 'loss' ORDER BY 1") == [0, 1, 2, 3]
 
 
@@ -216,7 +214,7 @@ def test_an_overflow_is_traced_through_nccl(record_ranks, kind):
     assert verdict(record_ranks(train, 2)) == ("overflow", 1, [1])
 
 
-def test_a_flipped_bit_parts_replicas_under_nccl(record_ranks):
+def test_a_flipped_bit_makes_replicas_diverge_under_nccl(record_ranks):
     def train():
         def flip(step):
             if (step, rank()) == (2, 1):

@@ -28,11 +28,11 @@ def pretend(patch, kernels):
 def samples():
     torch.manual_seed(0)
     x = torch.randn(6, 5, 40) * (torch.rand(6, 5, 40) < 0.9)
-    spoilt = x.clone()
-    spoilt[0, 0, :6] = torch.tensor([torch.nan, torch.inf, -torch.inf, -torch.inf, 3e38, -3e38])
-    yield from (x, spoilt, -x.abs() - 1, torch.full((3,), torch.nan), torch.tensor(2.5), torch.randn(40_000))
+    non_finite = x.clone()
+    non_finite[0, 0, :6] = torch.tensor([torch.nan, torch.inf, -torch.inf, -torch.inf, 3e38, -3e38])
+    yield from (x, non_finite, -x.abs() - 1, torch.full((3,), torch.nan), torch.tensor(2.5), torch.randn(40_000))
     yield from (x.transpose(0, 2), x[:, 1:3, ::3], x[0, 0].expand(3, 40), torch.complex(x, -x)[0])
-    yield from (spoilt.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    yield from (non_finite.to(dtype) for dtype in (torch.bfloat16, torch.float16))
     yield from ((x * 30).to(dtype) for dtype in (torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64))
     wide = torch.randn(3, 4, 48)
     for y in (wide, wide.bfloat16(), wide.half()):
@@ -53,12 +53,12 @@ def moved(tensor):
     return tensor.new_empty(0, device=DEVICE).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def settled(devices, promises):
-    assert all(isinstance(each, StatsFuture) and each.result is None for each in promises)
+def settled(devices, futures):
+    assert all(isinstance(future, StatsFuture) and future.result is None for future in futures)
     devices.start_copy()
     devices.collect(wait=True)
     assert devices.triton_failure is None
-    return [Statistics.unpack(each.result) for each in promises]
+    return [Statistics.unpack(future.result) for future in futures]
 
 
 @pytest.mark.parametrize("kernels", ["triton", "operators", "operators in float32"])
@@ -67,11 +67,11 @@ def test_the_same_counts_and_hash_as_the_c_kernel(monkeypatch, kernels, shares_l
     pretend(monkeypatch, kernels)
     monkeypatch.setattr(device_reader, "ROWS_PER_PAGE", 7)
     monkeypatch.setattr(operators, "CHUNK_NUMEL", 10_000)
-    tensors = [each for each in samples() if "float32" not in kernels or each.dtype != torch.float64]
+    tensors = [tensor for tensor in samples() if "float32" not in kernels or tensor.dtype != torch.float64]
     torch_reader = reader.TorchReader()
     with torch_reader.devices.sharing_launches() if shares_launches else torch.no_grad():
-        promises = [torch_reader.read(moved(each))[1] for each in tensors]
-    for tensor, got in zip(tensors, settled(torch_reader.devices, promises), strict=True):
+        futures = [torch_reader.read(moved(tensor))[1] for tensor in tensors]
+    for tensor, got in zip(tensors, settled(torch_reader.devices, futures), strict=True):
         assert_agree(got, on_host(tensor))
 
 
@@ -86,8 +86,8 @@ def test_shards_keep_their_global_positions(monkeypatch, kernels):
         blocks.shard_blocks((9, 50), [[(0, 1), (5, 3)], [(1, 1), (9, 20)]]),
     ]
     with devices.sharing_launches():
-        promises = [devices.measure(list(reader._pieces(shard.to(DEVICE), boxes))) for boxes in layouts]
-    for boxes, got in zip(layouts, settled(devices, promises), strict=True):
+        futures = [devices.measure(list(reader._pieces(shard.to(DEVICE), boxes))) for boxes in layouts]
+    for boxes, got in zip(layouts, settled(devices, futures), strict=True):
         assert_agree(got, on_host(shard, boxes))
 
 

@@ -1,4 +1,7 @@
-"""One pass over a tensor's memory gives its statistics, counts, hash and sketch."""
+"""One pass over a tensor's memory gives its statistics, counts, hash and sketch.
+
+`measure` is the C kernel where that was built, and the numpy one of reference.py otherwise.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,14 +31,19 @@ def share_loaded_threads() -> None:
 
 def bind_writers(*state: Any) -> tuple[Any, Any] | None:
     """Native versions of the writer's `put` and `put_shared`. writer.h says what `state` holds."""
-    return _native.bind_writers(*state) if IS_NATIVE else None
+    if not IS_NATIVE:
+        return None
+    return _native.bind_writers(*state)
 
 
 def measure_array(array: NDArray[Any]) -> bytes | None:
     """Packed statistics of a numpy array, or None if it does not hold native numbers."""
-    if array.dtype.name in dtypes.COMPLEX_PARTS and array.dtype.isnative:
+    if not array.dtype.isnative:
+        return None
+    if array.dtype.name in dtypes.COMPLEX_PARTS:
         array = array[..., np.newaxis].view(dtypes.COMPLEX_PARTS[array.dtype.name])
     code = dtypes.CODES.get(array.dtype.name)
-    if code is None or not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+    if code is None or any(stride % array.itemsize for stride in array.strides):
         return None
-    return measure(code, array.ctypes.data, array.shape, tuple(stride // array.itemsize for stride in array.strides))
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return measure(code, array.ctypes.data, array.shape, strides)

@@ -1,4 +1,7 @@
-"""Where a tensor's elements sit in the whole, and how to cut it into bounded pieces."""
+"""Where a shard's elements sit in the whole tensor, and how to cut a tensor into bounded pieces.
+
+An element's position is its row-major index in the whole, unsharded tensor. The hash and the sketch depend on it.
+"""
 
 import itertools
 import math
@@ -19,22 +22,30 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def whole(shape: Sequence[int]) -> Block:
+    """The one block of a tensor that is not sharded."""
     return Block(tuple(slice(0, size) for size in shape), 0, row_major_strides(shape))
 
 
 def shard_blocks(global_shape: Sequence[int], spans: Sequence[Sequence[tuple[int, int]]]) -> list[Block]:
     """The blocks of a shard that holds, along each dim, the given (start, length) spans of the whole."""
     strides = row_major_strides(global_shape)
-    per_dim = []
-    for dim_spans, stride in zip(spans, strides, strict=True):
-        ends = itertools.accumulate(length for _, length in dim_spans)
-        per_dim.append(
-            [(slice(end - length, end), start * stride) for (start, length), end in zip(dim_spans, ends, strict=True)]
-        )
-    return [
-        Block(tuple(index for index, _ in box), sum(position for _, position in box), strides)
-        for box in itertools.product(*per_dim)
-    ]
+    segments_by_dim = [_segments(dim_spans, stride) for dim_spans, stride in zip(spans, strides, strict=True)]
+    blocks = []
+    for segments in itertools.product(*segments_by_dim):
+        box = tuple(index for index, _ in segments)
+        first_position = sum(offset for _, offset in segments)
+        blocks.append(Block(box, first_position, strides))
+    return blocks
+
+
+def _segments(spans: Sequence[tuple[int, int]], position_stride: int) -> list[tuple[slice, int]]:
+    """For each span along one dim: its slice of the shard, and what its start adds to a position."""
+    segments = []
+    local_start = 0
+    for start, length in spans:
+        segments.append((slice(local_start, local_start + length), start * position_stride))
+        local_start += length
+    return segments
 
 
 def split(block: Block, max_numel: int) -> Iterator[Block]:

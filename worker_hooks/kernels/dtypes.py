@@ -17,17 +17,32 @@ COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "
 
 def float8_values() -> bytes:
     """The value of every bit pattern of every float8 type, as doubles."""
-    return b"".join(struct.pack("<d", _float8(name, bits)) for name in FLOAT8_NAMES for bits in range(256))
+    values = [_float8(name, bits) for name in FLOAT8_NAMES for bits in range(256)]
+    return struct.pack(f"<{len(values)}d", *values)
 
 
 def _float8(name: str, bits: int) -> float:
+    """Decode one bit pattern. In a name, "fn" means no infinities, and "uz" no negative zero."""
     if name == "float8_e8m0fnu":
         return math.nan if bits == 255 else 2.0 ** (bits - 127)
-    num_mantissa_bits, has_one_zero = int(name[10]), name.endswith("uz")
-    exponent, mantissa = divmod(bits & 127, 1 << num_mantissa_bits)
-    sign, bias = -1 if bits & 128 else 1, (64 >> num_mantissa_bits) - (not has_one_zero)
-    if bits == 128 if has_one_zero else name.endswith("fn") and bits & 127 == 127:
+    has_negative_zero = not name.endswith("uz")
+    if bits == 128 and not has_negative_zero:
         return math.nan
+    if bits & 127 == 127 and name.endswith("fn"):
+        return math.nan
+
+    num_mantissa_bits = int(name[len("float8_e4m")])
+    exponent, mantissa = divmod(bits & 127, 1 << num_mantissa_bits)
+    sign = -1 if bits & 128 else 1
     if name == "float8_e5m2" and exponent == 31:
-        return math.nan if mantissa else sign * math.inf
-    return sign * (bool(exponent) + mantissa / (1 << num_mantissa_bits)) * 2.0 ** (max(exponent, 1) - bias)
+        if mantissa:
+            return math.nan
+        return sign * math.inf
+
+    bias = 64 >> num_mantissa_bits
+    if has_negative_zero:
+        bias -= 1
+    fraction = mantissa / (1 << num_mantissa_bits)
+    if exponent == 0:  # subnormal
+        return sign * fraction * 2.0 ** (1 - bias)
+    return sign * (1 + fraction) * 2.0 ** (exponent - bias)

@@ -1,4 +1,4 @@
-"""The kernel in plain numpy: the native one's oracle, and its stand-in where no compiler exists."""
+"""The kernel in plain numpy: the reference for the C kernel, and its fallback where no compiler exists."""
 
 import ctypes
 import math
@@ -42,17 +42,27 @@ def measure(
     array = _view(numpy_dtype(NAMES[dtype]), address, shape or (1,), strides or (1,))
     block = blocks.whole(array.shape)
     block = block._replace(first_position=first_position, position_strides=position_strides or block.position_strides)
-    chunks = ((array[chunk.box], chunk) for chunk in blocks.split(block, _CHUNK_NUMEL))
+    parts = []
     # The caller's numpy settings must not turn a NaN that we only count into an exception.
     with np.errstate(all="ignore"):
-        return combine((_measure_chunk(values, chunk).pack(), values.size) for values, chunk in chunks)
+        for chunk in blocks.split(block, _CHUNK_NUMEL):
+            values = array[chunk.box]
+            parts.append((_measure_chunk(values, chunk).pack(), values.size))
+        return combine(parts)
 
 
 def _view(dtype: np.dtype[Any], address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[Any]:
-    reaches = [(size - 1) * stride * dtype.itemsize for size, stride in zip(shape, strides, strict=True)]
-    before, after = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+    """An array over the memory at `address`. With negative strides, some of that lies before the address."""
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    before = after = 0
+    for size, stride in zip(shape, byte_strides, strict=True):
+        extent = (size - 1) * stride
+        if extent < 0:
+            before -= extent
+        else:
+            after += extent
     memory = (ctypes.c_char * (before + after + dtype.itemsize)).from_address(address - before)
-    return np.ndarray(shape, dtype, memoryview(memory), before, [stride * dtype.itemsize for stride in strides])
+    return np.ndarray(shape, dtype, memoryview(memory), before, byte_strides)
 
 
 def _measure_chunk(chunk: NDArray[Any], block: blocks.Block) -> Statistics:
@@ -64,7 +74,9 @@ def _measure_chunk(chunk: NDArray[Any], block: blocks.Block) -> Statistics:
 
     flat = chunk.flatten()
     words = flat.view(f"u{flat.itemsize}").astype(np.uint64)
-    terms = (words & np.uint64(0xFFFFFFFF)) * keys + (words >> np.uint64(32)) * (keys * np.uint32(HIGH_WORD_KEY))
+    low_words = words & np.uint64(0xFFFFFFFF)
+    high_words = words >> np.uint64(32)
+    terms = low_words * keys + high_words * (keys * np.uint32(HIGH_WORD_KEY))
     values = flat.astype(np.float64)
     counts = Statistics(
         num_nan=int(np.isnan(values).sum()),
@@ -76,7 +88,10 @@ def _measure_chunk(chunk: NDArray[Any], block: blocks.Block) -> Statistics:
     finite = np.isfinite(values)
     if not finite.any():
         return counts
-    values, keys, buckets = values[finite], keys[finite], ((lanes + seeds) % SKETCH_SIZE)[finite]
+
+    values = values[finite]
+    keys = keys[finite]
+    buckets = ((lanes + seeds) % SKETCH_SIZE)[finite]
     # Dividing by a power of two is exact, and keeps sums and squares in range.
     scale = 2.0 ** (math.frexp(np.abs(values).max())[1] - 1)
     scaled = values / scale

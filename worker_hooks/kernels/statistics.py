@@ -10,12 +10,15 @@ from typing import NamedTuple, Self
 from probe.storage.schema import SKETCH_SIZE
 
 _PACKED = struct.Struct(f"<4d4qQ{SKETCH_SIZE}d")
-_COUNTS = slice(32, 56)
+_NON_FINITE_COUNTS = slice(32, 56)
 _NO_COUNTS = bytes(24)
 
 
 class Statistics(NamedTuple):
-    """`min`, `max`, `mean` and `norm` cover the finite elements, and are NaN when there is none."""
+    """What is recorded of a tensor's values. Hot paths hand it on packed, as bytes.
+
+    `min`, `max`, `mean` and `norm` cover the finite elements, and are NaN when there is none.
+    """
 
     min: float = math.nan
     max: float = math.nan
@@ -44,68 +47,80 @@ class StatsFuture(bytes):
     """Stands in for statistics that a device is still computing. Until then it reads as finite."""
 
     _result: bytes | None
-    _takers: list[Callable[[bytes], object]]
+    _callbacks: list[Callable[[bytes], object]]
     _lock = threading.RLock()
 
     def __new__(cls) -> Self:
         future = super().__new__(cls, UNREAD)
-        future._result, future._takers = None, []
+        future._result = None
+        future._callbacks = []
         return future
 
     @property
     def result(self) -> bytes | None:
+        """The packed statistics, or None until they have arrived."""
         return self._result
 
-    def then(self, take: Callable[[bytes], object]) -> None:
+    def then(self, callback: Callable[[bytes], object]) -> None:
+        """Call `callback` with the packed statistics, now or when they arrive."""
         with self._lock:
-            take(self._result) if self._result is not None else self._takers.append(take)
+            if self._result is None:
+                self._callbacks.append(callback)
+            else:
+                callback(self._result)
 
-    def keep(self, result: bytes) -> None:
+    def set_result(self, result: bytes) -> None:
         with self._lock:
             self._result = result
-            for take in self._takers:
-                take(result)
+            for callback in self._callbacks:
+                callback(result)
 
 
 class Measurement:
-    """A tensor that is measured in several rows."""
+    """Collects the statistics of a tensor's parts, and completes a future once all have arrived."""
 
     def __init__(self, future: StatsFuture, numels: list[int]) -> None:
-        self._future, self._numels = future, numels
+        self._future = future
+        self._numels = numels
         self._parts: dict[int, bytes] = {}
 
     def keep(self, index: int, packed: bytes) -> None:
+        """Take the statistics of one part."""
         self._parts[index] = packed
         if len(self._parts) == len(self._numels):
-            self._future.keep(combine((self._parts[index], numel) for index, numel in enumerate(self._numels)))
+            parts = ((self._parts[part], numel) for part, numel in enumerate(self._numels))
+            self._future.set_result(combine(parts))
 
 
 def is_finite(packed: bytes) -> bool:
-    return packed[_COUNTS] == _NO_COUNTS
+    """Whether packed statistics count no NaN and no infinity."""
+    return packed[_NON_FINITE_COUNTS] == _NO_COUNTS
 
 
 def saturate(value: float) -> float:
+    """Clamp a value to the finite range of a double."""
     return max(-sys.float_info.max, min(sys.float_info.max, value))
 
 
 def combine(parts: Iterable[tuple[bytes, int]]) -> bytes:
     """The statistics of a tensor, from those of its disjoint parts and their numbers of elements."""
-    total, num_finite = Statistics(), 0
+    total = Statistics()
+    num_finite = 0
     for packed, numel in parts:
         part = Statistics.unpack(packed)
-        added = numel - part.num_nan - part.num_pos_inf - part.num_neg_inf
-        moments = total[:4]
-        if added and num_finite:
-            share = added / (added + num_finite)
+        part_num_finite = numel - part.num_nan - part.num_pos_inf - part.num_neg_inf
+        moments = total[:4]  # min, max, mean and norm
+        if part_num_finite and num_finite:
+            share = part_num_finite / (part_num_finite + num_finite)
             moments = (
                 min(total.min, part.min),
                 max(total.max, part.max),
                 saturate(total.mean * (1 - share) + part.mean * share),
                 saturate(math.hypot(total.norm, part.norm)),
             )
-        elif added:
+        elif part_num_finite:
             moments = part[:4]
-        num_finite += added
+        num_finite += part_num_finite
         total = Statistics(
             *moments,
             total.num_nan + part.num_nan,

@@ -47,7 +47,7 @@ def train(spoilt_at=None, scale=None, reduce=False):
         for parameter in model.parameters() if reduce else ():
             dist.all_reduce(parameter.grad)
         (scaler.step(optimizer), scaler.update()) if scaler else optimizer.step()
-    return repr([each.detach().cpu().tolist() for each in model.parameters()]), scaler and scaler.get_scale()
+    return repr([weight.detach().cpu().tolist() for weight in model.parameters()]), scaler and scaler.get_scale()
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_statistics_on_the_device_are_the_hosts():
 @both_modes
 def test_a_healthy_job_is_clean_and_unchanged(record, mode):
     expected, run = train(), record(train, level="op", steps=1, include="Net.gate")
-    assert run.results == [expected] and [each.severity for each in run.findings] == ["info"], str(run)
+    assert run.results == [expected] and [finding.severity for finding in run.findings] == ["info"], str(run)
     assert column(run, "SELECT DISTINCT module FROM records WHERE name = 'npu.npu_silu'") == ["Net.gate"]
 
 
@@ -133,7 +133,7 @@ def test_a_kernel_dump_is_linked_from_the_run(record, direction, name):
     (event,) = map(json.loads, column(run, "SELECT data FROM events WHERE kind = 'kernel_dump'"))
     assert run.results == [train()] and event["module"] == "Net.gate" and event["path"] in str(run)
     with tarfile.open(run.path / event["path"]) as archive:
-        assert any("silu" in each.lower() for each in archive.getnames())
+        assert any("silu" in name.lower() for name in archive.getnames())
 
 
 def test_a_kernel_dump_needs_an_operator(new_folder):

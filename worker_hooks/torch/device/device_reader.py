@@ -16,11 +16,12 @@ from probe.worker_hooks.kernels.operators import NUM_FLOATS, NUM_INTEGERS, packe
 from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks
-
-logger = get_logger(__name__)
+from probe.worker_hooks.torch.device.tiling import LaunchPlan
 
 if TYPE_CHECKING:
-    from probe.worker_hooks.torch.device.triton_launches import Plan, TritonLaunches
+    from probe.worker_hooks.torch.device.triton_launches import TritonLaunches
+
+logger = get_logger(__name__)
 
 ROWS_PER_PAGE = 4096
 # The kinds of device that have streams and events. Tensors on others are copied to the host to be read.
@@ -28,30 +29,39 @@ STREAMED = ("cuda", "npu", "xpu")
 WITH_TRITON = ("cuda",)
 WITHOUT_FLOAT64 = ("npu", "xpu")
 
-# What takes a row's statistics: a function, or the heads of the records that they complete.
-Taker = Callable[[bytes], object] | tuple[bytes, ...]
+# Where a row's statistics go: to a callback, or to the heads of the records that they complete.
+Receiver = Callable[[bytes], object] | tuple[bytes, ...]
+AppendRecords = Callable[[tuple[bytes, ...], bytes], None]
+Shield = Callable[[torch.device], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(eq=False)
 class Page:
+    """A buffer of rows that one stream fills, and that is then copied to the host as a whole."""
+
     device: torch.device
     stream: Any
-    handle: Any
+    stream_handle: Any
     rows: Rows
     # The addresses of the first row.
-    floats: int
-    integers: int
+    floats_address: int
+    integers_address: int
     # By row.
-    takers: list[Taker] = field(default_factory=list)
+    receivers: list[Receiver] = field(default_factory=list)
     numels: list[int] = field(default_factory=list)
-    unlaunched: list[tuple[int, torch.Tensor, "Plan"]] = field(default_factory=list)
+    # The rows that wait for a shared launch. Plain tuples, since one is made for each tensor.
+    unlaunched: list[tuple[int, torch.Tensor, LaunchPlan]] = field(default_factory=list)
+    # Completes when the copy to the host has.
     event: Any = None
 
     def target(self, row: int) -> tuple[int, int]:
-        return self.floats + 8 * NUM_FLOATS * row, self.integers + 8 * NUM_INTEGERS * row
+        """The addresses of a row's floats and of its integers."""
+        return self.floats_address + 8 * NUM_FLOATS * row, self.integers_address + 8 * NUM_INTEGERS * row
 
 
-class Batching(threading.local):
+class _LaunchSharing(threading.local):
+    """Whether this thread is inside `DeviceReader.sharing_launches`."""
+
     is_on = False
 
 
@@ -64,16 +74,22 @@ def enqueued_so_far(device: torch.device) -> Any:
 
 
 class DeviceReader:
+    """Takes the statistics of tensors on accelerators, with the Triton kernel or else with plain operators.
+
+    A page is open while rows are added to it, in flight after `start_copy`, and delivered by `collect`.
+    Any thread may use the reader.
+    """
+
     def __init__(self) -> None:
         self.triton_failure: Exception | None = None
-        self._append_records: Callable[[tuple[bytes, ...], bytes], None] = lambda heads, packed: None
+        self._append_records: AppendRecords = lambda heads, packed: None
         # Around our own operators, which must not touch the device's overflow flag.
-        self.shielded: Callable[[torch.device], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        self.shielded: Shield = contextlib.nullcontext
         self._open: dict[Any, Page] = {}
-        self._sent: list[Page] = []
+        self._in_flight: list[Page] = []
         self._lock = threading.RLock()
-        self._batching = Batching()
-        self._is_still = False
+        self._sharing = _LaunchSharing()
+        self._is_suspended = False
 
     @functools.cached_property
     def _triton(self) -> "TritonLaunches | None":
@@ -86,72 +102,81 @@ class DeviceReader:
             return None
         return TritonLaunches()
 
-    def deliver_to(self, append_records: Callable[[tuple[bytes, ...], bytes], None]) -> None:
+    def deliver_to(self, append_records: AppendRecords) -> None:
         """`append_records` gets the heads of records, and the statistics that complete them."""
         self._append_records = append_records
 
-    def shield_with(self, shielded: Callable[[torch.device], contextlib.AbstractContextManager[object]]) -> None:
-        """For a device with an overflow flag."""
+    def shield_with(self, shielded: Shield) -> None:
+        """Set the context that keeps our own operators from touching a device's overflow flag."""
         self.shielded = shielded
 
     def is_capturing(self, tensor: torch.Tensor) -> bool:
+        """Whether the capture of a graph forbids measuring this tensor now."""
         if tensor.is_cuda:
-            return self._is_still or compat.is_capturing_cuda_graph()
-        return self._is_still and not tensor.is_cpu
+            return self._is_suspended or compat.is_capturing_cuda_graph()
+        return self._is_suspended and not tensor.is_cpu
 
     def keep_still(self, is_still: bool) -> None:
-        """While a CUDA graph is captured, even a query of an event, on any thread, would make the capture fail."""
+        """Stop or resume all use of the device, around the capture of a CUDA graph.
+
+        Even a query of an event, on any thread, would make the capture fail.
+        """
         with self._lock:
-            self._is_still = is_still
+            self._is_suspended = is_still
 
     def progress_of(self, device: torch.device) -> Callable[[], bool] | None:
-        """Tells whether the current stream has done what it has been given so far."""
-        if self._is_still or (device.type == "cuda" and compat.is_capturing_cuda_graph()):
+        """A query of whether the current stream has done all that it has been given so far. None during a capture."""
+        if self._is_suspended or (device.type == "cuda" and compat.is_capturing_cuda_graph()):
             return None
         return self.safely(enqueued_so_far(device).query)
 
     def safely(self, query: Callable[[], bool]) -> Callable[[], bool]:
-        """A query of the device that any thread may make at any time."""
-        return functools.partial(self._has_passed, query)
+        """Wrap a query of the device, so that any thread may make it at any time."""
+        return functools.partial(self._query_safely, query)
 
     def measure(self, pieces: list[Piece]) -> StatsFuture:
-        """Of a tensor that is not empty, given in pieces."""
+        """Start measuring a tensor that is not empty, given in pieces."""
         future = StatsFuture()
-        if len(pieces) == 1 and (plan := self.plan(pieces[0])):
-            self._add(pieces[0], plan, future.keep)
-        else:
-            self._add_parts(pieces, future)
+        if len(pieces) == 1:
+            plan = self.plan(pieces[0])
+            if plan is not None:
+                self._add(pieces[0], plan, future.set_result)
+                return future
+        self._add_parts(pieces, future)
         return future
 
-    def plan(self, piece: Piece) -> "Plan | None":
-        """None if the Triton kernel can't take the piece."""
-        may_use = self.triton_failure is None and piece.tensor.device.type in WITH_TRITON
-        return self._triton.plan(piece) if may_use and self._triton else None
+    def plan(self, piece: Piece) -> LaunchPlan | None:
+        """How to launch the Triton kernel for a piece, or None if the kernel can't receiver it."""
+        if self.triton_failure is not None or piece.tensor.device.type not in WITH_TRITON:
+            return None
+        if self._triton is None:
+            return None
+        return self._triton.plan(piece)
 
-    def add_planned(self, tensor: torch.Tensor, address: int, plan: "Plan", take: Taker) -> bool:
-        """False, with nothing done, if Triton can't be used now."""
+    def add_planned(self, tensor: torch.Tensor, address: int, plan: LaunchPlan, receiver: Receiver) -> bool:
+        """Measure a tensor into a new row. Returns False, and delivers nothing, if Triton can't be used now."""
         if self.triton_failure is not None or self.is_capturing(tensor):
             return False
         with self._lock:
             page = self._page_for(tensor)
-            row = len(page.takers)
-            page.takers.append(())
+            row = len(page.receivers)
+            page.receivers.append(())  # a row whose launch fails goes to nobody
             page.numels.append(plan.numel)
-            if plan.can_share_launch and self._batching.is_on:
+            if plan.can_share_launch and self._sharing.is_on:
                 page.unlaunched.append((row, tensor, plan))
             elif not self._launch_one(page, plan, address, row):
                 return False
-            page.takers[row] = take
+            page.receivers[row] = receiver
         return True
 
     @contextlib.contextmanager
     def sharing_launches(self) -> Iterator[None]:
-        """Nothing may write to the tensors that are measured inside this block."""
-        self._batching.is_on = True
+        """Measure the tensors of this block in a few launches at its end. Nothing may write to them until then."""
+        self._sharing.is_on = True
         try:
             yield
         finally:
-            self._batching.is_on = False
+            self._sharing.is_on = False
             if self._open:
                 with self._lock:
                     for page in list(self._open.values()):
@@ -161,139 +186,167 @@ class DeviceReader:
         """Start copying out all that has been measured. Returns the pages that are on their way."""
         if self._open:
             with self._lock:
-                while self._open and not self._is_still:
-                    self._send(self._open.pop(next(iter(self._open))))
-        return [*self._sent, *self._open.values()]
+                while self._open and not self._is_suspended:
+                    oldest = next(iter(self._open))
+                    self._send(self._open.pop(oldest))
+        return [*self._in_flight, *self._open.values()]
 
     def collect(self, *, wait: bool = False) -> None:
         """Hand on the statistics of the pages that have arrived."""
-        for page in list(self._sent):
-            if wait and not self._is_still:
+        for page in list(self._in_flight):
+            if wait and not self._is_suspended:
                 page.event.synchronize()  # without the lock: the device may be stuck, and that must still be reported
             with self._lock:
-                if page in self._sent and self._has_passed(page.event.query):
-                    self._sent.remove(page)
+                if page in self._in_flight and self._query_safely(page.event.query):
+                    self._in_flight.remove(page)
                     with compat.unobserved():
                         self._deliver_page(page)
 
     def has_collected(self, pages: list[Page]) -> bool:
-        return not any(page.takers for page in pages)
+        """Whether the statistics of all these pages have been handed on."""
+        return not any(page.receivers for page in pages)
 
-    def _has_passed(self, query: Callable[[], bool]) -> bool:
+    def _query_safely(self, query: Callable[[], bool]) -> bool:
         with self._lock:
-            return not self._is_still and query()
+            return not self._is_suspended and query()
 
     def _add_parts(self, pieces: list[Piece], future: StatsFuture) -> None:
+        """Measure a tensor in several rows, whose statistics are combined on the host."""
         with compat.unobserved(), self.shielded(pieces[0].tensor.device):
-            parts: list[tuple[Piece, Plan | None]] = []
+            parts: list[tuple[Piece, LaunchPlan | None]] = []
             for piece in pieces:
                 plan = self.plan(piece)
-                parts += [(piece, plan)] if plan else [(chunk, None) for chunk in chunks(piece)]
+                if plan is None:
+                    parts += [(chunk, None) for chunk in chunks(piece)]
+                else:
+                    parts.append((piece, plan))
             measurement = Measurement(future, [piece.tensor.numel() for piece, _ in parts])
             for index, (piece, plan) in enumerate(parts):
                 self._add(piece, plan, functools.partial(measurement.keep, index))
 
-    def _add(self, piece: Piece, plan: "Plan | None", take: Taker) -> None:
+    def _add(self, piece: Piece, plan: LaunchPlan | None, receiver: Receiver) -> None:
         tensor = piece.tensor
         if plan is None:
             with self._lock:
                 page = self._page_for(tensor)
-                row = len(page.takers)
-                page.takers.append(())
+                row = len(page.receivers)
+                page.receivers.append(())
                 page.numels.append(tensor.numel())
                 add_with_operators(page.rows, row, piece)
-                page.takers[row] = take
-        elif not self.add_planned(tensor, compat.data_address(tensor), plan, take):
-            self._redo_with_operators(piece, take)
+                page.receivers[row] = receiver
+        elif not self.add_planned(tensor, compat.data_address(tensor), plan, receiver):
+            self._redo_with_operators(piece, receiver)
 
     def _page_for(self, tensor: torch.Tensor) -> Page:
+        """The open page of the tensor's current stream, with room for a row."""
         device = tensor.device
         if tensor.is_cuda:
             handle = compat.cuda_stream_handle(device.index)
         else:
             handle = torch.get_device_module(device).current_stream(device)
-        page = self._open.get(key := (device, handle))
-        if page is not None and len(page.takers) == ROWS_PER_PAGE:
+        key = (device, handle)
+        page = self._open.get(key)
+        if page is not None and len(page.receivers) == ROWS_PER_PAGE:
             self._send(self._open.pop(key))
             return self._page_for(tensor)
         if page is None:
             with compat.unobserved():
-                rows, stream = _blank_rows(device), torch.get_device_module(device).current_stream(device)
-                addresses = rows.floats.data_ptr(), rows.integers.data_ptr()
-                page = self._open[key] = Page(device, stream, handle, rows, *addresses)
+                rows = _blank_rows(device)
+                stream = torch.get_device_module(device).current_stream(device)
+                page = Page(device, stream, handle, rows, rows.floats.data_ptr(), rows.integers.data_ptr())
+                self._open[key] = page
         return page
 
-    def _launch_one(self, page: Page, plan: "Plan", address: int, row: int) -> bool:
+    def _launch_one(self, page: Page, plan: LaunchPlan, address: int, row: int) -> bool:
         assert self._triton is not None
         try:
             if page.device.index is None or page.device.index == compat.current_cuda_device():
-                self._triton.add_one(plan, address, page.target(row), page.handle)
+                self._triton.add_one(plan, address, page.target(row), page.stream_handle)
             else:
                 with _on_stream_of(page):
-                    self._triton.add_one(plan, address, page.target(row), page.handle)
+                    self._triton.add_one(plan, address, page.target(row), page.stream_handle)
         except Exception as error:
             self._give_up_triton(error)
             return False
         return True
 
     def _launch_shared(self, page: Page) -> None:
-        waiting, page.unlaunched = page.unlaunched, []
+        waiting = page.unlaunched
+        page.unlaunched = []
         if not waiting or self._triton is None:
             return
         with compat.unobserved(), _on_stream_of(page):
             try:
-                self._triton.add_many([(tensor, plan, page.target(row)) for row, tensor, plan in waiting], page.handle)
+                launches = [(tensor, plan, page.target(row)) for row, tensor, plan in waiting]
+                self._triton.add_many(launches, page.stream_handle)
             except Exception as error:
                 self._give_up_triton(error)
                 for row, tensor, plan in waiting:
-                    take, page.takers[row] = page.takers[row], ()
-                    self._redo_with_operators(Piece(tensor, *plan.positions), take)
+                    receiver = page.receivers[row]
+                    page.receivers[row] = ()
+                    self._redo_with_operators(Piece(tensor, plan.first_position, plan.position_strides), receiver)
 
     def _give_up_triton(self, error: Exception) -> None:
-        """Most often, there is no C compiler for its launcher."""
+        """Use plain operators from now on. Most often, there is no C compiler for Triton's launcher."""
         if self.triton_failure is None:
             self.triton_failure = error
-            reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
-            logger.warning(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
+            last_line = str(error).strip().rpartition("\n")[2]
+            reason = f"{type(error).__name__}: {last_line[:200]}"
+            logger.warning(f"Triton failed ({reason}). Plain operators receiver the same records, much more slowly")
 
-    def _redo_with_operators(self, piece: Piece, take: Taker) -> None:
+    def _redo_with_operators(self, piece: Piece, receiver: Receiver) -> None:
         future = StatsFuture()
-        future.then(functools.partial(self._append_records, take) if isinstance(take, tuple) else take)
+        if isinstance(receiver, tuple):
+            future.then(functools.partial(self._append_records, receiver))
+        else:
+            future.then(receiver)
         self._add_parts([piece], future)
 
     def _send(self, page: Page) -> None:
+        """Start copying the used rows of a page to the host."""
         self._launch_shared(page)
         with compat.unobserved(), _on_stream_of(page):
-            used = [each[: len(page.takers)] for each in page.rows]
-            is_pinned = page.device.type != "cpu"
-            hosts = [torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=is_pinned) for each in used]
-            page.rows = Rows(*(host.copy_(each, non_blocking=True) for host, each in zip(hosts, used, strict=True)))
+            page.rows = _copy_to_host(page.rows, len(page.receivers))
             page.event = enqueued_so_far(page.device)
-        self._sent.append(page)
+        self._in_flight.append(page)
 
     def _deliver_page(self, page: Page) -> None:
         packed = packed_rows(page.rows.floats.numpy(), page.rows.integers.numpy(), page.numels)
-        content, size = packed.tobytes(), packed[0].nbytes
-        for start, take in zip(range(0, len(content), size), page.takers, strict=True):
-            if isinstance(take, tuple):
-                self._append_records(take, content[start : start + size])
+        content = packed.tobytes()
+        size = packed[0].nbytes
+        for start, receiver in zip(range(0, len(content), size), page.receivers, strict=True):
+            if isinstance(receiver, tuple):
+                self._append_records(receiver, content[start : start + size])
             else:
-                take(content[start : start + size])
+                receiver(content[start : start + size])
         # Pinned memory goes back now: freeing it records an event, which must not happen during a capture.
-        page.takers, page.rows = [], Rows(torch.empty(0), torch.empty(0))
+        page.rows = Rows(torch.empty(0), torch.empty(0))
+        page.receivers = []
 
 
 @contextlib.contextmanager
 def _on_stream_of(page: Page) -> Iterator[None]:
-    device, module = page.device, torch.get_device_module(page.device)
-    with module.device(device) if device.index is not None else contextlib.nullcontext(), module.stream(page.stream):
+    module = torch.get_device_module(page.device)
+    on_device = contextlib.nullcontext() if page.device.index is None else module.device(page.device)
+    with on_device, module.stream(page.stream):
         yield
+
+
+def _copy_to_host(rows: Rows, num_rows: int) -> Rows:
+    """Enqueue a copy of the first rows, which does not make the host wait."""
+    floats = rows.floats[:num_rows]
+    integers = rows.integers[:num_rows]
+    is_pinned = floats.device.type != "cpu"
+    host_floats = torch.empty(floats.shape, dtype=floats.dtype, device="cpu", pin_memory=is_pinned)
+    host_integers = torch.empty(integers.shape, dtype=integers.dtype, device="cpu", pin_memory=is_pinned)
+    return Rows(host_floats.copy_(floats, non_blocking=True), host_integers.copy_(integers, non_blocking=True))
 
 
 def _blank_rows(device: torch.device) -> Rows:
     dtype = torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
     with torch.inference_mode(False):
         floats = torch.zeros(ROWS_PER_PAGE, NUM_FLOATS, dtype=dtype, device=device)
+        # The minimum, the maximum and the scale.
         for column, value in ((0, math.inf), (1, -math.inf), (4, 1.0)):
             floats[:, column].fill_(value)
         return Rows(floats, torch.zeros(ROWS_PER_PAGE, NUM_INTEGERS, dtype=torch.int64, device=device))

@@ -1,4 +1,4 @@
-"""The rows that a device fills with statistics, and how plain operators do it without making the host wait."""
+"""The rows that a device fills with statistics, and how plain operators fill one without making the host wait."""
 
 import functools
 import operator
@@ -8,11 +8,11 @@ import torch
 
 from probe.worker_hooks.kernels import blocks, operators
 
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SIGNED_BY_ITEMSIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Piece(NamedTuple):
-    """A real tensor, and where its elements sit in the whole."""
+    """A tensor that is not complex, and the positions of its elements in the whole, unsharded tensor."""
 
     tensor: torch.Tensor
     first_position: int
@@ -20,17 +20,32 @@ class Piece(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """Two matrices with one row for each measured piece. kernels/operators.py lists their columns."""
+
     floats: torch.Tensor
     integers: torch.Tensor
 
 
 def chunks(piece: Piece) -> list[Piece]:
+    """Cut a piece into ones that are small enough for `add_with_operators`."""
     whole = blocks.Block(blocks.whole(piece.tensor.shape).box, piece.first_position, piece.position_strides)
-    return [Piece(piece.tensor[each.box], *each[1:]) for each in blocks.split(whole, operators.CHUNK_NUMEL)]
+    return [
+        Piece(piece.tensor[block.box], block.first_position, block.position_strides)
+        for block in blocks.split(whole, operators.CHUNK_NUMEL)
+    ]
 
 
 def add_with_operators(rows: Rows, row: int, chunk: Piece) -> None:
+    """Measure a chunk into one row, without Triton."""
     tensor = chunk.tensor.detach().resolve_conj().resolve_neg()
     arange = functools.partial(torch.arange, device=tensor.device)
-    spelling = operators.Spelling(arange, torch.stack, operator.rshift, lambda x: x.view(_SIGNED[x.itemsize]).long())
-    rows.floats[row], rows.integers[row] = operators.measure(tensor, *chunk[1:], rows.floats.dtype, spelling)
+    spelling = operators.Spelling(arange, torch.stack, operator.rshift, _bits_as_int64)
+    floats, integers = operators.measure(
+        tensor, chunk.first_position, chunk.position_strides, rows.floats.dtype, spelling
+    )
+    rows.floats[row] = floats
+    rows.integers[row] = integers
+
+
+def _bits_as_int64(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_SIGNED_BY_ITEMSIZE[tensor.itemsize]).long()

@@ -4,7 +4,7 @@ It makes no `StatsFuture`, nor anything else that would live until the step's en
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from probe.storage.journal.frames import RECORD_HEAD
 from probe.storage.journal.writer import Journal
@@ -14,6 +14,7 @@ from probe.worker_hooks.framework import TensorMeta
 from probe.worker_hooks.kernels import blocks
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece
+from probe.worker_hooks.torch.device.tiling import LaunchPlan
 from probe.worker_hooks.torch.reader import (
     MAX_CACHED,
     PLAIN_TYPES,
@@ -24,77 +25,97 @@ from probe.worker_hooks.torch.reader import (
 )
 from probe.worker_hooks.writer import Writer
 
-if TYPE_CHECKING:
-    from probe.worker_hooks.torch.device.triton_launches import Plan
-
 _pack_head = RECORD_HEAD.pack
 
 
-class Route(NamedTuple):
-    """What is common to all tensors of one geometry."""
+class Geometry(NamedTuple):
+    """What is common to all tensors of one dtype, shape, strides, device, alignment and placement."""
 
     meta: TensorMeta
-    plan: "Plan"
+    plan: LaunchPlan
     itemsize: int
     num_bytes: int
 
 
 class DeviceWriter:
+    """The fast path of `Writer.put` and `Writer.put_shared`, for tensors that the Triton kernel can take."""
+
     def __init__(self, writer: Writer, journal: Journal, reader: TorchReader) -> None:
         self._writer = writer
         self._journal = journal
         self._reader = reader
-        self._routes: dict[Any, Route | None] = {}
+        self._geometries: dict[Any, Geometry | None] = {}
 
     def put(self, call: Call, role: str, slot: str, tensor: Any, site: Site | None = None, /) -> bool:
+        """Journal one tensor. Its statistics come later, and until then it counts as finite."""
         if self._write(((call, role, slot),), tensor, site):
             return True
         return self._writer.put_slowly(call, role, slot, tensor, site)
 
     def put_shared(self, uses: list[Use], tensor: Any, /) -> None:
+        """Measure one tensor once for several records."""
         if not self._write(uses, tensor, None):
             self._writer.put_shared_slowly(uses, tensor)
 
     def _write(self, uses: Sequence[Use], tensor: Any, own_site: Site | None) -> bool:
-        """False if the tensor needs more care."""
+        """Returns False, with nothing journalled, if the tensor needs the writer's slow path."""
         placement = None
         if compat.has_function_modes():
             return False
         if type(tensor) not in PLAIN_TYPES:
             if not is_dtensor(tensor) or type(tensor._local_tensor) not in PLAIN_TYPES:
                 return False
-            placement, tensor = self._reader.placements.of(tensor), tensor._local_tensor
+            placement = self._reader.placements.of(tensor)
+            tensor = tensor._local_tensor
         try:
-            address, storage, device = compat.data_address(tensor), tensor.untyped_storage(), tensor.device
+            address = compat.data_address(tensor)
+            storage = tensor.untyped_storage()
+            device = tensor.device
             key = (tensor.dtype, tensor.shape, tensor.stride(), device, address & 15, placement and placement.number)
-        except RuntimeError:
+        except RuntimeError:  # it has no strides or no storage
             return False
-        if tensor.is_neg() or (route := self._routes.get(key) or self._route(key, tensor, placement)) is None:
+        if tensor.is_neg():
             return False
-        meta, plan, itemsize, num_bytes = route
+        geometry = self._geometries.get(key) or self._cache_geometry(key, tensor, placement)
+        if geometry is None:
+            return False
+        meta, plan, itemsize, num_bytes = geometry
         offset = tensor.storage_offset() * itemsize
+        # The storage may have been freed or shrunk, as FSDP does.
         if address <= offset or num_bytes > storage.nbytes() - offset:
             return False
-        journal, heads = self._journal, []
+
+        journal = self._journal
+        heads = []
         for (seq, site, phase, microbatch, _), role, slot in uses:
             site = own_site or site
             if site.is_saved or site.shards:
                 return False
-            port, number = journal.ports[role, slot], journal.layouts[meta]
-            heads.append(
-                _pack_head(journal.next_seq(), seq, site.number, port, number, microbatch, phase, 0, 0, storage._cdata)
+            port = journal.ports[role, slot]
+            meta_number = journal.layouts[meta]
+            head = _pack_head(
+                journal.next_seq(), seq, site.number, port, meta_number, microbatch, phase, 0, 0, storage._cdata
             )
+            heads.append(head)
         return self._reader.devices.add_planned(tensor, address, plan, tuple(heads))
 
-    def _route(self, key: Any, tensor: Any, placement: Placement | None) -> Route | None:
-        if key not in self._routes:
-            if len(self._routes) >= MAX_CACHED:
-                self._routes.clear()
-            boxes = placement.blocks if placement else [blocks.whole(tensor.shape)]
-            is_simple = boxes is not None and len(boxes) == 1 and tensor.numel()
-            plan = self._reader.devices.plan(Piece(tensor, *boxes[0][1:])) if boxes and is_simple else None
-            meta = TensorMeta(
-                dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device), key[-1], bool(placement)
-            )
-            self._routes[key] = plan and Route(meta, plan, tensor.itemsize, num_bytes_spanned(tensor))
-        return self._routes[key]
+    def _cache_geometry(self, key: Any, tensor: Any, placement: Placement | None) -> Geometry | None:
+        if key not in self._geometries:
+            if len(self._geometries) >= MAX_CACHED:
+                self._geometries.clear()
+            self._geometries[key] = self._geometry_of(tensor, placement)
+        return self._geometries[key]
+
+    def _geometry_of(self, tensor: Any, placement: Placement | None) -> Geometry | None:
+        """None unless one launch of the kernel can measure the tensor."""
+        boxes = placement.blocks if placement else [blocks.whole(tensor.shape)]
+        if boxes is None or len(boxes) != 1 or not tensor.numel():
+            return None
+        plan = self._reader.devices.plan(Piece(tensor, boxes[0].first_position, boxes[0].position_strides))
+        if plan is None:
+            return None
+        placement_number = placement.number if placement else None
+        meta = TensorMeta(
+            dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device), placement_number, bool(placement)
+        )
+        return Geometry(meta, plan, tensor.itemsize, num_bytes_spanned(tensor))

@@ -54,7 +54,7 @@ class _GradScaler(torch.amp.GradScaler):
 
     def step(self, optimizer):
         found, inverse = torch.zeros((), device="npu"), self._scale.reciprocal()
-        gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+        gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
         torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, inverse)
         self._is_skipped = bool(found.item())
         return None if self._is_skipped else optimizer.step()

@@ -48,17 +48,18 @@ def _run(op, *args, **kwargs):
     for host in tree_leaves((args, kwargs)):
         if isinstance(host, torch.Tensor) and host.shape != originals[id(host)].shape:  # it was resized
             _over(host, originals[id(host)])
-    for each in tree_leaves(output) if saturates and not name.startswith("empty") else ():
-        is_float = isinstance(each, torch.Tensor) and each.is_floating_point()
-        if is_float and name not in ("fill_", "copy_") and not each.isfinite().all():
-            state.has_overflowed = True
-            each.nan_to_num_()
+    if saturates and not name.startswith("empty"):
+        for result in tree_leaves(output):
+            is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+            if is_float and name not in ("fill_", "copy_") and not result.isfinite().all():
+                state.has_overflowed = True
+                result.nan_to_num_()
     if state.dump and state.dump["dump_op_switch"] == "on":
         path = Path(state.dump["dump_path"], "0", f"{name}.{state.dump['dump_mode']}.{time.time_ns()}")
         path.parent.mkdir(exist_ok=True)
         path.write_text(str(output))
     return tree_map_only(
-        torch.Tensor, lambda each: originals[id(each)] if id(each) in originals else _to_device(each), output
+        torch.Tensor, lambda host: originals[id(host)] if id(host) in originals else _to_device(host), output
     )
 
 
