@@ -117,12 +117,12 @@ def test_a_float16_sum_is_found_and_fix_mode_restores_the_loss(record, name, mea
 
 
 def by_a_kernel_of_its_own(x):
-    narrow, result = x.half(), torch.zeros_like(x, dtype=torch.float16)
-    ctypes.memmove(result.data_ptr(), narrow.data_ptr(), 2 * x.numel())
+    half, result = x.half(), torch.zeros_like(x, dtype=torch.float16)
+    ctypes.memmove(result.data_ptr(), half.data_ptr(), 2 * x.numel())
     return result * 3
 
 
-NARROW_ON_PURPOSE = {
+LOW_PRECISION_ON_PURPOSE = {
     "cast": lambda x: x.bfloat16(),
     "product": lambda x: (x.bfloat16() @ x.bfloat16().T).relu(),
     "autocast": torch.autocast("cpu")(lambda x: F.linear(F.gelu(F.linear(x, x)), x)),
@@ -136,11 +136,13 @@ NARROW_ON_PURPOSE = {
 }
 
 
-@pytest.mark.parametrize("name", NARROW_ON_PURPOSE)
-def test_narrowing_on_purpose_is_no_alarm(record, name):
+@pytest.mark.parametrize("name", LOW_PRECISION_ON_PURPOSE)
+def test_low_precision_on_purpose_is_no_alarm(record, name):
     def compute():
-        narrow = lambda x: NARROW_ON_PURPOSE[name](x).to(x.dtype)  # noqa: E731
-        operator = torch.library.custom_op("custom::narrow", narrow, mutates_args=(), schema="(Tensor x) -> Tensor")
+        low_precision = lambda x: LOW_PRECISION_ON_PURPOSE[name](x).to(x.dtype)  # noqa: E731
+        operator = torch.library.custom_op(
+            "custom::low_precision", low_precision, mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
         return operator(torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).tolist()
 
     run = record(compute, task="self_check", include="custom.*")

@@ -1,4 +1,7 @@
-"""What a custom operator's tensors would hold, had it not narrowed them to 16 bits inside."""
+"""Shadow precision: what a custom operator's tensors would hold, had it not cast them to 16 bits inside.
+
+Each operation on such a tensor runs a second time, on copies in high precision. Those are the tensors' shadows.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -12,33 +15,38 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.arguments import tensors_in, written_by
 from probe.worker_hooks.torch.reader import PLAIN_TYPES
 
-# So many narrow sums and casts in a row are meant. More are an accumulator.
-MAX_MEANT_ROUNDINGS = 12
+# Up to this many low-precision sums and casts in a row are intended. More are an accumulator.
+MAX_INTENDED_ROUNDINGS = 12
 # A result that shrinks to this share of itself is a rounding error that the operator keeps on purpose.
 _RESIDUE = 1e-6
 _ACCUMULATING = ("add", "sub", "sum", "lerp", "copy", "::to")
-_NARROW = (torch.float16, torch.bfloat16)
-_FLOATS = (*_NARROW, torch.float32, torch.float64)
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
+_FLOATS = (*_LOW_PRECISION, torch.float32, torch.float64)
 
 
 @dataclass
 class _Shadow:
-    """Of a whole storage: its values when last written, and what they would have been."""
+    """A whole storage's values when it was last written, and what they would have been in high precision."""
 
     dtype: torch.dtype
-    seen: torch.Tensor
-    wide: torch.Tensor
+    actual: torch.Tensor
+    precise: torch.Tensor
     num_roundings: int = 0
 
 
 class ShadowPrecision(compat.TorchDispatchMode):
-    """The code runs on the dtypes that it asks for, since it may give their addresses to a kernel of its own."""
+    """A dispatch mode that keeps a shadow of tensor tensor that has been through low precision.
+
+    The code still gets the dtypes that it asks for, since it may give their addresses to a kernel of its own.
+    `operator` is the custom operator to look inside of.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, wide: torch.dtype, operator: Any = None) -> None:
+    def __init__(self, precision: torch.dtype, operator: Any = None) -> None:
         super().__init__()
-        self._wide, self._operator = wide, operator
+        self._precision = precision
+        self._operator = operator
         self._shadows: WeakKeyDictionary[torch.UntypedStorage, _Shadow] = WeakKeyDictionary()
         self._roundoff = 0.0
 
@@ -48,85 +56,112 @@ class ShadowPrecision(compat.TorchDispatchMode):
 
     @compat.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = args, kwargs = args, kwargs or {}
+        kwargs = kwargs or {}
+        arguments = (args, kwargs)
         if self._operator in (func, getattr(func, "overloadpacket", func)):
             with self:
                 return compat.call_kernel(func, tensors_in(arguments), args, kwargs)
         run = functools.partial(compat.call_operator, func, args, kwargs)
-        if not _is_repeatable(func) or not (inputs := _floats_in(arguments)) or set(types) - set(PLAIN_TYPES):
+        if not _is_repeatable(func):
             return run()
-        num_roundings, written = max(map(self._num_roundings, inputs)), written_by(func, arguments)
-        is_shadowed = num_roundings or any(each.dtype in _NARROW for each in inputs)
-        wide = self._run_widely(func, arguments) if written and is_shadowed else []
+        inputs = _floats_in(arguments)
+        has_subclasses = bool(set(types) - set(PLAIN_TYPES))
+        if not inputs or has_subclasses:
+            return run()
+
+        num_roundings = max(map(self._num_roundings, inputs))
+        written = written_by(func, arguments)
+        needs_shadow = num_roundings > 0 or _has_low_precision(inputs)
+        precise_results = []
+        if written and needs_shadow:  # before its inputs are overwritten
+            precise_results = self._run_on_shadows(func, arguments)
         output = run()
         results = written or tensors_in(output)
         # A view shares its base's shadow.
         is_new = not written and not _storages(_floats_in(results)) & _storages(inputs)
-        if is_new and (is_shadowed or any(each.dtype in _NARROW for each in results)):
-            wide = self._run_widely(func, arguments)
-        does_count = not num_roundings or any(word in func.name() for word in _ACCUMULATING)
-        for own, right in zip(results, wide, strict=False):
-            if _is_plain_float(own) and own.shape == right.shape:
-                self._keep(own, right, max(1, num_roundings + (does_count and own.dtype in _NARROW)))
+        if is_new and (needs_shadow or _has_low_precision(results)):
+            precise_results = self._run_on_shadows(func, arguments)
+
+        counts_as_rounding = not num_roundings or any(word in func.name() for word in _ACCUMULATING)
+        for result, precise in zip(results, precise_results, strict=False):
+            if _is_plain_float(result) and result.shape == precise.shape:
+                is_rounded = counts_as_rounding and result.dtype in _LOW_PRECISION
+                self._update_shadow(result, precise, max(1, num_roundings + int(is_rounded)))
         return output
 
-    def _run_widely(self, func: Any, arguments: Any) -> list[torch.Tensor]:
-        with compat.unobserved():
-            try:
-                args, kwargs = arguments = tree_map(self._widened, arguments)
-                output = func(*args, **kwargs)
-            except (RuntimeError, TypeError):  # without a wide kernel, the results stand for themselves
-                return []
-        return written_by(func, arguments) or tensors_in(output)
-
     def result(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The high-precision values of a result, or the tensor itself if it has none or is a rounding residue."""
         if not self._num_roundings(tensor):
             return tensor
         with compat.unobserved():
-            wide, size = self._widened(tensor), tensor.to(self._wide).norm()
-            return tensor if size.isfinite() and wide.norm() < _RESIDUE * size else wide
+            precise = self._in_high_precision(tensor)
+            norm = tensor.to(self._precision).norm()
+            if norm.isfinite() and precise.norm() < _RESIDUE * norm:
+                return tensor
+            return precise
 
-    def meant_roundoff(self, results: list[torch.Tensor]) -> float:
-        is_meant = 0 < max(map(self._num_roundings, results), default=0) <= MAX_MEANT_ROUNDINGS
-        return self._roundoff if is_meant else 0.0
+    def intended_roundoff(self, results: list[torch.Tensor]) -> float:
+        """The roundoff of the low precision behind these results. It is 0 if there was none, or an accumulator."""
+        num_roundings = max(map(self._num_roundings, results), default=0)
+        if 0 < num_roundings <= MAX_INTENDED_ROUNDINGS:
+            return self._roundoff
+        return 0.0
+
+    def _run_on_shadows(self, func: Any, arguments: Any) -> list[torch.Tensor]:
+        with compat.unobserved():
+            try:
+                args, kwargs = tree_map(self._in_high_precision, arguments)
+                output = func(*args, **kwargs)
+            except (RuntimeError, TypeError):  # without a high-precision kernel, the results stand for themselves
+                return []
+        return written_by(func, (args, kwargs)) or tensors_in(output)
 
     def _num_roundings(self, tensor: torch.Tensor) -> int:
         shadow = self._shadow(tensor)
         return shadow.num_roundings if shadow else 0
 
     def _shadow(self, tensor: torch.Tensor) -> _Shadow | None:
-        if not _is_plain_float(tensor) or (shadow := self._shadows.get(tensor.untyped_storage())) is None:
+        if not _is_plain_float(tensor):
             return None
-        is_same = shadow.dtype == tensor.dtype and len(shadow.seen) == _storage_length(tensor)
-        return shadow if is_same else None
+        shadow = self._shadows.get(tensor.untyped_storage())
+        # The storage may since have been resized, or viewed as another dtype.
+        if shadow is None or shadow.dtype != tensor.dtype or len(shadow.actual) != _storage_length(tensor):
+            return None
+        return shadow
 
-    def _widened(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.dtype):
-            return self._wide if leaf in _FLOATS else leaf
+    def _in_high_precision(self, leaf: Any) -> Any:
+        """An argument for the second run. A tensor is always copied."""
+        if isinstance(leaf, torch.dtype) and leaf in _FLOATS:
+            return self._precision
         if not isinstance(leaf, torch.Tensor):
             return leaf
         if not _is_plain_float(leaf):
             return leaf.clone()
-        own = leaf.to(self._wide, copy=True)
-        if (shadow := self._shadow(leaf)) is None:
-            return own
+        current = leaf.to(self._precision, copy=True)
+        shadow = self._shadow(leaf)
+        if shadow is None:
+            return current
         # Where a kernel has written behind the dispatcher's back, its value is the best that is known.
-        seen = _part(shadow.seen, leaf)
-        return torch.where((seen == own) | (seen.isnan() & own.isnan()), _part(shadow.wide, leaf), own)
+        actual = _view_like(shadow.actual, leaf)
+        is_unchanged = (actual == current) | (actual.isnan() & current.isnan())
+        return torch.where(is_unchanged, _view_like(shadow.precise, leaf), current)
 
-    def _keep(self, tensor: torch.Tensor, wide: torch.Tensor, num_roundings: int) -> None:
+    def _update_shadow(self, tensor: torch.Tensor, precise: torch.Tensor, num_roundings: int) -> None:
         with compat.unobserved():
-            if (shadow := self._shadow(tensor)) is None:
-                seen = tensor.as_strided([_storage_length(tensor)], [1], 0).to(self._wide, copy=True)
-                shadow = self._shadows[tensor.untyped_storage()] = _Shadow(tensor.dtype, seen, seen.clone())
-            _part(shadow.wide, tensor).copy_(wide)
-            _part(shadow.seen, tensor).copy_(tensor)
+            shadow = self._shadow(tensor)
+            if shadow is None:
+                actual = tensor.as_strided([_storage_length(tensor)], [1], 0).to(self._precision, copy=True)
+                shadow = _Shadow(tensor.dtype, actual, actual.clone())
+                self._shadows[tensor.untyped_storage()] = shadow
+            _view_like(shadow.precise, tensor).copy_(precise)
+            _view_like(shadow.actual, tensor).copy_(tensor)
         shadow.num_roundings = max(shadow.num_roundings, num_roundings)
-        if tensor.dtype in _NARROW:
+        if tensor.dtype in _LOW_PRECISION:
             self._roundoff = max(self._roundoff, torch.finfo(tensor.dtype).eps / 2)
 
 
 def _is_repeatable(func: Any) -> bool:
+    """Whether running an operator a second time, on copies, gives the same values and has no other effect."""
     if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten" or "empty" in func.name():
         return False
     return not {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
@@ -138,6 +173,10 @@ def _is_plain_float(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not compat.is_functorch_wrapper(tensor)
 
 
+def _has_low_precision(tensors: list[torch.Tensor]) -> bool:
+    return any(tensor.dtype in _LOW_PRECISION for tensor in tensors)
+
+
 def _floats_in(value: Any) -> list[torch.Tensor]:
     return list(filter(_is_plain_float, tensors_in(value)))
 
@@ -147,8 +186,9 @@ def _storage_length(tensor: torch.Tensor) -> int:
 
 
 def _storages(tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
-    return {each.untyped_storage() for each in tensors}
+    return {tensor.untyped_storage() for tensor in tensors}
 
 
-def _part(whole: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+def _view_like(buffer: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The view of a shadow's flat buffer that corresponds to `tensor`."""
+    return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
