@@ -25,7 +25,7 @@ def test_every_collective_with_its_group_and_both_sides(record_ranks):
         dist.reduce(mine(), 2)
         dist.all_gather([torch.empty(2) for _ in range(3)], mine())
         dist.gather(mine(), [torch.empty(2) for _ in range(3)] if rank() == 2 else None, 2)
-        dist.scatter(mine(), [mine() * each for each in range(3)] if rank() == 0 else None, 0)
+        dist.scatter(mine(), [mine() * peer for peer in range(3)] if rank() == 0 else None, 0)
         dist.reduce_scatter(torch.empty(2), [mine() for _ in range(3)])
         dist.all_to_all_single(torch.empty(3 * (rank() + 1)), mine(6), [rank() + 1] * 3, [1, 2, 3])
         dist.barrier()
@@ -161,8 +161,8 @@ def test_the_shards_of_a_dtensor_add_up_to_the_whole(record_ranks):
     run = record_ranks(train, 4)
     assert column(run, "SELECT DISTINCT op FROM collectives") == ["new_group"]
     by_rank = [
-        rows(run, f"SELECT hash, sketch, global_positions FROM records WHERE rank = {each} ORDER BY seq")
-        for each in range(4)
+        rows(run, f"SELECT hash, sketch, global_positions FROM records WHERE rank = {member} ORDER BY seq")
+        for member in range(4)
     ]
     (whole_hash, whole_sketch, is_global), *_ = by_rank[0]
     assert not is_global
@@ -185,7 +185,7 @@ def test_a_row_parallel_output_is_read_once_it_is_complete(record_ranks):
         model = parallelize_module(
             seeded(), init_device_mesh("cpu", (2,)), {"fc1": ColwiseParallel(), "fc2": RowwiseParallel()}
         )
-        return [model(torch.full((3, 8), float(each))).max().item() for each in range(20)]
+        return [model(torch.full((3, 8), float(value))).max().item() for value in range(20)]
 
     run = record_ranks(train, 2)
     query = "SELECT max FROM records WHERE name = 'Net.fc2' AND role = 'output' AND rank = 1 ORDER BY seq"

@@ -55,8 +55,8 @@ def test_statistics_agree_with_float64_on_the_saved_tensors(record, level):
     records = {row["seq"]: row for row in run.records().to_table().to_pylist() if row["unread"] is None}
     saved = saved_tensors(run._stored, run._stored.ranks[0])
     assert len(saved) == len(records) > 100
-    for each in saved:
-        array, row = each.load(), records[each.record["seq"]]
+    for tensor in saved:
+        array, row = tensor.load(), records[tensor.record["seq"]]
         assert (array.dtype.name, list(array.shape)) == (row["dtype"], row["shape"])
         values = array.astype(np.float64)
         finite = values[np.isfinite(values)]
@@ -228,7 +228,7 @@ def hook_state(model):
         torch._C._dispatch_dump("c10d::allreduce_"),
         len(optimizer._global_optimizer_pre_hooks) + len(optimizer._global_optimizer_post_hooks),
         _get_current_dispatch_mode_stack(),
-        [bool(each._post_accumulate_grad_hooks or each._backward_hooks) for each in model.parameters()],
+        [bool(weight._post_accumulate_grad_hooks or weight._backward_hooks) for weight in model.parameters()],
         sorted(vars(model)),
         [thread.name for thread in threading.enumerate() if thread.name.startswith("probe")],
     )
@@ -269,7 +269,11 @@ def test_memory_is_flat_over_2000_steps(record):
 
 @pytest.mark.parametrize(
     "broken",
-    ["adapter.dtype_name reader.TorchReader.read", "module_registry.ModuleRegistry.meet", "hooks.operators._describe"],
+    [
+        "adapter.dtype_name reader.TorchReader.read",
+        "module_registry.ModuleRegistry.meet",
+        "hooks.operators.describe_operator",
+    ],
 )
 def test_a_failure_inside_probe_is_said_once_and_never_reaches_the_training(tmp_path, monkeypatch, capsys, broken):
     def fail(*args):
@@ -283,6 +287,6 @@ def test_a_failure_inside_probe_is_said_once_and_never_reaches_the_training(tmp_
     said = capsys.readouterr().err.splitlines()
     assert len(said) == len(set(said)) > 0
     run = probe.open(tmp_path / "run")
-    assert {(each.kind, each.severity) for each in run.findings} == {("missing_records", "warning")}
+    assert {(finding.kind, finding.severity) for finding in run.findings} == {("missing_records", "warning")}
     assert "what was recorded" in str(run) and "planted" in str(run)
     assert column(run, "SELECT count(*) FROM steps WHERE ended_by = 'update'") == [3]

@@ -133,7 +133,8 @@ def test_a_pattern_that_matched_nothing_earns_a_warning(record, option):
 
 
 def test_steps_that_never_came_earn_a_warning(record):
-    assert [(each.severity, each.where) for each in record(loop, steps=50).findings] == [("warning", "steps")]
+    findings = record(loop, steps=50).findings
+    assert [(finding.severity, finding.where) for finding in findings] == [("warning", "steps")]
 
 
 def test_named_tensors_are_saved_whole_and_the_rest_gets_statistics(record):

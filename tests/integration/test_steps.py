@@ -53,7 +53,7 @@ def test_discarded_gradients_end_a_step(record, set_to_none, clears_before_forwa
 def test_a_step_ends_at_the_last_of_several_optimizers(record):
     def train():
         generator, critic = seeded(), nn.Linear(4, 1)
-        optimizers = [torch.optim.Adam(each.parameters()) for each in (critic, generator)]
+        optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
         for step in range(3):
             for optimizer in optimizers:
                 optimizer.zero_grad()
@@ -194,7 +194,7 @@ def test_main_grad_and_master_weights_keep_the_models_names(record):
         model = seeded(Net).bfloat16()
         for parameter in model.parameters():
             parameter.main_param, parameter.main_grad = parameter.detach().float(), torch.zeros(parameter.shape)
-        optimizer = torch.optim.Adam([each.main_param for each in model.parameters()])
+        optimizer = torch.optim.Adam([parameter.main_param for parameter in model.parameters()])
         for step in range(2):
             for microbatch in range(2):
                 model(batch(step + microbatch).bfloat16()).sum().backward()

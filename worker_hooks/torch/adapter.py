@@ -17,13 +17,16 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.ascend import Ascend
 from probe.worker_hooks.torch.device.device_writer import DeviceWriter
 from probe.worker_hooks.torch.hooks import monitors
+from probe.worker_hooks.torch.hooks.clipping import watch_clipping
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
+from probe.worker_hooks.torch.hooks.deepspeed import watch_engine
 from probe.worker_hooks.torch.hooks.gradients import Gradients
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.hooks.operators import Operators, Runner
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
+from probe.worker_hooks.torch.hooks.process_groups import watch_new_groups
 from probe.worker_hooks.torch.hooks.training import Training
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
@@ -31,65 +34,105 @@ from probe.worker_hooks.torch.replay.self_check import Checks
 
 
 class Adapter:
+    """The `worker_hooks.adapter.Adapter` of PyTorch."""
+
     def __init__(self) -> None:
         self.reader = TorchReader()
-        self.versions = {
-            name: str(sys.modules[name].__version__) for name in ("torch", "torch_npu") if name in sys.modules
-        }
+        self.versions: dict[str, str] = {}
+        for name in ("torch", "torch_npu"):
+            if name in sys.modules:
+                self.versions[name] = str(sys.modules[name].__version__)
         folder = os.path.dirname(torch.__file__)
         self.folders = (folder + os.sep, f"{folder}_npu{os.sep}")
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
+        """Build the hooks, and put them in place."""
         self._recorder = recorder
+        capture = recorder.capture
         patches = self._patches
-        names, collectives = TorchModuleRegistry(recorder), Collectives(recorder, self.reader.devices)
-        gradients, parameters = Gradients(recorder), TorchParameters(recorder, names, self.reader.devices)
-        optimizers = Optimizers(recorder, names, parameters)
-        self._training = Training(recorder, names, parameters, optimizers, collectives)
-        modules = self.modules = TorchModules(recorder, names, gradients, self._training, collectives)
+        devices = self.reader.devices
+
+        registry = TorchModuleRegistry(recorder, on_first_engine=lambda cls: watch_engine(cls, recorder, patches))
+        collectives = Collectives(recorder, devices)
+        gradients = Gradients(recorder)
+        parameters = TorchParameters(recorder, registry, devices)
+        optimizers = Optimizers(recorder, registry, parameters)
+        self._training = Training(recorder, registry, parameters, optimizers, collectives)
+        modules = TorchModules(recorder, registry, gradients, self._training, collectives)
+        self.modules = modules
+        self._connect_reader(recorder, collectives)
+
+        patches.on_undo(gradients.remove_hooks)
+        patches.on_undo(parameters.remove_hooks)
+        collectives.install(patches)
+        watch_new_groups(recorder, patches)
+        optimizers.install(patches)
+        watch_clipping(recorder, patches)
+        self._training.install(patches)
+        modules.install(patches)
+        watch_graphs(torch.cuda.CUDAGraph, recorder, devices, patches)
+        ascend = Ascend(recorder, devices, optimizers)
+        when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)
+        if capture.monitors:
+            monitors.install(recorder, self.reader, registry, modules, patches)
+        if capture.level == "op" or capture.task == "kernel":
+            self._install_operators(recorder, modules, collectives, ascend)
+
+    def _connect_reader(self, recorder: Recorder, collectives: Collectives) -> None:
+        """The reader is older than the recorder, which is built with it."""
         self.reader.journal_placements(recorder.journal.row)
         recorder.wait_for_late_records(self.reader.devices)
         self.reader.devices.deliver_to(recorder.writer.append_late)
         if not recorder.capture.crc32 and recorder.policy.reads_values:
-            self._use_fast_writers(recorder)
+            # Each hands the tensors that it can't take to the one before.
+            self._use_device_writer(recorder)
+            self._use_native_writer(recorder)
         self.reader.watch_collectives(collectives.is_in_flight)
-        patches.on_undo(gradients.remove_hooks)
-        patches.on_undo(parameters.remove_hooks)
-        for part in (collectives, optimizers, self._training, modules):
-            part.install(patches)
-        watch_graphs(torch.cuda.CUDAGraph, recorder, self.reader.devices, patches)
-        ascend = Ascend(recorder, self.reader.devices, optimizers)
-        when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)
-        if recorder.capture.monitors:
-            monitors.install(recorder, self.reader, names, modules, patches)
-        if recorder.capture.level == "op" or recorder.capture.task == "kernel":
-            instead: Runner | None = None
-            if recorder.capture.task == "kernel":
-                instead = ascend.run_operator
-            elif recorder.capture.task == "self_check":
-                checks = Checks(recorder, self.reader, modules)
-                checks.install(patches)
-                instead = checks.run_operator
-            mode = Operators(recorder, modules, collectives, instead)
-            compat.push_mode_at_bottom(mode)
-            patches.on_undo(lambda: compat.remove_mode(mode))
 
-    def _use_fast_writers(self, recorder: Recorder) -> None:
-        """Each hands what it can't take to the one before."""
+    def _install_operators(
+        self, recorder: Recorder, modules: TorchModules, collectives: Collectives, ascend: Ascend
+    ) -> None:
+        runner: Runner | None = None
+        if recorder.capture.task == "kernel":
+            runner = ascend.run_operator
+        elif recorder.capture.task == "self_check":
+            checks = Checks(recorder, self.reader, modules)
+            checks.install(self._patches)
+            runner = checks.run_operator
+        mode = Operators(recorder, modules, collectives, runner)
+        compat.push_mode_at_bottom(mode)
+        self._patches.on_undo(lambda: compat.remove_mode(mode))
+
+    def _use_device_writer(self, recorder: Recorder) -> None:
         if not recorder.policy.needs_values:
             device_writer = DeviceWriter(recorder.writer, recorder.journal, self.reader)
             recorder.writer.use_fast_path(device_writer.put, device_writer.put_shared)
-        journal, exchange = recorder.journal, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        if exchange is not None and self.reader.reads_cpu_in_place:
-            writers = kernels.bind_writers(
-                *(exchange, PLAIN_TYPES, compat.has_function_modes),
-                *(journal.records, journal.next_seq, journal.ports, journal.layouts.aliases),
-                lambda tensor: journal.layouts[TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")],
-                *(recorder.writer.put, recorder.writer.put_shared),
-            )
-            if writers is not None:
-                recorder.writer.use_fast_path(*writers)
+
+    def _use_native_writer(self, recorder: Recorder) -> None:
+        """For plain CPU tensors, which C code reaches through DLPack."""
+        exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if exchange_api is None or not self.reader.reads_cpu_in_place:
+            return
+        journal = recorder.journal
+
+        def meta_number(tensor: torch.Tensor) -> int:
+            return journal.layouts[TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), "cpu")]
+
+        writers = kernels.bind_writers(
+            exchange_api,
+            PLAIN_TYPES,
+            compat.has_function_modes,
+            journal.records,
+            journal.next_seq,
+            journal.ports,
+            journal.layouts.aliases,
+            meta_number,
+            recorder.writer.put,
+            recorder.writer.put_shared,
+        )
+        if writers is not None:
+            recorder.writer.use_fast_path(*writers)
 
     def finish(self) -> None:
         self._training.finish()
@@ -98,9 +141,12 @@ class Adapter:
         self._patches.undo()
 
     def rank_info(self) -> RankInfo | None:
-        return RankInfo(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+        if not dist.is_initialized():
+            return None
+        return RankInfo(dist.get_rank(), dist.get_world_size())
 
     def agree_on(self, proposal: str) -> str | None:
+        """The first proposal that any rank has put in the default group's store."""
         if not dist.is_initialized() or dist.get_backend() == "fake":
             return None
         try:

@@ -7,12 +7,19 @@ from torch.utils._pytree import tree_leaves
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+    """The tensors in a nest of lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def written_by(operator: Any, arguments: Any) -> list[torch.Tensor]:
+    """The tensors in `(args, kwargs)` that the operator's schema says it writes to."""
     args, kwargs = arguments
-    is_written = (
-        (at, each) for at, each in enumerate(operator._schema.arguments) if each.alias_info and each.alias_info.is_write
-    )
-    return tensors_in([args[at] if at < len(args) else kwargs.get(each.name) for at, each in is_written])
+    written = []
+    for index, argument in enumerate(operator._schema.arguments):
+        if not (argument.alias_info and argument.alias_info.is_write):
+            continue
+        if index < len(args):
+            written.append(args[index])
+        else:
+            written.append(kwargs.get(argument.name))
+    return tensors_in(written)

@@ -24,35 +24,42 @@ _FLOAT16_MAX = 65504.0
 
 
 class Ascend:
-    """It is installed once the job has imported torch_npu, and touches no NPU before the job has."""
+    """The hooks into torch_npu. They are installed once the job imports it, and touch no NPU before the job has."""
 
     def __init__(self, recorder: Recorder, devices: DeviceReader, optimizers: Optimizers) -> None:
-        self._recorder, self._devices, self._optimizers = recorder, devices, optimizers
+        self._recorder = recorder
+        self._devices = devices
+        self._optimizers = optimizers
         self._torch_npu: Any = None
+        # None for a device that has infinities and NaNs, and so needs no flag.
         self._flags: dict[torch.device, OverflowFlag | None] = {}
         self._dumped: set[Hashable] = set()
         recorder.clock.on_step_begin(self._dumped.clear)
 
     def install(self, torch_npu: Any, patches: Patches) -> None:
         self._torch_npu = torch_npu
-        self._get, self._clear = torch_npu.npu_get_float_status, torch_npu.npu_clear_float_status
+        self._get_status = torch_npu.npu_get_float_status
+        self._clear_status = torch_npu.npu_clear_float_status
         self._devices.shield_with(self._shielded)
         for name in ("npu_get_float_status", "npu_clear_float_status"):
-            patches.replace(torch_npu, name, self._handing_back(getattr(torch_npu, name)))
+            patches.replace(torch_npu, name, self._wrap_status_function(getattr(torch_npu, name)))
         patches.on_undo(self._recorder.end_pass)
         self._optimizers.watch_scaler(torch_npu.npu.amp.GradScaler, patches)
         watch_graphs(torch_npu.npu.NPUGraph, self._recorder, self._devices, patches)
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
-        with self._dumping(call) if call else contextlib.nullcontext():
+        """The `Runner` of task `kernel`: it has CANN dump the kernels of a selected operator."""
+        if call is None:
+            return compat.call_operator(func, args, kwargs)
+        with self._dumping(call):
             return compat.call_operator(func, args, kwargs)
 
     @contextlib.contextmanager
     def _dumping(self, call: Call) -> Iterator[None]:
         """Around an operator: its first call in each module, phase and step."""
-        key, recorder = (call.site.number, call.phase), self._recorder
+        key = (call.site.number, call.phase)
         is_on_npu = self._torch_npu is not None and self._torch_npu.npu.is_initialized()
-        if not is_on_npu or key in self._dumped or not recorder.dumper.has_room:
+        if not is_on_npu or key in self._dumped or not self._recorder.dumper.has_room:
             yield
             return
         self._dumped.add(key)
@@ -68,10 +75,17 @@ class Ascend:
                     self._end_dump(call, Path(folder))
 
     def _begin_dump(self, folder: Path) -> bool:
-        npu, has_begun = self._torch_npu.npu, False
-        settings = {"dump_path": str(folder), "dump_mode": _DUMP_MODES[self._recorder.capture.side], "dump_list": [{}]}
+        """Returns whether there is a dump to finalize."""
+        npu = self._torch_npu.npu
+        settings = {
+            "dump_path": str(folder),
+            "dump_mode": _DUMP_MODES[self._recorder.capture.side],
+            "dump_list": [{}],
+            "dump_op_switch": "on",
+        }
+        has_begun = False
         try:
-            (folder / "acl.json").write_text(json.dumps({"dump": settings | {"dump_op_switch": "on"}}))
+            (folder / "acl.json").write_text(json.dumps({"dump": settings}))
             npu.init_dump()
             has_begun = True
             npu.set_dump(str(folder / "acl.json"))
@@ -88,13 +102,23 @@ class Ascend:
             self._recorder.diagnostics.fail("kernel dumps", error)
 
     def _shielded(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """Around our own operators, which must not raise the job's overflow flag."""
         if device not in self._flags:
-            saturates = device.type == "npu" and not self._torch_npu.npu.utils.is_support_inf_nan()
-            register = _Register(device, self._get, self._clear)
-            self._flags[device] = OverflowFlag(self._recorder, register, compat.is_in_backward) if saturates else None
-        return flag.shielded() if (flag := self._flags[device]) else contextlib.nullcontext()
+            self._flags[device] = self._make_flag(device)
+        flag = self._flags[device]
+        if flag is None:
+            return contextlib.nullcontext()
+        return flag.shielded()
 
-    def _handing_back(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _make_flag(self, device: torch.device) -> OverflowFlag | None:
+        if device.type != "npu" or self._torch_npu.npu.utils.is_support_inf_nan():
+            return None
+        register = _Register(device, self._get_status, self._clear_status)
+        return OverflowFlag(self._recorder, register, compat.is_in_backward)
+
+    def _wrap_status_function(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """The flag is restored before the job reads or clears it."""
+
         @functools.wraps(original)
         def with_flag(*args: Any, **kwargs: Any) -> Any:
             self._recorder.end_pass()
@@ -104,14 +128,18 @@ class Ascend:
 
 
 class _Register:
+    """The float status register of one NPU, for `OverflowFlag`."""
+
     def __init__(self, device: torch.device, get: Callable[..., Any], clear: Callable[..., Any]) -> None:
-        self._device, self._get, self._clear = device, get, clear
+        self._device = device
+        self._get = get
+        self._clear = clear
 
     def get(self) -> torch.Tensor:
-        return (self._get(self._blank())[:1] != 0).float()
+        return (self._get(self._empty_status())[:1] != 0).float()
 
     def clear(self) -> None:
-        self._clear(self._blank())
+        self._clear(self._empty_status())
 
     def overflow_if(self, status: torch.Tensor) -> None:
         largest = status.half() * _FLOAT16_MAX
@@ -123,5 +151,5 @@ class _Register:
     def unobserved(self) -> contextlib.AbstractContextManager[object]:
         return compat.unobserved()
 
-    def _blank(self) -> torch.Tensor:
+    def _empty_status(self) -> torch.Tensor:
         return torch.zeros(8, dtype=torch.float32, device=self._device)

@@ -34,6 +34,7 @@ try:
     without_torch_function = torch._C.DisableTorchFunction
     without_autocast = torch._C._DisableAutocast
     has_function_modes = torch._C._is_torch_function_mode_enabled
+    # Functions to patch, each as its owner and its name.
     RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
     TOTAL_NORM = (torch.nn.utils.clip_grad, "_get_total_norm")
     CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
@@ -68,7 +69,7 @@ def transparent(function: F) -> F:
 
 
 def never_traced(function: F) -> F:
-    """For a hook that Dynamo may meet while tracing, and that must then run for real."""
+    """For a hook that Dynamo may reach while tracing, and that must then run for real."""
     return _disable_dynamo(lambda *args: function(*args))  # type: ignore[return-value]
 
 
@@ -101,26 +102,31 @@ def is_capturing_cuda_graph() -> bool:
 
 
 def num_compiled_graphs() -> int:
+    """How many graphs Dynamo has made in this process. It doesn't import Dynamo."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return counters.get("stats", {}).get("unique_graphs", 0)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or `module.compile()`."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def is_being_traced() -> bool:
+    """Whether operators run on fake tensors, or into a graph."""
     if not torch._C._len_torch_dispatch_stack():
         return False
     return any(torch._C._get_dispatch_mode(key) is not None for key in _FAKE_MODES)
 
 
 def push_mode_at_bottom(mode: Any) -> None:
+    """Below the job's own dispatch modes, so that it sees only the operators that really run."""
     with _modes_above(None):
         mode.__enter__()
 
 
 def remove_mode(mode: Any) -> None:
+    """Wherever it is in this thread's stack of modes."""
     if mode in _python_dispatch._get_current_dispatch_mode_stack():
         with _modes_above(mode):
             mode.__exit__(None, None, None)
@@ -128,6 +134,7 @@ def remove_mode(mode: Any) -> None:
 
 @contextmanager
 def _modes_above(mode: Any) -> Iterator[None]:
+    """Takes the modes above this one off the stack for a while. With None, all of them."""
     above = []
     while _python_dispatch._get_current_dispatch_mode() is not mode:
         above.append(_python_dispatch._pop_mode())
@@ -153,7 +160,7 @@ def call_kernel(operator: Any, tensors: list[torch.Tensor], args: tuple[Any, ...
 
 
 def add_kernel(library: torch.library.Library, operator: Any, kernel: Callable[..., Any]) -> None:
-    """`kernel(run, *args)` sees each call of the operator, from Python or C++, and `run()` carries it out."""
+    """`kernel(run, args)` sees each call of the operator, from Python or C++, and `run()` carries it out."""
 
     @never_compiled
     def at_backend_select(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +178,10 @@ def default_store() -> Any:
 
 
 def backend_name(group: Any) -> str:
-    return dist.get_backend(group) if group in dist.distributed_c10d._world.pg_map else group.name()
+    """Also of a group that was made without torch.distributed's knowledge."""
+    if group in dist.distributed_c10d._world.pg_map:
+        return dist.get_backend(group)
+    return group.name()
 
 
 def group_members(group: Any) -> list[int]:

@@ -23,14 +23,17 @@ def num_devices() -> int:
 def join_group(
     *, rank: int, world_size: int, device: str, index: int, rendezvous: Rendezvous, timeout_s: float, capture: Capture
 ) -> Patches:
+    """Make the default process group, and let the job's own `init_process_group` replace it."""
     if device == "npu":
         import torch_npu  # noqa: F401
     if device != "cpu":
         getattr(torch, device).set_device(index)
     timeout = datetime.timedelta(seconds=timeout_s + BACKEND_MARGIN_S)
-    store = _store(rendezvous, rank, world_size, timeout)
-    original, generations = dist.init_process_group, itertools.count()
+    store = _make_store(rendezvous, rank, world_size, timeout)
+    original = dist.init_process_group
+    generations = itertools.count()
     signature = inspect.signature(original)
+    # The group that is made here, until the job replaces it.
     ours: list[Any] = []
 
     def start(**options: Any) -> None:
@@ -41,9 +44,8 @@ def join_group(
 
     @functools.wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
-        options = {
-            name: value for name, value in signature.bind(*args, **kwargs).arguments.items() if value is not None
-        }
+        arguments = signature.bind(*args, **kwargs).arguments
+        options = {name: value for name, value in arguments.items() if value is not None}
         if dist.is_initialized():
             if not ours or dist.group.WORLD is not ours.pop():
                 raise ValueError("trying to initialize the default process group twice!")
@@ -62,7 +64,7 @@ def join_group(
     return patches
 
 
-def _store(rendezvous: Rendezvous, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
+def _make_store(rendezvous: Rendezvous, rank: int, world_size: int, timeout: datetime.timedelta) -> dist.Store:
     if rendezvous.file is not None:  # even on loopback, a TCP store asks the name server who its peer is
         store = dist.FileStore(rendezvous.file, -1)
         store.set_timeout(timeout)

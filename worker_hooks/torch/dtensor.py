@@ -7,45 +7,81 @@ from probe.worker_hooks.capture.placements import Mesh, Placement, Placements, S
 
 
 class DTensorPlacements(Placements):
+    """Numbers and journals the placements of DTensors."""
+
     def of(self, dtensor: Any) -> Placement:
-        spec, local_shape = dtensor._spec, dtensor._local_tensor.shape
+        """The placement of this rank's shard. It is journalled when it is first seen."""
+        spec = dtensor._spec
+        local_shape = dtensor._local_tensor.shape
         key = (spec.mesh, spec.placements, spec.shape, local_shape, spec.shard_order)
         if known := self._known.get(key):
             return known
-        own, spans = spec.mesh, _local_spans(spec)
+        spans = _local_spans(spec)
         if spans is not None and [_length(dim) for dim in spans] != list(local_shape):
             spans = None
-        mesh = Mesh(list(own.shape), own.mesh_dim_names and list(own.mesh_dim_names), own.mesh.flatten().tolist())
-        return self._add(key, mesh, [_text(each) for each in spec.placements], list(spec.shape), spans)
+        kinds = [_text(placement) for placement in spec.placements]
+        return self._add(key, _describe_mesh(spec.mesh), kinds, list(spec.shape), spans)
+
+
+def _describe_mesh(mesh: Any) -> Mesh:
+    axes = mesh.mesh_dim_names and list(mesh.mesh_dim_names)
+    return Mesh(list(mesh.shape), axes, mesh.mesh.flatten().tolist())
+
+
+def _is_strided_shard(placement: Any) -> bool:
+    return hasattr(placement, "split_factor")
 
 
 def _text(placement: Any) -> str:
-    if hasattr(placement, "split_factor"):
+    if _is_strided_shard(placement):
         return f"StridedShard({placement.dim}, {placement.split_factor})"
     if placement.is_partial():
         if hasattr(placement, "norm_type"):
             return f"Partial(norm {placement.norm_type:g})"
-        return "Partial(masked)" if hasattr(placement, "mask_buffer") else f"Partial({placement.reduce_op})"
-    return f"Shard({placement.dim})" if placement.is_shard() else type(placement).__name__
+        if hasattr(placement, "mask_buffer"):
+            return "Partial(masked)"
+        return f"Partial({placement.reduce_op})"
+    if placement.is_shard():
+        return f"Shard({placement.dim})"
+    return type(placement).__name__
 
 
 def _local_spans(spec: Any) -> list[Spans] | None:
+    """By dim, the parts of the whole tensor that this rank holds. None if they are unknown."""
     coordinate = spec.mesh.get_coordinate()
     if coordinate is None:
         return None
-    spans = [[(0, size)] if size else [] for size in spec.shape]
-    axes: Sequence[int] = range(len(spec.placements))
-    if spec.shard_order and not any(hasattr(placement, "split_factor") for placement in spec.placements):
-        axes = [axis for entry in spec.shard_order for axis in entry.mesh_dims]
-    for axis in axes:
-        placement, count, index = spec.placements[axis], spec.mesh.size(axis), coordinate[axis]
-        if placement.is_shard() or hasattr(placement, "split_factor"):
-            factor = getattr(placement, "split_factor", 1)
-            pieces = (_chunk(spans[placement.dim], factor, piece) for piece in range(factor))
-            spans[placement.dim] = [span for piece in pieces for span in _chunk(piece, count, index)]
+    spans = [_whole_dim(size) for size in spec.shape]
+    for axis in _sharding_order(spec):
+        placement = spec.placements[axis]
+        if placement.is_shard() or _is_strided_shard(placement):
+            split_factor = getattr(placement, "split_factor", 1)
+            spans[placement.dim] = _shard(spans[placement.dim], split_factor, spec.mesh.size(axis), coordinate[axis])
         elif not (placement.is_replicate() or placement.is_partial()):
             return None
     return spans
+
+
+def _whole_dim(size: int) -> Spans:
+    return [(0, size)] if size else []
+
+
+def _sharding_order(spec: Any) -> Sequence[int]:
+    """The axes of the mesh, in the order in which they cut the tensor."""
+    if not spec.shard_order or any(map(_is_strided_shard, spec.placements)):
+        return range(len(spec.placements))
+    axes: list[int] = []
+    for entry in spec.shard_order:
+        axes.extend(entry.mesh_dims)
+    return axes
+
+
+def _shard(spans: Spans, split_factor: int, count: int, index: int) -> Spans:
+    """Cut the spans into `split_factor` pieces, and keep the same chunk of each."""
+    shard: Spans = []
+    for piece in range(split_factor):
+        shard += _chunk(_chunk(spans, split_factor, piece), count, index)
+    return shard
 
 
 def _length(spans: Spans) -> int:
@@ -55,9 +91,13 @@ def _length(spans: Spans) -> int:
 def _chunk(spans: Spans, count: int, index: int) -> Spans:
     """As `torch.chunk` cuts: full chunks first, so that the last ones may be short or empty."""
     size = -(-_length(spans) // count)
-    first, stop, passed, chunk = index * size, (index + 1) * size, 0, []
+    first = index * size
+    stop = first + size
+    passed = 0
+    chunk = []
     for start, length in spans:
-        low, high = max(first - passed, 0), min(stop - passed, length)
+        low = max(first - passed, 0)
+        high = min(stop - passed, length)
         if low < high:
             chunk.append((start + low, high - low))
         passed += length

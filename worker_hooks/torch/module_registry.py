@@ -23,19 +23,25 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _ATTRIBUTES = {"parameters": "_parameters", "buffers": "_buffers"}
+# FSDP2 and parametrizations swap a module's class for a subclass that they make in these packages.
+_SUBCLASSING_PACKAGES = ("torch.distributed.fsdp", "torch.nn.utils.parametrize", "torch.distributed._composable")
 
 
 class TorchModuleRegistry(ModuleRegistry):
-    module_types, optimizer_types, forward_names = (nn.Module,), (torch.optim.Optimizer,), ("forward",)
+    """Names `nn.Module`s and their parameters, and sees through wrappers such as DDP.
 
-    def __init__(self, recorder: Recorder) -> None:
+    `on_first_engine` is called with the class of the first DeepSpeed engine that gets a name.
+    """
+
+    module_types = (nn.Module,)
+    optimizer_types = (torch.optim.Optimizer,)
+    forward_names = ("forward",)
+
+    def __init__(self, recorder: Recorder, on_first_engine: Callable[[type], None]) -> None:
         super().__init__(recorder)
         self.data_parallel_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        self._on_engine: Callable[[type], None] | None = None
-
-    def on_first_engine(self, listener: Callable[[type], None]) -> None:
-        """Call `listener` with the class of the first DeepSpeed engine that is met."""
-        self._on_engine = listener
+        self._on_first_engine = on_first_engine
+        self._has_seen_engine = False
 
     def children(self, module: nn.Module) -> dict[str, nn.Module]:
         # An object that is still being built has no `_modules` yet.
@@ -48,28 +54,37 @@ class TorchModuleRegistry(ModuleRegistry):
         return next(module.parameters(), None) is not None
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> Iterator[Any]:
-        return (parameter for group in optimizer.param_groups for parameter in group["params"])
+        for group in optimizer.param_groups:
+            yield from group["params"]
 
     def wrapped(self, module: nn.Module) -> nn.Module | None:
-        attribute = next((_WRAPPERS[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in _WRAPPERS), None)
-        return self.children(module).get(attribute) if attribute else None
+        for cls in type(module).__mro__:
+            if cls.__name__ in _WRAPPERS:
+                return self.children(module).get(_WRAPPERS[cls.__name__])
+        return None
 
     def class_of(self, module: nn.Module) -> type:
-        """FSDP2 and parametrizations swap in a subclass of their own making."""
-        made = ("torch.distributed.fsdp", "torch.nn.utils.parametrize", "torch.distributed._composable")
-        return next((cls for cls in type(module).__mro__ if not cls.__module__.startswith(made)), type(module))
+        """The class that the user wrote."""
+        for cls in type(module).__mro__:
+            if not cls.__module__.startswith(_SUBCLASSING_PACKAGES):
+                return cls
+        return type(module)
 
     def real_optimizers(self, optimizers: list[Any]) -> list[Any]:
         """A stand-in, such as Accelerate's, has no groups. One that a real optimizer holds (ZeRO) is part of that."""
-        real = [each for each in optimizers if "param_groups" in vars(each)]
-        held = {id(value) for optimizer in real for value in vars(optimizer).values() if value is not optimizer}
-        return [optimizer for optimizer in real if id(optimizer) not in held]
+        real = [optimizer for optimizer in optimizers if "param_groups" in vars(optimizer)]
+        held_ids = set()
+        for optimizer in real:
+            for value in vars(optimizer).values():
+                if value is not optimizer:
+                    held_ids.add(id(value))
+        return [optimizer for optimizer in real if id(optimizer) not in held_ids]
 
     def on_named(self, module: nn.Module) -> None:
         self.has_hidden_calls |= compat.is_compiled(module)
         for cls in type(module).__mro__:
-            if cls.__name__ == "DeepSpeedEngine" and self._on_engine is not None:
-                listener, self._on_engine = self._on_engine, None
-                listener(cls)
+            if cls.__name__ == "DeepSpeedEngine" and not self._has_seen_engine:
+                self._has_seen_engine = True
+                self._on_first_engine(cls)
         if isinstance(module, DistributedDataParallel):
             self.data_parallel_wrappers.add(module)

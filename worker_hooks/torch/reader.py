@@ -30,11 +30,12 @@ _NAMED_VALUES = {torch.dtype: "dtype", torch.memory_format: "memory_format", tor
 _data_address = compat.data_address
 
 # A tensor's meta, its dtype's code and size, the bytes that it spans, and on a device the strides of its positions.
+# It is a plain tuple, since one is unpacked for each tensor.
 Plan = tuple[TensorMeta, int, int, int, tuple[int, ...] | None]
 
 
 class _Unreadable(Exception):
-    pass
+    """Its message goes into the column `unread`."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,18 +43,24 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def is_dtensor(tensor: Any) -> bool:
+    """Without importing DTensor, which is slow."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, getattr(module, "DTensor", ()))
 
 
 def local_part(tensor: Any) -> Any:
-    return tensor._local_tensor if type(tensor) not in PLAIN_TYPES and is_dtensor(tensor) else tensor
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    if type(tensor) not in PLAIN_TYPES and is_dtensor(tensor):
+        return tensor._local_tensor
+    return tensor
 
 
 def awaited_part(tensor: Any) -> torch.Tensor | None:
     """The buffer behind the result of a functional collective, while nobody has waited for it."""
     local = local_part(tensor)
-    return local.elem if _is_async(local) and not local.completed else None
+    if _is_async(local) and not local.completed:
+        return local.elem
+    return None
 
 
 def _is_async(tensor: Any) -> bool:
@@ -61,6 +68,8 @@ def _is_async(tensor: Any) -> bool:
 
 
 class TorchReader:
+    """The `Reader` of torch's tensors. It leaves no trace in autograd, a mode or a subclass."""
+
     tensor_type: type = torch.Tensor
 
     def __init__(self) -> None:
@@ -91,24 +100,27 @@ class TorchReader:
         return self.read(tensor)
 
     def read(self, tensor: Any) -> TensorStats:
+        """The fast path, for a plain strided tensor whose storage is all there. Any other takes `read_piece`."""
         if type(tensor) in PLAIN_TYPES and not compat.has_function_modes():
             try:
-                key = (tensor.dtype, shape := tensor.shape, strides := tensor.stride(), tensor.device)
+                shape = tensor.shape
+                strides = tensor.stride()
+                key = (tensor.dtype, shape, strides, tensor.device)
                 meta, code, itemsize, extent, positions = self._plans.get(key) or self._plan(key)
-                if (
-                    not tensor.is_neg()
-                    and (address := _data_address(tensor)) > (offset := tensor.storage_offset() * itemsize)
-                    and 0 < extent <= tensor.untyped_storage().nbytes() - offset
-                ):
-                    if positions is None:
-                        return meta, measure(code, address, shape, strides)
-                    if not self.devices.is_capturing(tensor):
-                        return meta, self.devices.measure([Piece(tensor, 0, positions)])
+                if not tensor.is_neg():
+                    address = _data_address(tensor)
+                    offset = tensor.storage_offset() * itemsize
+                    if address > offset and 0 < extent <= tensor.untyped_storage().nbytes() - offset:
+                        if positions is None:
+                            return meta, measure(code, address, shape, strides)
+                        if not self.devices.is_capturing(tensor):
+                            return meta, self.devices.measure([Piece(tensor, 0, positions)])
             except (RuntimeError, KeyError):
                 pass  # no strides, no storage or an unusual dtype: the careful path tells which
         return self.read_piece(tensor, None)
 
     def read_piece(self, tensor: Any, split: Split | None) -> TensorStats:
+        """The careful path, for any kind of tensor. `split` says how the user has declared it to be sharded."""
         with compat.unobserved():
             try:
                 return self._read_carefully(tensor, split)
@@ -127,42 +139,54 @@ class TorchReader:
         dtype, shape, strides, device = key
         if len(self._plans) >= MAX_CACHED:
             self._plans.clear()
-        name, is_streamed = dtype_name(dtype), device.type in device_reader.STREAMED
-        # With no extent, a tensor takes the careful path.
-        extent = _extent(shape, strides) * dtype.itemsize if is_streamed or device.type == "cpu" else 0
-        positions = blocks.row_major_strides(shape) if is_streamed else None
+        name = dtype_name(dtype)
+        is_streamed = device.type in device_reader.STREAMED
+        extent = 0  # with none, a tensor takes the careful path
+        if is_streamed or device.type == "cpu":
+            extent = _extent(shape, strides) * dtype.itemsize
+        positions = None
+        if is_streamed:
+            positions = blocks.row_major_strides(shape)
         meta = TensorMeta(name, tuple(shape), str(device))
         plan = self._plans[key] = (meta, dtypes.CODES[name], dtype.itemsize, extent, positions)
         return plan
 
     def describe(self, tensor: Any, unread: str) -> TensorMeta:
         with compat.unobserved():
-            placement = self.placements.of(tensor).number if is_dtensor(tensor) else None
+            placement = None
+            if is_dtensor(tensor):
+                placement = self.placements.of(tensor).number
             local = local_part(tensor)
-            has_shape = not local.is_nested and not torch.nn.parameter.is_lazy(local)
-            shape = tuple(local.shape) if has_shape and all(type(size) is int for size in local.shape) else None
-            return TensorMeta(dtype_name(local.dtype), shape, str(local.device), placement, False, unread)
+            return TensorMeta(
+                dtype_name(local.dtype), _static_shape(local), str(local.device), placement, False, unread
+            )
 
     def _read_carefully(self, tensor: Any, split: Split | None) -> TensorStats:
         local = local_part(tensor)
         values = self._values(local)
-        placement: Placement | None = self.placements.of(tensor) if local is not tensor else None
-        if split and placement is None and -values.dim() <= split.dim < values.dim():
+        placement: Placement | None = None
+        if local is not tensor:
+            placement = self.placements.of(tensor)
+        elif split and -values.dim() <= split.dim < values.dim():
             placement = self.placements.of_piece(values.shape, split)
+
         is_strided = local.layout == torch.strided and not local.is_nested
-        positions = placement.blocks if placement and is_strided else None
-        boxes = [blocks.whole(values.shape)] if positions is None else positions
+        boxes = None
+        if placement and is_strided:
+            boxes = placement.blocks
+        has_global_positions = boxes is not None
+        if boxes is None:
+            boxes = [blocks.whole(values.shape)]
+
         if values.device.type in device_reader.STREAMED and values.numel() and is_strided:
             packed: bytes = self.devices.measure(list(_pieces(values, boxes)))
         else:
             packed = _measure_on_host(values, boxes)
         if local.layout in _SPARSE:
-            num_zero = (local.numel() - values.numel()) * (2 if local.is_complex() else 1)
-            zeros = Statistics(0.0, 0.0, 0.0, 0.0, num_zero=num_zero).pack()
-            packed = combine([(packed, values.numel() * (2 if local.is_complex() else 1)), (zeros, num_zero)])
+            packed = _with_implicit_zeros(packed, local, values.numel())
         shape = tuple(values.shape if local.is_nested else local.shape)
         number = placement and placement.number
-        return TensorMeta(dtype_name(local.dtype), shape, str(local.device), number, positions is not None), packed
+        return TensorMeta(dtype_name(local.dtype), shape, str(local.device), number, has_global_positions), packed
 
     def _values(self, tensor: Any) -> torch.Tensor:
         """A plain strided tensor with the values that `tensor` stores."""
@@ -185,7 +209,9 @@ class TorchReader:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return self._values(_only_inner(tensor))
         if tensor.layout in _SPARSE:
-            return self._values((tensor.coalesce() if tensor.is_sparse else tensor).values())
+            if tensor.is_sparse:
+                tensor = tensor.coalesce()
+            return self._values(tensor.values())
         if tensor.is_quantized:
             return tensor.dequantize()
         if tensor.is_mkldnn:
@@ -218,15 +244,20 @@ class TorchReader:
         with compat.unobserved():
             local = local_part(tensor)
             try:
-                return (local.elem if _is_async(local) else local).untyped_storage()._cdata
+                if _is_async(local):
+                    local = local.elem
+                return local.untyped_storage()._cdata
             except RuntimeError:
                 return 0
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
         with compat.unobserved():
             local = local_part(tensor)
-            values = self._values(local.to_dense() if local.layout in _SPARSE else local)
-            values = values.to(torch.complex64) if values.dtype == torch.complex32 else values
+            if local.layout in _SPARSE:
+                local = local.to_dense()
+            values = self._values(local)
+            if values.dtype == torch.complex32:
+                values = values.to(torch.complex64)
             flat = values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
             # Not `numpy()`, which would forbid resizing the tensor's storage ever after.
             array = np.empty(values.shape, numpy_dtype(dtype_name(flat.dtype)))
@@ -240,21 +271,45 @@ class TorchReader:
             return _NAMED_VALUES[kind], str(value).removeprefix("torch.")
         if kind is torch.Size:
             return "size", [size if type(size) is int else None for size in value]
-        return ("device", str(value)) if kind is torch.device else None
+        if kind is torch.device:
+            return "device", str(value)
+        return None
 
     def random_state(self) -> dict[str, Any]:
         with compat.unobserved():
             states = {"torch": torch.get_rng_state()}
             if torch.cuda.is_initialized() and not compat.is_capturing_cuda_graph():
                 states["cuda"] = torch.cuda.get_rng_state()
-            if (npu := getattr(torch, "npu", None)) and npu.is_initialized() and not npu.is_current_stream_capturing():
+            npu = getattr(torch, "npu", None)
+            if npu and npu.is_initialized() and not npu.is_current_stream_capturing():
                 states["npu"] = npu.get_rng_state()
             return states
 
 
+def _static_shape(tensor: Any) -> tuple[int, ...] | None:
+    """None for a nested or lazy tensor, and for one with symbolic sizes."""
+    if tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+        return None
+    if any(type(size) is not int for size in tensor.shape):
+        return None
+    return tuple(tensor.shape)
+
+
+def _with_implicit_zeros(packed: bytes, sparse: torch.Tensor, num_stored: int) -> bytes:
+    """The statistics of a sparse tensor, from those of the values that it stores."""
+    reals_per_element = 2 if sparse.is_complex() else 1
+    num_zero = (sparse.numel() - num_stored) * reals_per_element
+    zeros = Statistics(0.0, 0.0, 0.0, 0.0, num_zero=num_zero).pack()
+    return combine([(packed, num_stored * reals_per_element), (zeros, num_zero)])
+
+
 def _only_inner(tensor: Any) -> Any:
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-    inner = getattr(tensor, names[0]) if len(names) == 1 else None
+    """The tensor inside a subclass that wraps just one, of its own shape and dtype."""
+    inner = None
+    if hasattr(tensor, "__tensor_flatten__"):
+        names = tensor.__tensor_flatten__()[0]
+        if len(names) == 1:
+            inner = getattr(tensor, names[0])
     if not isinstance(inner, torch.Tensor) or inner.shape != tensor.shape or inner.dtype != tensor.dtype:
         raise _Unreadable(f"tensor subclass {type(tensor).__name__}")
     return inner
@@ -262,7 +317,9 @@ def _only_inner(tensor: Any) -> Any:
 
 def _extent(shape: torch.Size, strides: tuple[int, ...]) -> int:
     """How many elements of storage a tensor spans."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+    if not math.prod(shape):
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def num_bytes_spanned(tensor: torch.Tensor) -> int:
@@ -274,17 +331,24 @@ def _pieces(tensor: torch.Tensor, boxes: list[blocks.Block]) -> Iterator[Piece]:
     for box, first, strides in boxes:
         part = tensor if len(boxes) == 1 else tensor[box]
         if part.is_complex():
-            yield Piece(torch.view_as_real(part.resolve_conj()), 2 * first, (*(2 * stride for stride in strides), 1))
+            doubled = [2 * stride for stride in strides]
+            yield Piece(torch.view_as_real(part.resolve_conj()), 2 * first, (*doubled, 1))
         else:
             yield Piece(part, first, strides)
 
 
 def _measure_on_host(tensor: torch.Tensor, boxes: list[blocks.Block]) -> bytes:
     if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
-        boxes = [chunk for box in boxes for chunk in blocks.split(box, CHUNK_NUMEL)]
+        chunks: list[blocks.Block] = []
+        for box in boxes:
+            chunks.extend(blocks.split(box, CHUNK_NUMEL))
+        boxes = chunks
     parts = []
     for part, first, strides in _pieces(tensor, boxes):
         part = part.resolve_neg().cpu()
         code = dtypes.CODES[dtype_name(part.dtype)]
-        parts.append((measure(code, _data_address(part), part.shape, part.stride(), first, strides), part.numel()))
-    return parts[0][0] if len(parts) == 1 else combine(parts)
+        packed = measure(code, _data_address(part), part.shape, part.stride(), first, strides)
+        parts.append((packed, part.numel()))
+    if len(parts) == 1:
+        return parts[0][0]
+    return combine(parts)

@@ -9,13 +9,17 @@ import torch
 
 
 def seed(value: int, *, is_deterministic: bool, without_dropout: bool) -> None:
+    """Seed torch's generators, and turn off cuDNN's search for the fastest algorithm."""
     torch.manual_seed(value)
     if is_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(is_deterministic)
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d") if without_dropout else ():
-        setattr(torch.nn.functional, name, _turned_off(getattr(torch.nn.functional, name)))
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    if without_dropout:
+        for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
+            original = getattr(torch.nn.functional, name)
+            setattr(torch.nn.functional, name, _turned_off(original))
 
 
 def _turned_off(original: Callable[..., Any]) -> Callable[..., Any]:

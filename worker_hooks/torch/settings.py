@@ -6,26 +6,38 @@ import torch
 
 
 def current() -> dict[str, Any]:
-    npu = getattr(torch, "npu", None)
-    accelerator = "cuda" if torch.cuda.is_initialized() else "npu" if npu and npu.is_initialized() else "cpu"
-    is_casting = torch.is_autocast_enabled(accelerator)
+    """The settings now in force, for the kind of device that the job uses."""
+    device = _device_in_use()
+    autocast = None
+    if torch.is_autocast_enabled(device):
+        autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
     return {
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "autocast": str(torch.get_autocast_dtype(accelerator)).removeprefix("torch.") if is_casting else None,
-        **precisions(accelerator),
+        "autocast": autocast,
+        **precisions(device),
     }
 
 
 def precisions(device: str) -> dict[str, str]:
     """What products of float32 are really computed in."""
     backends: Any = torch.backends
-    pair = (
-        (backends.cuda.matmul, backends.cudnn.conv)
-        if device == "cuda"
-        else (backends.mkldnn.matmul, backends.mkldnn.conv)
-    )
-    return {"float32 matmul": _precision(pair[0]), "float32 convolution": _precision(pair[1])}
+    if device == "cuda":
+        matmul = backends.cuda.matmul
+        convolution = backends.cudnn.conv
+    else:
+        matmul = backends.mkldnn.matmul
+        convolution = backends.mkldnn.conv
+    return {"float32 matmul": _precision(matmul), "float32 convolution": _precision(convolution)}
+
+
+def _device_in_use() -> str:
+    if torch.cuda.is_initialized():
+        return "cuda"
+    npu = getattr(torch, "npu", None)
+    if npu and npu.is_initialized():
+        return "npu"
+    return "cpu"
 
 
 def _precision(backend: Any) -> str:

@@ -11,6 +11,7 @@ from probe.worker_hooks.patches import Patches
 
 
 def wrap_ranks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]], patches: Patches) -> None:
+    """Have each spawned process run `wrap(fn)` in place of `fn`."""
     original = torch.multiprocessing.start_processes
 
     @functools.wraps(original)

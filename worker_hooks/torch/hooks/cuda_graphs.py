@@ -11,10 +11,14 @@ from probe.worker_hooks.torch.device.device_reader import DeviceReader
 
 
 def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, patches: Patches) -> None:
-    begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+    """Wrap the capture and replay of `CUDAGraph` or `NPUGraph`."""
+    begin = graph_type.capture_begin
+    end = graph_type.capture_end
+    replay = graph_type.replay
+    # The journal's length when each capture began.
     rows_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
     # Graphs in which there was nothing to record, such as those of compiled regions.
-    hide_nothing: weakref.WeakSet[Any] = weakref.WeakSet()
+    without_records: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.wraps(begin)
     @compat.never_compiled
@@ -35,17 +39,18 @@ def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, pat
         finally:
             devices.keep_still(False)
             if recorder.policy.is_active and rows_before.pop(graph, None) == recorder.journal.num_rows:
-                hide_nothing.add(graph)
+                without_records.add(graph)
 
     @functools.wraps(replay)
     @compat.never_compiled
     def watched_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if recorder.policy.is_active and graph not in hide_nothing:
+        if recorder.policy.is_active and graph not in without_records:
             kind = graph_type.__name__.replace("Graph", " graph")
             recorder.diagnostics.warn(
                 "graphs", f"what runs in the replay of a {kind} is not recorded, only what is around it"
             )
         return replay(graph, *args, **kwargs)
 
-    for name, wrapper in (("capture_begin", capture_begin), ("capture_end", capture_end), ("replay", watched_replay)):
-        patches.replace(graph_type, name, wrapper)
+    patches.replace(graph_type, "capture_begin", capture_begin)
+    patches.replace(graph_type, "capture_end", capture_end)
+    patches.replace(graph_type, "replay", watched_replay)

@@ -27,7 +27,8 @@ class NodeHook:
     @compat.never_compiled
     def __call__(self, gradients: tuple[Any, ...]) -> None:
         for index, uses in self.uses.items():
-            _record(self.recorder, uses, gradients[index], self.shapes and self.shapes.get(index))
+            shape = self.shapes and self.shapes.get(index)
+            _record(self.recorder, uses, gradients[index], shape)
 
 
 def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None) -> None:
@@ -46,24 +47,33 @@ def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = Non
 
 
 class Gradients:
+    """Hooks the tensors that go in and out of modules, to record their gradients."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        # Hooks on leaves that have not run yet, by the handle's id, and the ids from before this step.
         self._leaf_handles: dict[int, Any] = {}
-        recorder.clock.on_step_begin(self._drop_old_leaf_hooks)
         self._old_leaf_handles: set[int] = set()
+        recorder.clock.on_step_begin(self._drop_old_leaf_hooks)
 
     def watch(
         self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None:
-        """`first_node` is the autograd sequence number from which nodes were made by this call itself."""
+        """Record the gradients of these tensors when they come.
+
+        `first_node` is the autograd sequence number from which nodes were made by this call itself.
+        """
         call = tuple.__new__(Call, (call.seq, call.site, BACKWARD, call.microbatch, call.stack))
         for slot, tensor in found:
             if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
                 continue
             shape = None
-            if first_node is not None and (base := tensor._base) is not None and _stands_for(base, tensor, first_node):
+            if first_node is not None:
+                base = tensor._base
                 # An in-place operator on a view replaces the view's node, and a hook on that would never run.
-                tensor, shape = base, tensor.shape
+                if base is not None and _stands_for(base, tensor, first_node):
+                    shape = tensor.shape
+                    tensor = base
             try:
                 node = tensor.grad_fn
             except RuntimeError:  # a view that autograd refuses to rebase, and that the job may never use
@@ -74,13 +84,15 @@ class Gradients:
                 self._watch_leaf(tensor, (call, role, slot))
 
     def _watch_node(self, node: Any, index: int, use: Use, shape: torch.Size | None) -> None:
-        recorder, metadata = self._recorder, node.metadata
+        recorder = self._recorder
+        metadata = node.metadata
         hook = metadata.get("probe")
         if hook is None or hook.recorder is not recorder:
             hook = metadata["probe"] = NodeHook(recorder)
             node.register_prehook(hook)
         elif hook.step != recorder.clock.step:
-            hook.step, hook.uses = recorder.clock.step, {}
+            hook.step = recorder.clock.step
+            hook.uses = {}
         hook.uses[index] = [use, *hook.uses.get(index, ())]
         if shape is not None:
             hook.shapes = {index: shape} | (hook.shapes or {})
@@ -105,14 +117,15 @@ class Gradients:
 
     def remove_hooks(self) -> None:
         while self._leaf_handles:
-            self._leaf_handles.popitem()[1].remove()
+            _, handle = self._leaf_handles.popitem()
+            handle.remove()
 
 
 def _stands_for(base: torch.Tensor, view: torch.Tensor, first_node: int) -> bool:
+    """Whether the view is only a reshape of a tensor that this call made, so that their gradients are the same."""
     node = base.grad_fn
-    is_same = type(base) is torch.Tensor and base.numel() == view.numel() and base.dtype == view.dtype
-    return is_same and node is not None and node._sequence_nr() >= first_node and _both_contiguous(base, view)
-
-
-def _both_contiguous(base: torch.Tensor, view: torch.Tensor) -> bool:
+    if type(base) is not torch.Tensor or base.numel() != view.numel() or base.dtype != view.dtype:
+        return False
+    if node is None or node._sequence_nr() < first_node:
+        return False
     return not view.is_nested and base.is_contiguous() and view.is_contiguous()

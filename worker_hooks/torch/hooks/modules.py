@@ -27,21 +27,26 @@ compat.never_compiled(Modules.note_skipped)
 
 
 class TorchModules(Modules):
+    """Records the calls of all `nn.Module`s."""
+
     def __init__(
         self,
         recorder: Recorder,
-        names: TorchModuleRegistry,
+        registry: TorchModuleRegistry,
         gradients: Gradients,
         training: Training,
         collectives: Collectives,
     ) -> None:
-        super().__init__(recorder, names, gradients, RngAndFlags(recorder, settings.current), training.before_forward)
+        rng_and_flags = RngAndFlags(recorder, settings.current)
+        super().__init__(recorder, registry, gradients, rng_and_flags, training.before_forward)
         self._collectives = collectives
         self.is_in_backward = compat.is_in_backward
         self.is_grad_enabled = torch.is_grad_enabled
-        self.is_traced, self.next_node = compat.tracing_state, compat.sequence_number
+        self.is_traced = compat.tracing_state
+        self.next_node = compat.sequence_number
 
     def install(self, patches: Patches) -> None:
+        """The wrapper must call `enter` directly, since that counts frames to find the module's caller."""
         original = nn.Module.__call__
         policy = self._policy
         context = self._context
@@ -87,6 +92,9 @@ def _is_compiler_made(module: nn.Module) -> bool:
     if not isinstance(module, torch.fx.GraphModule):
         return False
     frame: FrameType | None = sys._getframe()
-    while frame is not None and not any(part in frame.f_code.co_filename for part in ("/_dynamo/", "/_functorch/")):
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if "/_dynamo/" in path or "/_functorch/" in path:
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False

@@ -1,9 +1,8 @@
 """Level `op`: a dispatch mode that records every operator, and passes it on unchanged."""
 
-import json
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,105 +12,51 @@ from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phase
 from probe.worker_hooks.torch.hooks.modules import TorchModules
+from probe.worker_hooks.torch.hooks.operator_arguments import OperatorArguments
+from probe.worker_hooks.torch.hooks.operator_info import OperatorInfo, describe_operator
 from probe.worker_hooks.writer import Written
 
-MAX_REMEMBERED = 1_000_000
-MAX_TEXTS = 20_000
-_SLOTS = [str(index) for index in range(64)]
+MAX_ORIGINS = 1_000_000
+
 _Tensor = torch.Tensor
 
-_UNRECORDED_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "profiler", "prim")
-_ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_")
-_OVERWRITING = (
-    *("copy_", "fill_", "zero_", "set_", "resize_", "resize_as_", "_foreach_copy_", "_foreach_zero_"),
-    *("normal_", "uniform_", "bernoulli_", "random_", "exponential_"),
-)
-# Outputs, and the arguments that take them back, which hold more memory than the operator writes.
-_WORKSPACES = {
-    "mkldnn_rnn_layer": ("output", "3"),
-    "mkldnn_rnn_layer_backward": ("input", "22"),
-    "_ctc_loss": ("output", "1"),
-    "_ctc_loss_backward": ("input", "6"),
-    "_cudnn_rnn": ("output", "3"),
-}
-
-
-class Operator(NamedTuple):
-    function: Any
-    name: str
-    is_recorded: bool = True
-    is_view: bool = False
-    allocates: bool = False
-    # By position and by name.
-    mutated: frozenset[str] = frozenset()
-    overwritten: frozenset[str] = frozenset()
-    workspace: tuple[str, str] | None = None
-    # It only reads its inputs and fills its outputs.
-    is_ordinary: bool = False
-    # Its tensors are all positional arguments of their own.
-    is_flat: bool = False
-
-    @property
-    def computes(self) -> bool:
-        only_moves = self.is_view or self.allocates or self.name.endswith(("set_", "resize_as_"))
-        return self.is_recorded and not only_moves and self.workspace is None
-
-
+# These two are plain tuples, since they are made for each operator.
 # The forward operator that made an autograd node: its module, microbatch, stack and call.
 Origin = tuple[str | None, int, int, int]
-# A call, its inputs if an overflow may have to be saved, and the arguments that it writes to.
-Begun = tuple[Operator, Call, list[Written], Found]
+# An operator, its call, its inputs if an overflow may have to be saved, and the arguments that it writes to.
+Begun = tuple[OperatorInfo, Call, list[Written], Found]
+
 # Takes an operator's name, its call, the operator and its arguments, and returns its result.
 Runner = Callable[[str, Call | None, Any, Any, Any], Any]
 
 
-def _describe(function: Any) -> Operator:
-    schema = getattr(function, "_schema", None)
-    if schema is None or not isinstance(function, torch._ops.OpOverload):  # a higher-order operator
-        return Operator(function, f"higher_order.{function.name()}")
-    namespace, _, name = schema.name.partition("::")
-    mutated, overwritten = set(), set()
-    for index, argument in enumerate(schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            mutated |= {str(index), argument.name}
-            if argument.is_out or (index == 0 and name in _OVERWRITING):
-                overwritten |= {str(index), argument.name}
-    is_view = function.is_view or torch.Tag.inplace_view in function.tags or name in ("_unsafe_view", "_reshape_alias")
-    kinds = [(str(argument.type), argument.kwarg_only) for argument in schema.arguments]
-    return Operator(
-        function,
-        f"{namespace}.{name}",
-        namespace not in _UNRECORDED_NAMESPACES,
-        is_view,
-        name in _ALLOCATING,
-        frozenset(mutated),
-        frozenset(overwritten),
-        _WORKSPACES.get(name),
-        not (mutated or name in _ALLOCATING or name in _WORKSPACES),
-        namespace == "aten"
-        and not any("Storage" in kind or ("Tensor" in kind and (named or "List" in kind)) for kind, named in kinds),
-    )
-
-
 class Operators(compat.TorchDispatchMode):
+    """Records each operator's inputs and outputs, and ties backward operators to their forward ones.
+
+    `runner` is a task's own way to run the operators that compute something. It gets a call for selected ones.
+    """
+
     supports_higher_order_operators = True
 
     def __init__(
-        self, recorder: Recorder, modules: TorchModules, collectives: Collectives, instead: Runner | None = None
+        self, recorder: Recorder, modules: TorchModules, collectives: Collectives, runner: Runner | None = None
     ) -> None:
         super().__init__()
-        self._recorder, self._modules, self._collectives = recorder, modules, collectives
+        self._recorder = recorder
+        self._modules = modules
+        self._collectives = collectives
         self._policy = recorder.policy
         self._writer = recorder.writer
         self._context = recorder.context
         self._clock = recorder.clock
         self._site = recorder.policy.sites.get
-        # A task's own way to run each operator that computes something. It gets a call for those that are selected.
-        self._instead = instead
-        self._operators: dict[int, Operator] = {}
-        self._texts: dict[tuple[str, str | None, str | None], str] = {}
+        self._split_arguments = OperatorArguments(recorder.pytree).split
+        self._runner = runner
+        self._operators: dict[int, OperatorInfo] = {}
+        # Of this step and the one before, by the autograd node's sequence number.
         self._origins: dict[int, Origin] = {}
         self._earlier_origins: dict[int, Origin] = {}
+        # The ids of storages that were allocated and have not been written to.
         self._uninitialised: set[int] = set()
         self._clock.on_step_begin(self._begin_step)
 
@@ -125,11 +70,12 @@ class Operators(compat.TorchDispatchMode):
 
     @compat.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        recorder = self._recorder
+        kwargs = kwargs or {}
         if types:
-            if any(issubclass(each, compat.FakeTensor) for each in types):
+            if any(issubclass(tensor_type, compat.FakeTensor) for tensor_type in types):
                 return func(*args, **kwargs)
-            if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
+            if any(tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor_type in types):
                 # A subclass goes first, and we see the operators that it runs on its inner tensors.
                 return NotImplemented
         begun = None
@@ -141,8 +87,9 @@ class Operators(compat.TorchDispatchMode):
         elif self._policy.is_paused:
             self._note_skipped(args)
         try:
-            if self._instead and (operator := self._operator(func)).computes and not compat.is_being_traced():
-                output = self._instead(operator.name, begun and begun[1], func, args, kwargs)
+            if self._runner and (operator := self._operator(func)).computes and not compat.is_being_traced():
+                call = begun and begun[1]
+                output = self._runner(operator.name, call, func, args, kwargs)
             elif torch.is_inference_mode_enabled():
                 output = compat.call_operator(func, args, kwargs)
             else:
@@ -165,11 +112,11 @@ class Operators(compat.TorchDispatchMode):
         begun = self._begin(operator, args, kwargs)
         if begun is None:
             return None
-        call, found = begun
-        if not operator.is_ordinary or self._needs_care():
-            return self._record_inputs(operator, call, found)
+        call, tensors = begun
+        if not operator.is_ordinary or self._needs_slow_path():
+            return self._record_inputs(operator, call, tensors)
         if self._policy.wants_inputs:
-            self._writer.record_all(call, "input", found)
+            self._writer.record_all(call, "input", tensors)
         return operator, call, [], []
 
     def _note_skipped(self, args: tuple[Any, ...]) -> None:
@@ -179,124 +126,127 @@ class Operators(compat.TorchDispatchMode):
         if current_phase(self._recorder) != USER or (needs_gradient and torch.is_grad_enabled()):
             self._recorder.coverage.miss(("operators",))
 
-    def _operator(self, func: Any) -> Operator:
-        """By id, since an operator's hash is a call into Python. `Operator` keeps it alive."""
-        return self._operators.get(id(func)) or self._operators.setdefault(id(func), _describe(func))
+    def _operator(self, func: Any) -> OperatorInfo:
+        """By id, since an operator's hash is a call into Python. `OperatorInfo` keeps it alive."""
+        return self._operators.get(id(func)) or self._operators.setdefault(id(func), describe_operator(func))
 
-    def _needs_care(self) -> bool:
+    def _needs_slow_path(self) -> bool:
+        """Whether a tensor may be unsafe to read, or may have to be saved."""
         return bool(self._uninitialised or self._recorder.communication.pending or self._policy.saves_overflows)
 
-    def _record_inputs(self, operator: Operator, call: Call, found: Found) -> Begun:
-        inputs, mutated = [], []
-        for slot, tensor in found:
+    def _record_inputs(self, operator: OperatorInfo, call: Call, tensors: Found) -> Begun:
+        inputs = []
+        mutated = []
+        for slot, tensor in tensors:
             argument = slot.partition(".")[0]
             if argument in operator.mutated:
                 mutated.append((slot, tensor))
-            if self._policy.wants_inputs:
-                role = "overwritten" if argument in operator.overwritten else "input"
-                written = self._record(operator, call, role, slot, tensor)
-                if written and role == "input":
-                    inputs.append(self._snapshot(written) if argument in operator.mutated else written)
+            if not self._policy.wants_inputs:
+                continue
+            if argument in operator.overwritten:
+                self._record(operator, call, "overwritten", slot, tensor)
+                continue
+            written = self._record(operator, call, "input", slot, tensor)
+            if written:
+                if argument in operator.mutated:
+                    written = self._snapshot(written)
+                inputs.append(written)
         return operator, call, inputs, mutated
 
-    def _begin(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Found] | None:
-        recorder = self._recorder
-        phase, inside = current_phase(recorder), self._context.module
+    def _begin(
+        self, operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, Found] | None:
+        """Journal the call, if it is wanted. Returns it, with its tensors."""
+        phase = current_phase(self._recorder)
         if phase == BACKWARD:
             return self._begin_in_backward(operator, args, kwargs)
         if not self._policy.in_scope:
             if self._policy.holds_calls:
                 self._note_skipped(args)
             return None
-        site = self._site("op", operator.name, inside.site.name if inside else None)
-        microbatch = inside.microbatch if inside else self._clock.microbatch
-        stack = self._modules.stack(sys._getframe(3))
-        if site.is_selected and (self._policy.wants_forward or phase > BACKWARD):
-            found, arguments = self._arguments(operator, args, kwargs, None)
-            call = self._writer.begin(site, phase, microbatch, stack, arguments)
+        module_call = self._context.module
+        if module_call:
+            module = module_call.site.name
+            microbatch = module_call.microbatch
         else:
-            call, found = Call(-1, site, phase, microbatch, stack), []
+            module = None
+            microbatch = self._clock.microbatch
+        site = self._site("op", operator.name, module)
+        stack = self._modules.stack(sys._getframe(3))  # the caller of `__torch_dispatch__`
+        journalled = None
+        seq = -1
+        if site.is_selected and (self._policy.wants_forward or phase > BACKWARD):
+            tensors, arguments = self._split_arguments(operator, args, kwargs, None)
+            call = self._writer.begin(site, phase, microbatch, stack, arguments)
+            journalled = (call, tensors)
+            seq = call.seq
         # Autograd has made this operator's node already. Later operators that make none see the same number.
         number = compat.sequence_number() - 1
-        if number not in self._origins and len(self._origins) < MAX_REMEMBERED:
-            self._origins[number] = (inside.site.name if inside else None, call.microbatch, stack, call.seq)
-        return None if call.seq < 0 else (call, found)
+        if number not in self._origins and len(self._origins) < MAX_ORIGINS:
+            self._origins[number] = (module, microbatch, stack, seq)
+        return journalled
 
     def _begin_in_backward(
-        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Found] | None:
-        recorder, node, origin = self._recorder, compat.current_node(), None
+        """The call takes its module and stack from the forward operator that made the running autograd node."""
+        node = compat.current_node()
+        node_name = ""
+        origin = None
         if node is not None:
+            node_name = type(node).__name__
             number = node._sequence_nr()
             origin = self._origins.get(number) or self._earlier_origins.get(number)
         if not self._policy.wants_backward:
             return None
-        if origin is None and self._policy.holds_calls:
-            self._note_skipped(args)
-            return None
-        if origin is None and recorder.capture.scope:
-            return None
-        module, microbatch, stack, forward_call = origin or (None, self._clock.microbatch, self._backward_stack(), -1)
+        if origin is None:
+            if self._policy.holds_calls:
+                self._note_skipped(args)
+                return None
+            if self._recorder.capture.scope:
+                return None
+            origin = (None, self._clock.microbatch, self._backward_stack(), -1)
+        module, microbatch, stack, forward_call = origin
         site = self._site("op", operator.name, module)
         if not site.is_selected:
             return None
-        found, arguments = self._arguments(operator, args, kwargs, type(node).__name__ if node is not None else "")
-        return self._writer.begin(site, BACKWARD, microbatch, stack, arguments, forward_call), found
+        tensors, arguments = self._split_arguments(operator, args, kwargs, node_name)
+        return self._writer.begin(site, BACKWARD, microbatch, stack, arguments, forward_call), tensors
 
     def _backward_stack(self) -> int:
         call = self._context.call
         return call.stack if call else 0
 
-    def _arguments(
-        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], node: str | None
-    ) -> tuple[Found, str]:
-        """Most calls repeat, and their `repr` finds the text much sooner than a walk makes it."""
-        key = None
-        if operator.is_flat and len(args) <= len(_SLOTS):
-            found, others = [], []
-            for slot, value in zip(_SLOTS, args, strict=False):
-                if isinstance(value, _Tensor):
-                    found.append((slot, value))
-                    value = ...
-                others.append(value)
-            key = (repr(others), repr(kwargs) if kwargs else None, node)
-            if text := self._texts.get(key):
-                return found, text
-        found, text = self._recorder.pytree.arguments(args, kwargs)
-        text = text if node is None else f'{text[:-1]},"node":{json.dumps(node)}}}'
-        if key:
-            if len(self._texts) >= MAX_TEXTS:
-                self._texts.clear()
-            self._texts[key] = text
-        return found, text
-
-    def _after(self, operator: Operator, call: Call, inputs: list[Written], mutated: Found, output: Any) -> None:
+    def _after(self, operator: OperatorInfo, call: Call, inputs: list[Written], mutated: Found, output: Any) -> None:
         recorder = self._recorder
-        if type(output) is _Tensor and operator.is_ordinary and not self._needs_care():
+        if type(output) is _Tensor and operator.is_ordinary and not self._needs_slow_path():
             if self._policy.wants_outputs:
                 self._writer.put(call, "output", "", output)
             return
-        found = recorder.pytree.value(output)[0]
+        tensors = recorder.pytree.value(output)[0]
         if mutated:
-            returned = {id(tensor) for _, tensor in found}
-            found += [(slot, tensor) for slot, tensor in mutated if id(tensor) not in returned]
+            returned = {id(tensor) for _, tensor in tensors}
+            tensors += [(slot, tensor) for slot, tensor in mutated if id(tensor) not in returned]
         if operator.allocates:
-            self._uninitialised.update(recorder.reader.storage_id(tensor) for _, tensor in found)
+            self._uninitialised.update(recorder.reader.storage_id(tensor) for _, tensor in tensors)
         if self._policy.wants_outputs:
-            outputs = [self._record(operator, call, "output", slot, tensor) for slot, tensor in found]
-            if self._policy.saves_overflows and not _only_fills(operator):
+            outputs = [self._record(operator, call, "output", slot, tensor) for slot, tensor in tensors]
+            if self._policy.saves_overflows and not operator.only_fills:
                 recorder.overflows.save_if_origin(call, inputs, list(filter(None, outputs)))
 
-    def _record(self, operator: Operator, call: Call, role: str, slot: str, tensor: Any) -> Written | None:
+    def _record(self, operator: OperatorInfo, call: Call, role: str, slot: str, tensor: Any) -> Written | None:
         """Returns what was written only if an overflow may have to be saved."""
-        recorder, reason = self._recorder, None
+        recorder = self._recorder
+        reason = None
         if operator.workspace == (role, slot):
             reason = "workspace"
-        elif self._uninitialised and (storage := recorder.reader.storage_id(tensor)) in self._uninitialised:
-            if operator.is_view or operator.allocates or role == "overwritten":
-                reason = "uninitialised"
-            else:
-                self._uninitialised.discard(storage)
+        elif self._uninitialised:
+            storage = recorder.reader.storage_id(tensor)
+            if storage in self._uninitialised:
+                if operator.is_view or operator.allocates or role == "overwritten":
+                    reason = "uninitialised"
+                else:
+                    self._uninitialised.discard(storage)
         if reason is None and recorder.communication.pending and self._collectives.is_in_flight(tensor):
             reason = "its collective has not completed"
         if reason:
@@ -308,13 +258,13 @@ class Operators(compat.TorchDispatchMode):
         return None
 
     def _snapshot(self, written: Written) -> Written:
-        unread = written.stats[0].unread
-        return written if unread else written._replace(tensor=self._recorder.dumper.to_array(written.tensor))
+        """With a copy of the tensor, since the operator is about to write to it."""
+        meta, _ = written.stats
+        if meta.unread:
+            return written
+        return written._replace(tensor=self._recorder.dumper.to_array(written.tensor))
 
     def _begin_step(self) -> None:
-        self._earlier_origins, self._origins = self._origins, {}
+        self._earlier_origins = self._origins
+        self._origins = {}
         self._uninitialised.clear()
-
-
-def _only_fills(operator: Operator) -> bool:
-    return any(word in operator.name for word in ("fill", "full", "scalar_tensor", "lift_fresh"))

@@ -1,9 +1,8 @@
-"""Records each update: what went in and came out, with its hyperparameters, clipping and loss scale."""
+"""Records each update: what went in and came out, with its hyperparameters and loss scale."""
 
 import functools
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,83 +10,66 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from probe.worker_hooks.calls import CLIP, OPTIMIZER, USER, Call, Site
+from probe.worker_hooks.calls import OPTIMIZER, USER, Call, Site
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.parameters import Parameter
 from probe.worker_hooks.coverage import UPDATE_INPUT_SIGNALS, UPDATE_RESULT_SIGNALS, UPDATE_SIGNALS
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.hooks.parameter_names import ParameterNames
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 
 @dataclass
 class Update:
+    """A call of `optimizer.step` that is under way."""
+
     optimizer: Optimizer
+    # Of torch's wrapper around `step`, which is on the stack until the update returns or raises.
     frame_id: int
     call: Call
     outer_call: Call | None
     parameters: list[Parameter]
+    # By the loss scaler, over a non-finite gradient.
     is_skipped: bool
+    # An optimizer may step other ones, and they are part of its update.
     depth: int = 1
 
 
 class Optimizers:
-    def __init__(self, recorder: Recorder, names: TorchModuleRegistry, parameters: TorchParameters) -> None:
-        self._recorder, self._names, self._parameters = recorder, names, parameters
+    """Sees every optimizer's `step` through torch's global hooks, and the updates that a loss scaler skips."""
+
+    def __init__(self, recorder: Recorder, registry: TorchModuleRegistry, parameters: TorchParameters) -> None:
+        self._recorder = recorder
+        self._registry = registry
+        self._parameters = parameters
+        self._parameter_names = ParameterNames(recorder, registry)
         self._update: Update | None = None
+        # The loss scaler whose `step` is under way.
         self._scaler: Any = None
         self._num_updates = 0
-        self._searched_for: set[int] = set()
-        self._numbers: dict[int, int] = {}
-        self._recorded: set[int] = set()
-        # The models' parameters, during an update.
-        self._known: list[Parameter] = []
-        self._num_groups_seen: Counter[int] = Counter()
-        recorder.clock.on_step_begin(self._recorded.clear)
-        recorder.clock.on_step_begin(self._num_groups_seen.clear)
+        # The parameters that this step has recorded.
+        self._recorded_ids: set[int] = set()
+        # Held only during an update, so that models can be freed.
+        self._model_parameters: list[Parameter] = []
+        recorder.clock.on_step_begin(self._recorded_ids.clear)
 
     @property
-    def is_busy(self) -> bool:
+    def is_updating(self) -> bool:
         return self._update is not None
 
     def install(self, patches: Patches) -> None:
-        patches.on_undo(register_optimizer_step_pre_hook(compat.never_traced(self._before)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(compat.never_traced(self._after)).remove)
+        pre_hook = register_optimizer_step_pre_hook(compat.never_traced(self._before))
+        patches.on_undo(pre_hook.remove)
+        post_hook = register_optimizer_step_post_hook(compat.never_traced(self._after))
+        patches.on_undo(post_hook.remove)
         self.watch_scaler(torch.amp.GradScaler, patches)
-        for (owner, name), label in (
-            (compat.TOTAL_NORM, "total_norm"),
-            (compat.CLIP_BY_NORM, "clip_grad_norm_"),
-            ((torch.nn.utils, "clip_grad_value_"), "clip_grad_value_"),
-        ):
-            patches.replace(owner, name, self._clipping(getattr(owner, name), label))
-
-        self._names.on_first_engine(lambda engine: self._hold_during_step(engine, patches))
 
     def watch_scaler(self, scaler_type: Any, patches: Patches) -> None:
-        patches.replace(scaler_type, "step", self._watching_scaler(scaler_type.step))
-
-    def _hold_during_step(self, engine: type, patches: Patches) -> None:
-        """DeepSpeed steps its optimizer once per parameter group, and then gathers the weights."""
-        recorder, original = self._recorder, vars(engine)["step"]
-
-        @functools.wraps(original)
-        @compat.transparent
-        def step(running: Any, *args: Any, **kwargs: Any) -> Any:
-            num_steps = getattr(running, "global_steps", None)
-            recorder.clock.hold()
-            try:
-                return original(running, *args, **kwargs)
-            finally:
-                try:
-                    if recorder.policy.is_on:
-                        recorder.clock.release(has_advanced=getattr(running, "global_steps", None) != num_steps)
-                except Exception as error:
-                    recorder.diagnostics.fail("the ends of steps", error)
-
-        recorder.clock.note_engine()
-        patches.replace(engine, "step", step)
+        """Record the scale of this class of loss scaler, and the updates that it skips."""
+        patches.replace(scaler_type, "step", self._wrap_scaler_step(scaler_type.step))
 
     def forget_failed_update(self) -> None:
         """An update that raised never reached its post-hook."""
@@ -96,6 +78,7 @@ class Optimizers:
             self._leave(update)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The pre-hook. `args` begin with the optimizer. Returns new arguments, if a closure must be wrapped."""
         recorder = self._recorder
         if not recorder.policy.is_on or compat.is_being_traced():
             return None
@@ -111,8 +94,10 @@ class Optimizers:
             update = self._enter(optimizer, is_skipped, has_gradients=not callable(closure))
             if not callable(closure):
                 return None
-            watched = self._watching_closure(update, closure)
-            return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
+            watched = self._wrap_closure(update, closure)
+            if len(args) > 1:
+                return (args[0], watched, *args[2:]), kwargs
+            return args, kwargs | {"closure": watched}
         except Exception as error:
             recorder.diagnostics.fail("updates", error, UPDATE_SIGNALS)
             return None
@@ -126,34 +111,36 @@ class Optimizers:
             self._finish(update)
 
     def _enter(self, optimizer: Optimizer, is_skipped: bool, *, has_gradients: bool) -> Update:
-        recorder, context = self._recorder, self._recorder.context
+        recorder = self._recorder
+        context = recorder.context
         self._num_updates += 1
-        self._names.note_update(optimizer)
+        self._registry.note_update(optimizer)
         recorder.clock.before_update(id(optimizer))
-        site = recorder.policy.sites.get("skip" if is_skipped else "update", f"{type(optimizer).__name__}.step")
+        kind = "skip" if is_skipped else "update"
+        site = recorder.policy.sites.get(kind, f"{type(optimizer).__name__}.step")
         call = Call(-1, site, OPTIMIZER, recorder.clock.microbatch, 0)
         parameters: list[Parameter] = []
         try:
             if recorder.policy.is_active:
-                parameters = list(self._name_parameters(optimizer))
+                parameters, self._model_parameters = self._parameter_names.resolve(optimizer)
                 call = self._record_inputs(optimizer, site, parameters, has_gradients)
             else:
                 recorder.coverage.miss(UPDATE_INPUT_SIGNALS)
         except Exception as error:
             recorder.diagnostics.fail("the inputs of updates", error, UPDATE_INPUT_SIGNALS)
-        frame = next((each for each in stacks.walk(sys._getframe())[::-1] if each.f_code.co_name == "wrapper"), None)
-        self._update = Update(optimizer, id(frame), call, context.call, parameters, is_skipped)
-        context.call, context.phase = call, OPTIMIZER
+        self._update = Update(optimizer, _step_frame_id(), call, context.call, parameters, is_skipped)
+        context.call = call
+        context.phase = OPTIMIZER
         return self._update
 
     def _record_inputs(
         self, optimizer: Optimizer, site: Site, parameters: list[Parameter], has_gradients: bool
     ) -> Call:
         recorder = self._recorder
-        tensors, arguments = recorder.pytree.value([_settings(group) for group in optimizer.param_groups])
-        call = recorder.writer.begin(
-            site, OPTIMIZER, recorder.clock.microbatch, recorder.stacks.number(sys._getframe()), arguments
-        )
+        hyperparameters = [_hyperparameters(group) for group in optimizer.param_groups]
+        tensors, arguments = recorder.pytree.value(hyperparameters)
+        stack = recorder.stacks.number(sys._getframe())
+        call = recorder.writer.begin(site, OPTIMIZER, recorder.clock.microbatch, stack, arguments)
         recorder.writer.record_all(call, "hyperparameter", tensors)
         if getattr(self._scaler, "_scale", None) is not None:
             recorder.writer.record(call, "loss_scale", "", self._scaler._scale)
@@ -164,95 +151,78 @@ class Optimizers:
 
     def _leave(self, update: Update) -> None:
         self._update = None
-        self._recorder.context.call, self._recorder.context.phase = update.outer_call, USER
+        self._recorder.context.call = update.outer_call
+        self._recorder.context.phase = USER
 
     def _finish(self, update: Update) -> None:
-        recorder, call = self._recorder, update.call
+        recorder = self._recorder
         self._leave(update)
         try:
             self._parameters.declare_replicas()
-            if recorder.policy.is_active and call.seq >= 0:
-                if not update.is_skipped:
-                    self._parameters.record_results(call, update.parameters)
-                    with self._parameters.sharing_launches():
-                        self._record_state(update)
-                self._recorded.update(id(parameter) for _, parameter in update.parameters)
-                if recorder.clock.is_last_update(id(update.optimizer)):
-                    self._record_the_rest(call)
+            if recorder.policy.is_active and update.call.seq >= 0:
+                self._record_results(update)
             elif recorder.clock.is_last_update(id(update.optimizer)):
                 recorder.coverage.miss(UPDATE_SIGNALS)
             else:
                 recorder.coverage.miss(UPDATE_RESULT_SIGNALS)
         except Exception as error:
             recorder.diagnostics.fail("the results of updates", error, UPDATE_SIGNALS)
-        self._known = []
+        self._model_parameters = []
         try:
             recorder.clock.after_update(id(update.optimizer), skipped=update.is_skipped)
         except Exception as error:
             recorder.diagnostics.fail("the ends of steps", error)
 
+    def _record_results(self, update: Update) -> None:
+        if not update.is_skipped:
+            self._parameters.record_results(update.call, update.parameters)
+            with self._parameters.sharing_launches():
+                self._record_state(update)
+        self._recorded_ids.update(id(parameter) for _, parameter in update.parameters)
+        if self._recorder.clock.is_last_update(id(update.optimizer)):
+            self._record_remaining(update.call)
+
     def _record_state(self, update: Update) -> None:
-        call, put = update.call, self._recorder.writer.put
+        call = update.call
+        put = self._recorder.writer.put
         # By id, since a tensor's hash is a call into Python.
         state = {id(parameter): entries for parameter, entries in update.optimizer.state.items()}
         for site, parameter in update.parameters:
-            entries = state.get(id(parameter)) if site.is_selected else None
-            for key, value in entries.items() if isinstance(entries, dict) else ():
+            if not site.is_selected:
+                continue
+            entries = state.get(id(parameter))
+            if not isinstance(entries, dict):
+                continue
+            for key, value in entries.items():
                 if key != "step" and isinstance(value, torch.Tensor):
                     put(call, "state", str(key), value, site)
 
-    def _record_the_rest(self, call: Call) -> None:
-        """Frozen parameters, the low-precision ones behind master weights, and buffers."""
-        rest = [(site, parameter) for site, parameter in self._known if id(parameter) not in self._recorded]
-        self._recorded.update(id(parameter) for _, parameter in rest)
-        self._parameters.record(call, "parameter", rest)
-        self._parameters.record_gradients(call, "model_grad", rest)
-        self._parameters.record(call, "buffer", self._names.buffers())
+    def _record_remaining(self, call: Call) -> None:
+        """What no optimizer has: frozen parameters, the low-precision ones behind master weights, and buffers."""
+        remaining = []
+        for site, parameter in self._model_parameters:
+            if id(parameter) not in self._recorded_ids:
+                remaining.append((site, parameter))
+        self._recorded_ids.update(id(parameter) for _, parameter in remaining)
+        self._parameters.record(call, "parameter", remaining)
+        self._parameters.record_gradients(call, "model_grad", remaining)
+        self._parameters.record(call, "buffer", self._registry.buffers())
 
-    def _name_parameters(self, optimizer: Optimizer) -> Iterator[Parameter]:
-        sites = self._sites_by_id()
-        unknown = {id(each) for group in optimizer.param_groups for each in group["params"]} - sites.keys()
-        if unknown and id(optimizer) not in self._searched_for:
-            self._searched_for.add(id(optimizer))
-            self._names.meet_owners(unknown)
-            sites = self._sites_by_id()
-        # An optimizer that is shown one group at a time still numbers them all.
-        first_group = self._num_groups_seen[id(optimizer)]
-        self._num_groups_seen[id(optimizer)] += len(optimizer.param_groups) * self._recorder.clock.is_held
-        for group_index, group in enumerate(optimizer.param_groups):
-            for index, parameter in enumerate(group["params"]):
-                site = sites.get(id(parameter))
-                if site is None:
-                    number = self._numbers.setdefault(id(optimizer), len(self._numbers) + 1)
-                    owner = type(optimizer).__name__ + (f"#{number}" if number > 1 else "")
-                    group_number = first_group + group_index
-                    site = self._recorder.policy.sites.get(
-                        "parameter", f"{owner}.param_groups.{group_number}.params.{index}"
-                    )
-                yield site, parameter
-
-    def _sites_by_id(self) -> dict[int, Site]:
-        sites = {}
-        self._known = list(self._names.parameters())
-        for site, parameter in self._known:
-            sites[id(parameter)] = site
-            if (master := parameter.__dict__.get("main_param")) is not None:
-                sites.setdefault(
-                    id(master), self._recorder.policy.sites.get("parameter", f"{site.name}.main_param", site.module)
-                )
-        return sites
-
-    def _watching_closure(self, update: Update, closure: Callable[..., Any]) -> Callable[..., Any]:
-        recorder, context = self._recorder, self._recorder.context
+    def _wrap_closure(self, update: Update, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """A closure is the user's code, and the gradients are there only once it has run."""
+        recorder = self._recorder
+        context = recorder.context
 
         @functools.wraps(closure)
         @compat.transparent
         def watched(*args: Any, **kwargs: Any) -> Any:
-            context.call, context.phase = update.outer_call, USER
+            context.call = update.outer_call
+            context.phase = USER
             try:
                 loss = closure(*args, **kwargs)
             finally:
-                context.call, context.phase = update.call, OPTIMIZER
+                context.call = update.call
+                context.phase = OPTIMIZER
             try:
                 if recorder.policy.is_active and update.call.seq >= 0:
                     self._parameters.record_gradients(update.call, "grad", update.parameters)
@@ -264,16 +234,17 @@ class Optimizers:
 
         return watched
 
-    def _watching_scaler(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         @compat.transparent
         def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not self._recorder.policy.is_on or not scaler.is_enabled():
                 return original(scaler, optimizer, *args, **kwargs)
-            self._scaler, num_updates = scaler, self._num_updates
+            self._scaler = scaler
+            updates_before = self._num_updates
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
-                if self._num_updates == num_updates and not self.is_busy:
+                if self._num_updates == updates_before and not self.is_updating:
                     self._record_skip(optimizer)
                 return result
             finally:
@@ -285,43 +256,19 @@ class Optimizers:
     def _record_skip(self, optimizer: Optimizer) -> None:
         try:
             if isinstance(optimizer, Optimizer):
-                self._finish(self._enter(optimizer, True, has_gradients=True))
+                update = self._enter(optimizer, is_skipped=True, has_gradients=True)
+                self._finish(update)
         except Exception as error:
             self._recorder.diagnostics.fail("skipped updates", error, UPDATE_SIGNALS)
 
-    def _clipping(self, original: Callable[..., Any], label: str) -> Callable[..., Any]:
-        recorder, context = self._recorder, self._recorder.context
 
-        @compat.never_compiled
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-            try:
-                settings = {key: value for key, value in kwargs.items() if key not in ("parameters", "tensors")}
-                found, arguments = recorder.pytree.arguments((None, *args[1:]), settings)
-                stack = recorder.stacks.number(sys._getframe(2))
-                call = recorder.writer.begin(
-                    recorder.policy.sites.get("clip", label), CLIP, recorder.clock.microbatch, stack, arguments
-                )
-                for _, tensor in found:
-                    recorder.writer.record(call, "total_norm", "", tensor)
-                return call
-            except Exception as error:
-                recorder.diagnostics.fail("gradient clipping", error)
-                return None
-
-        @functools.wraps(original)
-        @compat.transparent
-        def clip(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not recorder.policy.is_active:
-                return original(*args, **kwargs)
-            outer = context.call, context.phase
-            context.call, context.phase = begin(args, kwargs) or context.call, CLIP
-            try:
-                return original(*args, **kwargs)
-            finally:
-                context.call, context.phase = outer
-
-        return clip
+def _step_frame_id() -> int:
+    """The id of the innermost frame of torch's wrapper around `step`, or that of None outside one."""
+    for frame in reversed(stacks.walk(sys._getframe(1))):
+        if frame.f_code.co_name == "wrapper":
+            return id(frame)
+    return id(None)
 
 
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
+def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,18 +21,30 @@ from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 def gradient_of(parameter: Any) -> Any:
     """Megatron accumulates into `main_grad`, and leaves `grad` empty or stale."""
-    main = parameter.__dict__.get("main_grad")
-    return main if main is not None else parameter.grad if parameter.is_leaf else None
+    main_grad = parameter.__dict__.get("main_grad")
+    if main_grad is not None:
+        return main_grad
+    if parameter.is_leaf:
+        return parameter.grad
+    return None
+
+
+class _GradientHook(NamedTuple):
+    parameter_id: int
+    handle: Any
 
 
 class TorchParameters(Parameters):
+    """Records parameters, buffers, and gradients both before and after their reduction."""
+
     _names: TorchModuleRegistry
 
-    def __init__(self, recorder: Recorder, names: TorchModuleRegistry, devices: DeviceReader) -> None:
-        super().__init__(recorder, names)
+    def __init__(self, recorder: Recorder, registry: TorchModuleRegistry, devices: DeviceReader) -> None:
+        super().__init__(recorder, registry)
         if not recorder.policy.needs_values:  # a value that is needed at once can't wait for a shared launch
             self.sharing_launches = devices.sharing_launches
-        self._hooked: dict[int, tuple[int, Any]] = {}
+        # By the number of the parameter's site.
+        self._hooks: dict[int, _GradientHook] = {}
         self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     def before_forward(self, named: Named) -> None:
@@ -40,35 +52,43 @@ class TorchParameters(Parameters):
         super().before_forward(named)
 
     def before_backward(self) -> None:
-        """Gradients before their reduction. In a lone process they are the ones that get applied."""
+        """Hook the gradients before their reduction. In a lone process they are the ones that get applied."""
         if not dist.is_initialized():
             return
         if not (self._recorder.policy.is_active and self._recorder.policy.wants_backward):
             self._recorder.coverage.miss(("gradients",))
             return
         for site, parameter in self._names.parameters():
-            known = self._hooked.get(site.number)
-            is_hooked = known and known[0] == id(parameter) and known[1].hooks_dict_ref() is not None
-            if not is_hooked and site.is_selected and parameter.requires_grad and parameter.is_leaf:
-                if known:
-                    known[1].remove()
-                hook = torch.utils.hooks.unserializable_hook(
-                    functools.partial(_after_accumulation, self._recorder, site)
-                )
-                self._hooked[site.number] = (id(parameter), parameter.register_post_accumulate_grad_hook(hook))
+            hook = self._hooks.get(site.number)
+            if hook and hook.parameter_id == id(parameter) and hook.handle.hooks_dict_ref() is not None:
+                continue
+            if site.is_selected and parameter.requires_grad and parameter.is_leaf:
+                if hook:  # of a parameter that has been replaced
+                    hook.handle.remove()
+                self._add_hook(site, parameter)
+
+    def _add_hook(self, site: Site, parameter: Any) -> None:
+        record = functools.partial(_after_accumulation, self._recorder, site)
+        handle = parameter.register_post_accumulate_grad_hook(torch.utils.hooks.unserializable_hook(record))
+        self._hooks[site.number] = _GradientHook(id(parameter), handle)
 
     def remove_hooks(self) -> None:
-        while self._hooked:
-            self._hooked.popitem()[1][1].remove()
+        while self._hooks:
+            _, hook = self._hooks.popitem()
+            hook.handle.remove()
 
     def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
         put = self._recorder.writer.put
         with self.sharing_launches():
             for site, parameter in parameters:
-                if site.is_selected and (gradient := gradient_of(parameter)) is not None:
+                if not site.is_selected:
+                    continue
+                gradient = gradient_of(parameter)
+                if gradient is not None:
                     put(call, role, "", gradient, site)
 
     def record_update_by_hand(self) -> None:
+        """Record the results of an update that was made without an optimizer."""
         self.declare_replicas()
         if self._recorder.policy.is_active:
             call = self._begin("update by hand", OPTIMIZER, kind="update")
@@ -80,6 +100,7 @@ class TorchParameters(Parameters):
             self._recorder.coverage.miss(UPDATE_SIGNALS)
 
     def declare_replicas(self) -> None:
+        """Journal, once for each DDP wrapper, the parameters that it keeps equal across ranks."""
         for wrapper in self._names.data_parallel_wrappers:
             if wrapper not in self._declared and "reducer" in vars(wrapper):
                 self._declared.add(wrapper)
@@ -87,15 +108,21 @@ class TorchParameters(Parameters):
 
     def _declare(self, ddp: Any) -> None:
         members = compat.group_members(ddp.process_group)
-        inner, sites = self._names.wrapped(ddp), {id(parameter): site for site, parameter in self._names.parameters()}
+        inner = self._names.wrapped(ddp)
+        sites = {id(parameter): site for site, parameter in self._names.parameters()}
         assert inner is not None
         # Post-local SGD lets the replicas drift on purpose.
         drifts = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
         equal: list[str] = []
         local: list[str] = []
         for key, parameter in inner.named_parameters():
-            if id(parameter) in sites:
-                (local if drifts or key in ddp.parameters_to_ignore else equal).append(sites[id(parameter)].name)
+            site = sites.get(id(parameter))
+            if site is None:
+                continue
+            if drifts or key in ddp.parameters_to_ignore:
+                local.append(site.name)
+            else:
+                equal.append(site.name)
         self._recorder.journal.event(events.ReplicaDeclaration(tuple(members), tuple(equal), tuple(local)))
 
 
@@ -107,7 +134,9 @@ def _after_accumulation(recorder: Recorder, site: Site, parameter: Any) -> None:
         recorder.coverage.miss(("gradients",))
         return
     try:
-        if (gradient := parameter.grad) is not None:
-            recorder.writer.put(Call(-1, site, BACKWARD, recorder.clock.microbatch, 0), "local_grad", "", gradient)
+        gradient = parameter.grad
+        if gradient is not None:
+            call = Call(-1, site, BACKWARD, recorder.clock.microbatch, 0)
+            recorder.writer.put(call, "local_grad", "", gradient)
     except Exception as error:
         recorder.diagnostics.fail("gradients before their reduction", error, ("gradients",))

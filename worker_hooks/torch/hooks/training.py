@@ -22,19 +22,22 @@ MAX_BACKWARDS_WITHOUT_UPDATE = 512
 
 
 class Training(TrainingLoop):
+    """Records backward passes, and ends the steps that no optimizer ends."""
+
     _names: TorchModuleRegistry
     _parameters: TorchParameters
 
     def __init__(
         self,
         recorder: Recorder,
-        names: TorchModuleRegistry,
+        registry: TorchModuleRegistry,
         parameters: TorchParameters,
         optimizers: Optimizers,
         collectives: Collectives,
     ) -> None:
-        super().__init__(recorder, names, parameters, torch.is_grad_enabled)
-        self._optimizers, self._collectives = optimizers, collectives
+        super().__init__(recorder, registry, parameters, torch.is_grad_enabled)
+        self._optimizers = optimizers
+        self._collectives = collectives
         # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
         self._sentinel: Any = None
         self._gradient_version = 0
@@ -42,7 +45,9 @@ class Training(TrainingLoop):
         self._num_earlier_graphs = compat.num_compiled_graphs()
 
     def install(self, patches: Patches) -> None:
-        original, recorder = getattr(*compat.RUN_BACKWARD), self._recorder
+        """Wrap the function behind both `backward` and `autograd.grad`."""
+        original = getattr(*compat.RUN_BACKWARD)
+        recorder = self._recorder
 
         @functools.wraps(original)
         @compat.transparent
@@ -50,11 +55,13 @@ class Training(TrainingLoop):
             if not recorder.policy.is_on or torch.compiler.is_compiling() or recorder.context.is_isolated:
                 return original(roots, *args, **kwargs)
             is_training = bool(kwargs.get("accumulate_grad"))
-            call = self._before_backward(roots, args[0] if args else (), is_training)
+            root_gradients = args[0] if args else ()
+            call = self._before_backward(roots, root_gradients, is_training)
             if call is None:
                 return original(roots, *args, **kwargs)
             context = recorder.context
-            outer, context.call = context.call, call
+            outer = context.call
+            context.call = call
             try:
                 return original(roots, *args, **kwargs)
             except BaseException as error:
@@ -90,23 +97,27 @@ class Training(TrainingLoop):
     def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> Call | None:
         recorder = self._recorder
         try:
-            if compat.graph_task_id() != -1 or compat.is_being_traced() or compat.functorch_level() is not None:
+            if compat.is_in_backward() or compat.is_being_traced() or compat.functorch_level() is not None:
                 return None
             if is_training:
                 self._settle()
                 self._clock.backward()
                 self._parameters.before_backward()
             call = self._begin_backward(is_training)
-            is_wanted = recorder.policy.is_active and call.site.is_selected
-            for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)) if is_wanted else ():
-                if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
-                    self._record_root(call, is_training, index, root)
-                elif gradient is not None:
-                    recorder.writer.record(call, "input", str(index), gradient)
+            if recorder.policy.is_active and call.site.is_selected:
+                self._record_roots(call, roots, gradients, is_training)
             return call
         except Exception as error:
             recorder.diagnostics.fail("losses", error, ("loss", "gradients"))
             return None
+
+    def _record_roots(self, call: Call, roots: Any, gradients: Any, is_training: bool) -> None:
+        """A scalar root is a loss. Of any other, the gradient that it is given is recorded."""
+        for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)):
+            if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
+                self._record_root(call, is_training, index, root)
+            elif gradient is not None:
+                self._recorder.writer.record(call, "input", str(index), gradient)
 
     @compat.never_compiled
     def _after_backward(self, is_training: bool) -> None:
@@ -124,44 +135,66 @@ class Training(TrainingLoop):
 
     def _pick_sentinel(self) -> None:
         with compat.without_torch_function():
-            parameters = (parameter for _, parameter in self._names.parameters())
-            self._sentinel = next((each for each in parameters if each.is_leaf and each.grad is not None), None)
-            if self._sentinel is not None:
-                self._gradient_version = self._sentinel.grad._version
-                self._weight_hash = None if self._clock.has_optimizer else self._weights_hash()
+            self._sentinel = self._first_with_gradient()
+            if self._sentinel is None:
+                return
+            self._gradient_version = self._sentinel.grad._version
+            if self._clock.has_optimizer:
+                self._weight_hash = None
+            else:
+                self._weight_hash = self._weights_hash()
+
+    def _first_with_gradient(self) -> Any:
+        for _, parameter in self._names.parameters():
+            if parameter.is_leaf and parameter.grad is not None:
+                return parameter
+        return None
 
     def _settle(self) -> None:
         """End the step if its gradients have been applied by hand, or thrown away."""
         sentinel = self._sentinel
-        if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_busy:
+        if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_updating:
             return
         if next(self._names.parameters(), None) is None:  # the model is gone, and with it the answer
             return
         with compat.without_torch_function():
             gradient = sentinel.grad
             is_untouched = gradient is not None and gradient._version == self._gradient_version
-        if (
-            self._weight_hash is not None
-            and not self._clock.has_optimizer
-            and self._weights_hash() != self._weight_hash
-        ):
+        if self._were_weights_updated_by_hand():
             self._parameters.record_update_by_hand()
             self._clock.update_by_hand()
-        elif not is_untouched and all(self._is_cleared(gradient_of(each)) for _, each in self._names.parameters()):
+        elif not is_untouched and self._are_gradients_cleared():
             self._clock.discard()
+
+    def _were_weights_updated_by_hand(self) -> bool:
+        if self._weight_hash is None or self._clock.has_optimizer:
+            return False
+        return self._weights_hash() != self._weight_hash
 
     def _weights_hash(self) -> int:
         """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
-        parameters = [each for _, each in self._names.parameters() if each.requires_grad] or [self._sentinel]
-        ends = (parameters[0], parameters[-1])
+        trained = [parameter for _, parameter in self._names.parameters() if parameter.requires_grad]
+        if not trained:
+            trained = [self._sentinel]
+        first = trained[0]
+        last = trained[-1]
         if not self._recorder.policy.reads_values:
-            return sum(each._version for each in ends)
-        return sum(Statistics.unpack(self._recorder.reader.read_now(each)[1]).hash for each in ends)
+            return first._version + last._version
+        return self._read_now(first).hash + self._read_now(last).hash
+
+    def _read_now(self, tensor: Any) -> Statistics:
+        _, packed = self._recorder.reader.read_now(tensor)
+        return Statistics.unpack(packed)
+
+    def _are_gradients_cleared(self) -> bool:
+        return all(self._is_cleared(gradient_of(parameter)) for _, parameter in self._names.parameters())
 
     def _is_cleared(self, gradient: Any) -> bool:
-        if gradient is None or not self._recorder.policy.reads_values:
-            return gradient is None
-        statistics = Statistics.unpack(self._recorder.reader.read_now(gradient)[1])
+        if gradient is None:
+            return True
+        if not self._recorder.policy.reads_values:
+            return False
+        statistics = self._read_now(gradient)
         return not (statistics.norm > 0 or statistics.num_nan or statistics.num_pos_inf or statistics.num_neg_inf)
 
     def _reset(self) -> None:
