@@ -16,6 +16,18 @@ NUM_STEPS = 10
 LEVELS = ("step", "module", "op")
 
 
+def with_levels(names, always_in_full):
+    """Level `op` has the hooks of the other levels too, so for most jobs those are left to the slow suite."""
+    cases = []
+    for name in names:
+        if name in always_in_full:
+            cases.append(pytest.param(name, LEVELS, id=f"{name}-all levels"))
+        else:
+            cases.append(pytest.param(name, ("op",), id=f"{name}-op"))
+            cases.append(pytest.param(name, LEVELS, id=f"{name}-all levels", marks=pytest.mark.slow))
+    return cases
+
+
 def train_llama(prepare=lambda model: model, autocast=None, scaled=False, same_data=False, **adam):
     model = prepare(llama(attention_dropout=0.1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, **adam)
@@ -67,11 +79,11 @@ def assert_clean_with_all_steps(run):
     )
 
 
-@pytest.mark.parametrize("name", LONE_JOBS)
-def test_one_process(record, name):
+@pytest.mark.parametrize(("name", "levels"), with_levels(LONE_JOBS, always_in_full=["fp32"]))
+def test_one_process(record, name, levels):
     job = functools.partial(train_llama, **LONE_JOBS[name])
     expected = job()
-    for level in LEVELS:
+    for level in levels:
         run = record(job, level=level)
         assert run.results == [expected], level
         assert_clean_with_all_steps(run)
@@ -127,16 +139,18 @@ PARALLEL_JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", PARALLEL_JOBS)
-def test_two_ranks(record_ranks, name):
-    expected, collectives = run_ranks(PARALLEL_JOBS[name], 2), []
-    for level in LEVELS:
+@pytest.mark.parametrize(("name", "levels"), with_levels(PARALLEL_JOBS, always_in_full=["ddp"]))
+def test_two_ranks(record_ranks, name, levels):
+    expected = run_ranks(PARALLEL_JOBS[name], 2)
+    collectives = []
+    for level in levels:
         run = record_ranks(PARALLEL_JOBS[name], 2, level=level)
         assert run.results == expected, level
         assert_clean_with_all_steps(run)
         collectives.append(rows(run, "SELECT rank, step, op, input_numels FROM collectives ORDER BY rank, seq"))
         assert rows(run, "SELECT match FROM aligned WHERE num_joined <> num_expected OR completed_ns IS NULL") == []
-    assert collectives[0] == collectives[1] == collectives[2] != []
+    assert collectives[0] != []
+    assert collectives == [collectives[0]] * len(levels)
 
 
 def train_compiled(how, backend):
@@ -167,17 +181,18 @@ def train_compiled(how, backend):
 
 
 @pytest.mark.parametrize(
-    ("how", "backend"),
+    ("how", "levels"),
     [
-        pytest.param("model", "inductor", marks=pytest.mark.slow),
-        *((how, "aot_eager") for how in ("part", "function", "graph break", "optimizer")),
+        pytest.param("model", LEVELS, id="model-all levels", marks=pytest.mark.slow),
+        *with_levels(["part", "function", "graph break", "optimizer"], always_in_full=["graph break"]),
     ],
 )
-def test_compile_makes_the_same_graphs(record, how, backend):
+def test_compile_makes_the_same_graphs(record, how, levels):
+    backend = "inductor" if how == "model" else "aot_eager"
     job = functools.partial(train_compiled, how, backend)
     expected = job()
     assert expected[1] >= 1
-    for level in LEVELS:
+    for level in levels:
         run = record(job, level=level)
         assert run.results == [expected], level
         assert run.ok
@@ -196,8 +211,9 @@ def test_inference_with_fast_paths_and_strided_inputs(record, mode):
         with mode():
             return fingerprint(layer, [layer(torch.randn(2, 5, 16)), linear(x)])
 
+    expected = infer()
     for level in LEVELS:
-        assert record(infer, level=level).results == [infer()], level
+        assert record(infer, level=level).results == [expected], level
 
 
 def test_function_transforms_and_double_backward(record):
@@ -209,5 +225,6 @@ def test_function_transforms_and_double_backward(record):
         traced = torch.fx.symbolic_trace(model)
         return fingerprint(model, [per_sample, model.fc1.weight.grad, traced(x)])
 
+    expected = job()
     for level in LEVELS:
-        assert record(job, level=level).results == [job()], level
+        assert record(job, level=level).results == [expected], level
