@@ -21,45 +21,49 @@ from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.mindspore.kernel_dump import KernelDump
 from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.mindspore.reader import MindSporeReader
-from probe.worker_hooks.mindspore.self_check import Checks
+from probe.worker_hooks.mindspore.self_check import SelfCheck
 from probe.worker_hooks.mindspore.torch_layer import watch_layer
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
 
 class Adapter:
+    """Connects a recorder to MindSpore, and to PyTorch code that runs on MindSpore through MSAdapter."""
+
     def __init__(self) -> None:
         self.reader = MindSporeReader()
         self.versions = {"mindspore": str(ms.__version__)}
-        packages = os.path.dirname(ms.__path__[0])
-        self.folders = tuple(os.path.join(packages, name, "") for name in ("mindspore", *TORCH_LAYERS))
+        site_packages = os.path.dirname(ms.__path__[0])
+        self.folders = tuple(os.path.join(site_packages, name, "") for name in ("mindspore", *TORCH_LAYERS))
         self._patches = Patches()
 
     def install(self, recorder: Recorder) -> None:
+        """Build the hooks that the recorder's options ask for, and patch them in."""
         self._recorder = recorder
         patches = self._patches
         self.reader.journal_placements(recorder.journal.row)
+
         names = MindSporeModuleRegistry(recorder)
         parameters = Parameters(recorder, names)
         updates = Updates(recorder, names, parameters)
         training = self._training = Training(recorder, names, parameters, updates)
         collectives = Collectives(recorder, training)
-        dump = None
-        rank_info = recorder.find_rank()
-        if recorder.capture.task == "kernel":
-            dump = KernelDump(recorder, names, dump_settings.prepare(recorder.capture, rank_info and rank_info.rank))
+        dump = _prepare_kernel_dump(recorder, names)
         graphs = Graphs(recorder, names, parameters, updates, training, dump, self.reader.placements.note)
-        checks = Checks(recorder, self.reader) if recorder.capture.task == "self_check" else None
-        cells = self.modules = Cells(recorder, names, training, collectives, graphs, checks)
-        for part in (training, collectives, graphs, cells):
-            part.install(patches)
+        self_check = None
+        if recorder.capture.task == "self_check":
+            self_check = SelfCheck(recorder, self.reader)
+        cells = self.modules = Cells(recorder, names, training, collectives, graphs, self_check)
+
+        for hooks in (training, collectives, graphs, cells):
+            hooks.install(patches)
         self.reader.device.install(recorder, lambda: training.is_in_backward, patches)
         for layer in TORCH_LAYERS:
             when_imported(layer, lambda module: watch_layer(module, recorder, names, cells, training, patches), patches)
         if recorder.capture.monitors:
             monitors.install(recorder, self.reader, names, cells, patches)
         if recorder.capture.level == "op":
-            mode = Operators(recorder, cells, training, checks).__enter__()
+            mode = Operators(recorder, cells, training, self_check).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
 
     def finish(self) -> None:
@@ -69,22 +73,34 @@ class Adapter:
         self._patches.undo()
 
     def rank_info(self) -> RankInfo | None:
+        """None until communication is initialised."""
         if communication.GlobalComm.INITED:
             return RankInfo(communication.get_rank(), communication.get_group_size())
         return None
 
     def agree_on(self, proposal: str) -> str | None:
+        """Always None: this adapter has no store through which the ranks could agree."""
         return None
 
     def user_step(self) -> None:
+        """`probe.step`. It does nothing while a graph is traced."""
         if not compat.is_traced():
             self._training.user_step()
 
     def log(self, scalars: Mapping[str, Any]) -> None:
+        """`probe.log`. It does nothing while a graph is traced."""
         if compat.is_traced():
             return
         # A read on the CPU waits for the queued operators, and must not swallow an error of the job's own.
         has_tensor = any(isinstance(value, compat.BaseTensor) for value in scalars.values())
         if has_tensor and ms.get_context("device_target") == "CPU":
-            compat.catch_up()
+            compat.synchronize()
         self._recorder.scalars.log(scalars)
+
+
+def _prepare_kernel_dump(recorder: Recorder, names: MindSporeModuleRegistry) -> KernelDump | None:
+    rank_info = recorder.find_rank()
+    if recorder.capture.task != "kernel":
+        return None
+    rank = rank_info.rank if rank_info else None
+    return KernelDump(recorder, names, dump_settings.prepare(recorder.capture, rank))

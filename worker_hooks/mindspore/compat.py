@@ -15,6 +15,7 @@ OLDEST_VERSION = "2.10"
 SCALE_LOSS = "_grad_scale_map"
 # What `nn.MultiheadAttention` and the transformer layers compute with.
 ATTENTION = "mindspore.ops.function.nn_func._scaled_dot_product_attention"
+# The compiled function behind `amp.all_finite`, which may read the device's overflow flag.
 ALL_FINITE = "_all_finite"
 
 try:
@@ -25,12 +26,15 @@ try:
     from mindspore.ops.auto_generate import gen_ops_prim as generated_primitives
     from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
 
-    Executor, JitExecutor = api._PyNativeExecutor, api._JitExecutor
+    Executor = api._PyNativeExecutor
+    JitExecutor = api._JitExecutor
     is_grad_enabled = api._pynative_executor.requires_grad
     # True while operators are being traced into a graph, and not run.
     is_traced = primitive.jit_context
     # MSAdapter gives these other meanings on `Tensor`.
-    data_address, strides_of, device_of = BaseTensor._data_ptr, BaseTensor.stride, BaseTensor.device.__get__
+    data_address = BaseTensor._data_ptr
+    strides_of = BaseTensor.stride
+    device_of = BaseTensor.device.__get__
     _get_mode = ms.context._get_mode
     _sync = api._pynative_executor.sync
 except (ImportError, AttributeError) as error:
@@ -42,10 +46,11 @@ except (ImportError, AttributeError) as error:
 __all__ = ["BaseTensor", "NPUClearFloatStatusV2", "NPUGetFloatStatusV2", "generated_primitives"]
 
 
-def catch_up() -> None:
-    """Operators run behind Python's back, and an error is raised once, at the next wait.
+def synchronize() -> None:
+    """Wait for the operators that are queued.
 
-    So hooks wait here, outside their own guards, and the job gets the error that a read would have swallowed.
+    They run asynchronously, and an error is raised once, at the next wait. So hooks call this outside their own `try`
+    blocks, and the job gets the error that a read would have swallowed.
     """
     _sync()
 
@@ -60,13 +65,15 @@ def numel(tensor: Any) -> int:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Our own operators must reach neither autograd nor a dispatch mode."""
+    """Hide probe's own operators from autograd and from dispatch modes."""
     with _DisableMsDispatchMode(), ms._no_grad():
         yield
 
 
 def saturates() -> bool:
-    """As `amp.all_finite` decides it."""
-    has = MSContext.get_instance().ascend_soc_supports_feature
-    is_asked = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
-    return bool(has("amp_loss_scale_train_classic_target") or (has("train_hq_dtype_line") and is_asked))
+    """Whether an overflow on the NPU is clamped and sets a flag, by the same test as `amp.all_finite`."""
+    supports = MSContext.get_instance().ascend_soc_supports_feature
+    if supports("amp_loss_scale_train_classic_target"):
+        return True
+    is_requested = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
+    return bool(supports("train_hq_dtype_line") and is_requested)

@@ -21,6 +21,7 @@ logger = get_logger(__name__)
 VARIABLE = "MINDSPORE_DUMP_CONFIG"
 # Beyond this many steps, MindSpore dumps all, and the others are thrown away.
 MAX_STEPS_LISTED = 1000
+# MindSpore's codes for `input_output` and `op_debug_mode`, and its names for statistics.
 _SIDES = {"both": 0, "inputs": 1, "outputs": 2}
 _MODES = {None: 0, "overflow": 3, "exception": 4}
 _CATEGORIES = {"mean": ["avg"], "norm": ["l2norm"], "counts": ["nan count", "positive inf count", "negative inf count"]}
@@ -28,45 +29,57 @@ _CATEGORIES = {"mean": ["avg"], "norm": ["l2norm"], "counts": ["nan count", "pos
 
 @functools.cache
 def prepare(capture: Capture, rank: int | None) -> Path:
-    """Returns the folder that the dumps will appear in."""
-    folder, is_on_npu = Path(tempfile.mkdtemp(prefix="probe-kernels-")), ms.get_context("device_target") == "Ascend"
+    """Write the configuration and point MindSpore at it. Returns the folder that the dumps will appear in."""
+    folder = Path(tempfile.mkdtemp(prefix="probe-kernels-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    is_on_npu = ms.get_context("device_target") == "Ascend"
     if not is_on_npu and (capture.kernels.only or capture.kernels.data == "statistics"):
         logger.warning(
             "on a CPU, MindSpore can dump only whole tensors of each kernel. probe takes its records from those"
         )
     if rank is None or rank in capture.ranks:
-        (path := folder / "config.json").write_text(json.dumps(settings(capture, folder, is_on_npu=is_on_npu)))
+        path = folder / "config.json"
+        path.write_text(json.dumps(settings(capture, folder, is_on_npu=is_on_npu)))
         os.environ[VARIABLE] = str(path)
     return folder
 
 
 def settings(capture: Capture, folder: Path, *, is_on_npu: bool) -> dict[str, Any]:
+    """The content of the configuration file."""
     kernels = capture.kernels
     only = kernels.only if is_on_npu else None
+    dumps_by_name = bool(kernels.names) and not only
     common = {
         "op_debug_mode": _MODES[only],
-        "dump_mode": 1 if kernels.names and not only else 0,
+        "dump_mode": int(dumps_by_name),
         "path": str(folder),
         "net_name": "probe",
-        "iteration": "all" if only == "exception" else _iterations(capture.steps, capture.first_step),
+        "iteration": _iterations(capture.steps, capture.first_step),
         "saved_data": "tensor",
-        "input_output": _SIDES[{None: capture.side, "overflow": "both", "exception": "inputs"}[only]],
+        "input_output": _SIDES[capture.side],
         "kernels": list(kernels.names),
         "support_device": list(range(8)),
     }
     e2e: dict[str, Any] = {"enable": kernels.synchronous or not is_on_npu, "trans_flag": True}
     if only == "overflow":
+        common["input_output"] = _SIDES["both"]
         common["overflow_number"] = capture.max_overflows
+    elif only == "exception":
+        common["input_output"] = _SIDES["inputs"]
+        common["iteration"] = "all"
     if is_on_npu and kernels.data == "statistics":
-        categories = [each for name in kernels.categories for each in _CATEGORIES.get(name, [name])]
+        categories = []
+        for name in kernels.categories:
+            categories += _CATEGORIES.get(name, [name])
         common |= {"saved_data": "statistic", "statistic_category": categories}
         e2e["stat_calc_mode"] = "host" if "counts" in kernels.categories else "device"
     return {"common_dump_settings": common, "e2e_dump_settings": e2e}
 
 
 def _iterations(steps: Ranges, first_step: int) -> str:
-    """MindSpore counts the runs of each graph."""
+    """The steps as MindSpore's iterations, which count the runs of each graph from 0."""
     listed = list(itertools.islice(itertools.chain(*steps.spans), MAX_STEPS_LISTED + 1))
-    chosen = sorted({step - first_step for step in listed if step >= first_step})
-    return "|".join(map(str, chosen)) if chosen and len(listed) <= MAX_STEPS_LISTED else "all"
+    iterations = sorted({step - first_step for step in listed if step >= first_step})
+    if not iterations or len(listed) > MAX_STEPS_LISTED:
+        return "all"
+    return "|".join(map(str, iterations))

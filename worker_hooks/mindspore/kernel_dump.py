@@ -1,161 +1,145 @@
 """Task `kernel`: records what MindSpore has dumped of a graph's kernels, as operators."""
 
-import csv
 import json
-import re
 import shutil
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.storage.summaries import Summary, summarise
-from probe.storage.tensors import numpy_dtype
 from probe.worker_hooks.calls import BACKWARD, FORWARD, OPTIMIZER
 from probe.worker_hooks.capture.module_registry import ModuleRegistry
-from probe.worker_hooks.framework import TensorMeta
+from probe.worker_hooks.mindspore import dump_files
+from probe.worker_hooks.mindspore.dump_files import DumpedTensor
 from probe.worker_hooks.recorder import Recorder
-
-_FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
-
-
-class Dumped(NamedTuple):
-    time_us: int
-    kind: str
-    kernel: str
-    role: str
-    slot: str
-    dtype: str
-    # A file with the tensor, or its line of `statistic.csv`.
-    content: Path | dict[str, str]
 
 
 class KernelDump:
+    """Reads the dump folder after each run of a graph, and finds the cell and the phase of each kernel."""
+
     def __init__(self, recorder: Recorder, names: ModuleRegistry, folder: Path) -> None:
-        self._recorder, self._names, self._folder = recorder, names, folder
+        self._recorder = recorder
+        self._names = names
+        self._folder = folder
+        # By a kernel's name in the files, the parts of its full name.
         self._scopes: dict[str, list[str]] = {}
-        self._widened: set[int] = set()
+        # The checksums of tensors that are dumped as float16, but hold float32.
+        self._float32_checksums: set[int] = set()
 
     def read_back(self, *, is_wanted: bool) -> None:
-        """All that has been dumped since the last time. The files are deleted."""
+        """Record all that was dumped since the last call, if it is wanted. The files are deleted in any case."""
         folders = list(self._folder.glob("rank_*/probe/*/*"))
-        dumped = [each for folder in folders for each in (*_files(folder), *_lines(folder))] if is_wanted else []
-        dumped.sort(key=lambda each: each[:-1])
-        kernels = self._recorder.capture.kernels
-        if is_wanted and not dumped and not kernels.only:
-            message = "MindSpore dumped no kernel of a graph. Enter attach before communication.init and any compile"
-            message += ", and check the names in kernels" * bool(kernels.names)
-            self._recorder.diagnostics.warn("kernels", message)
-        self._widened.clear()
-        by_kernel: dict[str, list[Dumped]] = {}
-        for each in dumped:
-            by_kernel.setdefault(each.kernel, []).append(each)
-        # Kernels run side by side, but none begins before those that it depends on have ended.
-        for files in by_kernel.values():
-            self._record(files)
+        if is_wanted:
+            self._record_all(dump_files.list_tensors(folders))
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _record(self, files: list[Dumped]) -> None:
-        recorder, scope = self._recorder, self._scope(files[0].kernel)
-        is_update = any(part.startswith("optimizer-") for part in scope)
-        phase = BACKWARD if scope[0] == "Gradients" else OPTIMIZER if is_update else FORWARD
-        site = recorder.policy.sites.get("op", f"ops.{files[0].kind}", self._module(scope))
-        arrays = self._load_all(files) if isinstance(files[0].content, Path) else []
-        if site.is_selected and (
-            recorder.policy.wants_backward if phase == BACKWARD else recorder.policy.wants_forward
-        ):
-            arguments = json.dumps({"args": [], "kwargs": {"kernel": "/".join(scope)}})
-            call = recorder.writer.begin(site, phase, recorder.clock.microbatch, 0, arguments)
-            for index, each in enumerate(files):
-                if isinstance(each.content, Path):
-                    recorder.writer.record(call, each.role, each.slot, arrays[index])
-                else:
-                    recorder.writer.record_summary(call, each.role, each.slot, *_summary(each.dtype, each.content))
+    def _record_all(self, tensors: list[DumpedTensor]) -> None:
+        options = self._recorder.capture.kernels
+        if not tensors and not options.only:
+            message = "MindSpore dumped no kernel of a graph. Enter attach before communication.init and any compile"
+            if options.names:
+                message += ", and check the names in kernels"
+            self._recorder.diagnostics.warn("kernels", message)
+        self._float32_checksums.clear()
+        by_kernel: dict[str, list[DumpedTensor]] = {}
+        for tensor in tensors:
+            by_kernel.setdefault(tensor.kernel, []).append(tensor)
+        # Kernels run concurrently, but none begins before those that it depends on have ended.
+        for kernel_tensors in by_kernel.values():
+            self._record_kernel(kernel_tensors)
 
-    def _load_all(self, files: list[Dumped]) -> list[NDArray[Any]]:
-        """A CPU runs some float16 kernels in float32, and half of each result is then dumped as if it were float16."""
+    def _record_kernel(self, tensors: list[DumpedTensor]) -> None:
+        recorder = self._recorder
+        policy = recorder.policy
+        first = tensors[0]
+        scope = self._scope(first.kernel)
+        phase = _phase_of(scope)
+        site = policy.sites.get("op", f"ops.{first.op_type}", self._module(scope))
+        # Also for a kernel that is not recorded: its result may be the mislabelled input of one that is.
+        arrays = self._load_arrays(tensors) if isinstance(first.content, Path) else []
+        is_wanted = policy.wants_backward if phase == BACKWARD else policy.wants_forward
+        if not (site.is_selected and is_wanted):
+            return
+        arguments = json.dumps({"args": [], "kwargs": {"kernel": "/".join(scope)}})
+        call = recorder.writer.begin(site, phase, recorder.clock.microbatch, 0, arguments)
+        for index, tensor in enumerate(tensors):
+            if isinstance(tensor.content, Path):
+                recorder.writer.record(call, tensor.role, tensor.slot, arrays[index])
+            else:
+                meta, summary = dump_files.parse_summary(tensor.content, tensor.dtype)
+                recorder.writer.record_summary(call, tensor.role, tensor.slot, meta, summary)
+
+    def _load_arrays(self, tensors: list[DumpedTensor]) -> list[NDArray[Any]]:
         arrays: list[NDArray[Any]] = []
-        for each in files:
-            array = _load(each)
+        input_dtypes: set[str] = set()
+        for tensor in tensors:
+            assert isinstance(tensor.content, Path)
+            array = dump_files.load_array(tensor.content, tensor.dtype)
             if array.dtype == np.float16:
-                inputs = {
-                    earlier.dtype.name for file, earlier in zip(files, arrays, strict=False) if file.role == "input"
-                }
-                if each.role == "output" and each.kind != "Cast" and inputs & {"float32", "float16"} == {"float32"}:
-                    self._widened.add(zlib.crc32(array.tobytes()))
-                    self._recorder.diagnostics.warn(
-                        "widened", "MindSpore dumps only half of some float16 kernels' results"
-                    )
-                if self._widened and zlib.crc32(array.tobytes()) in self._widened:
-                    array = array.reshape(-1)[: array.size // 2 * 2].view(np.float32)
+                array = self._correct_float16(array, tensor, input_dtypes)
+            if tensor.role == "input":
+                input_dtypes.add(array.dtype.name)
             arrays.append(array)
         return arrays
 
+    def _correct_float16(self, array: NDArray[Any], tensor: DumpedTensor, input_dtypes: set[str]) -> NDArray[Any]:
+        """A CPU runs some float16 kernels in float32, and half of each result is then dumped as if it were float16."""
+        ran_in_float32 = "float32" in input_dtypes and "float16" not in input_dtypes
+        if tensor.role == "output" and tensor.op_type != "Cast" and ran_in_float32:
+            self._float32_checksums.add(zlib.crc32(array.tobytes()))
+            self._recorder.diagnostics.warn("widened", "MindSpore dumps only half of some float16 kernels' results")
+        if self._float32_checksums and zlib.crc32(array.tobytes()) in self._float32_checksums:
+            even_size = array.size // 2 * 2
+            return array.reshape(-1)[:even_size].view(np.float32)
+        return array
+
     def _scope(self, kernel: str) -> list[str]:
-        """A file's name has underscores for the slashes, and the execution order has the name itself."""
+        """The parts of a kernel's full name. A file's name has underscores for the slashes between them."""
         if kernel not in self._scopes:
-            for path in self._folder.glob("rank_*/execution_order/ms_execution_order_*.csv"):
-                for parts in (line.split("/") for line in path.read_text().splitlines()):
-                    self._scopes |= {"_".join(each).replace(".", "_"): each for each in (parts, parts[:-1])}
-            cell, _, last = kernel.rpartition("_")  # the casts that are put in last are not listed
+            self._read_execution_order()
+            cell, _, last = kernel.rpartition("_")  # the casts that are inserted last are not listed
             self._scopes.setdefault(kernel, [*self._scopes.get(cell, ()), last])
         return self._scopes[kernel]
 
+    def _read_execution_order(self) -> None:
+        """It lists the full names. Keep those of the kernels and of their cells."""
+        for path in self._folder.glob("rank_*/execution_order/ms_execution_order_*.csv"):
+            for line in path.read_text().splitlines():
+                parts = line.split("/")
+                for scope in (parts, parts[:-1]):
+                    self._scopes["_".join(scope).replace(".", "_")] = scope
+
     def _module(self, scope: list[str]) -> str | None:
-        """Cells appear as `attribute-Class`, and the model is the one whose class names one."""
-        cells = [part.rpartition("-") for part in scope[:-1] if "-" in part]
-        models = {model.site.name for model in self._names.models}
-        first = next((index for index, (_, _, kind) in enumerate(cells) if kind in models), None)
-        if first is not None:
-            return ".".join([cells[first][2], *(attribute for attribute, _, _ in cells[first + 1 :])])
-        paths = (".".join([model, *(attribute for attribute, _, _ in cells)]) for model in sorted(models))
-        known = {named.site.name for named in self._names.known.values()}
-        return next((path for path in paths if path in known and cells), cells[-1][2] if cells else None)
-
-
-def _files(folder: Path) -> Iterator[Dumped]:
-    """A name that would be too long is a number, and `mapping.csv` has the real one."""
-    names = {}
-    if (mapping := folder / "mapping.csv").exists():
-        names = {row[0]: row[1] for row in csv.reader(mapping.read_text().splitlines()) if len(row) == 2}
-    for path in folder.glob("*.npy"):
-        if found := _FILE.fullmatch(names.get(path.name, path.name)):
-            yield Dumped(int(found[3]), found[1], found[2], found[4], found[5], (found[6] or "").lower(), path)
-
-
-def _lines(folder: Path) -> Iterator[Dumped]:
-    path = folder / "statistic.csv"
-    for row in csv.DictReader(path.read_text().splitlines()) if path.exists() else ():
-        kernel = row["Op Name"].replace("/", "_").replace(".", "_")
-        yield Dumped(int(row["Timestamp"]), row["Op Type"], kernel, row["IO"], row["Slot"], row["Data Type"], row)
-
-
-def _summary(dtype: str, row: dict[str, str]) -> tuple[TensorMeta, Summary]:
-    def number(column: str) -> float | None:
-        try:
-            return float(row.get(column) or "")
-        except ValueError:  # a dtype that has no such statistic
+        """The name of the cell that a kernel belongs to. In a scope, cells appear as `attribute-Class`."""
+        attributes = []
+        classes = []
+        for part in scope[:-1]:
+            if "-" in part:
+                attribute, _, class_name = part.rpartition("-")
+                attributes.append(attribute)
+                classes.append(class_name)
+        if not classes:
             return None
 
-    shape = tuple(int(size) for size in re.findall(r"\d+", row["Shape"]))
-    moments = [number(f"{name} Value") for name in ("Min", "Max", "Avg", "L2Norm")]
-    counts = [number(f"{name} Count") for name in ("NaN", "Positive Inf", "Negative Inf")]
-    summary = summarise(dtype, shape, moments, [None if each is None else int(each) for each in counts])
-    return TensorMeta(dtype.lower(), shape, "npu"), summary
+        models = {model.site.name for model in self._names.models}
+        for index, class_name in enumerate(classes):
+            if class_name in models:
+                return ".".join([class_name, *attributes[index + 1 :]])
+        # No model's class is in the scope, so look for a model that has these attributes.
+        known = {named.site.name for named in self._names.known.values()}
+        for model_name in sorted(models):
+            path = ".".join([model_name, *attributes])
+            if path in known:
+                return path
+        return classes[-1]
 
 
-def _load(dumped: Dumped) -> NDArray[Any]:
-    """numpy has no bfloat16, so the file's own description of one can't be taken at its word."""
-    assert isinstance(dumped.content, Path)
-    if dumped.dtype != "bfloat16":
-        return np.load(dumped.content, mmap_mode="r")
-    content = dumped.content.read_bytes()
-    header, _, values = content[10:].partition(b"\n")
-    shape = [int(size) for size in re.findall(rb"\d+", header.partition(b"'shape'")[2])]
-    is_widened = len(values) == 4 * int(np.prod(shape))
-    array = np.frombuffer(values, np.float32 if is_widened else numpy_dtype("bfloat16")).reshape(shape)
-    return array.astype(numpy_dtype("bfloat16"))
+def _phase_of(scope: list[str]) -> int:
+    if scope[0] == "Gradients":
+        return BACKWARD
+    if any(part.startswith("optimizer-") for part in scope):
+        return OPTIMIZER
+    return FORWARD

@@ -11,6 +11,8 @@ from probe.worker_hooks.capture.placements import Mesh, Placement, Placements
 
 
 class Sharding(NamedTuple):
+    """How a tensor is split over a matrix of devices, in MindSpore's terms."""
+
     device_matrix: tuple[int, ...]
     # For each dim, the axes that split it. MindSpore counts them from the last.
     tensor_map: tuple[tuple[int, ...], ...]
@@ -21,58 +23,87 @@ class Sharding(NamedTuple):
 
 
 class Layouts(Placements):
+    """Translates MindSpore's layouts into placements, which say what torch's `DTensor` would."""
+
     def __init__(self, journal_row: Callable[..., int]) -> None:
         super().__init__(journal_row)
         self._by_name: dict[str, Sharding] = {}
-        self._noted: object = None
+        self._last_layouts: object = None
 
     def note(self, layouts: Mapping[str, Sequence[Any]] | None) -> None:
-        """A cell's `parameter_layout_dict`, after a run of its graph."""
-        if layouts and layouts is not self._noted:
-            self._noted = layouts
-            for name, (matrix, tensor_map, _, _, is_uniform, group, *_) in layouts.items():
-                if is_uniform and tensor_map:
-                    self._by_name[name] = Sharding(tuple(matrix), _axes_by_dim(tensor_map), optimizer_group=group)
+        """Remember a cell's `parameter_layout_dict`, after a run of its graph."""
+        if not layouts or layouts is self._last_layouts:
+            return
+        self._last_layouts = layouts
+        for name, (matrix, tensor_map, _, _, is_uniform, group, *_) in layouts.items():
+            if is_uniform and tensor_map:
+                self._by_name[name] = Sharding(tuple(matrix), _axes_by_dim(tensor_map), optimizer_group=group)
 
     def of(self, tensor: Any, shape: tuple[int, ...]) -> Placement | None:
-        sharding = self._by_name.get(getattr(tensor, "name", "")) if self._by_name else None
-        if (info := getattr(tensor, "_dist_tensor_info", None)) is not None:
-            own = info.layout.to_dict()
-            names, ranks = tuple(own["alias_name"]), tuple(own["rank_list"])
-            is_plain = not own["interleaved_parallel"]
-            sharding = Sharding(tuple(own["device_matrix"]), _axes_by_dim(own["tensor_map"]), names, ranks)
-            sharding = sharding if is_plain else None
+        """The placement of a tensor, or None if it is not known to be a shard."""
+        sharding = None
+        info = getattr(tensor, "_dist_tensor_info", None)
+        if info is not None:
+            sharding = _sharding_of(info.layout.to_dict())
+        elif self._by_name:
+            sharding = self._by_name.get(getattr(tensor, "name", ""))
         if sharding is None or len(sharding.tensor_map) != len(shape) or not communication.GlobalComm.INITED:
             return None
         return self._known.get((sharding, shape)) or self._place(sharding, shape)
 
     def _place(self, sharding: Sharding, shape: tuple[int, ...]) -> Placement | None:
-        matrix, rank, size = sharding.device_matrix, communication.get_rank(), math.prod(sharding.device_matrix)
+        matrix = sharding.device_matrix
+        num_devices = math.prod(matrix)
+        rank = communication.get_rank()
         # Each stage of a pipeline has a matrix of its own.
-        ranks = list(sharding.ranks or range(rank // size * size, (rank // size + 1) * size))
+        first_rank = rank // num_devices * num_devices
+        ranks = list(sharding.ranks or range(first_rank, first_rank + num_devices))
         if rank not in ranks:
             return None
+
         coordinate = np.unravel_index(ranks.index(rank), matrix)
-        kinds, counts, indices = ["Replicate"] * len(matrix), [1] * len(shape), [0] * len(shape)
+        kinds = ["Replicate"] * len(matrix)
+        # For each dim: into how many shards it is split, and which of them this rank has.
+        counts = [1] * len(shape)
+        indices = [0] * len(shape)
         for dim, axes in enumerate(sharding.tensor_map):
-            for axis in (len(matrix) - 1 - each for each in axes):
+            for axis_from_last in axes:
+                axis = len(matrix) - 1 - axis_from_last
                 kinds[axis] = f"Shard({dim})"
-                counts[dim], indices[dim] = (
-                    counts[dim] * matrix[axis],
-                    indices[dim] * matrix[axis] + int(coordinate[axis]),
-                )
-        if group := sharding.optimizer_group:
-            count = communication.get_group_size(group)
-            if count * math.prod(counts) != size:  # a mesh can't say that only some of the replicas share it out
-                return None
+                counts[dim] *= matrix[axis]
+                indices[dim] = indices[dim] * matrix[axis] + int(coordinate[axis])
+
+        group = sharding.optimizer_group
+        if group:
+            group_size = communication.get_group_size(group)
+            if group_size * math.prod(counts) != num_devices:
+                return None  # a mesh can't say that it is split among only some of the replicas
             kinds = ["Shard(0)" if kind == "Replicate" else kind for kind in kinds]
-            counts[0], indices[0] = counts[0] * count, indices[0] * count + communication.get_rank(group)
-        whole = [length * count for length, count in zip(shape, counts, strict=True)]
+            counts[0] *= group_size
+            indices[0] = indices[0] * group_size + communication.get_rank(group)
+
+        global_shape = [length * count for length, count in zip(shape, counts, strict=True)]
         spans = [[(length * index, length)] for length, index in zip(shape, indices, strict=True)]
-        mesh = Mesh(list(matrix), list(sharding.axes) if sharding.axes else None, ranks)
-        return self._add((sharding, shape), mesh, kinds, whole, spans)
+        axis_names = list(sharding.axes) if sharding.axes else None
+        return self._add((sharding, shape), Mesh(list(matrix), axis_names, ranks), kinds, global_shape, spans)
+
+
+def _sharding_of(layout: Mapping[str, Any]) -> Sharding | None:
+    """From `Layout.to_dict()`. An interleaved layout has none."""
+    if layout["interleaved_parallel"]:
+        return None
+    return Sharding(
+        device_matrix=tuple(layout["device_matrix"]),
+        tensor_map=_axes_by_dim(layout["tensor_map"]),
+        axes=tuple(layout["alias_name"]),
+        ranks=tuple(layout["rank_list"]),
+    )
 
 
 def _axes_by_dim(tensor_map: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
-    nested = (each if isinstance(each, list | tuple) else [each] for each in tensor_map)
-    return tuple(tuple(axis for axis in axes if axis >= 0) for axes in nested)
+    """MindSpore gives one axis or several for each dim, and -1 for none."""
+    by_dim = []
+    for entry in tensor_map:
+        axes = entry if isinstance(entry, list | tuple) else [entry]
+        by_dim.append(tuple(axis for axis in axes if axis >= 0))
+    return tuple(by_dim)

@@ -1,4 +1,4 @@
-"""What MindSpore's cells and optimizers, and those of MSAdapter, look like."""
+"""Finds the children, parameters and buffers of MindSpore's cells and of MSAdapter's modules."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,14 +9,14 @@ from mindspore.experimental import optim
 from probe.worker_hooks.capture.module_registry import Held, ModuleRegistry
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
-_LOOPS = (nn.WithLossCell, nn.WithEvalCell, nn.TrainOneStepCell)
-# MindSpore keeps running statistics as parameters.
-_STATISTICS = ("moving_", "running_", "num_batches_tracked")
+_TRAINING_CELLS = (nn.WithLossCell, nn.WithEvalCell, nn.TrainOneStepCell)
+# MindSpore keeps running statistics as parameters. They count as buffers, as in torch.
+_BUFFER_PREFIXES = ("moving_", "running_", "num_batches_tracked")
 
 
 def is_training_loop(cell: Any) -> bool:
     """A cell that joins a model with its loss or its optimizer is the training code, and no part of a model."""
-    return isinstance(cell, _LOOPS) or any(isinstance(each, OPTIMIZERS) for each in _cells(cell).values())
+    return isinstance(cell, _TRAINING_CELLS) or any(isinstance(child, OPTIMIZERS) for child in _cells(cell).values())
 
 
 def _cells(cell: Any) -> dict[str, Any]:
@@ -24,6 +24,8 @@ def _cells(cell: Any) -> dict[str, Any]:
 
 
 class MindSporeModuleRegistry(ModuleRegistry):
+    """Names cells and their tensors. Optimizers and training loops are cells too, but count as empty."""
+
     module_types: tuple[type, ...] = (nn.Cell,)
     optimizer_types: tuple[type, ...] = OPTIMIZERS
     forward_names = ("construct", "forward")
@@ -36,20 +38,32 @@ class MindSporeModuleRegistry(ModuleRegistry):
     def held(self, module: Any, what: Held) -> Mapping[str, Any]:
         if isinstance(module, OPTIMIZERS) or is_training_loop(module):
             return {}
-        own = vars(module).get("_params") or vars(module).get("_parameters") or {}
-        found = {key: each for key, each in own.items() if key.startswith(_STATISTICS) == (what == "buffers")}
-        return found | (vars(module).get("_buffers") or {}) if what == "buffers" else found
+        attributes = vars(module)
+        parameters = attributes.get("_params") or attributes.get("_parameters") or {}
+        if what != "buffers":
+            return {key: tensor for key, tensor in parameters.items() if not key.startswith(_BUFFER_PREFIXES)}
+        statistics = {key: tensor for key, tensor in parameters.items() if key.startswith(_BUFFER_PREFIXES)}
+        return statistics | (attributes.get("_buffers") or {})
 
     def has_parameters(self, module: Any) -> bool:
-        unvisited, visited = [module], set()
+        unvisited = [module]
+        visited = set()
         while unvisited:
-            if id(cell := unvisited.pop()) not in visited:
-                visited.add(id(cell))
-                if any(each is not None for each in self.held(cell, "parameters").values()):
-                    return True
-                unvisited += self.children(cell).values()
+            cell = unvisited.pop()
+            if id(cell) in visited:
+                continue
+            visited.add(id(cell))
+            if any(parameter is not None for parameter in self.held(cell, "parameters").values()):
+                return True
+            unvisited += self.children(cell).values()
         return False
 
     def trained_by(self, optimizer: Any) -> Iterable[Any]:
-        own = vars(optimizer)
-        return own.get("parameters") or [each for group in own.get("param_groups", ()) for each in group["params"]]
+        attributes = vars(optimizer)
+        parameters = attributes.get("parameters")
+        if parameters:
+            return parameters
+        parameters = []
+        for group in attributes.get("param_groups", ()):
+            parameters.extend(group["params"])
+        return parameters

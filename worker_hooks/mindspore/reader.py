@@ -1,4 +1,4 @@
-"""Reads a MindSpore tensor where it lies, or says why it can't be read."""
+"""Reads a MindSpore tensor in place, or says why it can't be read."""
 
 import math
 from collections.abc import Callable
@@ -15,14 +15,18 @@ from probe.worker_hooks.kernels.statistics import UNREAD, StatsFuture
 from probe.worker_hooks.mindspore import compat, device_reader
 from probe.worker_hooks.mindspore.layouts import Layouts
 
-_NAMES = {getattr(ms.dtype, name): name for name in (*dtypes.NAMES, *dtypes.COMPLEX_PARTS) if hasattr(ms.dtype, name)}
+_KNOWN_DTYPES = (*dtypes.NAMES, *dtypes.COMPLEX_PARTS)
+_DTYPE_NAMES = {getattr(ms.dtype, name): name for name in _KNOWN_DTYPES if hasattr(ms.dtype, name)}
 
 
 def dtype_name(dtype: Any) -> str:
-    return _NAMES.get(dtype) or str(dtype).lower().removeprefix("mindspore.")
+    """The name that torch has for this dtype, such as "float32"."""
+    return _DTYPE_NAMES.get(dtype) or str(dtype).lower().removeprefix("mindspore.")
 
 
 class MindSporeReader:
+    """Takes a tensor's statistics: with the C kernel on the host, or with MindSpore's operators on an NPU."""
+
     tensor_type: type = compat.BaseTensor
 
     def __init__(self) -> None:
@@ -30,12 +34,14 @@ class MindSporeReader:
         self.device = device_reader.DeviceReader()
 
     def journal_placements(self, journal_row: Callable[..., int]) -> None:
+        """From now on, write a row for each new way in which a tensor is sharded."""
         self.placements = Layouts(journal_row)
 
     def local_part(self, tensor: Any) -> Any:
         return tensor
 
     def read_scalar(self, tensor: Any) -> TensorStats:
+        """Read a value of `probe.log`, without waiting for an NPU."""
         if getattr(tensor, "has_init", False) or _device_of(tensor) not in device_reader.MEASURED_IN_PLACE:
             return self.read(tensor)
         meta = TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), _device_of(tensor))
@@ -48,6 +54,7 @@ class MindSporeReader:
         return self.read_piece(tensor, None)
 
     def read_now(self, tensor: Any) -> TensorStats:
+        """Read, and wait for the device if it has the result."""
         meta, packed = self.read(tensor)
         if isinstance(packed, StatsFuture):
             self.device.fetch()
@@ -55,48 +62,68 @@ class MindSporeReader:
         return meta, packed
 
     def read_piece(self, tensor: Any, split: Split | None) -> TensorStats:
-        if getattr(tensor, "has_init", False):  # reading it would draw its values, ahead of their turn
+        """Read a tensor that may be a shard: by its own layout, or else as the user's `split` declares."""
+        if getattr(tensor, "has_init", False):  # reading would initialise it early, and change the random numbers
             return self.describe(tensor, "lazy parameter"), UNREAD
-        name, shape = _NAMES.get(tensor.dtype), tuple(tensor.shape)
-        if name is None:
+        dtype = _DTYPE_NAMES.get(tensor.dtype)
+        if dtype is None:
             return self.describe(tensor, f"dtype {dtype_name(tensor.dtype)}"), UNREAD
+
+        shape = tuple(tensor.shape)
         placement = self.placements.of(tensor, shape)
         if split and placement is None and -len(shape) <= split.dim < len(shape):
             placement = self.placements.of_piece(shape, split)
-        _, first, positions = whole = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
+        block = placement.blocks[0] if placement and placement.blocks else blocks.whole(shape)
         device = _device_of(tensor)
-        meta = TensorMeta(name, shape, device, placement and placement.number, placement is not None)
-        if device in device_reader.MEASURED_IN_PLACE and name in device_reader.DTYPES and math.prod(shape):
-            return meta, self.device.measure(tensor, whole)
-        # `copy` keeps the host's copy of a tensor alive.
-        copy = None if device == "cpu" else np.ascontiguousarray(tensor.asnumpy())
-        address = compat.data_address(tensor) if copy is None else copy.ctypes.data
-        strides = tuple(compat.strides_of(tensor)) if copy is None else blocks.row_major_strides(shape)
+        meta = TensorMeta(dtype, shape, device, placement and placement.number, placement is not None)
+        if device in device_reader.MEASURED_IN_PLACE and dtype in device_reader.DTYPES and math.prod(shape):
+            return meta, self.device.measure(tensor, block)
+
+        if device == "cpu":
+            address = compat.data_address(tensor)
+            strides = tuple(compat.strides_of(tensor))
+        else:
+            host_copy = np.ascontiguousarray(tensor.asnumpy())  # must stay alive until `measure` returns
+            address = host_copy.ctypes.data
+            strides = blocks.row_major_strides(shape)
         if math.prod(shape) and not address:
             return self.describe(tensor, "freed storage"), UNREAD
-        if name in dtypes.COMPLEX_PARTS:
-            strides, positions = ((*(2 * each for each in steps), 1) for steps in (strides, positions))
-            name, shape, first = dtypes.COMPLEX_PARTS[name], (*shape, 2), 2 * first
-        return meta, measure(dtypes.CODES[name], address, shape, strides, first, positions)
+
+        _, first_position, position_strides = block
+        if dtype in dtypes.COMPLEX_PARTS:
+            dtype = dtypes.COMPLEX_PARTS[dtype]
+            shape = (*shape, 2)
+            strides = _strides_as_real(strides)
+            position_strides = _strides_as_real(position_strides)
+            first_position *= 2
+        return meta, measure(dtypes.CODES[dtype], address, shape, strides, first_position, position_strides)
 
     def describe(self, tensor: Any, unread: str) -> TensorMeta:
+        """The metadata of a tensor whose values are not read. `unread` is the reason."""
         device = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
         return TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), device, unread=unread)
 
     def storage_id(self, tensor: Any) -> int:
-        """Addresses are used again at once, so they would tie tensors together that have nothing in common."""
+        """Always 0. Addresses are reused at once, so they would tie tensors together that have nothing in common."""
         return 0
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
-        """MindSpore has a numpy bfloat16 of its own."""
+        """A copy on the host. The view replaces MindSpore's own numpy bfloat16 with ours."""
         return np.array(tensor.asnumpy(), order="C").view(numpy_dtype(dtype_name(tensor.dtype)))
 
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
-        return ("dtype", dtype_name(value)) if isinstance(value, ms.dtype.Type) else None
+        if isinstance(value, ms.dtype.Type):
+            return "dtype", dtype_name(value)
+        return None
 
     def random_state(self) -> dict[str, Any]:
-        """Asking for it runs an operator, and it does not cover `nn.Dropout` and the other primitives with a seed."""
+        """Empty. Getting the state runs an operator, and it omits `nn.Dropout` and other primitives with a seed."""
         return {}
+
+
+def _strides_as_real(strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a complex tensor that is viewed as real, with a last dim of size 2."""
+    return (*(2 * stride for stride in strides), 1)
 
 
 def _device_of(tensor: Any) -> str:

@@ -7,6 +7,7 @@ from mindspore import mint, nn, ops
 
 
 def seed(value: int, *, is_deterministic: bool, without_dropout: bool) -> None:
+    """Seed MindSpore's generators. If asked, also choose deterministic kernels and turn dropout off."""
     ms.set_seed(value)
     ms.manual_seed(value)
     if is_deterministic:

@@ -1,4 +1,4 @@
-"""PyTorch code on MindSpore. MSAdapter has MindSpore's tensors, and modules and optimizers like torch's."""
+"""Hooks for PyTorch code on MindSpore. MSAdapter has MindSpore's tensors, but modules and optimizers like torch's."""
 
 import contextlib
 import sys
@@ -14,19 +14,23 @@ from probe.worker_hooks.recorder import Recorder
 def watch_layer(
     layer: Any, recorder: Recorder, names: MindSporeModuleRegistry, cells: Cells, training: Training, patches: Patches
 ) -> None:
-    under_way: list[contextlib.ExitStack] = []
+    """Hook the modules and optimizers of `layer`, a package that stands in for torch."""
+    open_updates: list[contextlib.ExitStack] = []
 
     def before_update(optimizer: Any, *_: Any) -> None:
         if recorder.policy.is_on:
-            under_way.append(stack := contextlib.ExitStack())
-            stack.enter_context(training.updating(optimizer, [each.grad for each in names.trained_by(optimizer)]))
+            update = contextlib.ExitStack()
+            open_updates.append(update)
+            gradients = [parameter.grad for parameter in names.trained_by(optimizer)]
+            update.enter_context(training.updating(optimizer, gradients))
 
     def after_update(*_: Any) -> None:
-        if under_way:
-            under_way.pop().close()
+        if open_updates:
+            open_updates.pop().close()
 
     try:
-        module_type, optimizers = layer.nn.Module, sys.modules[f"{layer.__name__}.optim.optimizer"]
+        module_type = layer.nn.Module
+        optimizers = sys.modules[f"{layer.__name__}.optim.optimizer"]
         patches.on_undo(optimizers.register_optimizer_step_pre_hook(before_update).remove)
         patches.on_undo(optimizers.register_optimizer_step_post_hook(after_update).remove)
         names.module_types += (module_type,)

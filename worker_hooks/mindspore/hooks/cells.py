@@ -1,4 +1,4 @@
-"""Sees every cell's call by wrapping `nn.Cell.__call__`, and hands it to the part that knows its kind."""
+"""Sees every cell's call by wrapping `nn.Cell.__call__`, and passes it to the hooks for its kind of cell."""
 
 import functools
 from collections.abc import Callable
@@ -16,12 +16,14 @@ from probe.worker_hooks.mindspore.hooks.gradients import Gradients
 from probe.worker_hooks.mindspore.hooks.graphs import Graphs
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS, MindSporeModuleRegistry, is_training_loop
-from probe.worker_hooks.mindspore.self_check import Checks
+from probe.worker_hooks.mindspore.self_check import SelfCheck
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
 
 class Cells(Modules):
+    """Records the cells of a model. Optimizers, gradient reducers and compiled cells go to hooks of their own."""
+
     gradients: Gradients
 
     def __init__(
@@ -31,35 +33,40 @@ class Cells(Modules):
         training: Training,
         collectives: Collectives,
         graphs: Graphs,
-        checks: Checks | None,
+        self_check: SelfCheck | None,
     ) -> None:
         super().__init__(recorder, names, Gradients(recorder), RngAndFlags(recorder, dict), training.before_forward)
-        self._training, self._collectives, self._graphs = training, collectives, graphs
-        self._checks = checks
+        self._training = training
+        self._collectives = collectives
+        self._graphs = graphs
+        self._self_check = self_check
         self.is_in_backward = lambda: training.is_in_backward
-        self.is_grad_enabled, self.is_traced, self.next_node = compat.is_grad_enabled, compat.is_traced, int
+        self.is_grad_enabled = compat.is_grad_enabled
+        self.is_traced = compat.is_traced
+        self.next_node = int  # always 0, since `Gradients` needs no node numbers
 
     def install(self, patches: Patches) -> None:
         self.watch(nn.Cell, patches)
 
     def watch(self, module_type: Any, patches: Patches) -> None:
-        patches.replace(module_type, "__call__", self._watching(module_type.__call__))
+        """Record the calls of this class and of its subclasses."""
+        patches.replace(module_type, "__call__", self._wrap_call(module_type.__call__))
 
-    def _watching(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         policy = self._policy
         context = self._context
 
         @functools.wraps(original)
         def __call__(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = functools.partial(original, cell, *args, **kwargs)
-            if not policy.is_on or self._graphs.is_inside or compat.is_traced():
+            if not policy.is_on or self._graphs.hides_cells or compat.is_traced():
                 return run()
             if isinstance(cell, OPTIMIZERS):
                 gradients = next(iter((*args, *kwargs.values())), ())
-                with self._graphs.of_framework(), self._training.updating(cell, gradients):
+                with self._graphs.hide_cells(), self._training.updating(cell, gradients):
                     return run()
             if isinstance(cell, nn.DistributedGradReducer):
-                with self._graphs.of_framework():
+                with self._graphs.hide_cells():
                     return self._collectives.reduce_gradients(cell, (*args, *kwargs.values()), run)
             if compat.is_graph_mode() and isinstance(cell, nn.Cell):
                 return self._graphs.run(cell, type(cell).__name__, args, kwargs, run)
@@ -70,12 +77,16 @@ class Cells(Modules):
                 if policy.is_paused and policy.records_inner_modules:
                     self.note_skipped()
                 return run()
-            self._training.catch_up()
-            if (entered := self.enter(cell, args, kwargs)) is None:
+            self._training.synchronize()
+            entered = self.enter(cell, args, kwargs)  # called from this frame, since it counts frames
+            if entered is None:
                 return run()
             try:
-                output = self._checks.run_cell(cell, args, run) if self._checks and not kwargs else run()
-                self._training.catch_up()
+                if self._self_check is not None and not kwargs:
+                    output = self._self_check.run_cell(cell, args, run)
+                else:
+                    output = run()
+                self._training.synchronize()
             except BaseException as error:
                 self.leave(entered, None, error)
                 raise
@@ -86,4 +97,5 @@ class Cells(Modules):
         return __call__
 
     def _meet(self, module: Any, outer: Call | None) -> Named | None:
-        return self._names.meet(module, outer.site if outer else None)
+        caller = outer.site if outer else None
+        return self._names.meet(module, caller)

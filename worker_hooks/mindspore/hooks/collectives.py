@@ -15,39 +15,47 @@ from probe.worker_hooks.capture.communication import COLLECTIVE_SIGNALS, Pending
 from probe.worker_hooks.capture.pytree import numbered
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks import primitives
-from probe.worker_hooks.mindspore.hooks.primitives import Described
+from probe.worker_hooks.mindspore.hooks.primitives import CollectiveSpec
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
-_HANDLES = ("mindspore.communication.comm_func", "mindspore.ops.function.comm_func")
+_MODULES_WITH_HANDLES = ("mindspore.communication.comm_func", "mindspore.ops.function.comm_func")
 
 
 class Collectives:
+    """Wraps the communication primitives, and journals when each call is issued, waited for and completed."""
+
     def __init__(self, recorder: Recorder, training: Training) -> None:
-        self._recorder, self._communication, self._training = recorder, recorder.communication, training
-        # On a device: by the id of a handle, the handle itself and the operations that it will complete.
-        self._awaited: dict[int, tuple[Any, list[Pending]]] = {}
-        recorder.clock.on_step_begin(self._let_go)
+        self._recorder = recorder
+        self._communication = recorder.communication
+        self._training = training
+        # On a device: by the id of a handle, the handle itself and the calls that it will complete.
+        self._by_handle: dict[int, tuple[Any, list[Pending]]] = {}
+        recorder.clock.on_step_begin(self._abandon_unwaited)
 
     def install(self, patches: Patches) -> None:
-        patches.on_undo(self._let_go)
+        """Wrap the classic primitives, the generated ones, and `wait` of the handles that they return."""
+        patches.on_undo(self._abandon_unwaited)
         for name in primitives.CLASSIC:
             cls = getattr(ops.operations.comm_ops, name)
-            patches.replace(
-                cls, "__call__", self._watching(cls.__call__, lambda *given: primitives.of_classic(given[0], given[1:]))
-            )
+            patches.replace(cls, "__call__", self._wrap_call(cls.__call__, _describe_classic))
         for name, cls in vars(compat.generated_primitives).items():
             if name == primitives.BATCH or primitives.generated_op(name):
                 describe = functools.partial(_describe_generated, name, inspect.signature(cls.__call__))
-                patches.replace(cls, "__call__", self._watching(cls.__call__, describe))
-        for handle in (sys.modules[name].CommHandle for name in _HANDLES if name in sys.modules):
-            patches.replace(handle, "wait", self._waiting(handle.wait))
+                patches.replace(cls, "__call__", self._wrap_call(cls.__call__, describe))
+        for name in _MODULES_WITH_HANDLES:
+            if name in sys.modules:
+                handle_type = sys.modules[name].CommHandle
+                patches.replace(handle_type, "wait", self._wrap_wait(handle_type.wait))
 
     def reduce_gradients(self, reducer: Any, arguments: tuple[Any, ...], run: Callable[[], Any]) -> Any:
-        return self._run(lambda: primitives.of_reducer(reducer, arguments[0]), run)
+        """Run a `DistributedGradReducer`, and record it as one all-reduce."""
+        return self._run(lambda: primitives.describe_reducer(reducer, arguments[0]), run)
 
-    def _watching(self, original: Callable[..., Any], describe: Callable[..., list[Described]]) -> Callable[..., Any]:
+    def _wrap_call(
+        self, original: Callable[..., Any], describe: Callable[..., list[CollectiveSpec]]
+    ) -> Callable[..., Any]:
         @functools.wraps(original)
         def __call__(*args: Any, **kwargs: Any) -> Any:
             run = functools.partial(original, *args, **kwargs)
@@ -57,72 +65,89 @@ class Collectives:
 
         return __call__
 
-    def _run(self, describe: Callable[[], list[Described]], run: Callable[[], Any]) -> Any:
-        """On the CPU all operators run in one queue, so waiting here blocks nothing that would have gone on."""
-        recorder, is_on_cpu = self._recorder, ms.get_context("device_target") == "CPU"
+    def _run(self, describe: Callable[[], list[CollectiveSpec]], run: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        is_on_cpu = ms.get_context("device_target") == "CPU"
         if recorder.policy.is_active:
-            compat.catch_up()
+            compat.synchronize()
         try:
-            issued = [(each, self._issue(each)) for each in describe()]
+            specs = describe()
+            issued = [self._issue(spec) for spec in specs]
         except Exception as error:
             recorder.diagnostics.fail("some collectives' calls", error, COLLECTIVE_SIGNALS, lost_collectives=True)
             return run()
-        pending = [each for _, each in issued]
+
         try:
             result = run()
         except BaseException as error:
-            for each in pending:
-                recorder.diagnostics.note_raised(error, each.call)
-                self._communication.complete(each, error=REFUSED + describe_error(error))
+            for pending in issued:
+                recorder.diagnostics.note_raised(error, pending.call)
+                self._communication.complete(pending, error=REFUSED + describe_error(error))
             raise
-        for described, each in issued:
-            if described.outputs is None:
-                each.outputs = numbered(primitives.tensors_in(result))
-        handle = result[-1] if isinstance(result, tuple) and result and hasattr(result[-1], "wait") else None
+
+        for spec, pending in zip(specs, issued, strict=True):
+            if spec.outputs is None:
+                pending.outputs = numbered(primitives.tensors_in(result))
+        handle = _handle_in(result)
+        # On the CPU all operators run in one queue, so waiting here blocks nothing that would have gone on.
         if is_on_cpu or handle is None:
-            self._complete(pending, compat.catch_up)
+            self._complete(issued, compat.synchronize)
         else:
-            self._awaited[id(handle)] = (handle, pending)
+            self._by_handle[id(handle)] = (handle, issued)
         return result
 
-    def _issue(self, described: Described) -> Pending:
-        op, name, members, inputs, outputs, columns = described
-        group = self._communication.group(name, members, str(communication.GlobalComm.BACKEND), None)
+    def _issue(self, spec: CollectiveSpec) -> Pending:
+        group = self._communication.group(spec.group, spec.members, str(communication.GlobalComm.BACKEND), None)
         phase = self._recorder.context.current_phase(self._training.is_in_backward)
-        pending = self._communication.issue(
-            op, group, numbered(inputs), numbered(outputs or []), phase, sys._getframe(), **columns
-        )
+        inputs = numbered(spec.inputs)
+        outputs = numbered(spec.outputs or [])
+        pending = self._communication.issue(spec.op, group, inputs, outputs, phase, sys._getframe(), **spec.columns)
         pending.issued_at = None
         return pending
 
-    def _complete(self, pending: list[Pending], wait: Callable[[], Any]) -> Any:
+    def _complete(self, issued: list[Pending], wait: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as waits:
-            for each in pending:
-                waits.enter_context(self._communication.waiting(each))
+            for pending in issued:
+                waits.enter_context(self._communication.waiting(pending))
             try:
                 result = wait()
             except Exception as error:
-                for each in pending:
-                    self._recorder.diagnostics.note_raised(error, each.call)
+                for pending in issued:
+                    self._recorder.diagnostics.note_raised(error, pending.call)
                 raise
-        for each in pending:
-            self._training.has_bad_gradients |= not self._communication.complete(each)
+        for pending in issued:
+            is_finite = self._communication.complete(pending)
+            if not is_finite:
+                self._training.has_bad_gradients = True
         return result
 
-    def _waiting(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def wait(handle: Any) -> Any:
-            _, pending = self._awaited.pop(id(getattr(handle, "handle", None)), (None, []))
-            return self._complete(pending, functools.partial(original, handle))
+            inner_handle = getattr(handle, "handle", None)
+            _, issued = self._by_handle.pop(id(inner_handle), (None, []))
+            return self._complete(issued, functools.partial(original, handle))
 
         return wait
 
-    def _let_go(self) -> None:
-        """Those that nobody has waited for were ordered on the device's stream."""
-        while self._awaited:
-            for pending in self._awaited.popitem()[1][1]:
+    def _abandon_unwaited(self) -> None:
+        """Calls that nobody has waited for were ordered on the device's stream."""
+        while self._by_handle:
+            _, (_, issued) = self._by_handle.popitem()
+            for pending in issued:
                 self._communication.abandon(pending)
 
 
-def _describe_generated(name: str, signature: inspect.Signature, *args: Any, **kwargs: Any) -> list[Described]:
-    return primitives.of_generated(name, signature.bind(*args, **kwargs).arguments)
+def _handle_in(result: Any) -> Any:
+    """An asynchronous primitive returns its handle last. None if there is none."""
+    if isinstance(result, tuple) and result and hasattr(result[-1], "wait"):
+        return result[-1]
+    return None
+
+
+def _describe_classic(primitive: Any, /, *args: Any) -> list[CollectiveSpec]:
+    return primitives.describe_classic(primitive, args)
+
+
+def _describe_generated(name: str, signature: inspect.Signature, *args: Any, **kwargs: Any) -> list[CollectiveSpec]:
+    return primitives.describe_generated(name, signature.bind(*args, **kwargs).arguments)

@@ -10,6 +10,8 @@ from probe.worker_hooks.recorder import Recorder
 
 
 class Gradients:
+    """Puts pre-hooks on the autograd nodes of the cells' inputs and outputs."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         # By node and output. A node has one hook, so that a gradient that several cells share is read once.
@@ -21,34 +23,39 @@ class Gradients:
     def watch(
         self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None:
-        """A leaf's gradient is a result of the backward pass, and is recorded there."""
+        """Record these tensors' gradients when they come. A leaf's is recorded with the backward pass's results."""
         call = call._replace(phase=BACKWARD)
         for slot, tensor in found:
-            node = tensor._grad_node if isinstance(tensor, compat.BaseTensor) else None
-            if node is not None and not node.is_leaf():
-                uses = self._uses.get(key := node._unique_id())
-                if uses is None:
-                    uses = self._uses[key] = {}
-                    node.register_prehook(functools.partial(self._record, uses))
-                # In backward's own order: consumers, and then producers from the outside in.
-                uses.setdefault(tensor._output_index, []).insert(0, (call, role, slot))
+            if not isinstance(tensor, compat.BaseTensor):
+                continue
+            node = tensor._grad_node
+            if node is None or node.is_leaf():
+                continue
+            node_id = node._unique_id()
+            uses = self._uses.get(node_id)
+            if uses is None:
+                uses = self._uses[node_id] = {}
+                node.register_prehook(functools.partial(self._record, uses))
+            # In backward's own order: consumers, and then producers from the outside in.
+            uses.setdefault(tensor._output_index, []).insert(0, (call, role, slot))
 
     def _record(self, uses: dict[int, list[Use]], gradients: tuple[Any, ...]) -> None:
         recorder = self._recorder
-        if recorder.policy.is_active:
-            compat.catch_up()
-            try:
-                for index, of_output in uses.items():
-                    call, role, _ = of_output[-1]
-                    self.innermost = (
-                        call.site.name if role == "grad_output" else call.site.name.rpartition(".")[0] or None
-                    )
-                    if isinstance(gradients[index], compat.BaseTensor):
-                        recorder.writer.put_shared(of_output, gradients[index])
-            except Exception as error:
-                recorder.diagnostics.fail("gradients", error, ("activation_gradients",))
-        else:
+        if not recorder.policy.is_active:
             recorder.coverage.miss(("activation_gradients",))
+            return
+        compat.synchronize()
+        try:
+            for index, output_uses in uses.items():
+                call, role, _ = output_uses[-1]
+                if role == "grad_output":
+                    self.innermost = call.site.name
+                else:  # backward leaves this cell for its parent
+                    self.innermost = call.site.name.rpartition(".")[0] or None
+                if isinstance(gradients[index], compat.BaseTensor):
+                    recorder.writer.put_shared(output_uses, gradients[index])
+        except Exception as error:
+            recorder.diagnostics.fail("gradients", error, ("activation_gradients",))
 
     def _begin_step(self) -> None:
         self._uses.clear()

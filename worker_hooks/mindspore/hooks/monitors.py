@@ -16,26 +16,37 @@ from probe.worker_hooks.monitors.sampler import MonitorSampler
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
+_BLOCK_NUMEL = 1 << 17
+
 
 def install(
     recorder: Recorder, reader: MindSporeReader, names: MindSporeModuleRegistry, cells: Cells, patches: Patches
 ) -> None:
+    """Sample the monitors whenever a cell is entered."""
+
     def values(tensor: Any) -> tuple[Any, int | None] | None:
         if not isinstance(tensor, compat.BaseTensor) or getattr(tensor, "has_init", False) or not compat.numel(tensor):
             return None
         placement = reader.placements.of(tensor, tuple(tensor.shape))
-        return tensor.asnumpy().view(numpy_dtype(dtype_name(tensor.dtype))), placement and placement.number
+        array = tensor.asnumpy().view(numpy_dtype(dtype_name(tensor.dtype)))
+        return array, placement and placement.number
 
     arrays = Arrays(
         xp=np,
         values=values,
-        widen=lambda array: array if array.dtype == np.float64 else array.astype(np.float32, copy=False),
+        widen=_at_least_float32,
         beside=lambda array, _: array,
         to_host=np.asarray,
-        block_numel=lambda _: 1 << 17,
+        block_numel=lambda _: _BLOCK_NUMEL,
         unobserved=lambda _: contextlib.nullcontext(),
         is_traced=compat.is_traced,
     )
-    watch = MonitorSampler(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
-    cells.on_enter(watch.on_module)
-    patches.on_undo(watch.unwrap_functions)
+    sampler = MonitorSampler(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
+    cells.on_enter(sampler.on_module)
+    patches.on_undo(sampler.unwrap_functions)
+
+
+def _at_least_float32(array: Any) -> Any:
+    if array.dtype == np.float64:
+        return array
+    return array.astype(np.float32, copy=False)

@@ -7,16 +7,17 @@ import mindspore as ms
 from mindspore import ops
 
 from probe.worker_hooks.calls import BACKWARD, USER, Call
-from probe.worker_hooks.capture.pytree import Found
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks import primitives
 from probe.worker_hooks.mindspore.hooks.cells import Cells
 from probe.worker_hooks.mindspore.hooks.training import Training
-from probe.worker_hooks.mindspore.self_check import Checks
+from probe.worker_hooks.mindspore.self_check import SelfCheck
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.writer import Written
 
+# Their outputs are uninitialised memory.
 _ALLOCATING = ("Empty", "EmptyLike", "NewEmpty")
+# Their first argument is written and never read.
 _OVERWRITING = (
     "InplaceCopy",
     "InplaceZero",
@@ -29,9 +30,14 @@ _OVERWRITING = (
 
 
 class Operators(ms.MsDispatchMode):
-    def __init__(self, recorder: Recorder, cells: Cells, training: Training, checks: Checks | None) -> None:
+    """Records the inputs and outputs of each operator that runs outside a compiled graph."""
+
+    def __init__(self, recorder: Recorder, cells: Cells, training: Training, self_check: SelfCheck | None) -> None:
         super().__init__()
-        self._recorder, self._cells, self._training, self._checks = recorder, cells, training, checks
+        self._recorder = recorder
+        self._cells = cells
+        self._training = training
+        self._self_check = self_check
         self._policy = recorder.policy
         self._writer = recorder.writer
         self._context = recorder.context
@@ -44,23 +50,26 @@ class Operators(ms.MsDispatchMode):
             if self._policy.is_paused:
                 self._note_skipped()
             return self._run(None, func, args)
-        compat.catch_up()
+        compat.synchronize()
         try:
             # A classic primitive comes as itself, its name and its arguments.
-            begun = self._before(func.name, args[2] if args and isinstance(args[0], ops.Primitive) else args)
+            is_classic = args and isinstance(args[0], ops.Primitive)
+            operands = args[2] if is_classic else args
+            begun = self._record_inputs(func.name, operands)
         except Exception as error:
             recorder.diagnostics.fail("operator inputs", error, ("operators",))
             begun = None
         if begun is None:
             return self._run(None, func, args)
+        call, inputs = begun
         try:
-            output = self._run(begun[0], func, args)
-            compat.catch_up()
+            output = self._run(call, func, args)
+            compat.synchronize()
         except BaseException as error:
-            recorder.diagnostics.note_raised(error, begun[0])
+            recorder.diagnostics.note_raised(error, call)
             raise
         try:
-            self._after(*begun, output, is_allocating=func.name in _ALLOCATING)
+            self._record_outputs(call, inputs, output, is_allocating=func.name in _ALLOCATING)
         except Exception as error:
             recorder.diagnostics.fail("operator outputs", error, ("operators",))
         return output
@@ -71,41 +80,50 @@ class Operators(ms.MsDispatchMode):
             self._recorder.coverage.miss(("operators",))
 
     def _run(self, call: Call | None, func: Any, args: tuple[Any, ...]) -> Any:
-        return self._checks.run_operator(call, func, args) if self._checks else func(*args)
+        if self._self_check:
+            return self._self_check.run_operator(call, func, args)
+        return func(*args)
 
-    def _before(self, name: str, args: tuple[Any, ...]) -> tuple[Call, list[Written]] | None:
-        recorder, inside = self._recorder, self._context.module
+    def _record_inputs(self, name: str, args: tuple[Any, ...]) -> tuple[Call, list[Written]] | None:
+        """None if the operator is not to be recorded. It counts frames, so only `__ms_dispatch__` may call it."""
+        policy = self._policy
+        writer = self._writer
+        cell = self._context.module
         phase = self._context.current_phase(self._training.is_in_backward)
-        module = self._cells.gradients.innermost if phase == BACKWARD else inside.site.name if inside else None
-        site = self._policy.sites.get("op", f"ops.{name}", module)
-        is_wanted = self._policy.wants_backward if phase == BACKWARD else self._policy.wants_forward or phase > BACKWARD
-        if self._policy.holds_calls and phase != BACKWARD:
-            self._note_skipped()
-        if not (site.is_selected and is_wanted and (self._policy.in_scope or phase == BACKWARD)):
+        if phase == BACKWARD:
+            module_name = self._cells.gradients.innermost
+            is_wanted = policy.wants_backward
+        else:
+            module_name = cell.site.name if cell else None
+            is_wanted = (policy.wants_forward or phase > BACKWARD) and policy.in_scope
+            if policy.holds_calls:
+                self._note_skipped()
+        site = policy.sites.get("op", f"ops.{name}", module_name)
+        if not (site.is_selected and is_wanted):
             return None
-        found, arguments = recorder.pytree.arguments(tuple(args), {})
+
+        found, arguments = self._recorder.pytree.arguments(tuple(args), {})
         stack = self._cells.stack(sys._getframe(2))
-        call = self._writer.begin(
-            site, phase, inside.microbatch if inside else recorder.clock.microbatch, stack, arguments
-        )
+        microbatch = cell.microbatch if cell else self._recorder.clock.microbatch
+        call = writer.begin(site, phase, microbatch, stack, arguments)
         inputs = []
-        for slot, tensor in found if self._policy.wants_inputs else ():
-            if slot == "0" and name.startswith(_OVERWRITING):
-                self._writer.record(
-                    call, "overwritten", slot, tensor, self._writer.unread(tensor, "about to be overwritten")
-                )
-            else:
-                inputs.append(self._writer.record(call, "input", slot, tensor))
+        if policy.wants_inputs:
+            for slot, tensor in found:
+                if slot == "0" and name.startswith(_OVERWRITING):
+                    writer.record(call, "overwritten", slot, tensor, writer.unread(tensor, "about to be overwritten"))
+                else:
+                    inputs.append(writer.record(call, "input", slot, tensor))
         return call, inputs
 
-    def _after(self, call: Call, inputs: list[Written], output: Any, *, is_allocating: bool) -> None:
-        recorder = self._recorder
-        found: Found = recorder.pytree.value(output)[0] if self._policy.wants_outputs else []
-        outputs = [
-            self._writer.record(
-                call, "output", slot, each, self._writer.unread(each, "uninitialised") if is_allocating else None
-            )
-            for slot, each in found
-        ]
+    def _record_outputs(self, call: Call, inputs: list[Written], output: Any, *, is_allocating: bool) -> None:
+        writer = self._writer
+        outputs = []
+        if self._policy.wants_outputs:
+            found, _ = self._recorder.pytree.value(output)
+            for slot, tensor in found:
+                stats = None
+                if is_allocating:
+                    stats = writer.unread(tensor, "uninitialised")
+                outputs.append(writer.record(call, "output", slot, tensor, stats))
         if self._policy.saves_overflows:
-            recorder.overflows.save_if_origin(call, inputs, outputs)
+            self._recorder.overflows.save_if_origin(call, inputs, outputs)

@@ -20,23 +20,33 @@ from probe.worker_hooks.recorder import Recorder
 
 
 class Training(TrainingLoop):
+    """Records losses and local gradients, and tells the step clock of backward passes and updates."""
+
     def __init__(self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters, updates: Updates) -> None:
         super().__init__(recorder, names, parameters, compat.is_grad_enabled)
         self._updates = updates
         self.is_in_backward = False
         # The parameter that holds the loss scale.
-        self._scaler: Any = None
+        self._scale_parameter: Any = None
+        # Its value at the last backward pass.
         self._scale: float | None = None
+        # What the function that is being differentiated has returned.
         self._output: Any = None
+        # Whether this step has had a non-finite gradient, for which a loss scaler skips the update.
         self.has_bad_gradients = False
 
     def install(self, patches: Patches) -> None:
-        end_graph, grad, recorder = compat.Executor.end_graph, compat.Executor.grad, self._recorder
+        """Wrap the two calls of the executor that `ms.grad` makes: the end of the forward pass, and the backward."""
+        recorder = self._recorder
+        end_graph = compat.Executor.end_graph
+        grad = compat.Executor.grad
 
         @functools.wraps(end_graph)
         def end_forward(executor: Any, function: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-            self._output = output if recorder.policy.is_active else None
-            if not recorder.policy.is_active:
+            if recorder.policy.is_active:
+                self._output = output
+            else:
+                self._output = None
                 recorder.coverage.miss(("loss",))
             return end_graph(executor, function, output, *args, **kwargs)
 
@@ -45,28 +55,35 @@ class Training(TrainingLoop):
             run = functools.partial(grad, executor, function, operation, weights, *args)
             if not recorder.policy.is_on or self.is_in_backward:
                 return run()
-            return self._backward(weights, args[-1] if getattr(operation, "sens_param", False) else None, run)
+            grad_output = args[-1] if getattr(operation, "sens_param", False) else None
+            return self._backward(weights, grad_output, run)
 
         patches.replace(compat.Executor, "end_graph", end_forward)
         patches.replace(compat.Executor, "grad", run_backward)
         patches.on_undo(self._reset)
 
     def note_scaler(self, scale: Any) -> None:
-        if isinstance(scale, compat.BaseTensor) and compat.numel(scale) == 1:
-            self._scaler = scale
+        """Remember the tensor that holds the loss scale. Any other value is ignored."""
+        if _is_scalar(scale):
+            self._scale_parameter = scale
 
     @contextlib.contextmanager
     def updating(self, optimizer: Any, gradients: Any) -> Iterator[None]:
-        recorder, context = self._recorder, self._recorder.context
-        self.catch_up()
+        """Record the update that runs inside this context."""
+        recorder = self._recorder
+        context = recorder.context
+        self.synchronize()
         call = self._before_update(optimizer, gradients)
-        outer = context.call, context.phase
-        context.call, context.phase = call or context.call, OPTIMIZER
+        outer_call = context.call
+        outer_phase = context.phase
+        context.call = call or outer_call
+        context.phase = OPTIMIZER
         try:
             yield
-            self.catch_up()
+            self.synchronize()
         finally:
-            context.call, context.phase = outer
+            context.call = outer_call
+            context.phase = outer_phase
         try:
             if call is not None and recorder.policy.is_active:
                 self._updates.record_results(call, optimizer)
@@ -104,32 +121,38 @@ class Training(TrainingLoop):
             return None
         return call
 
-    def _backward(self, weights: Any, seed: Any, run: Callable[[], Any]) -> Any:
-        recorder, context = self._recorder, self._recorder.context
-        self.catch_up()
-        call = self._before_backward(weights is not None, seed)
-        outer, context.call, self.is_in_backward = context.call, call or context.call, True
+    def _backward(self, weights: Any, grad_output: Any, run: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        context = recorder.context
+        self.synchronize()
+        call = self._before_backward(weights is not None, grad_output)
+        outer_call = context.call
+        context.call = call or outer_call
+        self.is_in_backward = True
         try:
             gradients = run()
-            self.catch_up()
+            self.synchronize()
         except BaseException as error:
             if call is not None:
                 recorder.diagnostics.note_raised(error, call)
             raise
         finally:
-            context.call, self.is_in_backward = outer, False
+            context.call = outer_call
+            self.is_in_backward = False
             recorder.end_pass()
         try:
             if call is not None and weights is not None and recorder.policy.wants_backward:
-                self._record_gradients([weights] if isinstance(weights, ms.Parameter) else list(weights), gradients)
+                self._record_gradients(weights, gradients)
             elif weights is not None:
                 recorder.coverage.miss(("gradients",))
         except Exception as error:
             recorder.diagnostics.fail("gradients before their reduction", error, ("gradients",))
         return gradients
 
-    def _before_backward(self, is_training: bool, seed: Any) -> Call | None:
-        recorder, output, self._output = self._recorder, self._output, None
+    def _before_backward(self, is_training: bool, grad_output: Any) -> Call | None:
+        recorder = self._recorder
+        output = self._output
+        self._output = None
         try:
             if is_training:
                 self._clock.backward()
@@ -139,46 +162,72 @@ class Training(TrainingLoop):
                 return None
             self._scale = self._loss_scale()
             call = self._begin_backward(is_training)
-            loss = next((each for _, each in recorder.pytree.value(output)[0] if compat.numel(each) == 1), None)
+            found, _ = recorder.pytree.value(output)
+            loss = next((tensor for _, tensor in found if compat.numel(tensor) == 1), None)
             if loss is not None and call.site.is_selected:
-                # A seed counts as if the loss itself had been scaled.
-                if isinstance(seed, compat.BaseTensor) and compat.numel(seed) == 1:
-                    loss = np.asarray(float(loss.asnumpy().item()) * float(seed.asnumpy().item()), np.float32)
+                # A scalar `grad_output` counts as if the loss itself had been scaled.
+                if _is_scalar(grad_output):
+                    loss = np.asarray(_to_float(loss) * _to_float(grad_output), np.float32)
                 self._record_root(call, is_training, 0, loss)
         except Exception as error:
             recorder.diagnostics.fail("losses", error, ("loss",))
             return None
         return call
 
-    def _record_gradients(self, weights: list[Any], gradients: Any) -> None:
-        """Those of the inputs come first, if they were asked for."""
+    def _record_gradients(self, weights: Any, gradients: Any) -> None:
+        """Record what a backward pass returns for `weights`, which is one parameter or several."""
         recorder = self._recorder
-        found = [tensor for _, tensor in recorder.pytree.value(gradients)[0]][-len(weights) :]
-        named = self._updates.named(weights, self)
-        for (site, _), gradient in reversed(list(zip(named, found, strict=True))) if len(found) == len(named) else ():
+        if isinstance(weights, ms.Parameter):
+            weights = [weights]
+        parameters = self._updates.with_sites(list(weights), self)
+        found, _ = recorder.pytree.value(gradients)
+        # The gradients of the inputs come first, if they were asked for.
+        found = found[-len(parameters) :]
+        if len(found) != len(parameters):
+            return
+        for (site, _), (_, gradient) in zip(reversed(parameters), reversed(found), strict=True):
+            if not site.is_selected:
+                continue
             call = Call(-1, site, BACKWARD, recorder.clock.microbatch, 0)
-            self.has_bad_gradients |= site.is_selected and not recorder.writer.put(call, "local_grad", "", gradient)
+            is_finite = recorder.writer.put(call, "local_grad", "", gradient)
+            if not is_finite:
+                self.has_bad_gradients = True
 
     def _settle(self) -> None:
-        """MindSpore's loops skip an update by not calling the optimizer. A scale that has fallen tells of it too."""
-        if self._clock.has_gradients and not self._clock.is_manual and self._scaler is not None:
-            scale = self._loss_scale()
-            if self.has_bad_gradients or (scale and self._scale and scale < self._scale):
-                if self._recorder.policy.is_active:
-                    self._record_scale(self._updates.begin(None, "skip", "skipped update"))
-                self._clock.skip()
+        """MindSpore's loops skip an update by not calling the optimizer. Bad gradients or a lower scale show that."""
+        if not self._clock.has_gradients or self._clock.is_manual or self._scale_parameter is None:
+            return
+        scale = self._loss_scale()
+        has_scale_fallen = scale and self._scale and scale < self._scale
+        if self.has_bad_gradients or has_scale_fallen:
+            if self._recorder.policy.is_active:
+                self._record_scale(self._updates.begin(None, "skip", "skipped update"))
+            self._clock.skip()
 
     def _loss_scale(self) -> float | None:
-        return None if self._scaler is None else float(self._scaler.asnumpy().item())
+        if self._scale_parameter is None:
+            return None
+        return _to_float(self._scale_parameter)
 
     def _record_scale(self, call: Call) -> None:
         if self._scale is not None:
             self._recorder.writer.record(call, "loss_scale", "", np.asarray(self._scale, np.float32))
 
-    def catch_up(self) -> None:
+    def synchronize(self) -> None:
+        """Wait for the queued operators, if tensors are being read."""
         if self._recorder.policy.is_active:
-            compat.catch_up()
+            compat.synchronize()
 
     def _reset(self) -> None:
         super()._reset()
-        self._output, self.has_bad_gradients, self._scale = None, False, None
+        self._output = None
+        self._scale = None
+        self.has_bad_gradients = False
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, compat.BaseTensor) and compat.numel(value) == 1
+
+
+def _to_float(tensor: Any) -> float:
+    return float(tensor.asnumpy().item())
