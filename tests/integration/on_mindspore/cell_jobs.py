@@ -15,10 +15,10 @@ class Net(nn.Cell):
         super().__init__()
         self.fc1, self.gate, self.fc2 = nn.Dense(8, 16), Gate(), nn.Dense(16, 4)
         self.norm = nn.LayerNorm((16,), epsilon=epsilon)
-        chance = np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         for layer in (self.fc1, self.fc2):
             for parameter in (layer.weight, layer.bias):
-                parameter.set_data(ms.Tensor(chance.normal(0, 0.3, parameter.shape), ms.float32))
+                parameter.set_data(ms.Tensor(rng.normal(0, 0.3, parameter.shape), ms.float32))
 
     def construct(self, x):
         return self.fc2(self.norm(self.gate(self.fc1(x))))
@@ -48,7 +48,7 @@ def loop(model=None, num_steps=3, *, optimizer=None, reduce=None, before=None, s
 
 
 def bits(model):
-    return [each.asnumpy().tobytes() for each in model.get_parameters()]
+    return [parameter.asnumpy().tobytes() for parameter in model.get_parameters()]
 
 
 def rows(run, query):
@@ -63,6 +63,6 @@ def checked(run):
 
 
 def verdict(run):
-    errors = [each for each in run.findings if each.severity == "error"]
+    errors = [finding for finding in run.findings if finding.severity == "error"]
     assert len(errors) == 1, str(run)
     return errors[0].kind, errors[0].step, errors[0].ranks, errors[0].where

@@ -31,10 +31,10 @@ def samples():
     values = np.random.default_rng(0).normal(0, 20, (4, 5, 6))
     for name in ("float16", "float32", "float64", "bfloat16", "int8", "int16", "int32", "int64", "uint8", "bool"):
         tensor = ms.Tensor(values, ms.float32).astype(getattr(ms, name))
-        yield from ((name, each) for each in (tensor, tensor.transpose(2, 0, 1), tensor[1:, ::2]))
+        yield from ((name, view) for view in (tensor, tensor.transpose(2, 0, 1), tensor[1:, ::2]))
     yield from ((name, ms.Tensor(abs(values).astype(name))) for name in ("uint16", "uint32", "uint64"))
     yield from ((name, ms.Tensor((values * 1j + 1).astype(name))) for name in ("complex64", "complex128"))
-    yield from (("float32", ms.Tensor(each, ms.float32)) for each in (2.5, [np.nan, -np.inf, 1], np.ones((2, 3))))
+    yield from (("float32", ms.Tensor(value, ms.float32)) for value in (2.5, [np.nan, -np.inf, 1], np.ones((2, 3))))
     yield "float32", ms.Parameter(ms.Tensor(values, ms.float32))
 
 
@@ -48,7 +48,7 @@ def test_every_dtype_and_layout_has_the_hash_and_sketch_of_its_values():
         assert (own.hash, own.min, own.num_nan) == (expected.hash, expected.min, expected.num_nan)
         assert own.sketch == pytest.approx(expected.sketch, abs=1e-3)
     lazy = ms.Tensor(shape=(2,), dtype=ms.float32, init=ms.common.initializer.Normal())
-    reasons = [reader.read(each)[0].unread for each in (lazy, ms.Tensor(np.array(["a"])), ops.zeros((0, 3)))]
+    reasons = [reader.read(tensor)[0].unread for tensor in (lazy, ms.Tensor(np.array(["a"])), ops.zeros((0, 3)))]
     assert reasons == ["lazy parameter", "dtype string", None] and lazy.has_init
 
 
@@ -90,11 +90,11 @@ def test_the_training_is_unchanged_and_its_steps_are_found(record, train, level)
 def test_what_a_step_records(record):
     run = record(lambda: loop(num_steps=1), level="op")
     assert rows(run, "SELECT role FROM records WHERE name = 'Net.gate' ORDER BY seq") == [
-        (each,) for each in ("input", "output", "grad_output", "grad_input")
+        (role,) for role in ("input", "output", "grad_output", "grad_input")
     ]
     of_weight = rows(run, "SELECT role, slot, hash FROM records WHERE name = 'Net.fc1.weight' ORDER BY seq")
     roles = ["initial", "local_grad", "parameter", "grad", "updated", "state"]
-    assert [each[0] for each in of_weight] == roles and of_weight[-1][1] == "momentum_buffer"
+    assert [row[0] for row in of_weight] == roles and of_weight[-1][1] == "momentum_buffer"
     assert of_weight[1][2] == of_weight[3][2]
     query = """SELECT DISTINCT phase, module, source LIKE '%cell_jobs.py:10' FROM calls JOIN stacks USING (stack)
         WHERE name IN ('ops.Log', 'ops.Div') AND module = 'Net.gate' ORDER BY 1"""
@@ -260,9 +260,9 @@ class Original(nn.Module):
         self.fc1, self.gate, self.norm, self.fc2 = nn.Linear(8, 16), Gate(), nn.LayerNorm(16), nn.Linear(16, 4)
     def forward(self, x):
         return self.fc2(self.norm(self.gate(self.fc1(x))))
-model, chance = Original(), np.random.default_rng(0)
+model, rng = Original(), np.random.default_rng(0)
 for parameter in (*model.fc1.parameters(), *model.fc2.parameters()):
-    parameter.data = torch.tensor(chance.normal(0, 0.3, parameter.shape)).float()
+    parameter.data = torch.tensor(rng.normal(0, 0.3, parameter.shape)).float()
 optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
 with probe.attach(sys.argv[1]):
     for step in range(3):
@@ -276,7 +276,7 @@ def test_a_port_from_torch_compares_clean_and_a_wrong_epsilon_is_placed(record, 
     done = python(os.environ["TORCH_PYTHON"], ["-c", ORIGINAL], original := new_folder())
     assert done.returncode == 0, done.stderr
     comparison = probe.compare(record(loop), original)
-    assert [each for each in comparison.findings if each.severity != "info"] == [], str(comparison)
+    assert [finding for finding in comparison.findings if finding.severity != "info"] == [], str(comparison)
     first = {row["name"]: row["difference"] for row in comparison.table.to_pylist()[::-1] if row["role"] == "parameter"}
     assert first["Net.norm.gamma"] == first["Net.fc1.weight"] == "identical"
     # MindSpore's default is 1e-7, and torch's 1e-5.
@@ -294,18 +294,18 @@ class Gate(torch.nn.Module):
         return torch.log(x + 9)
 class Descent(torch.optim.Optimizer):  # the layer's own have no kernels on a CPU
     def step(self):
-        for each in self.param_groups[0]["params"]:
-            self.state[each]["last"] = each.grad
-            each.assign_value(each - 0.05 * each.grad)
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["last"] = parameter.grad
+            parameter.assign_value(parameter - 0.05 * parameter.grad)
 model = torch.nn.Sequential(torch.nn.Linear(8, 16), Gate(), torch.nn.Linear(16, 4))
-chance = np.random.default_rng(0)
-for each in model.parameters():
-    each.assign_value(ms.Tensor(chance.normal(0, 0.3, tuple(each.shape)), ms.float32))
+rng = np.random.default_rng(0)
+for parameter in model.parameters():
+    parameter.assign_value(ms.Tensor(rng.normal(0, 0.3, tuple(parameter.shape)), ms.float32))
 optimizer = Descent(model.parameters(), {"lr": 0.05})
 backward = torch.autograd.value_and_grad(lambda x: model(x).mean(), list(model.parameters()))
 for step in range(3):
     model.zero_grad()
-    print(backward(torch.tensor(chance.normal(0, 100 if step == 2 else 1, (6, 8)).astype("float32"))).item())
+    print(backward(torch.tensor(rng.normal(0, 100 if step == 2 else 1, (6, 8)).astype("float32"))).item())
     optimizer.step()
 """
 
@@ -318,6 +318,6 @@ def test_pytorch_code_on_mindspore(new_folder, tmp_path):
     run = checked(probe.open(folder))
     assert verdict(run) == ("overflow", 2, [0], "Sequential.1 (train.py:7)") and len(run.findings) == 1
     assert rows(run, "SELECT role FROM records WHERE name = 'Sequential.0.bias' AND step = 1 ORDER BY seq") == [
-        (each,) for each in ("local_grad", "parameter", "grad", "updated", "state")
+        (role,) for role in ("local_grad", "parameter", "grad", "updated", "state")
     ]
     assert rows(run, "SELECT count(*) FROM records WHERE name = 'Sequential.1' AND role = 'grad_input'") == [(3,)]

@@ -21,7 +21,7 @@ loop()
 def test_the_example(cluster, new_folder, capsys):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(manual.CHECKOUT / "examples/on_mindspore.py"), run_name="__main__")
-    assert "overflow at step 2, born on rank 1 in SequentialCell.1" in capsys.readouterr().out
+    assert "overflow at step 2: a NaN first appeared on rank 1 in SequentialCell.1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("line", manual.commands([manual.CHECKOUT / "docs/mindspore.md"], ("probe run", "python -m")))

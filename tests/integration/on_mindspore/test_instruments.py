@@ -9,31 +9,32 @@ from mindspore import nn, ops
 import probe
 
 
-def figures(run, name, tensor):
+def metrics(run, name, tensor):
     return dict(rows(run, f"SELECT metric, value FROM series WHERE (name, tensor, step) = ('{name}', '{tensor}', 0)"))
 
 
 def test_the_series_and_a_layer_in_no_optimizer(record):
     def train():
         model = Net()
-        return loop(model, 4, optimizer=nn.Adam([each for each in model.trainable_params() if "fc2" not in each.name]))
+        trained = [weight for weight in model.trainable_params() if "fc2" not in weight.name]
+        return loop(model, 4, optimizer=nn.Adam(trained))
 
     expected, run, weight = train(), record(train, monitors=2), Net().fc1.weight.asnumpy().astype(np.float64)
     assert run.results == [expected]
-    assert [(each.kind, each.where) for each in run.findings] == [("untrained", "Net.fc2")]
-    own, top = figures(run, "Net.fc1.weight", "weight"), np.linalg.norm(weight, 2)
+    assert [(finding.kind, finding.where) for finding in run.findings] == [("untrained", "Net.fc2")]
+    own, top = metrics(run, "Net.fc1.weight", "weight"), np.linalg.norm(weight, 2)
     assert [own[key] for key in ("norm", "singular_value", "stable_rank")] == pytest.approx(
         [np.linalg.norm(weight), top, np.square(weight).sum() / top**2], rel=1e-4
     )
     top = np.linalg.norm(batch(0).asnumpy().astype(np.float64), 2)
-    assert figures(run, "Net.fc1", "input")["eigenvalue"] == pytest.approx(top**2 / 6, rel=1e-4)
+    assert metrics(run, "Net.fc1", "input")["eigenvalue"] == pytest.approx(top**2 / 6, rel=1e-4)
 
 
 def test_attention_is_found_unaided(record):
     layer, x = nn.MultiheadAttention(8, 2), ms.Tensor(np.random.default_rng(0).normal(0, 3, (9, 2, 8)), ms.float32)
     mask = ms.Tensor(np.triu(np.ones((9, 9), bool), 1))
     run = record(lambda: layer(x, x, x, attn_mask=mask, average_attn_weights=False)[1].asnumpy(), monitors=1)
-    p, own = run.results[0].astype(np.float64), figures(run, "MultiheadAttention", "attention")
+    p, own = run.results[0].astype(np.float64), metrics(run, "MultiheadAttention", "attention")
     entropy = -(p * np.log(p.clip(1e-300))).sum(-1).mean()
     assert [own["entropy"], own["max_softmax"]] == pytest.approx([entropy, p.max(-1).mean()], rel=1e-4)
 
@@ -59,7 +60,8 @@ def test_a_wrong_backward_is_found_and_a_healthy_job_is_clean(record, factor, su
 
     expected, run = train(), record(train, task="self_check", steps=1)
     assert run.results == [expected]
-    assert [each.where.partition(" ")[0] for each in run.findings if each.severity != "info"] == suspects, str(run)
+    places = [finding.where.partition(" ")[0] for finding in run.findings if finding.severity != "info"]
+    assert places == suspects, str(run)
 
 
 def test_a_float16_sum_is_found_and_fixed(record):

@@ -23,13 +23,13 @@ def test_the_operators_give_the_hash_and_sketch_of_the_c_kernel(monkeypatch):
     tensors = [ms.Tensor(values, ms.float32).astype(getattr(ms, name)) for name in device_reader.DTYPES]
     tensors += [ms.Tensor(spoilt, ms.float32), tensors[0].transpose(2, 0, 1), ms.Tensor(2.5), tensors[0] * 1e30]
     reader = MindSporeReader()
-    expected = [Statistics.unpack(reader.read(each)[1]) for each in tensors]
+    expected = [Statistics.unpack(reader.read(tensor)[1]) for tensor in tensors]
     monkeypatch.setattr(device_reader, "MEASURED_IN_PLACE", ("cpu",))
     monkeypatch.setattr(operators, "CHUNK_NUMEL", 100)
-    promises = [reader.read(each)[1] for each in tensors]
-    assert all(isinstance(each, StatsFuture) and each.result is None for each in promises)
+    futures = [reader.read(tensor)[1] for tensor in tensors]
+    assert all(isinstance(future, StatsFuture) and future.result is None for future in futures)
     reader.device.fetch()
-    for own, host in zip((Statistics.unpack(each.result) for each in promises), expected, strict=True):
+    for own, host in zip((Statistics.unpack(future.result) for future in futures), expected, strict=True):
         assert own[4:9] == host[4:9]
         assert [*own[:4], *own.sketch] == pytest.approx([*host[:4], *host.sketch], abs=1e-5 * host.norm)
 

@@ -84,13 +84,13 @@ def test_healthy_jobs_are_clean_and_unchanged_however_they_start(launch, new_fol
     for run in (launched, attached):
         assert run.findings == [], str(run)
         calls = rows(run, "SELECT op, root, members, num_joined FROM aligned WHERE (rank, step) = (0, 1) ORDER BY seq")
-        assert [each[:2] for each in calls] == [
+        assert [call[:2] for call in calls] == [
             ("all_reduce", None),
             ("all_gather", None),
             ("broadcast", 1),
             ("all_reduce", None),
         ]
-        assert all(each[2:] == ([0, 1], 2) for each in calls)
+        assert all(call[2:] == ([0, 1], 2) for call in calls)
     assert probe.compare(launched, attached).ok
 
 
@@ -153,8 +153,8 @@ def test_a_hang_and_no_scheduler_is_left(launch):
     assert verdict(raised.value.run)[:3] == ("hang", 1, [1]) and "test_ranks.py" in str(raised.value)
     deadline = time.monotonic() + 20
     while any(
-        "mindspore.communication.init()" in " ".join(each.info["cmdline"] or ())
-        for each in psutil.process_iter(["cmdline"])
+        "mindspore.communication.init()" in " ".join(process.info["cmdline"] or ())
+        for process in psutil.process_iter(["cmdline"])
     ):
         assert time.monotonic() < deadline
         time.sleep(0.2)
