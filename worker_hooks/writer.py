@@ -13,7 +13,7 @@ from probe.storage.summaries import Summary
 from probe.worker_hooks import kernels
 from probe.worker_hooks.calls import Call, CallContext, Site, Use
 from probe.worker_hooks.capture.declared_shards import split_of
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.tensor_dumper import TensorDumper
 from probe.worker_hooks.config import Shards
 from probe.worker_hooks.framework import RankInfo, Reader, TensorMeta, TensorStats
@@ -135,7 +135,7 @@ class Writer:
             self._dumper.save(seq, tensor)
         return Written(seq, tensor, stats)
 
-    def record_all(self, call: Call, role: str, found: Found) -> bool:
+    def record_all(self, call: Call, role: str, found: SlotTensors) -> bool:
         """Journal several tensors of a call. Returns whether all were finite."""
         put = self.put
         is_all_finite = True

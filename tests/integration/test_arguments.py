@@ -174,6 +174,7 @@ def test_the_native_path_writes_what_the_python_path_does(record, monkeypatch):
             model(input_ids=tokens, labels=tokens).loss.backward()
         torch.optim.AdamW(model.parameters()).step()
 
+    train()  # whatever libraries do only once must not be in just one of the tables
     tables = []
     for _ in range(2):
         tables.append(record(train, level="op").sql("SELECT * EXCLUDE (seq, call, storage) FROM records ORDER BY seq"))

@@ -271,7 +271,7 @@ def test_memory_is_flat_over_2000_steps(record):
     "broken",
     [
         "adapter.dtype_name reader.TorchReader.read",
-        "module_registry.ModuleRegistry.meet",
+        "module_registry.ModuleRegistry.register",
         "hooks.operators.describe_operator",
     ],
 )

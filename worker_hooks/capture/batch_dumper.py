@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.worker_hooks.calls import Call
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.capture.tensor_dumper import TensorDumper
 from probe.worker_hooks.diagnostics import Diagnostics
@@ -48,7 +48,7 @@ class BatchDumper:
         self._batches: deque[_Batch] = deque(maxlen=num_steps)
         self._lock = threading.RLock()
 
-    def keep(self, model: Call, inputs: Found) -> None:
+    def keep(self, model: Call, inputs: SlotTensors) -> None:
         """Hold copies of a model's inputs, and of the random state at its first call of the step."""
         if not self._policy.keeps_batches:
             return
@@ -68,7 +68,7 @@ class BatchDumper:
                     self._dumper.save(*batch.arrays.pop())
             self._policy.stop_keeping_batches()
 
-    def _keep_all(self, model: Call, role: str, found: Found) -> None:
+    def _keep_all(self, model: Call, role: str, found: SlotTensors) -> None:
         site = self._policy.sites.get("batch", model.site.name, model.site.module)._replace(is_saved=False)
         arrays = self._batches[-1].arrays
         for slot, tensor in found:

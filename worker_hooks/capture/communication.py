@@ -13,7 +13,7 @@ from typing import Any
 from probe.storage.journal.writer import Journal
 from probe.storage.schema import P2P_OPS, PHASES
 from probe.worker_hooks.calls import Call, CallContext
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.stacks import Stacks, position
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.coverage import Coverage, Signals
@@ -33,7 +33,7 @@ class Pending:
     """A collective call that was issued and has not been seen to complete."""
 
     call: Call
-    outputs: Found
+    outputs: SlotTensors
     is_recorded: bool
     step: int
     thread: int
@@ -94,7 +94,14 @@ class Communication:
         return group
 
     def issue(
-        self, op: str, group: str, inputs: Found, outputs: Found, phase: int, frame: FrameType | None, **columns: Any
+        self,
+        op: str,
+        group: str,
+        inputs: SlotTensors,
+        outputs: SlotTensors,
+        phase: int,
+        frame: FrameType | None,
+        **columns: Any,
     ) -> Pending:
         """Journal a call before it starts: the back end may abort the process over it."""
         inside = self._context.module

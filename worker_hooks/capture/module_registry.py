@@ -18,21 +18,21 @@ from probe.worker_hooks.recorder import Recorder
 MAX_SEARCHES_FOR_MODELS = 32
 MAX_SEARCHES_FOR_OTHERS = 3
 
-Held = Literal["parameters", "buffers"]
+TensorKind = Literal["parameters", "buffers"]
 Module: TypeAlias = Any
 Optimizer: TypeAlias = Any
 
 
 @dataclass(eq=False)
-class Named:
+class ModuleEntry:
     """The registry's entry for a module. `model` is the entry of the model around it, and None for a whole model."""
 
     module: weakref.ref[Module]
     site: Site
-    model: "Named | None"
+    model: "ModuleEntry | None"
     has_parameters: bool
     # For a whole model: itself and each module inside it.
-    members: "list[Named]" = field(default_factory=list)
+    members: "list[ModuleEntry]" = field(default_factory=list)
     parameter_sites: dict[str, Site] = field(default_factory=dict)
 
 
@@ -49,8 +49,8 @@ class ModuleRegistry(abc.ABC):
 
     def __init__(self, recorder: Recorder) -> None:
         # By the id of the module.
-        self.known: dict[int, Named] = {}
-        self.models: list[Named] = []
+        self.known: dict[int, ModuleEntry] = {}
+        self.models: list[ModuleEntry] = []
         # Some modules run where no hook sees them, as in a compiled graph.
         self.has_hidden_calls = False
         self._has_looked_for_optimizers = False
@@ -68,7 +68,7 @@ class ModuleRegistry(abc.ABC):
         """A module's direct submodules, by attribute name."""
 
     @abc.abstractmethod
-    def held(self, module: Module, what: Held) -> Mapping[str, Any]:
+    def direct_tensors(self, module: Module, what: TensorKind) -> Mapping[str, Any]:
         """A module's own parameters or buffers, by attribute name. Any may be None."""
 
     @abc.abstractmethod
@@ -95,7 +95,7 @@ class ModuleRegistry(abc.ABC):
         weight = vars(module).get("weight")
         if hasattr(weight, "shape"):  # FSDP1 leaves a plain attribute
             return weight
-        own = self.held(module, "parameters")
+        own = self.direct_tensors(module, "parameters")
         return own.get("weight", own.get("embedding_table"))
 
     def class_of(self, module: Module) -> type:
@@ -109,7 +109,7 @@ class ModuleRegistry(abc.ABC):
     def on_named(self, module: Module) -> None:  # noqa: B027
         """Called once for each module, when it gets its name."""
 
-    def meet(self, module: Module, caller: Site | None) -> Named:
+    def register(self, module: Module, caller: Site | None) -> ModuleEntry:
         """Name a module that is called for the first time."""
         if caller:
             self._name_new_members(caller)
@@ -127,13 +127,13 @@ class ModuleRegistry(abc.ABC):
             self._add_model(self._outermost_holder(module, has_parameters))
         return self.known[id(module)]
 
-    def meet_owners(self, parameter_ids: set[int]) -> None:
+    def register_owners(self, parameter_ids: set[int]) -> None:
         """Name the models that hold these parameters, though none of their modules was called."""
         if not parameter_ids or not self._may_search(for_model=True):
             return
         all_modules = self._search()
         for module in all_modules:
-            own_ids = map(id, self.held(module, "parameters").values())
+            own_ids = map(id, self.direct_tensors(module, "parameters").values())
             if not parameter_ids.isdisjoint(own_ids) and id(module) not in self.known:
                 self.has_hidden_calls = True
                 self._add_model(self._outermost(module, all_modules))
@@ -144,17 +144,17 @@ class ModuleRegistry(abc.ABC):
             self._search()
         self._expect_optimizers()
 
-    def parameters(self, model: Named | None = None) -> Iterator[tuple[Site, Any]]:
+    def parameters(self, model: ModuleEntry | None = None) -> Iterator[tuple[Site, Any]]:
         """Of one model, or of all. They are looked up anew each time, since FSDP2 and others swap the objects."""
         return self._tensors("parameters", self._members(model))
 
-    def buffers(self, model: Named | None = None) -> Iterator[tuple[Site, Any]]:
+    def buffers(self, model: ModuleEntry | None = None) -> Iterator[tuple[Site, Any]]:
         """Of one model, or of all."""
         return self._tensors("buffers", self._members(model))
 
-    def own_tensors(self, named: Named, what: Held) -> Iterator[tuple[Site, Any]]:
+    def own_tensors(self, entry: ModuleEntry, what: TensorKind) -> Iterator[tuple[Site, Any]]:
         """A module's parameters or buffers, without those of its submodules."""
-        return self._tensors(what, [named])
+        return self._tensors(what, [entry])
 
     def note_update(self, optimizer: Optimizer) -> None:
         """Another optimizer of the same parameters that has not stepped yet has probably been replaced by this one."""
@@ -169,7 +169,7 @@ class ModuleRegistry(abc.ABC):
             if other not in self._stepped and self._parameter_ids(other) <= ids:
                 self._recorder.clock.forget(id(other))
 
-    def _members(self, model: Named | None) -> list[Named]:
+    def _members(self, model: ModuleEntry | None) -> list[ModuleEntry]:
         if model:
             return model.members
         members = []
@@ -177,17 +177,17 @@ class ModuleRegistry(abc.ABC):
             members += known_model.members
         return members
 
-    def _tensors(self, what: Held, members: list[Named]) -> Iterator[tuple[Site, Any]]:
+    def _tensors(self, what: TensorKind, members: list[ModuleEntry]) -> Iterator[tuple[Site, Any]]:
         """A tensor that several modules share comes once, under its first name."""
         seen = set()
         for member in members:
             module = member.module()
             if module is None:
                 continue
-            held = self.held(module, what)
-            if not held:
+            direct_tensors = self.direct_tensors(module, what)
+            if not direct_tensors:
                 continue
-            for key, tensor in list(held.items()):
+            for key, tensor in list(direct_tensors.items()):
                 if tensor is None or id(tensor) in seen:
                     continue
                 seen.add(id(tensor))
@@ -243,7 +243,7 @@ class ModuleRegistry(abc.ABC):
             if root is not None and f"{caller.name}.".startswith(f"{model.site.name}."):
                 self._name_tree(root, model.site.name, None, model)
 
-    def _name_wrapper(self, wrapper: Module, inner: Named) -> None:
+    def _name_wrapper(self, wrapper: Module, inner: ModuleEntry) -> None:
         self._name_tree(wrapper, inner.site.name, None, inner.model or inner)
 
     def _add_model(self, root: Module) -> None:
@@ -270,7 +270,7 @@ class ModuleRegistry(abc.ABC):
             name = f"{class_name}#{number}"
         return name
 
-    def _name_tree(self, root: Module, name: str, parent: str | None, model: Named | None) -> None:
+    def _name_tree(self, root: Module, name: str, parent: str | None, model: ModuleEntry | None) -> None:
         """Name all below `root` that has no name yet, depth first. Without a `model`, `root` is a new one."""
         if model is None:
             model = self._name(self._unwrap(root), name, parent, None)
@@ -290,20 +290,20 @@ class ModuleRegistry(abc.ABC):
                 else:
                     unvisited.append((child, f"{name}.{key}", name))
 
-    def _name(self, module: Module, name: str, parent: str | None, model: Named | None) -> Named:
+    def _name(self, module: Module, name: str, parent: str | None, model: ModuleEntry | None) -> ModuleEntry:
         # The callback must hold neither the module nor the registry.
         key = id(module)
         known = self.known
         site = self._recorder.policy.sites.get("module", name, name)
         reference = weakref.ref(module, lambda _: known.pop(key, None))
-        named = Named(reference, site, model, self.has_parameters(module))
-        known[key] = named
-        (model or named).members.append(named)
+        entry = ModuleEntry(reference, site, model, self.has_parameters(module))
+        known[key] = entry
+        (model or entry).members.append(entry)
         self.on_named(module)
         if name not in self._journalled and self.wrapped(module) is None:
             self._journalled.add(name)
             self._journal_module(module, name, parent)
-        return named
+        return entry
 
     def _journal_module(self, module: Module, name: str, parent: str | None) -> None:
         cls = self.class_of(module)
@@ -312,7 +312,7 @@ class ModuleRegistry(abc.ABC):
         source = None
         if code is not None:
             source = f"{code.co_filename}:{code.co_firstlineno}"
-        parameters = self.held(module, "parameters")
+        parameters = self.direct_tensors(module, "parameters")
         self._recorder.journal.row(
             "modules",
             name=name,

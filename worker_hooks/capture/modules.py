@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from probe.worker_hooks.calls import FORWARD, RECOMPUTE, Call, SideEffectError, Site
-from probe.worker_hooks.capture.module_registry import Held, Module, ModuleRegistry, Named
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.module_registry import Module, ModuleEntry, ModuleRegistry, TensorKind
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.coverage import FORWARD_AND_BACKWARD_SIGNALS, FORWARD_SIGNALS
 from probe.worker_hooks.kernels.statistics import is_finite
@@ -18,14 +18,14 @@ from probe.worker_hooks.writer import Written
 # Whether a side of a call was finite, and its tensors if an overflow may have to be saved.
 Recorded = tuple[bool, list[Written]]
 _FINITE: Recorded = (True, [])
-_OWN_ROLES: dict[Held, str] = {"parameters": "weight", "buffers": "buffer"}
-EnterListener = Callable[[Named, Module, tuple[Any, ...], dict[str, Any]], None]
+_OWN_ROLES: dict[TensorKind, str] = {"parameters": "weight", "buffers": "buffer"}
+EnterListener = Callable[[ModuleEntry, Module, tuple[Any, ...], dict[str, Any]], None]
 
 
-class Entered(NamedTuple):
+class ModuleCall(NamedTuple):
     """A module call that is under way: what `Modules.enter` passes to `Modules.leave`."""
 
-    named: Named
+    entry: ModuleEntry
     call: Call
     outer_call: Call | None
     outer_module: Call | None
@@ -41,7 +41,7 @@ class Gradients(Protocol):
     """Hooks tensors, so that their gradients are recorded under `call` when the backward pass reaches them."""
 
     def watch(
-        self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
+        self, call: Call, role: str, found: SlotTensors, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None: ...
 
 
@@ -60,14 +60,14 @@ class Modules(abc.ABC):
     def __init__(
         self,
         recorder: Recorder,
-        names: ModuleRegistry,
+        registry: ModuleRegistry,
         gradients: Gradients,
         rng_and_flags: RngAndFlags,
-        before_model: Callable[[Named], None],
+        before_model: Callable[[ModuleEntry], None],
     ) -> None:
         self.gradients = gradients
         self._recorder = recorder
-        self._names = names
+        self._registry = registry
         self._rng_and_flags = rng_and_flags
         self._before_model = before_model
         self._policy = recorder.policy
@@ -98,7 +98,7 @@ class Modules(abc.ABC):
             return stacks.number(frame)
         return stacks.number(frame, inside.stack, self.wrapper_code)
 
-    def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
+    def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModuleCall | None:
         """Record a call's inputs, and make it this thread's current call. After None, `leave` must not be called."""
         recorder = self._recorder
         policy = self._policy
@@ -107,17 +107,17 @@ class Modules(abc.ABC):
         if context.is_isolated:
             raise SideEffectError("it calls a module")
         try:
-            named = self._names.known.get(id(module)) or self._meet(module, outer)
-            if named is None:
+            entry = self._registry.known.get(id(module)) or self._register(module, outer)
+            if entry is None:
                 return None
-            site = named.site
+            site = entry.site
             if (outer is not None and outer.site is site) or self.is_traced():
                 return None
 
             phase = RECOMPUTE if self.is_in_backward() else FORWARD
-            is_model = outer is None and phase == FORWARD and named.has_parameters
+            is_model = outer is None and phase == FORWARD and entry.has_parameters
             if is_model:
-                self._before_model(named)
+                self._before_model(entry)
             microbatch = outer.microbatch if outer else self._clock.microbatch
             if self._has_scope:
                 policy.enter_module(site.name)
@@ -147,13 +147,13 @@ class Modules(abc.ABC):
                 call = Call(-1, site, phase, microbatch, 0)
             first_node = self.next_node()
             # This skips the NamedTuple's constructor, which is a Python function.
-            entered = tuple.__new__(Entered, (named, call, context.call, outer, inputs, first_node, random_state))
+            entered = tuple.__new__(ModuleCall, (entry, call, context.call, outer, inputs, first_node, random_state))
         except Exception as error:
             recorder.diagnostics.fail("module inputs", error, FORWARD_AND_BACKWARD_SIGNALS)
             return None
         context.call = context.module = call
         if self._on_enter is not None:
-            self._on_enter(named, module, args, kwargs)
+            self._on_enter(entry, module, args, kwargs)
         return entered
 
     def call_function(
@@ -196,7 +196,7 @@ class Modules(abc.ABC):
         if with_gradient and self.is_grad_enabled():
             self.gradients.watch(call, "gradient", found, with_parameters=True)
 
-    def leave(self, entered: Entered, output: Any, error: BaseException | None) -> None:
+    def leave(self, entered: ModuleCall, output: Any, error: BaseException | None) -> None:
         """Record a call's outputs, or note its exception, and make the outer call the current one again."""
         recorder = self._recorder
         policy = self._policy
@@ -224,10 +224,10 @@ class Modules(abc.ABC):
             recorder.end_pass()
 
     @abc.abstractmethod
-    def _meet(self, module: Module, outer: Call | None) -> Named | None:
+    def _register(self, module: Module, outer: Call | None) -> ModuleEntry | None:
         """Register a module at its first call. None for a module that is no part of any model."""
 
-    def _without_unfinished(self, call: Call, role: str, found: Found) -> Found:
+    def _without_unfinished(self, call: Call, role: str, found: SlotTensors) -> SlotTensors:
         """Leave out the tensors that a pending collective still writes to. Those must be recorded later."""
         return found
 
@@ -237,7 +237,7 @@ class Modules(abc.ABC):
             return self._policy.sites.get(kind, name)
         return self._policy.sites.get(kind, name, inside.site.name)
 
-    def _record(self, call: Call, role: str, found: Found, first_node: int | None) -> Recorded:
+    def _record(self, call: Call, role: str, found: SlotTensors, first_node: int | None) -> Recorded:
         """Record one side of a call, and hook its gradients. `first_node` is None for the inputs."""
         policy = self._policy
         if first_node is None:
@@ -261,18 +261,18 @@ class Modules(abc.ABC):
         written = [self._writer.record(call, role, slot, tensor) for slot, tensor in found]
         return all(is_finite(record.stats[1]) for record in written), written
 
-    def _after_non_finite(self, entered: Entered, recorded_inputs: Recorded, outputs: list[Written]) -> None:
+    def _after_non_finite(self, entered: ModuleCall, recorded_inputs: Recorded, outputs: list[Written]) -> None:
         were_inputs_finite, inputs = recorded_inputs
-        module = entered.named.module()
+        module = entered.entry.module()
         if module is not None and were_inputs_finite:
             # The job may not live to its next update, so look now whether the weights are to blame.
             inputs = inputs + self._record_own_tensors(entered)
         if self._policy.saves_overflows:
             self._recorder.overflows.save_if_origin(entered.call, inputs, outputs)
 
-    def _record_own_tensors(self, entered: Entered) -> list[Written]:
+    def _record_own_tensors(self, entered: ModuleCall) -> list[Written]:
         written = []
         for what, role in _OWN_ROLES.items():
-            for site, tensor in self._names.own_tensors(entered.named, what):
+            for site, tensor in self._registry.own_tensors(entered.entry, what):
                 written.append(self._writer.record(entered.call, role, "", tensor, site=site))
         return written

@@ -52,7 +52,7 @@ class OverflowFlag:
         recorder.on_pass_end(self.restore)
 
     @contextlib.contextmanager
-    def shielded(self) -> Iterator[None]:
+    def preserving_overflow_flag(self) -> Iterator[None]:
         """Around probe's own operators: an overflow of theirs is thrown away."""
         with self._lock:
             if self._is_shielded:

@@ -20,7 +20,7 @@ MAX_TEXT = 200
 MAX_INT_BITS = 1000
 
 # Each tensor with its slot: the path to it, as in "0", "mask" or "1.logits".
-Found = list[tuple[str, Any]]
+SlotTensors = list[tuple[str, Any]]
 
 _TENSOR = '{"$":"tensor"}'
 _CONSTANTS = {None: "null", True: "true", False: "false"}
@@ -47,11 +47,11 @@ class PytreeWalker:
         self._tensor_type = reader.tensor_type
         self._describe_value = reader.describe_value
 
-    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Found, str]:
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[SlotTensors, str]:
         """The tensors among a call's arguments, and all the arguments as JSON."""
         if len(args) == 1 and not kwargs and isinstance(args[0], self._tensor_type):
             return [("0", args[0])], '{"args":[{"$":"tensor"}]}'
-        found: Found = []
+        found: SlotTensors = []
         budget = [MAX_VALUES]
         positional = self._sequence(args, "", found, (), budget)
         if not kwargs:
@@ -59,14 +59,14 @@ class PytreeWalker:
         keywords = self._mapping(kwargs.items(), "", found, (), budget)
         return found, f'{{"args":{positional},"kwargs":{keywords}}}'
 
-    def value(self, value: Any) -> tuple[Found, str]:
+    def value(self, value: Any) -> tuple[SlotTensors, str]:
         """The tensors in a value, and the value as JSON."""
         if isinstance(value, self._tensor_type):
             return [("", value)], _TENSOR
-        found: Found = []
+        found: SlotTensors = []
         return found, self._walk(value, "", found, (), [MAX_VALUES])
 
-    def _walk(self, value: Any, slot: str, found: Found, parents: tuple[int, ...], budget: list[int]) -> str:
+    def _walk(self, value: Any, slot: str, found: SlotTensors, parents: tuple[int, ...], budget: list[int]) -> str:
         kind = type(value)
         if value is None or kind is bool:
             return _CONSTANTS[value]
@@ -127,7 +127,9 @@ class PytreeWalker:
             return tagged("numpy.dtype", value.name)
         return None
 
-    def _sequence(self, values: Any, prefix: str, found: Found, parents: tuple[int, ...], budget: list[int]) -> str:
+    def _sequence(
+        self, values: Any, prefix: str, found: SlotTensors, parents: tuple[int, ...], budget: list[int]
+    ) -> str:
         limit = min(MAX_ITEMS, budget[0], len(values))
         budget[0] -= limit
         visited = values
@@ -141,7 +143,12 @@ class PytreeWalker:
         return f"[{','.join(texts)}]"
 
     def _mapping(
-        self, items: Iterable[tuple[Any, Any]], prefix: str, found: Found, parents: tuple[int, ...], budget: list[int]
+        self,
+        items: Iterable[tuple[Any, Any]],
+        prefix: str,
+        found: SlotTensors,
+        parents: tuple[int, ...],
+        budget: list[int],
     ) -> str:
         texts: list[str] = []
         for key, value in items:
@@ -171,6 +178,6 @@ def _dataclass_items(value: Any) -> Iterator[tuple[str, Any]]:
         yield field.name, getattr(value, field.name, None)
 
 
-def numbered(tensors: list[Any]) -> Found:
+def numbered(tensors: list[Any]) -> SlotTensors:
     """Each tensor with its index as its slot."""
     return [(str(index), tensor) for index, tensor in enumerate(tensors)]

@@ -160,7 +160,7 @@ class StepClock:
         """A loss scaler has kept the optimizer from being called."""
         self._end("skip")
 
-    def update_by_hand(self) -> None:
+    def manual_update(self) -> None:
         """The weights have changed without an optimizer."""
         if not self.is_manual:
             self._end("update")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from probe.worker_hooks.calls import BACKWARD, Call
-from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
+from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.recorder import Recorder
 
@@ -15,10 +15,10 @@ class TrainingLoop(abc.ABC):
     """Tells the step clock what the training code does. An adapter's subclass hooks its framework's backward pass."""
 
     def __init__(
-        self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters, is_grad_enabled: Callable[[], bool]
+        self, recorder: Recorder, registry: ModuleRegistry, parameters: Parameters, is_grad_enabled: Callable[[], bool]
     ) -> None:
         self._recorder = recorder
-        self._names = names
+        self._registry = registry
         self._parameters = parameters
         self._clock = recorder.clock
         self._is_grad_enabled = is_grad_enabled
@@ -26,36 +26,36 @@ class TrainingLoop(abc.ABC):
         self._num_backwards = 0
         recorder.clock.on_step_begin(self._reset)
 
-    def before_forward(self, named: Named) -> None:
+    def before_forward(self, entry: ModuleEntry) -> None:
         """A model is called, outside any other module."""
-        self._settle()
-        if self._clock.repeats_inference(named):
-            self._names.look_for_optimizers()
-        self._clock.forward(named, with_gradients=self._is_grad_enabled())
-        self._parameters.before_forward(named)
+        self._end_step_if_over()
+        if self._clock.repeats_inference(entry):
+            self._registry.look_for_optimizers()
+        self._clock.forward(entry, with_gradients=self._is_grad_enabled())
+        self._parameters.before_forward(entry)
 
     def user_step(self) -> None:
         """`probe.step()`. Gradients with no optimizer mean that the user's own code has updated the parameters."""
         if self._clock.has_gradients and not self._clock.has_optimizer:
-            self._names.look_for_optimizers()
+            self._registry.look_for_optimizers()
         # The search may just have found one.
         if self._clock.has_gradients and not self._clock.has_optimizer:
-            self._record_update_by_hand()
+            self._record_manual_update()
             self._clock.after_update(None, skipped=False, may_end=False)
         self._clock.user_step()
 
     def finish(self) -> None:
         """The recording is about to end."""
-        self._settle()
+        self._end_step_if_over()
         if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
             self._warn_of_unseen_updates()
 
     @abc.abstractmethod
-    def _settle(self) -> None:
+    def _end_step_if_over(self) -> None:
         """End the step, if it has come to an end that no hook was told of."""
 
     @abc.abstractmethod
-    def _record_update_by_hand(self) -> None:
+    def _record_manual_update(self) -> None:
         """Record an update that the user has made without an optimizer."""
 
     def _begin_backward(self, is_training: bool) -> Call:
@@ -68,7 +68,7 @@ class TrainingLoop(abc.ABC):
         stack = recorder.stacks.number(sys._getframe())
         return recorder.writer.begin(site, BACKWARD, recorder.clock.microbatch, stack)
 
-    def _record_root(self, call: Call, is_training: bool, index: int, scalar: Any) -> None:
+    def _record_backward_root(self, call: Call, is_training: bool, index: int, scalar: Any) -> None:
         """Record a value that a backward pass starts from."""
         role = "loss" if is_training else "input"
         is_finite = self._recorder.writer.put(call, role, str(index), scalar)

@@ -19,7 +19,7 @@ CHUNK_NUMEL = 1 << 19
 _MASK = 0xFFFFFFFF
 
 
-class Spelling(NamedTuple):
+class FrameworkOps(NamedTuple):
     """The operators that `measure` needs and that differ between frameworks."""
 
     arange: Callable[[int], Any]
@@ -30,7 +30,7 @@ class Spelling(NamedTuple):
 
 
 def measure(
-    tensor: Any, first_position: int, position_strides: tuple[int, ...], float_type: Any, spelling: Spelling
+    tensor: Any, first_position: int, position_strides: tuple[int, ...], float_type: Any, spelling: FrameworkOps
 ) -> tuple[Any, Any]:
     """A row of floats and one of integers. Values are scaled by their largest, so that no sum overflows."""
     arange, stack, shift, words = spelling

@@ -84,7 +84,7 @@ class Measurement:
         self._numels = numels
         self._parts: dict[int, bytes] = {}
 
-    def keep(self, index: int, packed: bytes) -> None:
+    def set_part(self, index: int, packed: bytes) -> None:
         """Take the statistics of one part."""
         self._parts[index] = packed
         if len(self._parts) == len(self._numels):

@@ -21,7 +21,7 @@ from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.mindspore.kernel_dump import KernelDump
 from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.mindspore.reader import MindSporeReader
-from probe.worker_hooks.mindspore.self_check import SelfCheck
+from probe.worker_hooks.mindspore.self_check import SelfCheckHooks
 from probe.worker_hooks.mindspore.torch_layer import watch_layer
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
@@ -43,25 +43,27 @@ class Adapter:
         patches = self._patches
         self.reader.journal_placements(recorder.journal.row)
 
-        names = MindSporeModuleRegistry(recorder)
-        parameters = Parameters(recorder, names)
-        updates = Updates(recorder, names, parameters)
-        training = self._training = Training(recorder, names, parameters, updates)
+        registry = MindSporeModuleRegistry(recorder)
+        parameters = Parameters(recorder, registry)
+        updates = Updates(recorder, registry, parameters)
+        training = self._training = Training(recorder, registry, parameters, updates)
         collectives = Collectives(recorder, training)
-        dump = _prepare_kernel_dump(recorder, names)
-        graphs = Graphs(recorder, names, parameters, updates, training, dump, self.reader.placements.note)
+        dump = _prepare_kernel_dump(recorder, registry)
+        graphs = Graphs(recorder, registry, parameters, updates, training, dump, self.reader.placements.note)
         self_check = None
         if recorder.capture.task == "self_check":
-            self_check = SelfCheck(recorder, self.reader)
-        cells = self.modules = Cells(recorder, names, training, collectives, graphs, self_check)
+            self_check = SelfCheckHooks(recorder, self.reader)
+        cells = self.modules = Cells(recorder, registry, training, collectives, graphs, self_check)
 
         for hooks in (training, collectives, graphs, cells):
             hooks.install(patches)
         self.reader.device.install(recorder, lambda: training.is_in_backward, patches)
         for layer in TORCH_LAYERS:
-            when_imported(layer, lambda module: watch_layer(module, recorder, names, cells, training, patches), patches)
+            when_imported(
+                layer, lambda module: watch_layer(module, recorder, registry, cells, training, patches), patches
+            )
         if recorder.capture.monitors:
-            monitors.install(recorder, self.reader, names, cells, patches)
+            monitors.install(recorder, self.reader, registry, cells, patches)
         if recorder.capture.level == "op":
             mode = Operators(recorder, cells, training, self_check).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
@@ -98,9 +100,9 @@ class Adapter:
         self._recorder.scalars.log(scalars)
 
 
-def _prepare_kernel_dump(recorder: Recorder, names: MindSporeModuleRegistry) -> KernelDump | None:
+def _prepare_kernel_dump(recorder: Recorder, registry: MindSporeModuleRegistry) -> KernelDump | None:
     rank_info = recorder.find_rank()
     if recorder.capture.task != "kernel":
         return None
     rank = rank_info.rank if rank_info else None
-    return KernelDump(recorder, names, dump_settings.prepare(recorder.capture, rank))
+    return KernelDump(recorder, registry, dump_settings.prepare(recorder.capture, rank))

@@ -22,7 +22,7 @@ DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "
 MAX_PENDING = 1024
 _INT_BY_ITEMSIZE = {1: ms.int8, 2: ms.int16, 4: ms.int32, 8: ms.int64}
 _FLOAT16_MAX = 65504.0
-_SPELLING = operators.Spelling(
+_SPELLING = operators.FrameworkOps(
     lambda size: ops.arange(size, dtype=ms.int64),
     ops.stack,
     lambda x, count: ops.bitwise_right_shift(x, ms.Tensor(count, ms.int64)),
@@ -54,7 +54,7 @@ class DeviceReader:
         def preserve_flag() -> contextlib.AbstractContextManager[object]:
             flag = overflow_flag()
             if flag:
-                return flag.shielded()
+                return flag.preserving_overflow_flag()
             return contextlib.nullcontext()
 
         def restore_flag_before(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +81,7 @@ class DeviceReader:
             measurement = Measurement(future, list(map(compat.numel, parts)))
             for index, (part, chunk) in enumerate(zip(parts, chunks, strict=True)):
                 rows = operators.measure(part, chunk.first_position, chunk.position_strides, ms.float32, _SPELLING)
-                self._pending.append((*rows, compat.numel(part), functools.partial(measurement.keep, index)))
+                self._pending.append((*rows, compat.numel(part), functools.partial(measurement.set_part, index)))
         if may_wait and len(self._pending) >= MAX_PENDING:
             self.fetch()
         return future

@@ -19,9 +19,9 @@ from probe.worker_hooks.recorder import Recorder
 class KernelDump:
     """Reads the dump folder after each run of a graph, and finds the cell and the phase of each kernel."""
 
-    def __init__(self, recorder: Recorder, names: ModuleRegistry, folder: Path) -> None:
+    def __init__(self, recorder: Recorder, registry: ModuleRegistry, folder: Path) -> None:
         self._recorder = recorder
-        self._names = names
+        self._registry = registry
         self._folder = folder
         # By a kernel's name in the files, the parts of its full name.
         self._scopes: dict[str, list[str]] = {}
@@ -124,12 +124,12 @@ class KernelDump:
         if not classes:
             return None
 
-        models = {model.site.name for model in self._names.models}
+        models = {model.site.name for model in self._registry.models}
         for index, class_name in enumerate(classes):
             if class_name in models:
                 return ".".join([class_name, *attributes[index + 1 :]])
         # No model's class is in the scope, so look for a model that has these attributes.
-        known = {named.site.name for named in self._names.known.values()}
+        known = {entry.site.name for entry in self._registry.known.values()}
         for model_name in sorted(models):
             path = ".".join([model_name, *attributes])
             if path in known:

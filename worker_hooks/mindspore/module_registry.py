@@ -6,7 +6,7 @@ from typing import Any
 from mindspore import nn
 from mindspore.experimental import optim
 
-from probe.worker_hooks.capture.module_registry import Held, ModuleRegistry
+from probe.worker_hooks.capture.module_registry import ModuleRegistry, TensorKind
 
 OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
 _TRAINING_CELLS = (nn.WithLossCell, nn.WithEvalCell, nn.TrainOneStepCell)
@@ -35,7 +35,7 @@ class MindSporeModuleRegistry(ModuleRegistry):
             return {}
         return {str(key): child for key, child in _cells(module).items() if child is not None}
 
-    def held(self, module: Any, what: Held) -> Mapping[str, Any]:
+    def direct_tensors(self, module: Any, what: TensorKind) -> Mapping[str, Any]:
         if isinstance(module, OPTIMIZERS) or is_training_loop(module):
             return {}
         attributes = vars(module)
@@ -53,7 +53,7 @@ class MindSporeModuleRegistry(ModuleRegistry):
             if id(cell) in visited:
                 continue
             visited.add(id(cell))
-            if any(parameter is not None for parameter in self.held(cell, "parameters").values()):
+            if any(parameter is not None for parameter in self.direct_tensors(cell, "parameters").values()):
                 return True
             unvisited += self.children(cell).values()
         return False

@@ -41,7 +41,7 @@ class Replayable:
                 raise
         return self._run_in(ms.float32, inputs)
 
-    def pull_back(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
+    def vjp(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
         """Each input's gradient by the cell's `bprop`, in float64. Empty if they can't be paired with the inputs."""
         with self._isolated():
             args = self._args_with(inputs, ms.float64)

@@ -49,7 +49,7 @@ _NOT_REPLAYABLE = (
 _WITHOUT_ORACLE = ("svd", "eig", "qr", "lu", "cast", "unique")
 
 
-class SelfCheck:
+class SelfCheckHooks:
     """Runs each operator for the job, and then has the checker run it again and judge the result."""
 
     def __init__(self, recorder: Recorder, reader: MindSporeReader) -> None:

@@ -12,7 +12,12 @@ from probe.worker_hooks.recorder import Recorder
 
 
 def watch_layer(
-    layer: Any, recorder: Recorder, names: MindSporeModuleRegistry, cells: Cells, training: Training, patches: Patches
+    layer: Any,
+    recorder: Recorder,
+    registry: MindSporeModuleRegistry,
+    cells: Cells,
+    training: Training,
+    patches: Patches,
 ) -> None:
     """Hook the modules and optimizers of `layer`, a package that stands in for torch."""
     open_updates: list[contextlib.ExitStack] = []
@@ -21,7 +26,7 @@ def watch_layer(
         if recorder.policy.is_on:
             update = contextlib.ExitStack()
             open_updates.append(update)
-            gradients = [parameter.grad for parameter in names.trained_by(optimizer)]
+            gradients = [parameter.grad for parameter in registry.trained_by(optimizer)]
             update.enter_context(training.updating(optimizer, gradients))
 
     def after_update(*_: Any) -> None:
@@ -33,8 +38,8 @@ def watch_layer(
         optimizers = sys.modules[f"{layer.__name__}.optim.optimizer"]
         patches.on_undo(optimizers.register_optimizer_step_pre_hook(before_update).remove)
         patches.on_undo(optimizers.register_optimizer_step_post_hook(after_update).remove)
-        names.module_types += (module_type,)
-        names.optimizer_types += (optimizers.Optimizer,)
+        registry.module_types += (module_type,)
+        registry.optimizer_types += (optimizers.Optimizer,)
         cells.watch(module_type, patches)
     except (AttributeError, KeyError) as error:
         recorder.diagnostics.fail(f"the modules of this version of {layer.__name__}", error)

@@ -17,7 +17,7 @@ class Arrays(NamedTuple):
     # A tensor as float32, unless it has more precision.
     widen: Callable[[Any], Any]
     # A numpy array's values, on the device of the second argument.
-    beside: Callable[[NDArray[Any], Any], Any]
+    to_device_of: Callable[[NDArray[Any], Any], Any]
     # A tensor as a numpy array. It waits for the device.
     to_host: Callable[[Any], NDArray[Any]]
     # How many elements a temporary may have: few enough for a CPU's cache, and enough to keep a device busy.

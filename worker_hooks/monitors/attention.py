@@ -51,7 +51,7 @@ def measure(scores: Scores, arrays: Arrays) -> tuple[Any, Any]:
     num_batches, num_heads, num_queries, head_dim = query.shape
     num_keys = scores.key.shape[2]
     rows_per_block = max(1, arrays.block_numel(query) // (num_heads * num_keys))
-    positions = arrays.beside(np.arange(max(num_queries, num_keys)), query)
+    positions = arrays.to_device_of(np.arange(max(num_queries, num_keys)), query)
     scale = scores.scale
     if scale is None:
         scale = head_dim**-0.5

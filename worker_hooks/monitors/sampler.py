@@ -13,7 +13,7 @@ import numpy as np
 from probe.storage import events
 from probe.utils.globs import matches
 from probe.worker_hooks.calls import FORWARD
-from probe.worker_hooks.capture.module_registry import ModuleRegistry, Named
+from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry
 from probe.worker_hooks.config import Attention
 from probe.worker_hooks.monitors import attention, spectra
 from probe.worker_hooks.monitors.arrays import Arrays
@@ -45,14 +45,14 @@ class MonitorSampler:
     def __init__(
         self,
         recorder: Recorder,
-        names: ModuleRegistry,
+        registry: ModuleRegistry,
         arrays: Arrays,
         built_in: tuple[Attention, ...] = (),
         is_gathered_later: Callable[[Any], bool] = lambda module: False,
     ) -> None:
         assert recorder.capture.monitors is not None
         self._recorder = recorder
-        self._names = names
+        self._registry = registry
         self._arrays = arrays
         self._settings = recorder.capture.monitors
         self._is_gathered_later = is_gathered_later
@@ -84,7 +84,7 @@ class MonitorSampler:
         is_selected = inside is None or (inside.phase == FORWARD and inside.site.is_selected)
         return recorder.policy.is_active and recorder.clock.step % self._settings.every == 0 and is_selected
 
-    def on_module(self, named: Named, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def on_module(self, entry: ModuleEntry, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Measure a module that is being entered."""
         with self._guarded():
             if self._recorder.policy.is_active and self._is_first("trainable"):
@@ -92,14 +92,14 @@ class MonitorSampler:
             if not self.is_due:
                 return
             self._wrap_functions()
-            name = named.site.name
+            name = entry.site.name
             if self._settings.spectra:
                 self._measure_spectra(name, module, args)
             for declared in self._declared:
                 globs = [glob for glob in declared.names if matches(glob, name, or_inside=False)]
                 if globs:
                     self._unmatched.difference_update(globs)
-                    forward = getattr(module, self._names.forward_name(type(module)))
+                    forward = getattr(module, self._registry.forward_name(type(module)))
                     self._measure_declared(declared, forward, args, kwargs)
 
     def on_linear(self, weight: Any) -> None:
@@ -145,7 +145,7 @@ class MonitorSampler:
         return values
 
     def _measure_spectra(self, name: str, module: Any, args: tuple[Any, ...]) -> None:
-        weight = self._names.weight_of(module)
+        weight = self._registry.weight_of(module)
         if weight is None or len(weight.shape) < 2 or not self._is_first(name):
             return
         if self._is_gathered_later(module):
@@ -232,7 +232,7 @@ class MonitorSampler:
 
     def _note_trainable(self) -> None:
         names = []
-        for site, parameter in self._names.parameters():
+        for site, parameter in self._registry.parameters():
             if site.is_selected and parameter.requires_grad:
                 names.append(site.name)
         if names != self._trainable:

@@ -22,7 +22,7 @@ def iterate(matrix: Any, arrays: Arrays) -> tuple[Any, Any]:
     num_rows, num_columns = matrix.shape
     rows_per_block = max(1, arrays.block_numel(matrix) // num_columns)
     blocks = [matrix[start : start + rows_per_block] for start in range(0, num_rows, rows_per_block)]
-    basis = [arrays.widen(arrays.beside(_start_vector(num_columns), matrix))]
+    basis = [arrays.widen(arrays.to_device_of(_start_vector(num_columns), matrix))]
     images = []
     squares = 0
     for iteration in range(min(NUM_ITERATIONS, num_columns)):

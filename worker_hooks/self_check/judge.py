@@ -43,7 +43,7 @@ class Subject(Protocol):
     def oracle(self, inputs: Sequence[Array]) -> list[Array]:
         """The reference results: in higher precision, or on the CPU."""
 
-    def pull_back(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
+    def vjp(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
         """The oracle's own gradient for each input, by the operator's backward."""
 
 
@@ -102,7 +102,7 @@ class Judge:
         inputs = list(map(_as_float64, subject.inputs))
         outputs = subject.oracle(inputs)
         cotangents = [self._rng.standard_normal(output.shape) for output in outputs]
-        for index, gradient in enumerate(subject.pull_back(inputs, cotangents)):
+        for index, gradient in enumerate(subject.vjp(inputs, cotangents)):
             if gradient is None or not np.isfinite(gradient).all():
                 continue
             # A gradient that is scaled or reversed on its way through an identity is meant to be.

@@ -30,7 +30,7 @@ from probe.worker_hooks.torch.hooks.process_groups import watch_new_groups
 from probe.worker_hooks.torch.hooks.training import Training
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
-from probe.worker_hooks.torch.replay.self_check import Checks
+from probe.worker_hooks.torch.replay.self_check import SelfCheckHooks
 
 
 class Adapter:
@@ -97,7 +97,7 @@ class Adapter:
         if recorder.capture.task == "kernel":
             runner = ascend.run_operator
         elif recorder.capture.task == "self_check":
-            checks = Checks(recorder, self.reader, modules)
+            checks = SelfCheckHooks(recorder, self.reader, modules)
             checks.install(self._patches)
             runner = checks.run_operator
         mode = Operators(recorder, modules, collectives, runner)

@@ -108,7 +108,7 @@ class Ascend:
         flag = self._flags[device]
         if flag is None:
             return contextlib.nullcontext()
-        return flag.shielded()
+        return flag.preserving_overflow_flag()
 
     def _make_flag(self, device: torch.device) -> OverflowFlag | None:
         if device.type != "npu" or self._torch_npu.npu.utils.is_support_inf_nan():

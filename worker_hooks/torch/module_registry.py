@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from probe.worker_hooks.capture.module_registry import Held, ModuleRegistry
+from probe.worker_hooks.capture.module_registry import ModuleRegistry, TensorKind
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 
@@ -47,7 +47,7 @@ class TorchModuleRegistry(ModuleRegistry):
         # An object that is still being built has no `_modules` yet.
         return {key: child for key, child in vars(module).get("_modules", {}).items() if child is not None}
 
-    def held(self, module: nn.Module, what: Held) -> Mapping[str, Any]:
+    def direct_tensors(self, module: nn.Module, what: TensorKind) -> Mapping[str, Any]:
         return vars(module).get(_ATTRIBUTES[what], {})
 
     def has_parameters(self, module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import nn
 
 from probe.worker_hooks.calls import Call
-from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.mindspore import compat
@@ -16,7 +16,7 @@ from probe.worker_hooks.mindspore.hooks.gradients import Gradients
 from probe.worker_hooks.mindspore.hooks.graphs import Graphs
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.module_registry import OPTIMIZERS, MindSporeModuleRegistry, is_training_loop
-from probe.worker_hooks.mindspore.self_check import SelfCheck
+from probe.worker_hooks.mindspore.self_check import SelfCheckHooks
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
@@ -29,13 +29,13 @@ class Cells(Modules):
     def __init__(
         self,
         recorder: Recorder,
-        names: MindSporeModuleRegistry,
+        registry: MindSporeModuleRegistry,
         training: Training,
         collectives: Collectives,
         graphs: Graphs,
-        self_check: SelfCheck | None,
+        self_check: SelfCheckHooks | None,
     ) -> None:
-        super().__init__(recorder, names, Gradients(recorder), RngAndFlags(recorder, dict), training.before_forward)
+        super().__init__(recorder, registry, Gradients(recorder), RngAndFlags(recorder, dict), training.before_forward)
         self._training = training
         self._collectives = collectives
         self._graphs = graphs
@@ -70,7 +70,7 @@ class Cells(Modules):
                     return self._collectives.reduce_gradients(cell, (*args, *kwargs.values()), run)
             if compat.is_graph_mode() and isinstance(cell, nn.Cell):
                 return self._graphs.run(cell, type(cell).__name__, args, kwargs, run)
-            if id(cell) not in self._names.known and is_training_loop(cell):
+            if id(cell) not in self._registry.known and is_training_loop(cell):
                 self._training.note_scaler(getattr(cell, "scale_sense", None))
                 return run()
             if context.module and not policy.follows_inner_modules:
@@ -96,6 +96,6 @@ class Cells(Modules):
         self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
         return __call__
 
-    def _meet(self, module: Any, outer: Call | None) -> Named | None:
+    def _register(self, module: Any, outer: Call | None) -> ModuleEntry | None:
         caller = outer.site if outer else None
-        return self._names.meet(module, caller)
+        return self._registry.register(module, caller)

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from probe.worker_hooks.calls import BACKWARD, Call, Use
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.recorder import Recorder
 
@@ -21,7 +21,7 @@ class Gradients:
         recorder.clock.on_step_begin(self._begin_step)
 
     def watch(
-        self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
+        self, call: Call, role: str, found: SlotTensors, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None:
         """Record these tensors' gradients when they come. A leaf's is recorded with the backward pass's results."""
         call = call._replace(phase=BACKWARD)

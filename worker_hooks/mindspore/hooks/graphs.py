@@ -31,7 +31,7 @@ class Graphs(threading.local):
     def __init__(
         self,
         recorder: Recorder,
-        names: ModuleRegistry,
+        registry: ModuleRegistry,
         parameters: Parameters,
         updates: Updates,
         training: Training,
@@ -39,7 +39,7 @@ class Graphs(threading.local):
         note_layouts: Callable[[Any], None],
     ) -> None:
         self._recorder = recorder
-        self._names = names
+        self._registry = registry
         self._parameters = parameters
         self._updates = updates
         self._training = training
@@ -130,9 +130,9 @@ class Graphs(threading.local):
             self._discover_models(owner)
             self._declare_replicas(owner)
         recorder.clock.forward(owner, with_gradients=False)
-        for model in self._names.models:
+        for model in self._registry.models:
             self._parameters.before_forward(model)
-        return {optimizer: self._fingerprint(optimizer) for optimizer in self._names.optimizers}
+        return {optimizer: self._fingerprint(optimizer) for optimizer in self._registry.optimizers}
 
     def _record_inputs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         recorder = self._recorder
@@ -157,11 +157,11 @@ class Graphs(threading.local):
 
     def _discover_models(self, owner: Any) -> None:
         """No hook sees the cells and optimizers inside a graph, so they are searched for."""
-        self._names.look_for_optimizers(again=True)
+        self._registry.look_for_optimizers(again=True)
         if isinstance(owner, nn.Cell):
             owned = set(map(id, owner.get_parameters()))
-            known = {id(parameter) for _, parameter in self._names.parameters()}
-            self._names.meet_owners(owned - known)
+            known = {id(parameter) for _, parameter in self._registry.parameters()}
+            self._registry.register_owners(owned - known)
 
     def _declare_replicas(self, owner: Any) -> None:
         """The weights whose gradients a training cell reduces must stay equal across its group."""
@@ -200,7 +200,7 @@ class Graphs(threading.local):
         updates: dict[Any, Call | None] = dict.fromkeys(changed)
         for optimizer in changed:
             self._updates.parameters_of(optimizer)  # finds the cells that own them
-            self._names.note_update(optimizer)
+            self._registry.note_update(optimizer)
             if call is not None:
                 title = f"the backward pass or {type(optimizer).__name__} in {name}"
                 updates[optimizer] = self._updates.begin(optimizer, "update", title)
@@ -208,7 +208,7 @@ class Graphs(threading.local):
 
     def _fingerprint(self, optimizer: Any) -> int:
         """A hash that changes with each update: of the step counters, or else of the first and the last weight."""
-        weights = list(self._names.trained_by(optimizer))
+        weights = list(self._registry.trained_by(optimizer))
         counters = [tensor for key, tensor in vars(optimizer).get("_params", {}).items() if key.endswith("_step")]
         tensors = counters or weights[:1] + weights[-1:]
         fingerprint = 0

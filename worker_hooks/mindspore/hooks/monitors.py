@@ -20,7 +20,7 @@ _BLOCK_NUMEL = 1 << 17
 
 
 def install(
-    recorder: Recorder, reader: MindSporeReader, names: MindSporeModuleRegistry, cells: Cells, patches: Patches
+    recorder: Recorder, reader: MindSporeReader, registry: MindSporeModuleRegistry, cells: Cells, patches: Patches
 ) -> None:
     """Sample the monitors whenever a cell is entered."""
 
@@ -35,13 +35,13 @@ def install(
         xp=np,
         values=values,
         widen=_at_least_float32,
-        beside=lambda array, _: array,
+        to_device_of=lambda array, _: array,
         to_host=np.asarray,
         block_numel=lambda _: _BLOCK_NUMEL,
         unobserved=lambda _: contextlib.nullcontext(),
         is_traced=compat.is_traced,
     )
-    sampler = MonitorSampler(recorder, names, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
+    sampler = MonitorSampler(recorder, registry, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
     cells.on_enter(sampler.on_module)
     patches.on_undo(sampler.unwrap_functions)
 

@@ -11,7 +11,7 @@ from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks import primitives
 from probe.worker_hooks.mindspore.hooks.cells import Cells
 from probe.worker_hooks.mindspore.hooks.training import Training
-from probe.worker_hooks.mindspore.self_check import SelfCheck
+from probe.worker_hooks.mindspore.self_check import SelfCheckHooks
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.writer import Written
 
@@ -32,7 +32,7 @@ _OVERWRITING = (
 class Operators(ms.MsDispatchMode):
     """Records the inputs and outputs of each operator that runs outside a compiled graph."""
 
-    def __init__(self, recorder: Recorder, cells: Cells, training: Training, self_check: SelfCheck | None) -> None:
+    def __init__(self, recorder: Recorder, cells: Cells, training: Training, self_check: SelfCheckHooks | None) -> None:
         super().__init__()
         self._recorder = recorder
         self._cells = cells

@@ -22,8 +22,8 @@ from probe.worker_hooks.recorder import Recorder
 class Training(TrainingLoop):
     """Records losses and local gradients, and tells the step clock of backward passes and updates."""
 
-    def __init__(self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters, updates: Updates) -> None:
-        super().__init__(recorder, names, parameters, compat.is_grad_enabled)
+    def __init__(self, recorder: Recorder, registry: ModuleRegistry, parameters: Parameters, updates: Updates) -> None:
+        super().__init__(recorder, registry, parameters, compat.is_grad_enabled)
         self._updates = updates
         self.is_in_backward = False
         # The parameter that holds the loss scale.
@@ -96,19 +96,19 @@ class Training(TrainingLoop):
         self._clock.after_update(id(optimizer), skipped=False)
 
     def user_step(self) -> None:
-        self._settle()
+        self._end_step_if_over()
         super().user_step()
 
-    def _record_update_by_hand(self) -> None:
+    def _record_manual_update(self) -> None:
         if self._recorder.policy.is_active:
             call = self._updates.begin(None, "update", "update by hand")
-            self._parameters.record_results(call, list(self._names.parameters()))
+            self._parameters.record_results(call, list(self._registry.parameters()))
         else:
             self._recorder.coverage.miss(UPDATE_SIGNALS)
 
     def _before_update(self, optimizer: Any, gradients: Any) -> Call | None:
         try:
-            self._names.note_update(optimizer)
+            self._registry.note_update(optimizer)
             self._clock.before_update(id(optimizer))
             if not self._recorder.policy.is_active:
                 self._recorder.coverage.miss(UPDATE_INPUT_SIGNALS)
@@ -168,7 +168,7 @@ class Training(TrainingLoop):
                 # A scalar `grad_output` counts as if the loss itself had been scaled.
                 if _is_scalar(grad_output):
                     loss = np.asarray(_to_float(loss) * _to_float(grad_output), np.float32)
-                self._record_root(call, is_training, 0, loss)
+                self._record_backward_root(call, is_training, 0, loss)
         except Exception as error:
             recorder.diagnostics.fail("losses", error, ("loss",))
             return None
@@ -193,7 +193,7 @@ class Training(TrainingLoop):
             if not is_finite:
                 self.has_bad_gradients = True
 
-    def _settle(self) -> None:
+    def _end_step_if_over(self) -> None:
         """MindSpore's loops skip an update by not calling the optimizer. Bad gradients or a lower scale show that."""
         if not self._clock.has_gradients or self._clock.is_manual or self._scale_parameter is None:
             return

@@ -27,9 +27,9 @@ _STATE_NAMES = {
 class Updates:
     """Records an optimizer's hyperparameters, weights, gradients and state."""
 
-    def __init__(self, recorder: Recorder, names: ModuleRegistry, parameters: Parameters) -> None:
+    def __init__(self, recorder: Recorder, registry: ModuleRegistry, parameters: Parameters) -> None:
         self._recorder = recorder
-        self._names = names
+        self._registry = registry
         self._parameters = parameters
         # The ids of the owners for whose weights the cells have been searched.
         self._searched_for: set[int] = set()
@@ -40,7 +40,7 @@ class Updates:
         unknown = set(map(id, weights)) - sites.keys()
         if unknown and id(owner) not in self._searched_for:
             self._searched_for.add(id(owner))
-            self._names.meet_owners(unknown)
+            self._registry.register_owners(unknown)
             sites = self._sites_by_id()
         parameters = []
         for weight in weights:
@@ -50,7 +50,7 @@ class Updates:
 
     def parameters_of(self, optimizer: Any) -> list[Parameter]:
         """The weights that an optimizer trains, with their sites."""
-        return self.with_sites(list(self._names.trained_by(optimizer)), optimizer)
+        return self.with_sites(list(self._registry.trained_by(optimizer)), optimizer)
 
     def begin(self, optimizer: Any, kind: str, name: str) -> Call:
         """Journal the call of an update, with the hyperparameters of `optimizer` unless that is None."""
@@ -82,16 +82,16 @@ class Updates:
                     self._recorder.writer.put(call, "state", slot, tensor, site)
         if self._recorder.clock.is_last_update(id(optimizer)):
             self._parameters.record(call, "parameter", self._frozen_parameters(weights))
-            self._parameters.record(call, "buffer", self._names.buffers())
+            self._parameters.record(call, "buffer", self._registry.buffers())
 
     def _sites_by_id(self) -> dict[int, Site]:
-        return {id(parameter): site for site, parameter in self._names.parameters()}
+        return {id(parameter): site for site, parameter in self._registry.parameters()}
 
     def _frozen_parameters(self, just_updated: list[Any]) -> list[Parameter]:
         trained = set(map(id, just_updated))
-        for optimizer in self._names.optimizers:
-            trained.update(map(id, self._names.trained_by(optimizer)))
-        return [(site, weight) for site, weight in self._names.parameters() if id(weight) not in trained]
+        for optimizer in self._registry.optimizers:
+            trained.update(map(id, self._registry.trained_by(optimizer)))
+        return [(site, weight) for site, weight in self._registry.parameters() if id(weight) not in trained]
 
 
 def _state(optimizer: Any, weights: list[Any]) -> Iterator[tuple[str, Sequence[Any]]]:

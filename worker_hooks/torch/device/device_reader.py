@@ -84,7 +84,7 @@ class DeviceReader:
         self.triton_failure: Exception | None = None
         self._append_records: AppendRecords = lambda heads, packed: None
         # Around our own operators, which must not touch the device's overflow flag.
-        self.shielded: Shield = contextlib.nullcontext
+        self.preserving_overflow_flag: Shield = contextlib.nullcontext
         self._open: dict[Any, Page] = {}
         self._in_flight: list[Page] = []
         self._lock = threading.RLock()
@@ -106,9 +106,9 @@ class DeviceReader:
         """`append_records` gets the heads of records, and the statistics that complete them."""
         self._append_records = append_records
 
-    def shield_with(self, shielded: Shield) -> None:
+    def shield_with(self, preserving_overflow_flag: Shield) -> None:
         """Set the context that keeps our own operators from touching a device's overflow flag."""
-        self.shielded = shielded
+        self.preserving_overflow_flag = preserving_overflow_flag
 
     def is_capturing(self, tensor: torch.Tensor) -> bool:
         """Whether the capture of a graph forbids measuring this tensor now."""
@@ -116,21 +116,21 @@ class DeviceReader:
             return self._is_suspended or compat.is_capturing_cuda_graph()
         return self._is_suspended and not tensor.is_cpu
 
-    def keep_still(self, is_still: bool) -> None:
+    def set_capturing(self, is_capturing: bool) -> None:
         """Stop or resume all use of the device, around the capture of a CUDA graph.
 
         Even a query of an event, on any thread, would make the capture fail.
         """
         with self._lock:
-            self._is_suspended = is_still
+            self._is_suspended = is_capturing
 
     def progress_of(self, device: torch.device) -> Callable[[], bool] | None:
         """A query of whether the current stream has done all that it has been given so far. None during a capture."""
         if self._is_suspended or (device.type == "cuda" and compat.is_capturing_cuda_graph()):
             return None
-        return self.safely(enqueued_so_far(device).query)
+        return self.guard_query(enqueued_so_far(device).query)
 
-    def safely(self, query: Callable[[], bool]) -> Callable[[], bool]:
+    def guard_query(self, query: Callable[[], bool]) -> Callable[[], bool]:
         """Wrap a query of the device, so that any thread may make it at any time."""
         return functools.partial(self._query_safely, query)
 
@@ -212,7 +212,7 @@ class DeviceReader:
 
     def _add_parts(self, pieces: list[Piece], future: StatsFuture) -> None:
         """Measure a tensor in several rows, whose statistics are combined on the host."""
-        with compat.unobserved(), self.shielded(pieces[0].tensor.device):
+        with compat.unobserved(), self.preserving_overflow_flag(pieces[0].tensor.device):
             parts: list[tuple[Piece, LaunchPlan | None]] = []
             for piece in pieces:
                 plan = self.plan(piece)
@@ -222,7 +222,7 @@ class DeviceReader:
                     parts.append((piece, plan))
             measurement = Measurement(future, [piece.tensor.numel() for piece, _ in parts])
             for index, (piece, plan) in enumerate(parts):
-                self._add(piece, plan, functools.partial(measurement.keep, index))
+                self._add(piece, plan, functools.partial(measurement.set_part, index))
 
     def _add(self, piece: Piece, plan: LaunchPlan | None, receiver: Receiver) -> None:
         tensor = piece.tensor

@@ -39,7 +39,7 @@ def add_with_operators(rows: Rows, row: int, chunk: Piece) -> None:
     """Measure a chunk into one row, without Triton."""
     tensor = chunk.tensor.detach().resolve_conj().resolve_neg()
     arange = functools.partial(torch.arange, device=tensor.device)
-    spelling = operators.Spelling(arange, torch.stack, operator.rshift, _bits_as_int64)
+    spelling = operators.FrameworkOps(arange, torch.stack, operator.rshift, _bits_as_int64)
     floats, integers = operators.measure(
         tensor, chunk.first_position, chunk.position_strides, rows.floats.dtype, spelling
     )

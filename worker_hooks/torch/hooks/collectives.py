@@ -16,7 +16,7 @@ from probe.storage.schema import REFUSED
 from probe.worker_hooks.calls import BACKWARD, Call, SideEffectError
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import COLLECTIVE_SIGNALS, Pending, describe_error
-from probe.worker_hooks.capture.pytree import Found, numbered
+from probe.worker_hooks.capture.pytree import SlotTensors, numbered
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
@@ -111,7 +111,7 @@ class Collectives:
                 self._complete_from_future(issued)
         return bool(self._writing_to(tensor))
 
-    def postpone_unfinished(self, call: Call, role: str, tensors: Found) -> Found:
+    def postpone_unfinished(self, call: Call, role: str, tensors: SlotTensors) -> SlotTensors:
         """Record the results of functional collectives once they are there. Returns the other tensors."""
         ready = []
         for slot, tensor in tensors:
@@ -373,7 +373,7 @@ class Collectives:
         if issued.device.type in device_reader.STREAMED and issued.work is not None:
             pending.is_recorded = False
             pending.followers = []
-            pending.has_passed = self._devices.safely(issued.work.is_completed)
+            pending.has_passed = self._devices.guard_query(issued.work.is_completed)
             self._communication.complete(pending)
         self._communication.abandon(pending)
         self._forget(issued)

@@ -24,11 +24,11 @@ def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, pat
     @compat.never_compiled
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
         rows_before[graph] = recorder.journal.num_rows
-        devices.keep_still(True)
+        devices.set_capturing(True)
         try:
             return begin(graph, *args, **kwargs)
         except BaseException:
-            devices.keep_still(False)
+            devices.set_capturing(False)
             raise
 
     @functools.wraps(end)
@@ -37,7 +37,7 @@ def watch_graphs(graph_type: Any, recorder: Recorder, devices: DeviceReader, pat
         try:
             return end(graph, *args, **kwargs)
         finally:
-            devices.keep_still(False)
+            devices.set_capturing(False)
             if recorder.policy.is_active and rows_before.pop(graph, None) == recorder.journal.num_rows:
                 without_records.add(graph)
 

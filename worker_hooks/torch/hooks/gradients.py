@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from probe.worker_hooks.calls import BACKWARD, Call, Use
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 
@@ -57,7 +57,7 @@ class Gradients:
         recorder.clock.on_step_begin(self._drop_old_leaf_hooks)
 
     def watch(
-        self, call: Call, role: str, found: Found, first_node: int | None = None, *, with_parameters: bool = False
+        self, call: Call, role: str, found: SlotTensors, first_node: int | None = None, *, with_parameters: bool = False
     ) -> None:
         """Record the gradients of these tensors when they come.
 

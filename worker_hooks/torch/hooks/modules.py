@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from probe.worker_hooks.calls import Call
-from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.modules import Modules
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
@@ -77,13 +77,13 @@ class TorchModules(Modules):
         self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
         patches.replace(nn.Module, "__call__", __call__)
 
-    def _meet(self, module: nn.Module, outer: Call | None) -> Named | None:
+    def _register(self, module: nn.Module, outer: Call | None) -> ModuleEntry | None:
         if compat.is_being_traced() or _is_compiler_made(module):
             return None
         with compat.unobserved():
-            return self._names.meet(module, outer.site if outer else None)
+            return self._registry.register(module, outer.site if outer else None)
 
-    def _without_unfinished(self, call: Call, role: str, found: Found) -> Found:
+    def _without_unfinished(self, call: Call, role: str, found: SlotTensors) -> SlotTensors:
         return self._collectives.postpone_unfinished(call, role, found)
 
 

@@ -79,7 +79,7 @@ def arrays_of(reader: TorchReader) -> Arrays:
     def unobserved(tensor: Any) -> Iterator[None]:
         with compat.unobserved(), compat.without_autocast():
             if isinstance(tensor, torch.Tensor) and tensor.device.type == "npu":
-                with reader.devices.shielded(tensor.device):
+                with reader.devices.preserving_overflow_flag(tensor.device):
                     yield
             else:
                 yield
@@ -88,7 +88,7 @@ def arrays_of(reader: TorchReader) -> Arrays:
         xp=torch,
         values=values,
         widen=_widen,
-        beside=_to_device_of,
+        to_device_of=_to_device_of,
         to_host=reader.to_array,
         block_numel=_block_numel,
         unobserved=unobserved,

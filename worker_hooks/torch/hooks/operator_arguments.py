@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from probe.worker_hooks.capture.pytree import Found, PytreeWalker
+from probe.worker_hooks.capture.pytree import PytreeWalker, SlotTensors
 from probe.worker_hooks.torch.hooks.operator_info import OperatorInfo
 
 MAX_TEXTS = 20_000
@@ -23,7 +23,7 @@ class OperatorArguments:
 
     def split(
         self, operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], node: str | None
-    ) -> tuple[Found, str]:
+    ) -> tuple[SlotTensors, str]:
         """In a backward pass, `node` is the class name of the autograd node that runs, and goes into the text."""
         key = None
         if operator.is_flat and len(args) <= len(_SLOTS):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from probe.worker_hooks.calls import BACKWARD, USER, Call
-from probe.worker_hooks.capture.pytree import Found
+from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phase
@@ -24,7 +24,7 @@ _Tensor = torch.Tensor
 # The forward operator that made an autograd node: its module, microbatch, stack and call.
 Origin = tuple[str | None, int, int, int]
 # An operator, its call, its inputs if an overflow may have to be saved, and the arguments that it writes to.
-Begun = tuple[OperatorInfo, Call, list[Written], Found]
+Begun = tuple[OperatorInfo, Call, list[Written], SlotTensors]
 
 # Takes an operator's name, its call, the operator and its arguments, and returns its result.
 Runner = Callable[[str, Call | None, Any, Any, Any], Any]
@@ -134,7 +134,7 @@ class Operators(compat.TorchDispatchMode):
         """Whether a tensor may be unsafe to read, or may have to be saved."""
         return bool(self._uninitialised or self._recorder.communication.pending or self._policy.saves_overflows)
 
-    def _record_inputs(self, operator: OperatorInfo, call: Call, tensors: Found) -> Begun:
+    def _record_inputs(self, operator: OperatorInfo, call: Call, tensors: SlotTensors) -> Begun:
         inputs = []
         mutated = []
         for slot, tensor in tensors:
@@ -155,7 +155,7 @@ class Operators(compat.TorchDispatchMode):
 
     def _begin(
         self, operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Call, Found] | None:
+    ) -> tuple[Call, SlotTensors] | None:
         """Journal the call, if it is wanted. Returns it, with its tensors."""
         phase = current_phase(self._recorder)
         if phase == BACKWARD:
@@ -188,7 +188,7 @@ class Operators(compat.TorchDispatchMode):
 
     def _begin_in_backward(
         self, operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Call, Found] | None:
+    ) -> tuple[Call, SlotTensors] | None:
         """The call takes its module and stack from the forward operator that made the running autograd node."""
         node = compat.current_node()
         node_name = ""
@@ -217,7 +217,9 @@ class Operators(compat.TorchDispatchMode):
         call = self._context.call
         return call.stack if call else 0
 
-    def _after(self, operator: OperatorInfo, call: Call, inputs: list[Written], mutated: Found, output: Any) -> None:
+    def _after(
+        self, operator: OperatorInfo, call: Call, inputs: list[Written], mutated: SlotTensors, output: Any
+    ) -> None:
         recorder = self._recorder
         if type(output) is _Tensor and operator.is_ordinary and not self._needs_slow_path():
             if self._policy.wants_outputs:

@@ -31,7 +31,7 @@ class ParameterNames:
             unknown_ids = set(map(id, self._registry.trained_by(optimizer))) - sites.keys()
             if unknown_ids:
                 self._searched_for.add(id(optimizer))
-                self._registry.meet_owners(unknown_ids)
+                self._registry.register_owners(unknown_ids)
                 model_parameters = list(self._registry.parameters())
                 sites = self._sites_by_id(model_parameters)
         return self._name_groups(optimizer, sites), model_parameters

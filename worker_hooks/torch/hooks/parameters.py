@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from probe.storage import events
 from probe.worker_hooks.calls import BACKWARD, OPTIMIZER, Call, Site
-from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.parameters import Parameter, Parameters
 from probe.worker_hooks.coverage import UPDATE_SIGNALS
 from probe.worker_hooks.recorder import Recorder
@@ -37,7 +37,7 @@ class _GradientHook(NamedTuple):
 class TorchParameters(Parameters):
     """Records parameters, buffers, and gradients both before and after their reduction."""
 
-    _names: TorchModuleRegistry
+    _registry: TorchModuleRegistry
 
     def __init__(self, recorder: Recorder, registry: TorchModuleRegistry, devices: DeviceReader) -> None:
         super().__init__(recorder, registry)
@@ -47,9 +47,9 @@ class TorchParameters(Parameters):
         self._hooks: dict[int, _GradientHook] = {}
         self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
-    def before_forward(self, named: Named) -> None:
+    def before_forward(self, entry: ModuleEntry) -> None:
         self.declare_replicas()
-        super().before_forward(named)
+        super().before_forward(entry)
 
     def before_backward(self) -> None:
         """Hook the gradients before their reduction. In a lone process they are the ones that get applied."""
@@ -58,7 +58,7 @@ class TorchParameters(Parameters):
         if not (self._recorder.policy.is_active and self._recorder.policy.wants_backward):
             self._recorder.coverage.miss(("gradients",))
             return
-        for site, parameter in self._names.parameters():
+        for site, parameter in self._registry.parameters():
             hook = self._hooks.get(site.number)
             if hook and hook.parameter_id == id(parameter) and hook.handle.hooks_dict_ref() is not None:
                 continue
@@ -87,29 +87,29 @@ class TorchParameters(Parameters):
                 if gradient is not None:
                     put(call, role, "", gradient, site)
 
-    def record_update_by_hand(self) -> None:
+    def record_manual_update(self) -> None:
         """Record the results of an update that was made without an optimizer."""
         self.declare_replicas()
         if self._recorder.policy.is_active:
             call = self._begin("update by hand", OPTIMIZER, kind="update")
-            parameters = list(self._names.parameters())
+            parameters = list(self._registry.parameters())
             self.record_gradients(call, "grad", parameters)
             self.record_results(call, parameters)
-            self.record(call, "buffer", self._names.buffers())
+            self.record(call, "buffer", self._registry.buffers())
         else:
             self._recorder.coverage.miss(UPDATE_SIGNALS)
 
     def declare_replicas(self) -> None:
         """Journal, once for each DDP wrapper, the parameters that it keeps equal across ranks."""
-        for wrapper in self._names.data_parallel_wrappers:
+        for wrapper in self._registry.data_parallel_wrappers:
             if wrapper not in self._declared and "reducer" in vars(wrapper):
                 self._declared.add(wrapper)
                 self._declare(wrapper)
 
     def _declare(self, ddp: Any) -> None:
         members = compat.group_members(ddp.process_group)
-        inner = self._names.wrapped(ddp)
-        sites = {id(parameter): site for site, parameter in self._names.parameters()}
+        inner = self._registry.wrapped(ddp)
+        sites = {id(parameter): site for site, parameter in self._registry.parameters()}
         assert inner is not None
         # Post-local SGD lets the replicas drift on purpose.
         drifts = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from probe.worker_hooks.calls import Call
-from probe.worker_hooks.capture.module_registry import Named
+from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.patches import Patches
@@ -24,7 +24,7 @@ MAX_BACKWARDS_WITHOUT_UPDATE = 512
 class Training(TrainingLoop):
     """Records backward passes, and ends the steps that no optimizer ends."""
 
-    _names: TorchModuleRegistry
+    _registry: TorchModuleRegistry
     _parameters: TorchParameters
 
     def __init__(
@@ -74,21 +74,21 @@ class Training(TrainingLoop):
         patches.replace(*compat.RUN_BACKWARD, run_backward)
         patches.on_undo(self._reset)
 
-    def before_forward(self, named: Named) -> None:
+    def before_forward(self, entry: ModuleEntry) -> None:
         self._optimizers.forget_failed_update()
-        super().before_forward(named)
+        super().before_forward(entry)
 
     def finish(self) -> None:
         super().finish()
         self._check_for_compiled_regions()
 
-    def _record_update_by_hand(self) -> None:
-        self._parameters.record_update_by_hand()
+    def _record_manual_update(self) -> None:
+        self._parameters.record_manual_update()
 
     def _check_for_compiled_regions(self) -> None:
         num_graphs = compat.num_compiled_graphs()
         # Graphs from before `attach` may be another job's, unless a model is compiled or is never seen to run.
-        is_in_use = num_graphs > self._num_earlier_graphs or (num_graphs and self._names.has_hidden_calls)
+        is_in_use = num_graphs > self._num_earlier_graphs or (num_graphs and self._registry.has_hidden_calls)
         if is_in_use and self._recorder.policy.records_inner_modules:
             message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
             self._recorder.diagnostics.warn("compiled", message)
@@ -100,7 +100,7 @@ class Training(TrainingLoop):
             if compat.is_in_backward() or compat.is_being_traced() or compat.functorch_level() is not None:
                 return None
             if is_training:
-                self._settle()
+                self._end_step_if_over()
                 self._clock.backward()
                 self._parameters.before_backward()
             call = self._begin_backward(is_training)
@@ -115,7 +115,7 @@ class Training(TrainingLoop):
         """A scalar root is a loss. Of any other, the gradient that it is given is recorded."""
         for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)):
             if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
-                self._record_root(call, is_training, index, root)
+                self._record_backward_root(call, is_training, index, root)
             elif gradient is not None:
                 self._recorder.writer.record(call, "input", str(index), gradient)
 
@@ -145,24 +145,24 @@ class Training(TrainingLoop):
                 self._weight_hash = self._weights_hash()
 
     def _first_with_gradient(self) -> Any:
-        for _, parameter in self._names.parameters():
+        for _, parameter in self._registry.parameters():
             if parameter.is_leaf and parameter.grad is not None:
                 return parameter
         return None
 
-    def _settle(self) -> None:
+    def _end_step_if_over(self) -> None:
         """End the step if its gradients have been applied by hand, or thrown away."""
         sentinel = self._sentinel
         if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_updating:
             return
-        if next(self._names.parameters(), None) is None:  # the model is gone, and with it the answer
+        if next(self._registry.parameters(), None) is None:  # the model is gone, and with it the answer
             return
         with compat.without_torch_function():
             gradient = sentinel.grad
             is_untouched = gradient is not None and gradient._version == self._gradient_version
         if self._were_weights_updated_by_hand():
-            self._parameters.record_update_by_hand()
-            self._clock.update_by_hand()
+            self._parameters.record_manual_update()
+            self._clock.manual_update()
         elif not is_untouched and self._are_gradients_cleared():
             self._clock.discard()
 
@@ -173,7 +173,7 @@ class Training(TrainingLoop):
 
     def _weights_hash(self) -> int:
         """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
-        trained = [parameter for _, parameter in self._names.parameters() if parameter.requires_grad]
+        trained = [parameter for _, parameter in self._registry.parameters() if parameter.requires_grad]
         if not trained:
             trained = [self._sentinel]
         first = trained[0]
@@ -187,7 +187,7 @@ class Training(TrainingLoop):
         return Statistics.unpack(packed)
 
     def _are_gradients_cleared(self) -> bool:
-        return all(self._is_cleared(gradient_of(parameter)) for _, parameter in self._names.parameters())
+        return all(self._is_cleared(gradient_of(parameter)) for _, parameter in self._registry.parameters())
 
     def _is_cleared(self, gradient: Any) -> bool:
         if gradient is None:

@@ -132,11 +132,11 @@ def _rebuild_arguments(
         if kind in _CONSTRUCTORS:
             return _CONSTRUCTORS[kind](content)
         if kind in _NAMED_TYPES:
-            named = vars(torch).get(content)
-            if isinstance(named, _NAMED_TYPES[kind]):
-                if in_float64 and isinstance(named, torch.dtype) and named.is_floating_point:
+            entry = vars(torch).get(content)
+            if isinstance(entry, _NAMED_TYPES[kind]):
+                if in_float64 and isinstance(entry, torch.dtype) and entry.is_floating_point:
                     return torch.float64
-                return named
+                return entry
         raise ProbeError(f"{name} can't be replayed: its argument {slot} was not saved.")
 
     args = build(arguments["args"], "")

@@ -102,7 +102,7 @@ class Replayable:
                 raise
             return self._call_in_precision(inputs, torch.float32)
 
-    def pull_back(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
+    def vjp(self, inputs: Sequence[Array], cotangents: Sequence[Array]) -> list[Array | None]:
         """The gradient of each input in float64, or None for one without. Empty if the call is not differentiable."""
         tensors = self._to_tensors(inputs, torch.float64)
         leaves = []

@@ -51,7 +51,7 @@ _FIRST_RESULT_ONLY = (
 )
 
 
-class Checks:
+class SelfCheckHooks:
     """Intercepts calls, and has each checked or, in fix mode, recomputed in high precision."""
 
     def __init__(self, recorder: Recorder, reader: TorchReader, modules: TorchModules) -> None:
@@ -173,7 +173,7 @@ class Checks:
                 slot_by_id = {id(tensor): slot for slot, tensor in reversed(found)}
                 slots = [slot_by_id[id(tensor)] for tensor in subject.tensors]
                 outputs = list(map(self._reader.to_array, results))
-                with self._reader.devices.shielded(subject.device):
+                with self._reader.devices.preserving_overflow_flag(subject.device):
                     self._runner.run(lambda: self._checker.check(call, subject, slots, outputs, traits), subject.device)
         except Exception as error:
             recorder.diagnostics.fail("the self-check", error)
