@@ -104,7 +104,7 @@ def test_the_whole_entries_of_a_half_written_file_are_kept(dump, tmp_path):
     text = path.read_text()
     path.write_text(text[: text.index("Tensor.square.0.backward") + 100])
     run = probe.open(tmp_path / "cut")
-    assert "born on rank 2 in Torch.log.0.forward" in str(run) and "cut short" in str(run)
+    assert "first appeared on rank 2 in Torch.log.0.forward" in str(run) and "cut short" in str(run)
 
 
 @pytest.mark.parametrize("level", ["module", "op"])

@@ -68,7 +68,7 @@ def test_an_overflow_is_explored_by_mouse_and_keyboard(record_ranks, show, monke
     run = record_ranks(in_ddp(lambda model: setattr(model.act, "forward", lambda x: x.log())), 3, level="op")
     assert run.report() == run.path / "report.html" and str(run).endswith(f"report: {run.path}/report.html")
     with show(run.path / "report.html") as page:
-        expect(page.locator("h1")).to_contain_text("overflow at step 2, born on rank 1 in aten.log")
+        expect(page.locator("h1")).to_contain_text("overflow at step 2: a NaN first appeared on rank 1 in aten.log")
         expect(page.locator(".source .here")).to_contain_text("lambda x: x.log()")
         expect(page.locator(".advice")).to_contain_text("inside its domain")
         expect(page.locator(".path tbody tr").first).to_contain_text("aten.log")
