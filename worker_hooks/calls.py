@@ -44,6 +44,8 @@ class CallContext(threading.local):
     call: Call | None = None
     module: Call | None = None
     phase = USER
+    # The update that is under way was given a closure, which is the user's code.
+    may_run_closure = False
     # The thread runs an operator again for the self-check, which must leave no trace.
     is_isolated = False
 

@@ -226,6 +226,7 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     kernels: Kernels = Kernels()
     monitors: Annotated[Monitors | None, pydantic.BeforeValidator(_expand_monitors)] = None
     self_check: SelfCheck = SelfCheck()
+    brake: bool = True
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -10,6 +10,7 @@ from probe.utils import formatting
 from probe.utils.logs import get_logger
 from probe.worker_hooks.calls import Call
 from probe.worker_hooks.coverage import Coverage, Signals
+from probe.worker_hooks.signal_handlers import is_interruption
 
 logger = get_logger(__name__)
 
@@ -23,6 +24,7 @@ class Diagnostics:
     def __init__(self, journal: Journal, coverage: Coverage) -> None:
         self._journal = journal
         self._coverage = coverage
+        self.num_failures = 0
         self._topics: set[str] = set()
         # The id of the last exception seen, and the innermost call that it came out of.
         self._raised_in: tuple[int, Call] | None = None
@@ -44,9 +46,13 @@ class Diagnostics:
         """A hook failed. The training must go on, so a warning is all that comes of it.
 
         `lost` are the signals that this step now has only in part. `lost_collectives` means that calls are missing.
+        An exception of the job's own, such as a signal handler's, is raised again.
         """
         if lost:
             self._coverage.miss(lost)
+        if is_interruption(error):
+            raise error
+        self.num_failures += 1
         if what in self._topics:
             return
         reason = formatting.error_summary(error)

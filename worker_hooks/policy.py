@@ -13,6 +13,9 @@ Level = Literal["step", "module", "op"]
 _LEVELS = get_args(Level)
 _TOO_DEEP_FOR: dict[Level, tuple[Signal, ...]] = {"step": ("modules", "operators"), "module": ("operators",), "op": ()}
 
+# Past level `step`, falling back reads only every so many steps.
+_FALLBACK_STRIDES = (10, 100, 1000)
+
 # The other kinds tie the ranks and the steps together, so they are recorded unless they are excluded by name.
 _OPTIONAL_KINDS = ("module", "op", "parameter")
 
@@ -120,6 +123,7 @@ class Policy:
         self._capture = capture
         self._next_level = self.level
         self._step = capture.first_step
+        self._stride = 1
         self._rank: int | None = None
         self._num_pauses = 0
         self._is_inside_scope = capture.scope is None
@@ -137,6 +141,17 @@ class Policy:
         if _LEVELS.index(level) > _LEVELS.index(self._capture.level):
             raise ValueError(f"level {level!r} is deeper than the hooks of level {self._capture.level!r} can see")
         self._next_level = level
+
+    def fall_back(self) -> str | None:
+        """Read less from the next step on. Returns what is still recorded, or None if it can't be less."""
+        if self._next_level != _LEVELS[0]:
+            self.set_level(_LEVELS[_LEVELS.index(self._next_level) - 1])
+            return f'at level "{self._next_level}"'
+        for stride in _FALLBACK_STRIDES:
+            if stride > self._stride:
+                self._stride = stride
+                return f"values only in every {stride}th step"
+        return None
 
     def set_rank(self, rank: int) -> None:
         """Until the rank is known, it counts as one of `ranks`."""
@@ -196,7 +211,7 @@ class Policy:
     def _selects(self, step: int) -> bool:
         if self._rank is not None and self._rank not in self._capture.ranks:
             return False
-        return step in self._capture.steps
+        return step % self._stride == 0 and step in self._capture.steps
 
     def _refresh(self) -> None:
         capture = self._capture

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from probe.storage.journal.writer import Journal, LateRecords
 from probe.storage.layout import RankFiles
+from probe.worker_hooks.brake import Brake
 from probe.worker_hooks.calls import CallContext
 from probe.worker_hooks.capture.batch_dumper import BatchDumper
 from probe.worker_hooks.capture.communication import Communication
@@ -18,6 +19,7 @@ from probe.worker_hooks.coverage import FORWARD_AND_BACKWARD_SIGNALS, Coverage
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.framework import RankInfo, Reader
 from probe.worker_hooks.policy import Policy
+from probe.worker_hooks.threads import Threads
 from probe.worker_hooks.writer import Writer
 
 
@@ -43,12 +45,13 @@ class Recorder:
         self.find_rank = find_rank
         self.journal = journal = Journal(capture.first_step)
         self.context = context = CallContext()
+        self.threads = threads = Threads()
         self.policy = policy = Policy(capture, journal.sites)
         self.coverage = coverage = Coverage(journal, policy)
         self.diagnostics = diagnostics = Diagnostics(journal, coverage)
-        self.clock = clock = StepClock(journal, coverage, diagnostics, capture.first_step)
+        self.clock = clock = StepClock(journal, coverage, diagnostics, threads, capture.first_step)
         self.stacks = stacks = Stacks(journal, framework_folders)
-        self.pytree = PytreeWalker(reader)
+        self.pytree = PytreeWalker(reader, diagnostics)
         self.dumper = dumper = TensorDumper(journal, reader, diagnostics, open_files, capture.disk_budget_mb)
         self.writer = writer = Writer(journal, reader, policy, context, dumper, find_rank, with_crc32=capture.crc32)
         self.overflows = OverflowDumper(policy, writer, dumper, diagnostics, capture.max_overflows)
@@ -58,6 +61,9 @@ class Recorder:
             journal, policy, context, writer, stacks, clock, coverage, diagnostics, before_issue=flush
         )
         self._pass_listeners: list[Callable[[], None]] = []
+        self.brake = Brake(journal, policy, diagnostics, threads, limits_cost=_only_takes_statistics(capture))
+        if capture.brake:
+            clock.on_step_begin(self.brake.between_steps)
         clock.on_step_begin(lambda: policy.begin_step(clock.step))
 
     def wait_for_late_records(self, late: LateRecords | None) -> None:
@@ -84,3 +90,9 @@ class Recorder:
                 listener()
         except Exception as error:
             self.diagnostics.fail("the overflow flag", error)
+
+
+def _only_takes_statistics(capture: Capture) -> bool:
+    return capture.task == "statistics" and not (
+        capture.save or capture.keep_batches or capture.crc32 or capture.monitors
+    )

@@ -25,6 +25,7 @@ from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output.flusher import Flusher, Sink
 from probe.worker_hooks.output.rank_output import RankOutput
 from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.signal_handlers import SignalHandlers, is_interruption
 
 logger = get_logger(__name__)
 
@@ -76,6 +77,7 @@ class Session:
             recorder.journal, recorder.clock, recorder.communication, recorder.stacks, hang_timeout_s
         )
         self._flusher = Flusher(recorder.journal, recorder.clock, recorder.diagnostics, capture, sink, self._check)
+        self._signal_handlers = SignalHandlers()
         self._join_lock = threading.RLock()
         self._end_lock = threading.Lock()
         self._ending: Ending | None = None
@@ -95,9 +97,16 @@ class Session:
             raise
         current = self
         self._flusher.start()
+        self._signal_handlers.install()
 
     def close(self, error: BaseException | None = None) -> Ending:
         """Called by the training thread when its code has returned or raised."""
+        try:
+            return self._close(error)
+        finally:
+            self._signal_handlers.uninstall()
+
+    def _close(self, error: BaseException | None) -> Ending:
         global current
         if self._has_withdrawn:
             return Ending(state="returned")
@@ -130,6 +139,7 @@ class Session:
         self._flusher.stop()
         self.adapter.uninstall()
         current = None
+        self._signal_handlers.uninstall()
         return True
 
     def end(self, state: State, **details: object) -> Ending:
@@ -143,7 +153,11 @@ class Session:
                     self._close_journal(self._ending.state)
                     self._close_output(self._ending)
                 except Exception as error:
+                    if is_interruption(error):
+                        raise
                     logger.warning(f"this rank's files are incomplete: {error}")
+                finally:
+                    self._signal_handlers.is_deferring = False
             return self._ending
 
     def _describe_crash(self, error: BaseException) -> dict[str, object]:
@@ -240,6 +254,7 @@ class Session:
             )
             self._rank_info = rank_info
             self.recorder.policy.set_rank(rank_info.rank)
+            self.recorder.threads.is_lone_process = rank_info.world_size == 1
             group_token = self.adapter.agree_on(uuid.uuid4().hex)
             self._files = self._output.open(rank_info._replace(group_token=group_token), self._manifest)
             self.recorder.journal.open(self._files)
@@ -278,6 +293,7 @@ class Session:
         """Runs on the flusher's thread, at each of its turns."""
         num_rows = self.recorder.journal.num_rows + self.recorder.scalars.num_rows
         self._join_if_known(or_as_lone_process=num_rows > MAX_ROWS_WITHOUT_RANK)
+        self.recorder.brake.sample()
         self._stalls.check()
         self._write_heartbeat()
         reply = self._flusher.reply
@@ -332,6 +348,7 @@ def _turn_off_in_child() -> None:
     global current
     if current is not None:
         current.recorder.policy.turn_off()
+        current._signal_handlers.is_deferring = False
         current = None
 
 

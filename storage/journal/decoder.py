@@ -174,7 +174,7 @@ class SegmentDecoder:
             "call": pa.array(packed["call"], mask=packed["call"] < 0),
             "num_inf": pa.array(packed["num_pos_inf"] + packed["num_neg_inf"], mask=unread),
             "num_zero": pa.array(packed["num_zero"], mask=is_partial),
-            "sketch": _sketches(packed["sketch"], is_partial),
+            "sketch": _sketches(packed["sketch"], is_partial | np.isnan(packed["sketch"][:, 0])),
             "crc32": pa.array(packed["crc32"].astype(np.int64), mask=packed["flags"] & frames.FLAG_CRC32 == 0),
             "storage": pa.array(packed["storage"], mask=packed["storage"] == 0),
         }

@@ -10,16 +10,17 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from probe.storage.events import Event, Gap
 from probe.storage.journal import frames
+from probe.storage.journal.dictionary import Dictionary
 from probe.storage.layout import RankFiles
 
 # A segment is held in memory whole while it is compacted to Parquet.
 SEGMENT_BYTES = 4 << 20
-MAX_VOLATILE_VALUES = 20_000
 MAX_ROWS_PER_FRAME = 200_000
 
 # What later rows or the analysis depend on is kept through a failed write, up to this many entries.
@@ -29,34 +30,15 @@ _COLLECTIVE_TABLES = ("collectives", "completions")
 _DISPENSABLE_TABLES = (*_COLLECTIVE_TABLES, "scalars", "monitors")
 
 
-class Dictionary(dict[Any, int]):
-    """Numbers the values that packed rows refer to, and journals each on first use."""
+class _Frame(NamedTuple):
+    """Rows that have left their lists, and are not known to be in the file yet."""
 
-    def __init__(self, name: str, entries: list[Any], *, volatile: bool = False) -> None:
-        self._name = name
-        self._entries = entries
-        self._volatile = volatile
-        self._numbers = itertools.count(1)
-        self._definitions: list[Any] = []
-        # Other keys for the same numbers, which expire with them.
-        self.aliases: dict[bytes, int] = {}
-
-    def __missing__(self, values: tuple[Hashable, ...]) -> int:
-        number = next(self._numbers)
-        definition = (self._name, number, *values)
-        self._definitions.append(definition)
-        self._entries.append(definition)
-        self[values] = number
-        return number
-
-    def carry_over(self) -> list[Any]:
-        """The definitions that a new segment starts with. Shapes and arguments may never repeat, so those expire."""
-        carried = list(self._definitions)
-        if self._volatile and len(carried) > MAX_VOLATILE_VALUES:
-            self.clear()
-            self.aliases.clear()
-            del self._definitions[: len(carried)]
-        return carried
+    content: bytes
+    # Those that were queued, without the preamble and the definitions.
+    entries: list[Any]
+    num_records: int
+    # By dictionary, the numbers that the frame defines.
+    defined: dict[str, set[int]]
 
 
 class LateRecords(Protocol):
@@ -77,6 +59,8 @@ class Journal:
 
     Any thread may append packed rows to `calls` and `records`. Rows wait in memory until `open` says where they go, and
     reach the operating system at each `flush`. A write that fails never raises: it is noted as a `Gap` event.
+
+    An exception such as `KeyboardInterrupt` may come out of any call. The files stay whole, and no row is lost.
     """
 
     def __init__(self, step: int = 0) -> None:
@@ -84,10 +68,10 @@ class Journal:
         self.calls: list[bytes] = []
         self.records: list[bytes] = []
         self._entries: list[Any] = []
-        self.sites = Dictionary("site", self._entries)
-        self.ports = Dictionary("port", self._entries)
-        self.layouts = Dictionary("layout", self._entries, volatile=True)
-        self.arguments = Dictionary("arguments", self._entries, volatile=True)
+        self.sites = Dictionary("site")
+        self.ports = Dictionary("port")
+        self.layouts = Dictionary("layout")
+        self.arguments = Dictionary("arguments")
         self.files: RankFiles | None = None
         self.late: LateRecords | None = None
         self.segment = 0
@@ -99,8 +83,10 @@ class Journal:
         self._open_step = step
         self._segment_step = step
         # Each segment starts with these entries, so that it can be decoded alone.
-        self._carried_definitions: list[Any] = []
         self._settings: list[Any] = []
+        # By dictionary, the numbers that this segment has defined.
+        self._defined = _nothing_defined()
+        self._frame: _Frame | None = None
         self._descriptor: int | None = None
         self._size = 0
         # What has been lost since the last write that succeeded.
@@ -158,8 +144,9 @@ class Journal:
         while self._held_commits:
             if self.late and not is_urgent and not self.late.has_collected(self._held_commits[0][1]):
                 return
-            commit, _ = self._held_commits.popleft()
-            self._entries.append(commit)
+            # In this order an interruption repeats a commit, which is harmless, and never drops one.
+            self._entries.append(self._held_commits[0][0])
+            self._held_commits.popleft()
 
     def end_step(self, seq: int, step: int, **columns: Any) -> None:
         """Add the step's row of the table `steps`, and commit the rows up to `seq`."""
@@ -171,18 +158,24 @@ class Journal:
     def flush(self, *, may_roll: bool = False) -> None:
         """Hand all rows to the operating system. Right after a commit, `may_roll` lets a full segment end."""
         with self._lock:
+            if self._closed:
+                self._drop_rows()
             if self.files is None or self._closed or self._writing:
                 return
-            self._writing = True
             if may_roll and self._size + len(self.records) * frames.RECORD_DTYPE.itemsize >= SEGMENT_BYTES:
                 self._wants_new_segment = True
             try:
+                self._writing = True
                 self._release_commits(is_urgent=False)
+                if self._frame is not None:
+                    self._write(self._frame)
                 while self._write_frame():
                     if max(len(self.records), len(self.calls)) < MAX_ROWS_PER_FRAME:
                         break
                 if self._wants_new_segment and self._size and not self._entries and not self._held_commits:
                     self._end_segment()
+                for dictionary in (self.ports, self.layouts, self.arguments):
+                    dictionary.expire()
             finally:
                 self._writing = False
 
@@ -198,28 +191,58 @@ class Journal:
     def _write_frame(self) -> bool:
         """Returns whether a frame was written."""
         # Rows are taken before entries, so whatever a row refers to is in its frame or an earlier one.
-        records = _take(self.records, MAX_ROWS_PER_FRAME)
-        calls = _take(self.calls, MAX_ROWS_PER_FRAME)
-        entries = _take(self._entries, len(self._entries))
-        self._num_rows_taken += len(records) + len(calls)
+        records = self.records[:MAX_ROWS_PER_FRAME]
+        calls = self.calls[:MAX_ROWS_PER_FRAME]
+        entries = self._entries[:]
         if not (records or calls or entries):
             return False
+        frame = self._encode(entries, calls, records)
+        num_records, num_calls, num_entries = len(records), len(calls), len(entries)
+        # Python raises from outside only at calls and loops, so the rows are always either in a list or in the frame.
+        self._frame = frame
+        del self.records[:num_records], self.calls[:num_calls], self._entries[:num_entries]
+        self._num_rows_taken += num_records + num_calls
+        return self._write(frame)
+
+    def _encode(self, entries: list[Any], calls: list[bytes], records: list[bytes]) -> _Frame:
         preamble = []
         if not self._size:
-            preamble = [("begin", self._segment_step), *self._settings, *self._carried_definitions]
+            preamble = [("begin", self._segment_step), *self._settings]
         if self._gap:
             row = {"seq": self._gap_seq, "time_ns": time.time_ns(), "kind": Gap.kind, "data": self._gap.to_json()}
             preamble.append(("row", "events", row))
-        frame = frames.encode(preamble + entries, b"".join(calls), b"".join(records))
+        packed_calls = b"".join(calls)
+        packed_records = b"".join(records)
+        used = _numbers_in(packed_calls, packed_records)
+        defined = {}
+        for dictionary in (self.sites, self.ports, self.layouts, self.arguments):
+            if new := used[dictionary.name] - self._defined[dictionary.name]:
+                defined[dictionary.name] = new
+                preamble += dictionary.definitions(new)
+        content = frames.encode(preamble + entries, packed_calls, packed_records)
+        return _Frame(content, entries, len(records), defined)
+
+    def _write(self, frame: _Frame) -> bool:
+        """After an interruption, the same bytes go to the same place again: a reader may have seen them."""
         try:
-            self._append(frame)
+            self._append(frame.content)
         except OSError as error:
-            self._handle_failed_write(error, entries, len(records))
+            self._frame = None
+            self._handle_failed_write(error, frame.entries, frame.num_records)
             return False
+        for name, numbers in frame.defined.items():
+            self._defined[name] |= numbers
+        num_bytes = len(frame.content)
+        self._frame = None
         self._gap = None
-        self._size += len(frame)
-        self.uncommitted_bytes += len(frame)
+        self._size += num_bytes
+        self.uncommitted_bytes += num_bytes
         return True
+
+    def _drop_rows(self) -> None:
+        """Hooks may go on after the journal has given up, and their rows must not fill the memory."""
+        del self.records[:], self.calls[:], self._entries[:]
+        self._held_commits.clear()
 
     def _append(self, frame: bytes) -> None:
         assert self.files is not None
@@ -255,21 +278,30 @@ class Journal:
             self._entries[:0] = kept
 
     def _end_segment(self) -> None:
-        assert self._descriptor is not None
-        with contextlib.suppress(OSError):
-            os.close(self._descriptor)
-        self._carried_definitions = []
-        for dictionary in (self.sites, self.ports, self.layouts, self.arguments):
-            self._carried_definitions += dictionary.carry_over()
+        descriptor = self._descriptor
+        assert descriptor is not None
+        self._defined = _nothing_defined()
         self._descriptor = None
         self._size = 0
         self._segment_step = self._open_step
         self.segment += 1
         self._wants_new_segment = False
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
 
 
-def _take(rows: list[Any], limit: int) -> list[Any]:
-    """Remove and return the first rows, while other threads may be appending."""
-    taken = rows[:limit]
-    del rows[: len(taken)]
-    return taken
+def _nothing_defined() -> dict[str, set[int]]:
+    """Number 0 needs no definition."""
+    return {name: {0} for name in frames.DICTIONARIES}
+
+
+def _numbers_in(packed_calls: bytes, packed_records: bytes) -> dict[str, set[int]]:
+    """By dictionary, the numbers that these rows refer to."""
+    calls = np.frombuffer(packed_calls, frames.CALL_DTYPE)
+    records = np.frombuffer(packed_records, frames.RECORD_DTYPE)
+    return {
+        "site": {*calls["site"].tolist(), *records["site"].tolist()},
+        "port": set(records["port"].tolist()),
+        "layout": set(records["layout"].tolist()),
+        "arguments": set(calls["arguments"].tolist()),
+    }

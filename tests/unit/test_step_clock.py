@@ -11,6 +11,7 @@ from probe.worker_hooks.config import Capture
 from probe.worker_hooks.coverage import Coverage
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.policy import Policy
+from probe.worker_hooks.threads import Threads
 
 
 class Job:
@@ -23,7 +24,7 @@ class Job:
         self.journal.open(self.files)
         self.coverage = Coverage(self.journal, Policy(capture, self.journal.sites))
         self.clock = StepClock(
-            self.journal, self.coverage, Diagnostics(self.journal, self.coverage), capture.first_step
+            self.journal, self.coverage, Diagnostics(self.journal, self.coverage), Threads(), capture.first_step
         )
 
     def forward(self, with_gradients=True):

@@ -1,6 +1,5 @@
 """Journals collectives and P2P operations, from issue through wait to completion."""
 
-import sys
 import threading
 import time
 from collections import Counter
@@ -14,7 +13,7 @@ from probe.storage.journal.writer import Journal
 from probe.storage.schema import P2P_OPS, PHASES
 from probe.worker_hooks.calls import Call, CallContext
 from probe.worker_hooks.capture.pytree import SlotTensors
-from probe.worker_hooks.capture.stacks import Stacks, position
+from probe.worker_hooks.capture.stacks import Stacks, frames_of_other_threads, position
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.coverage import Coverage, Signals
 from probe.worker_hooks.diagnostics import Diagnostics
@@ -182,7 +181,7 @@ class Communication:
 
     def blocked(self) -> list[Pending]:
         """The calls that a thread is waiting in."""
-        frames = sys._current_frames()
+        frames = frames_of_other_threads()
         blocked = []
         for pending in list(self.pending.values()):
             has_not_moved = pending.issued_at and pending.issued_at == position(frames.get(pending.thread))

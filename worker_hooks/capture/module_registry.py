@@ -1,26 +1,28 @@
 """Finds the models of a process, and names their modules and parameters. It keeps none of them alive."""
 
 import abc
-import gc
 import inspect
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from probe.worker_hooks.calls import Site
-from probe.worker_hooks.capture.step_clock import StepClock
-from probe.worker_hooks.patches import live_instances
+from probe.worker_hooks.capture.optimizer_registry import Optimizer, OptimizerRegistry
+from probe.worker_hooks.patches import live_instances, referrers
 from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.threads import Ownership
 
 # A search of all objects is slow, and some jobs make a new module at every step.
 MAX_SEARCHES_FOR_MODELS = 32
 MAX_SEARCHES_FOR_OTHERS = 3
+# So is a walk of a whole model, for a module that turns out to be no part of it.
+MAX_FRUITLESS_WALKS = 16
 
 TensorKind = Literal["parameters", "buffers"]
 Module: TypeAlias = Any
-Optimizer: TypeAlias = Any
 
 
 @dataclass(eq=False)
@@ -31,15 +33,25 @@ class ModuleEntry:
     site: Site
     model: "ModuleEntry | None"
     has_parameters: bool
-    # For a whole model: itself and each module inside it.
-    members: "list[ModuleEntry]" = field(default_factory=list)
+    # That of the whole model.
+    ownership: Ownership
+    # For a whole model: itself and each module inside it, by id.
+    members: "dict[int, ModuleEntry]" = field(default_factory=dict)
     parameter_sites: dict[str, Site] = field(default_factory=dict)
 
 
-class ModuleRegistry(abc.ABC):
-    """Names modules by their path in their model, and tells the step clock which optimizers to expect.
+class Location(NamedTuple):
+    """Where a module keeps a parameter. It leads to the parameter without keeping that alive."""
 
-    An adapter's subclass says what its framework's modules and optimizers look like.
+    entry: ModuleEntry
+    key: str
+    site: Site
+
+
+class ModuleRegistry(abc.ABC):
+    """Names modules by their path in their model, and finds the optimizers of the models.
+
+    An adapter's subclass says what its framework's modules and optimizers look like. Any thread may use it.
     """
 
     module_types: tuple[type, ...]
@@ -58,10 +70,14 @@ class ModuleRegistry(abc.ABC):
         self._journalled: set[str] = set()
         # By whether the search was for a model.
         self._searches: Counter[bool] = Counter()
-        # All that a search has found, whether or not their models run.
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.optimizers = OptimizerRegistry(recorder.clock, self.trained_by)
+        # The step at which the optimizers were last matched with all parameters, unless there are new ones since.
+        self._matched_at: int | None = None
+        self._by_site: weakref.WeakValueDictionary[int, ModuleEntry] = weakref.WeakValueDictionary()
+        # The site of a caller, and the class of a module that it makes anew for each call.
+        self._temporaries: set[tuple[int, str]] = set()
+        self._num_fruitless_walks = 0
+        self._lock = threading.RLock()
 
     @abc.abstractmethod
     def children(self, module: Module) -> dict[str, Module]:
@@ -72,12 +88,23 @@ class ModuleRegistry(abc.ABC):
         """A module's own parameters or buffers, by attribute name. Any may be None."""
 
     @abc.abstractmethod
-    def has_parameters(self, module: Module) -> bool:
-        """Whether the module, or any module inside it, has a parameter."""
-
-    @abc.abstractmethod
     def trained_by(self, optimizer: Optimizer) -> Iterable[Any]:
         """The parameters that an optimizer updates."""
+
+    def has_parameters(self, module: Module) -> bool:
+        """Whether the module, or any module inside it, has a parameter."""
+        unvisited = [module]
+        visited = set()
+        while unvisited:
+            module = unvisited.pop()
+            if id(module) in visited:
+                continue
+            visited.add(id(module))
+            for parameter in list(self.direct_tensors(module, "parameters").values()):
+                if parameter is not None:
+                    return True
+            unvisited += self.children(module).values()
+        return False
 
     def wrapped(self, module: Module) -> Module | None:
         """The module inside a wrapper such as DDP, and None for any other. A wrapper leaves no trace in a name."""
@@ -111,71 +138,88 @@ class ModuleRegistry(abc.ABC):
 
     def register(self, module: Module, caller: Site | None) -> ModuleEntry:
         """Name a module that is called for the first time."""
-        if caller:
-            self._name_new_members(caller)
-        if id(module) in self.known:
+        with self._lock:
+            if caller:
+                self._name_if_new_member(module, caller)
+            if id(module) not in self.known:
+                self._name_stranger(module, caller)
             return self.known[id(module)]
-
-        has_parameters = self.has_parameters(module)
-        inner = self.known.get(id(self._unwrap(module)))
-        if inner is not None:
-            self._name_wrapper(module, inner)
-        elif caller and not has_parameters:
-            name = f"{caller.name}.{self.class_of(module).__name__}"
-            self._name_tree(module, name, caller.name, None)
-        else:
-            self._add_model(self._outermost_holder(module, has_parameters))
-        return self.known[id(module)]
 
     def register_owners(self, parameter_ids: set[int]) -> None:
         """Name the models that hold these parameters, though none of their modules was called."""
-        if not parameter_ids or not self._may_search(for_model=True):
-            return
-        all_modules = self._search()
-        for module in all_modules:
-            own_ids = map(id, self.direct_tensors(module, "parameters").values())
-            if not parameter_ids.isdisjoint(own_ids) and id(module) not in self.known:
-                self.has_hidden_calls = True
-                self._add_model(self._outermost(module, all_modules))
+        with self._lock:
+            if not parameter_ids or not self._may_search(for_model=True):
+                return
+            all_modules = self._search()
+            for module in all_modules:
+                own_ids = map(id, self.direct_tensors(module, "parameters").values())
+                if not parameter_ids.isdisjoint(own_ids) and id(module) not in self.known:
+                    self.has_hidden_calls = True
+                    self._add_model(self._outermost(module, all_modules))
 
     def look_for_optimizers(self, *, again: bool = False) -> None:
-        """Have the step clock expect the optimizers of the known models. Only `again` repeats the slow search."""
-        if not self._has_looked_for_optimizers or (again and self._may_search(for_model=True)):
-            self._search()
-        self._expect_optimizers()
+        """Have the step clock expect the optimizers of this thread's models. Only `again` repeats the slow search."""
+        with self._lock:
+            if not self._has_looked_for_optimizers or (again and self._may_search(for_model=True)):
+                self._search()
+            step = self._recorder.clock.step
+            if self._matched_at != step and self._recorder.threads.is_stepping:
+                self._matched_at = step
+                self._expect_optimizers(self.parameters())
 
-    def parameters(self, model: ModuleEntry | None = None) -> Iterator[tuple[Site, Any]]:
-        """Of one model, or of all. They are looked up anew each time, since FSDP2 and others swap the objects."""
-        return self._tensors("parameters", self._members(model))
+    def note_training(self, models: Iterable[ModuleEntry]) -> None:
+        """This thread is about to run a backward pass or an update of these models."""
+        if self._recorder.threads.note_training(model.ownership for model in models):
+            self._matched_at = None
 
-    def buffers(self, model: ModuleEntry | None = None) -> Iterator[tuple[Site, Any]]:
-        """Of one model, or of all."""
-        return self._tensors("buffers", self._members(model))
+    def note_update(self, optimizer: Optimizer) -> None:
+        """At an optimizer's first update, find out which others the step must wait for."""
+        if self.optimizers.has_stepped(optimizer) or not self._recorder.threads.is_stepping:
+            return
+        with self._lock:
+            self.optimizers.note_first_update(optimizer)
+            if self._matched_at != self._recorder.clock.step and self._has_others_to_train(optimizer):
+                self.look_for_optimizers()
+            self.optimizers.forget_replaced_by(optimizer)
+
+    def own_models(self) -> list[ModuleEntry]:
+        """The models whose parameters and buffers this thread may read."""
+        thread = self._recorder.threads.current
+        return [model for model in self.models if model.ownership.owner is thread]
+
+    def is_trained_only_here(self, model: ModuleEntry) -> bool:
+        """Whether this thread may look at its gradients unasked. Another trainer could free one meanwhile."""
+        thread = self._recorder.threads.current
+        return model.ownership.owner is thread and not model.ownership.has_other_trainer(thread)
+
+    def parameters(self, *models: ModuleEntry) -> Iterator[tuple[Site, Any]]:
+        """Of these models, or of this thread's. They are looked up each time, since FSDP2 swaps the objects."""
+        return self._tensors("parameters", _members(models or self.own_models()))
+
+    def buffers(self, *models: ModuleEntry) -> Iterator[tuple[Site, Any]]:
+        """Of these models, or of this thread's."""
+        return self._tensors("buffers", _members(models or self.own_models()))
 
     def own_tensors(self, entry: ModuleEntry, what: TensorKind) -> Iterator[tuple[Site, Any]]:
         """A module's parameters or buffers, without those of its submodules."""
         return self._tensors(what, [entry])
 
-    def note_update(self, optimizer: Optimizer) -> None:
-        """Another optimizer of the same parameters that has not stepped yet has probably been replaced by this one."""
-        if optimizer in self._stepped:
-            return
-        self._stepped.add(optimizer)
-        self._watch(optimizer)
-        ids = self._parameter_ids(optimizer)
-        if any(parameter.requires_grad and id(parameter) not in ids for _, parameter in self.parameters()):
-            self.look_for_optimizers()
-        for other in list(self._watched):
-            if other not in self._stepped and self._parameter_ids(other) <= ids:
-                self._recorder.clock.forget(id(other))
+    def locate_parameters(self, models: Iterable[ModuleEntry]) -> Iterator[tuple[Location, Any]]:
+        """A parameter that several modules share comes once for each."""
+        for member in _members(models):
+            module = member.module()
+            if module is None:
+                continue
+            for key, parameter in list(self.direct_tensors(module, "parameters").items()):
+                if parameter is not None:
+                    yield Location(member, key, self._site_of(member, key)), parameter
 
-    def _members(self, model: ModuleEntry | None) -> list[ModuleEntry]:
-        if model:
-            return model.members
-        members = []
-        for known_model in self.models:
-            members += known_model.members
-        return members
+    def parameter_at(self, location: Location) -> Any:
+        """None if the parameter or its module is gone."""
+        module = location.entry.module()
+        if module is None:
+            return None
+        return self.direct_tensors(module, "parameters").get(location.key)
 
     def _tensors(self, what: TensorKind, members: list[ModuleEntry]) -> Iterator[tuple[Site, Any]]:
         """A tensor that several modules share comes once, under its first name."""
@@ -191,12 +235,18 @@ class ModuleRegistry(abc.ABC):
                 if tensor is None or id(tensor) in seen:
                     continue
                 seen.add(id(tensor))
-                site = member.parameter_sites.get(key)
-                if site is None:
-                    name = member.site.name
-                    site = self._recorder.policy.sites.get("parameter", f"{name}.{key}", name)
-                    member.parameter_sites[key] = site
-                yield site, tensor
+                yield member.parameter_sites.get(key) or self._site_of(member, key), tensor
+
+    def _site_of(self, member: ModuleEntry, key: str) -> Site:
+        site = member.parameter_sites.get(key)
+        if site is None:
+            name = member.site.name
+            site = member.parameter_sites[key] = self._recorder.policy.sites.get("parameter", f"{name}.{key}", name)
+        return site
+
+    def _has_others_to_train(self, optimizer: Optimizer) -> bool:
+        ids = self.optimizers.parameter_ids(optimizer)
+        return any(parameter.requires_grad and id(parameter) not in ids for _, parameter in self.parameters())
 
     def _may_search(self, *, for_model: bool) -> bool:
         """Count a search against its limit."""
@@ -209,39 +259,55 @@ class ModuleRegistry(abc.ABC):
         self._has_looked_for_optimizers = True
         instances = live_instances(*self.module_types, *self.optimizer_types)
         optimizers = [instance for instance in instances if isinstance(instance, self.optimizer_types)]
-        self.optimizers.update(self.real_optimizers(optimizers))
+        self.optimizers.add(self.real_optimizers(optimizers))
+        self._matched_at = None
         return [instance for instance in instances if isinstance(instance, self.module_types)]
 
-    def _expect_optimizers(self) -> None:
-        """Only those of the models that run: a notebook still holds the optimizers of earlier attempts."""
+    def _expect_optimizers(self, parameters: Iterable[tuple[Site, Any]]) -> None:
+        if not self.optimizers.has_unexpected:
+            return
         ids = set()
-        for _, parameter in self.parameters():
+        for _, parameter in parameters:
             ids.add(id(parameter))
             # Megatron's optimizer updates a float32 copy.
             ids.add(id(getattr(parameter, "main_param", parameter)))
-        for optimizer in list(self.optimizers):
-            if optimizer not in self._watched and ids & self._parameter_ids(optimizer):
-                self._watch(optimizer)
-                self._recorder.clock.expect(id(optimizer))
-
-    def _watch(self, optimizer: Optimizer) -> None:
-        """Have the step clock forget the optimizer once it is garbage collected."""
-        if optimizer not in self._watched:
-            self._watched.add(optimizer)
-            finalizer = weakref.finalize(optimizer, _forget, weakref.ref(self._recorder.clock), id(optimizer))
-            finalizer.atexit = False
+        self.optimizers.expect_those_of(ids)
 
     def _outermost_holder(self, module: Module, has_parameters: bool) -> Module:
         if not self._may_search(for_model=has_parameters) or not self._may_have_holder(module):
             return module
         return self._outermost(module, self._search())
 
-    def _name_new_members(self, caller: Site) -> None:
-        """Name the modules that have been added to the caller's model since it was named."""
-        for model in list(self.models):
-            root = model.module()
-            if root is not None and f"{caller.name}.".startswith(f"{model.site.name}."):
-                self._name_tree(root, model.site.name, None, model)
+    def _name_if_new_member(self, module: Module, caller: Site) -> None:
+        """The module may have been added to the caller's model since that was named."""
+        key = (caller.number, type(module).__qualname__)
+        entry = self._by_site.get(caller.number)
+        if entry is None or key in self._temporaries:
+            return
+        model = entry.model or entry
+        self._name_new_modules(entry, model)
+        if id(module) not in self.known and self._num_fruitless_walks < MAX_FRUITLESS_WALKS:
+            self._name_new_modules(model, model)
+            self._num_fruitless_walks += id(module) not in self.known
+        if id(module) not in self.known:
+            self._temporaries.add(key)
+
+    def _name_new_modules(self, below: ModuleEntry, model: ModuleEntry) -> None:
+        root = below.module()
+        if root is not None:
+            self._name_tree(root, below.site.name, None, model)
+
+    def _name_stranger(self, module: Module, caller: Site | None) -> None:
+        """Name a module that is no part of a known model."""
+        has_parameters = self.has_parameters(module)
+        inner = self.known.get(id(self._unwrap(module)))
+        if inner is not None:
+            self._name_wrapper(module, inner)
+        elif caller and not has_parameters:
+            name = f"{caller.name}.{self.class_of(module).__name__}"
+            self._name_tree(module, name, caller.name, None)
+        else:
+            self._add_model(self._outermost_holder(module, has_parameters))
 
     def _name_wrapper(self, wrapper: Module, inner: ModuleEntry) -> None:
         self._name_tree(wrapper, inner.site.name, None, inner.model or inner)
@@ -256,9 +322,10 @@ class ModuleRegistry(abc.ABC):
         name = self._unused_model_name(self.class_of(unwrapped).__name__)
         self._name_tree(root, name, None, None)
         added = self.known[id(unwrapped)]
-        self.models.append(added)
-        if added.has_parameters:
-            self._expect_optimizers()
+        self.models = [*self.models, added]
+        if added.has_parameters and self._recorder.threads.is_stepping:
+            self._expect_optimizers(self.parameters(added))
+        self._matched_at = None
 
     def _unused_model_name(self, class_name: str) -> str:
         """The second model of a class is `Name#2`."""
@@ -291,14 +358,23 @@ class ModuleRegistry(abc.ABC):
                     unvisited.append((child, f"{name}.{key}", name))
 
     def _name(self, module: Module, name: str, parent: str | None, model: ModuleEntry | None) -> ModuleEntry:
-        # The callback must hold neither the module nor the registry.
         key = id(module)
         known = self.known
+        members = model.members if model else {}
+
+        # It must hold neither the module nor the registry.
+        def forget(_: object) -> None:
+            known.pop(key, None)
+            members.pop(key, None)
+
         site = self._recorder.policy.sites.get("module", name, name)
-        reference = weakref.ref(module, lambda _: known.pop(key, None))
-        entry = ModuleEntry(reference, site, model, self.has_parameters(module))
-        known[key] = entry
-        (model or entry).members.append(entry)
+        ownership = model.ownership if model else Ownership(self._recorder.threads.current)
+        entry = ModuleEntry(weakref.ref(module, forget), site, model, self.has_parameters(module), ownership)
+        if model is None:
+            entry.members = members
+        known[key] = members[key] = entry
+        if self.wrapped(module) is None:
+            self._by_site[site.number] = entry
         self.on_named(module)
         if name not in self._journalled and self.wrapped(module) is None:
             self._journalled.add(name)
@@ -319,7 +395,7 @@ class ModuleRegistry(abc.ABC):
             parent=parent,
             type=f"{cls.__module__}.{cls.__qualname__}",
             source=source,
-            parameters=[key for key, parameter in parameters.items() if parameter is not None],
+            parameters=[key for key, parameter in list(parameters.items()) if parameter is not None],
         )
 
     def _unwrap(self, module: Module) -> Module:
@@ -327,14 +403,9 @@ class ModuleRegistry(abc.ABC):
             module = inner
         return module
 
-    def _parameter_ids(self, optimizer: Optimizer) -> set[int]:
-        return set(map(id, self.trained_by(optimizer)))
-
     def _may_have_holder(self, module: Module) -> bool:
-        """Whether some dict looks like another module's children. It costs a quarter of a search."""
-        for referrer in gc.get_referrers(module):
-            if not issubclass(type(referrer), dict):
-                continue
+        """Whether some dict looks like another module's children."""
+        for referrer in referrers(module, dict):
             children = list(dict.values(referrer))
             if all(child is None or issubclass(type(child), self.module_types) for child in children):
                 return True
@@ -355,7 +426,8 @@ class ModuleRegistry(abc.ABC):
             module = outer
 
 
-def _forget(clock_reference: "weakref.ref[StepClock]", optimizer_id: int) -> None:
-    clock = clock_reference()
-    if clock is not None:
-        clock.forget(optimizer_id)
+def _members(models: Iterable[ModuleEntry]) -> list[ModuleEntry]:
+    members: list[ModuleEntry] = []
+    for model in models:
+        members += model.members.values()
+    return members

@@ -12,6 +12,7 @@ from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.coverage import FORWARD_AND_BACKWARD_SIGNALS, FORWARD_SIGNALS
 from probe.worker_hooks.kernels.statistics import is_finite
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.writer import Written
 
@@ -156,6 +157,7 @@ class Modules(abc.ABC):
             self._on_enter(entry, module, args, kwargs)
         return entered
 
+    @calls_the_job
     def call_function(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from probe.storage import events
 from probe.worker_hooks.calls import FORWARD, Call, Site
 from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry
 from probe.worker_hooks.recorder import Recorder
@@ -22,15 +23,37 @@ class Parameters:
         # Around reads during which nothing writes, so that a device may take many tensors at once.
         self.sharing_launches: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._recorded_models: weakref.WeakSet[ModuleEntry] = weakref.WeakSet()
+        self._models_trained_aside: weakref.WeakSet[ModuleEntry] = weakref.WeakSet()
 
     def before_forward(self, entry: ModuleEntry) -> None:
         """Record a model's parameters and buffers at its first call, since it may never be updated."""
         model = entry.model or entry
-        if model not in self._recorded_models and self._recorder.policy.is_active:
+        if model in self._recorded_models or not self._recorder.policy.is_active:
+            return
+        if model.ownership.owner is self._recorder.threads.current:
             self._recorded_models.add(model)
             call = self._begin("first sight", FORWARD)
             self.record(call, "initial", self._registry.parameters(model))
             self.record(call, "buffer", self._registry.buffers(model))
+
+    def note_training(self, models: list[ModuleEntry]) -> None:
+        """This thread is about to run a backward pass or an update of these models."""
+        self._registry.note_training(models)
+        threads = self._recorder.threads
+        if not threads.is_stepping and not threads.is_lone_process:
+            for model in models:
+                self._exempt_from_comparison(model)
+
+    def _exempt_from_comparison(self, model: ModuleEntry) -> None:
+        """Its updates fall into other steps on each rank, so equal replicas would seem to differ."""
+        if model in self._models_trained_aside:
+            return
+        self._models_trained_aside.add(model)
+        tensors = [*self._registry.parameters(model), *self._registry.buffers(model)]
+        names = tuple(site.name for site, _ in tensors)
+        self._recorder.journal.event(events.ReplicaDeclaration((), (), names, by="another thread"))
+        message = f"{model.site.name} is trained on another thread than the one that ends the steps"
+        self._recorder.diagnostics.warn("threads", f"{message}, so its weights are not compared across ranks")
 
     def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
         """Record the selected ones. Returns whether all were finite."""

@@ -4,19 +4,23 @@ import dataclasses
 import enum
 import json
 import math
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.framework import Reader
 
 MAX_DEPTH = 8
 MAX_ITEMS = 4096
 MAX_VALUES = 20_000
 MAX_TEXT = 200
+# Of the values past these limits, this many are searched for a tensor.
+MAX_SEARCHED = 200_000
 MAX_INT_BITS = 1000
 
 # Each tensor with its slot: the path to it, as in "0", "mask" or "1.logits".
@@ -43,7 +47,9 @@ class PytreeWalker:
     around the value. `budget` holds one number: how many more values may be visited.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, diagnostics: Diagnostics | None = None) -> None:
+        # None once it has been told of a cut.
+        self._diagnostics = diagnostics
         self._tensor_type = reader.tensor_type
         self._describe_value = reader.describe_value
 
@@ -88,6 +94,7 @@ class PytreeWalker:
         if id(value) in parents:
             return tagged("cut", "cycle")
         if len(parents) >= MAX_DEPTH:
+            self._warn_if_tensors([value])
             return tagged("cut", "depth")
 
         prefix = f"{slot}." if slot else ""
@@ -139,6 +146,7 @@ class PytreeWalker:
         for index, value in zip(_INDICES, visited, strict=False):
             texts.append(self._walk(value, prefix + index, found, parents, budget))
         if limit < len(values):
+            self._warn_if_tensors(islice(values, limit, None))
             texts.append(tagged("cut", "length"))
         return f"[{','.join(texts)}]"
 
@@ -151,8 +159,10 @@ class PytreeWalker:
         budget: list[int],
     ) -> str:
         texts: list[str] = []
+        items = iter(items)
         for key, value in items:
             if len(texts) >= MAX_ITEMS or budget[0] <= 0:
+                self._warn_if_tensors(chain([value], map(operator.itemgetter(1), items)))
                 texts.append(f'"...":{tagged("cut", "length")}')
                 break
             budget[0] -= 1
@@ -161,6 +171,44 @@ class PytreeWalker:
             text = self._walk(value, prefix + name, found, parents, budget)
             texts.append(f"{_quote(name)}:{text}")
         return f"{{{','.join(texts)}}}"
+
+    def _warn_if_tensors(self, skipped: Iterable[Any]) -> None:
+        diagnostics = self._diagnostics
+        if diagnostics is None or not self._may_hold_tensors(skipped):
+            return
+        self._diagnostics = None
+        limits = f"past item {MAX_ITEMS:,} of a list, {MAX_VALUES:,} values in all, or {MAX_DEPTH} levels of nesting"
+        diagnostics.warn("nested values", f"the tensors in a call's arguments or results are not read {limits}")
+
+    def _may_hold_tensors(self, values: Iterable[Any]) -> bool:
+        """It goes level by level, so that a long list of numbers or strings is passed over in C."""
+        room = MAX_SEARCHED
+        seen: set[int] = set()
+        while level := list(islice(values, room + 1)):
+            room -= len(level)
+            kinds = set(map(type, level))
+            if room < 0 or any(issubclass(kind, (self._tensor_type, np.ndarray)) for kind in kinds):
+                return True
+            container_kinds = set(filter(_is_container, kinds))
+            if not container_kinds:
+                return False
+            containers = {
+                id(value): value for value in level if type(value) in container_kinds and id(value) not in seen
+            }
+            seen.update(containers)
+            values = chain.from_iterable(map(_children, containers.values()))
+        return False
+
+
+def _is_container(kind: type) -> bool:
+    return issubclass(kind, (tuple, list, deque, Mapping)) or dataclasses.is_dataclass(kind)
+
+
+def _children(container: Any) -> Iterable[Any]:
+    if isinstance(container, tuple | list | deque):
+        return container
+    items = _stored_items(container) if isinstance(container, Mapping) else _dataclass_items(container)
+    return map(operator.itemgetter(1), items)
 
 
 def _stored_items(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:

@@ -14,6 +14,7 @@ from probe.storage.journal.writer import Journal
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.framework import Reader
 from probe.worker_hooks.kernels.statistics import Statistics, StatsFuture
+from probe.worker_hooks.signal_handlers import is_interruption
 
 # Names may never repeat, and their warnings must leave room for those of the hooks.
 MAX_WARNINGS = 10
@@ -43,6 +44,8 @@ class ScalarLog:
             except _NotANumber as problem:
                 self._warn(name, str(problem))
             except Exception as error:
+                if is_interruption(error):
+                    raise
                 self._warn(name, f"reading it failed with {type(error).__name__}. Pass a float")
 
     def _log_one(self, name: str, value: Any) -> None:

@@ -3,7 +3,9 @@
 import itertools
 import os
 import re
+import sys
 import sysconfig
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, FrameType
@@ -104,6 +106,13 @@ def walk(frame: FrameType | None, until: FrameType | None = None) -> list[FrameT
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
+
+
+def frames_of_other_threads() -> dict[int, FrameType]:
+    """With the caller's own frame they would form a cycle, which would keep the job's variables alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def position(frame: Any) -> tuple[int, int, int] | None:

@@ -121,7 +121,7 @@ class StallWatch:
 
     def _other_threads(self, blocked_threads: set[int]) -> list[str]:
         """The threads that might yet issue what a peer is waiting for."""
-        innermost_frames = sys._current_frames()
+        innermost_frames = stacks.frames_of_other_threads()
         names = []
         for thread in threading.enumerate():
             if thread.ident in blocked_threads or not self._belongs_to_job(thread):

@@ -1,13 +1,18 @@
 """Finds where steps end from what the training does: forward passes, backward passes, updates and `probe.step`."""
 
+import functools
+import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from probe.storage.journal.writer import Journal
 from probe.storage.signals import SIGNALS
 from probe.worker_hooks.coverage import Coverage
 from probe.worker_hooks.diagnostics import Diagnostics
+from probe.worker_hooks.threads import Threads
+
+P = ParamSpec("P")
 
 # Fewer passes than this before the first backward are taken for set-up, such as a sanity check.
 MIN_INFERENCE_STEPS = 16
@@ -20,6 +25,20 @@ class _Mark(NamedTuple):
     time_ns: int
 
 
+def _on_stepping_thread(
+    method: Callable[Concatenate["StepClock", P], None],
+) -> Callable[Concatenate["StepClock", P], None]:
+    """On any other thread the method does nothing. The lock is for the moment at which that role moves."""
+
+    @functools.wraps(method)
+    def guarded(clock: "StepClock", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if clock._threads.is_stepping:
+            with clock._step_lock:
+                method(clock, *args, **kwargs)
+
+    return guarded
+
+
 class StepClock:
     """Numbers the steps and microbatches, and writes the table `steps`.
 
@@ -27,7 +46,9 @@ class StepClock:
     `commit_so_far`, `commit_now` and `close` never wait for a device, so the background thread may call them.
     """
 
-    def __init__(self, journal: Journal, coverage: Coverage, diagnostics: Diagnostics, first_step: int) -> None:
+    def __init__(
+        self, journal: Journal, coverage: Coverage, diagnostics: Diagnostics, threads: Threads, first_step: int
+    ) -> None:
         self.step = first_step
         self.microbatch = 0
         # The job has called `probe.step`, and steps end only there.
@@ -37,6 +58,10 @@ class StepClock:
         self._journal = journal
         self._coverage = coverage
         self._diagnostics = diagnostics
+        self._threads = threads
+        # The first may be held while the device is waited for, so the background thread takes only the second.
+        self._step_lock = threading.RLock()
+        self._commit_lock = threading.RLock()
         self._step_listeners: list[Callable[[], None]] = []
         self._fetchers: list[Callable[[], None]] = []
         # The first step that has no row yet. `step` is ahead of it while passes may yet turn out to be inference.
@@ -56,6 +81,8 @@ class StepClock:
         self._known: set[Hashable] = set()
         self._expected: set[Hashable] = set()
         self._updated: set[Hashable] = set()
+        # The expected ones that have not. There may be one optimizer for each parameter, so it is kept up to date.
+        self._awaited: set[Hashable] = set()
 
     def on_step_begin(self, listener: Callable[[], None]) -> None:
         """Call `listener` whenever a step has begun, after the listeners that were added before it."""
@@ -70,11 +97,13 @@ class StepClock:
         if optimizer not in self._known:
             self._known.add(optimizer)
             self._expected.add(optimizer)
+            self._awaited.add(optimizer)
 
     def forget(self, optimizer: Hashable) -> None:
         """The optimizer is gone, or has been replaced."""
         self._known.discard(optimizer)
         self._expected.discard(optimizer)
+        self._awaited.discard(optimizer)
 
     def note_engine(self) -> None:
         """An engine such as DeepSpeed moves gradients away between microbatches, which is no discard."""
@@ -90,6 +119,7 @@ class StepClock:
             return False
         return model in self._models_seen
 
+    @_on_stepping_thread
     def forward(self, model: Hashable, *, with_gradients: bool) -> None:
         """A model is about to run."""
         if self.repeats_inference(model):
@@ -102,6 +132,7 @@ class StepClock:
         if with_gradients:
             self._num_passes[model] = self.microbatch + 1
 
+    @_on_stepping_thread
     def backward(self) -> None:
         """A backward pass that accumulates gradients is about to run."""
         self._start_training()
@@ -109,11 +140,13 @@ class StepClock:
         self._has_work = True
         self._end_if_discarded = None
 
+    @_on_stepping_thread
     def discard(self) -> None:
         """The gradients of the last backward pass are gone, and no update used them."""
         if not self.is_manual and not self._updated and not self._has_engine:
             self._end("discard", self._end_if_discarded)
 
+    @_on_stepping_thread
     def before_update(self, optimizer: Hashable) -> None:
         """An optimizer is about to run. If it has already, the step ended with the last update."""
         self._start_training()
@@ -123,11 +156,14 @@ class StepClock:
             self._end(self._update_kind, self._end_of_update)
         self._known.add(optimizer)
         self._expected.add(optimizer)
+        if optimizer not in self._updated:
+            self._awaited.add(optimizer)
 
     def is_last_update(self, optimizer: Hashable) -> bool:
         """Whether the step waits for no other optimizer."""
-        return self._expected <= self._updated | {optimizer}
+        return not self._awaited or self._awaited == {optimizer}
 
+    @_on_stepping_thread
     def after_update(self, optimizer: Hashable, *, skipped: bool, may_end: bool = True) -> None:
         """An optimizer has run, or was skipped. A step counts as skipped only if all of its updates were."""
         has_applied_one = bool(self._updated) and self._update_kind == "update"
@@ -136,37 +172,47 @@ class StepClock:
         else:
             self._update_kind = "update"
         self._updated.add(optimizer)
+        self._awaited.discard(optimizer)
         self._has_work = True
         self.has_gradients = False
         self._end_of_update = self._mark()
-        if may_end and not self.is_held and not self.is_manual and self._expected <= self._updated:
+        if may_end and not self.is_held and not self.is_manual and not self._awaited:
             self._end(self._update_kind, self._end_of_update)
 
+    @_on_stepping_thread
     def hold(self) -> None:
         """Until `release`, all updates are parts of one."""
         self.is_held = True
 
+    @_on_stepping_thread
     def release(self, *, has_advanced: bool) -> None:
         """`has_advanced` tells whether the engine has counted a step, with or without an update."""
         self.is_held = False
         if self.is_manual:
             return
-        if self._updated and self._expected <= self._updated:
+        if self._updated and not self._awaited:
             self._end(self._update_kind)
         elif has_advanced and not self._updated:
             self._end("skip")
 
+    @_on_stepping_thread
     def skip(self) -> None:
         """A loss scaler has kept the optimizer from being called."""
         self._end("skip")
 
+    @_on_stepping_thread
     def manual_update(self) -> None:
         """The weights have changed without an optimizer."""
         if not self.is_manual:
             self._end("update")
 
     def user_step(self) -> None:
-        """The job has called `probe.step`."""
+        """The job has called `probe.step`. A thread that trains aside can't end the stepping thread's step."""
+        if not self._threads.trains_aside:
+            with self._step_lock:
+                self._end_by_user()
+
+    def _end_by_user(self) -> None:
         # The first call usually follows an update that has just ended the step by itself.
         has_already_ended = not self.is_manual and self._is_training and not self._has_work
         self._start_training()
@@ -191,9 +237,11 @@ class StepClock:
 
     def commit_so_far(self, *, is_urgent: bool = True) -> None:
         """Let readers see the open step. Its end can then no longer be placed before this moment."""
-        if not self._inference_ends:
-            self._last_early_commit = self._journal.next_seq()
-            self._journal.commit(self._last_early_commit, self.step, self.step, is_urgent=is_urgent)
+        with self._commit_lock:
+            if not self._inference_ends:
+                step = self._uncommitted_step
+                self._last_early_commit = self._journal.next_seq()
+                self._journal.commit(self._last_early_commit, step, step, is_urgent=is_urgent)
 
     def commit_now(self, *, is_urgent: bool = True) -> None:
         """As `commit_so_far`, and take passes that may be inference steps as such, for lack of time to find out."""
@@ -241,16 +289,17 @@ class StepClock:
             self._commit("inference", mark)
 
     def _commit(self, ended_by: str, mark: _Mark) -> None:
-        step = self._uncommitted_step
-        self._uncommitted_step += 1
-        self._coverage.end_step(mark.seq, step)
-        self._journal.end_step(mark.seq, step, time_ns=mark.time_ns, ended_by=ended_by)
+        with self._commit_lock:
+            if mark.seq < self._last_early_commit:
+                # The first rows of the next step have been committed as part of this one.
+                self._coverage.miss(SIGNALS)
+            step = self._uncommitted_step
+            self._uncommitted_step += 1
+            self._coverage.end_step(mark.seq, step)
+            self._journal.end_step(mark.seq, step, time_ns=mark.time_ns, ended_by=ended_by)
 
     def _end(self, ended_by: str, mark: _Mark | None = None) -> None:
         mark = mark or self._mark()
-        if mark.seq < self._last_early_commit:
-            # The first rows of the next step have been committed as part of this one.
-            self._coverage.miss(SIGNALS)
         self.fetch(mark.seq)
         self._commit(ended_by, mark)
         self._begin(self._uncommitted_step)
@@ -263,6 +312,7 @@ class StepClock:
         self._num_passes.clear()
         self._models_seen.clear()
         self._updated.clear()
+        self._awaited = self._expected.copy()
         self._announce(step)
 
     def _announce(self, step: int) -> None:

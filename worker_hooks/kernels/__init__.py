@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.worker_hooks.kernels import dtypes, reference
+from probe.worker_hooks.kernels import blocks, dtypes, reference
+from probe.worker_hooks.kernels.statistics import repeated
 
 measure: Callable[..., bytes]
 try:
@@ -46,4 +47,8 @@ def measure_array(array: NDArray[Any]) -> bytes | None:
     if code is None or any(stride % array.itemsize for stride in array.strides):
         return None
     strides = tuple(stride // array.itemsize for stride in array.strides)
-    return measure(code, array.ctypes.data, array.shape, strides)
+    num_repeats = blocks.num_repeats_to_skip(array.shape, strides)
+    if num_repeats == 1:
+        return measure(code, array.ctypes.data, array.shape, strides)
+    once = array[blocks.without_repeats(strides)]
+    return repeated(measure(code, once.ctypes.data, once.shape, strides), num_repeats)

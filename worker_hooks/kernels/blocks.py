@@ -8,6 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+# An expanded tensor with more elements than this, each repeated this often, is read without its repeats. See writer.h.
+MAX_EXPANDED_NUMEL = 1 << 20
+MIN_REPEATS = 4
+
 
 class Block(NamedTuple):
     """A box of a local tensor whose positions in the whole tensor step evenly along each dim."""
@@ -19,6 +23,19 @@ class Block(NamedTuple):
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def num_repeats_to_skip(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How often a large expanded tensor, such as a mask, repeats each element. 1 for any other."""
+    if math.prod(shape) <= MAX_EXPANDED_NUMEL:
+        return 1
+    num_repeats = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride == 0)
+    return num_repeats if num_repeats >= MIN_REPEATS else 1
+
+
+def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
+    """The box of an expanded tensor that holds each of its elements once."""
+    return tuple(slice(None) if stride else slice(0, 1) for stride in strides)
 
 
 def whole(shape: Sequence[int]) -> Block:

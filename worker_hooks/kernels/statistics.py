@@ -97,6 +97,18 @@ def is_finite(packed: bytes) -> bool:
     return packed[_NON_FINITE_COUNTS] == _NO_COUNTS
 
 
+def repeated(packed: bytes, times: int) -> bytes:
+    """The statistics of a tensor that holds each element so many times. It keeps the hash, and has no sketch."""
+    if isinstance(packed, StatsFuture):
+        future = StatsFuture()
+        packed.then(lambda result: future.set_result(repeated(result, times)))
+        return future
+    once = Statistics.unpack(packed)
+    counts = (count * times for count in (once.num_nan, once.num_pos_inf, once.num_neg_inf, once.num_zero))
+    norm = once.norm if math.isnan(once.norm) else saturate(once.norm * math.sqrt(times))
+    return _PACKED.pack(once.min, once.max, once.mean, norm, *counts, once.hash, *(math.nan,) * SKETCH_SIZE)
+
+
 def saturate(value: float) -> float:
     """Clamp a value to the finite range of a double."""
     return max(-sys.float_info.max, min(sys.float_info.max, value))

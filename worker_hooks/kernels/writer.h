@@ -19,6 +19,9 @@ typedef struct {
 
 enum { DLPACK_CPU = 1, DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
 
+/* blocks.MAX_EXPANDED_NUMEL */
+enum { MAX_EXPANDED_NUMEL = 1 << 20 };
+
 /* frames.RECORD_DTYPE */
 typedef struct {
     int64_t seq, call;
@@ -57,7 +60,7 @@ static int64_t integer_of(PyObject *number) {
     return value;
 }
 
-/* Fills in a record's layout and statistics. Returns 0, with no error set, if the Python path must take the tensor. */
+/* Fills in a record's layout and statistics. Returns 0 if the Python path must take the tensor, and -1 for an error. */
 static int read_plain(PyObject *state, PyObject *object, Record *record) {
     PyObject *type = (PyObject *)Py_TYPE(object), *plain = STATE(PLAIN_TYPES);
     if (type != PyTuple_GET_ITEM(plain, 0) && type != PyTuple_GET_ITEM(plain, 1)) return 0;
@@ -76,7 +79,7 @@ static int read_plain(PyObject *state, PyObject *object, Record *record) {
         tensor.numel *= key[d + 1] = view.shape[d];
         extent += (view.shape[d] - 1) * view.strides[d];
     }
-    if (tensor.numel <= 0) return 0;
+    if (tensor.numel <= 0 || (tensor.numel > MAX_EXPANDED_NUMEL && tensor.numel > extent)) return 0;
     dims_merge(&tensor.memory, view.num_dims, view.shape, view.strides);
     dims_merge(&tensor.positions, 1, &tensor.numel, &(int64_t){1});
 
@@ -99,7 +102,7 @@ static int read_plain(PyObject *state, PyObject *object, Record *record) {
         PyDict_SetItem(STATE(LAYOUTS), alias, number);
     Py_XDECREF(alias);
     record->layout = (uint32_t)integer_of(number);
-    if (!PyErr_Occurred()) return 1;
+    return PyErr_Occurred() ? -1 : 1;  /* Python code has run, so the error may be one that the job must get. */
 refuse:
     PyErr_Clear();
     return 0;
@@ -135,7 +138,9 @@ static int append(PyObject *state, Record *record, PyObject *call, PyObject *sit
 static PyObject *put(PyObject *state, PyObject *const *args, Py_ssize_t num_args) {
     Record record = {0};
     PyObject *site = num_args == 4 || num_args == 5 ? plain_site(args[0], num_args == 5 ? args[4] : Py_None) : NULL;
-    if (!site || !read_plain(state, args[3], &record)) return PyObject_Vectorcall(STATE(SLOW_PUT), args, num_args, NULL);
+    int is_plain = site ? read_plain(state, args[3], &record) : 0;
+    if (is_plain < 0) return NULL;
+    if (!is_plain) return PyObject_Vectorcall(STATE(SLOW_PUT), args, num_args, NULL);
     return append(state, &record, args[0], site, args[1], args[2]) ? Py_NewRef(Py_True) : NULL;
 }
 
@@ -149,7 +154,8 @@ static PyObject *put_shared(PyObject *state, PyObject *const *args, Py_ssize_t n
         PyObject *use = PyTuple_GET_ITEM(uses, i);
         is_plain &= is_tuple_of(use, 3) && plain_site(PyTuple_GET_ITEM(use, 0), Py_None);
     }
-    is_plain = is_plain && read_plain(state, args[1], &record);
+    is_plain = is_plain ? read_plain(state, args[1], &record) : 0;
+    is_done = is_plain >= 0;
     for (Py_ssize_t i = 0; is_plain && is_done && i < PyTuple_GET_SIZE(uses); i++) {
         PyObject **use = &PyTuple_GET_ITEM(PyTuple_GET_ITEM(uses, i), 0);
         is_done = append(state, &record, use[0], plain_site(use[0], Py_None), use[1], use[2]);

@@ -45,19 +45,6 @@ class MindSporeModuleRegistry(ModuleRegistry):
         statistics = {key: tensor for key, tensor in parameters.items() if key.startswith(_BUFFER_PREFIXES)}
         return statistics | (attributes.get("_buffers") or {})
 
-    def has_parameters(self, module: Any) -> bool:
-        unvisited = [module]
-        visited = set()
-        while unvisited:
-            cell = unvisited.pop()
-            if id(cell) in visited:
-                continue
-            visited.add(id(cell))
-            if any(parameter is not None for parameter in self.direct_tensors(cell, "parameters").values()):
-                return True
-            unvisited += self.children(cell).values()
-        return False
-
     def trained_by(self, optimizer: Any) -> Iterable[Any]:
         attributes = vars(optimizer)
         parameters = attributes.get("parameters")

@@ -13,6 +13,7 @@ from probe.worker_hooks.framework import RankInfo, TensorMeta
 from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.signal_handlers import DeferredHandler
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.ascend import Ascend
 from probe.worker_hooks.torch.device.device_writer import DeviceWriter
@@ -31,6 +32,9 @@ from probe.worker_hooks.torch.hooks.training import Training
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
 from probe.worker_hooks.torch.replay.self_check import SelfCheckHooks
+
+compat.transparent(DeferredHandler.__call__)
+compat.never_compiled(DeferredHandler.must_wait)
 
 
 class Adapter:

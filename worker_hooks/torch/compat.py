@@ -34,14 +34,14 @@ try:
     without_torch_function = torch._C.DisableTorchFunction
     without_autocast = torch._C._DisableAutocast
     has_function_modes = torch._C._is_torch_function_mode_enabled
+    TOTAL_NORM = torch.nn.utils.clip_grad._get_total_norm
+    CLIP_BY_NORM = torch.nn.utils.clip_grad._clip_grads_with_norm_
     # Functions to patch, each as its owner and its name.
     RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
-    TOTAL_NORM = (torch.nn.utils.clip_grad, "_get_total_norm")
-    CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
     NEW_GROUP = (dist.distributed_c10d, "_new_process_group_helper")
     FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
     FUTURE_WAIT = (torch._C.Future, "wait")
-    for _owner, _name in (RUN_BACKWARD, TOTAL_NORM, CLIP_BY_NORM, NEW_GROUP):
+    for _owner, _name in (RUN_BACKWARD, NEW_GROUP):
         getattr(_owner, _name)
 except (ImportError, AttributeError) as error:
     raise ProbeError(

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.framework import BACKEND_MARGIN_S, Rendezvous
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -36,6 +37,7 @@ def join_group(
     # The group that is made here, until the job replaces it.
     ours: list[Any] = []
 
+    @calls_the_job
     def start(**options: Any) -> None:
         options.setdefault("backend", BACKENDS[device])
         options.setdefault("timeout", timeout)

@@ -39,19 +39,18 @@ class TorchModuleRegistry(ModuleRegistry):
 
     def __init__(self, recorder: Recorder, on_first_engine: Callable[[type], None]) -> None:
         super().__init__(recorder)
-        self.data_parallel_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        # Those whose replicas are yet to be declared.
+        self.new_data_parallel_wrappers: list[weakref.ref[DistributedDataParallel]] = []
         self._on_first_engine = on_first_engine
         self._has_seen_engine = False
 
     def children(self, module: nn.Module) -> dict[str, nn.Module]:
         # An object that is still being built has no `_modules` yet.
-        return {key: child for key, child in vars(module).get("_modules", {}).items() if child is not None}
+        children = list(vars(module).get("_modules", {}).items())
+        return {key: child for key, child in children if child is not None}
 
     def direct_tensors(self, module: nn.Module, what: TensorKind) -> Mapping[str, Any]:
         return vars(module).get(_ATTRIBUTES[what], {})
-
-    def has_parameters(self, module: nn.Module) -> bool:
-        return next(module.parameters(), None) is not None
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> Iterator[Any]:
         for group in optimizer.param_groups:
@@ -75,7 +74,7 @@ class TorchModuleRegistry(ModuleRegistry):
         real = [optimizer for optimizer in optimizers if "param_groups" in vars(optimizer)]
         held_ids = set()
         for optimizer in real:
-            for value in vars(optimizer).values():
+            for value in list(vars(optimizer).values()):
                 if value is not optimizer:
                     held_ids.add(id(value))
         return [optimizer for optimizer in real if id(optimizer) not in held_ids]
@@ -87,4 +86,4 @@ class TorchModuleRegistry(ModuleRegistry):
                 self._has_seen_engine = True
                 self._on_first_engine(cls)
         if isinstance(module, DistributedDataParallel):
-            self.data_parallel_wrappers.add(module)
+            self.new_data_parallel_wrappers.append(weakref.ref(module))

@@ -14,7 +14,7 @@ from probe.worker_hooks import kernels
 from probe.worker_hooks.capture.placements import Placement
 from probe.worker_hooks.framework import Split, TensorMeta, TensorStats
 from probe.worker_hooks.kernels import blocks, dtypes, measure
-from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, combine
+from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, combine, repeated
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
 from probe.worker_hooks.torch.device.device_rows import Piece
@@ -142,7 +142,7 @@ class TorchReader:
         name = dtype_name(dtype)
         is_streamed = device.type in device_reader.STREAMED
         extent = 0  # with none, a tensor takes the careful path
-        if is_streamed or device.type == "cpu":
+        if (is_streamed or device.type == "cpu") and blocks.num_repeats_to_skip(shape, strides) == 1:
             extent = _extent(shape, strides) * dtype.itemsize
         positions = None
         if is_streamed:
@@ -175,6 +175,11 @@ class TorchReader:
         if placement and is_strided:
             boxes = placement.blocks
         has_global_positions = boxes is not None
+        num_repeats = 1
+        if boxes is None and is_strided:
+            num_repeats = blocks.num_repeats_to_skip(values.shape, values.stride())
+        if num_repeats > 1:
+            values = values[blocks.without_repeats(values.stride())]
         if boxes is None:
             boxes = [blocks.whole(values.shape)]
 
@@ -182,6 +187,8 @@ class TorchReader:
             packed: bytes = self.devices.measure(list(_pieces(values, boxes)))
         else:
             packed = _measure_on_host(values, boxes)
+        if num_repeats > 1:
+            packed = repeated(packed, num_repeats)
         if local.layout in _SPARSE:
             packed = _with_implicit_zeros(packed, local, values.numel())
         shape = tuple(values.shape if local.is_nested else local.shape)

@@ -21,6 +21,7 @@ from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.hooks.updates import Updates
 from probe.worker_hooks.mindspore.kernel_dump import KernelDump
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
@@ -85,6 +86,7 @@ class Graphs(threading.local):
         finally:
             self.hides_cells = was_hiding
 
+    @calls_the_job
     def run(self, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         """Run and record the graph of `owner`, a cell or a function."""
         recorder = self._recorder
@@ -125,6 +127,8 @@ class Graphs(threading.local):
         recorder = self._recorder
         if recorder.context.module is not None or compat.is_grad_enabled():
             return {}  # it is part of a forward pass
+        recorder.threads.note_call(None)
+        recorder.threads.inherit(model.ownership for model in self._registry.models)
         if owner not in self._seen:
             self._seen.add(owner)
             self._discover_models(owner)
@@ -200,6 +204,7 @@ class Graphs(threading.local):
         updates: dict[Any, Call | None] = dict.fromkeys(changed)
         for optimizer in changed:
             self._updates.parameters_of(optimizer)  # finds the cells that own them
+            self._parameters.note_training([])
             self._registry.note_update(optimizer)
             if call is not None:
                 title = f"the backward pass or {type(optimizer).__name__} in {name}"

@@ -15,6 +15,7 @@ from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.coverage import UPDATE_INPUT_SIGNALS, UPDATE_RESULT_SIGNALS, UPDATE_SIGNALS
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks.updates import Updates
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
@@ -96,7 +97,8 @@ class Training(TrainingLoop):
         self._clock.after_update(id(optimizer), skipped=False)
 
     def user_step(self) -> None:
-        self._end_step_if_over()
+        if self._threads.is_stepping:
+            self._end_step_if_over()
         super().user_step()
 
     def _record_manual_update(self) -> None:
@@ -108,6 +110,7 @@ class Training(TrainingLoop):
 
     def _before_update(self, optimizer: Any, gradients: Any) -> Call | None:
         try:
+            self._parameters.note_training([])
             self._registry.note_update(optimizer)
             self._clock.before_update(id(optimizer))
             if not self._recorder.policy.is_active:
@@ -121,6 +124,7 @@ class Training(TrainingLoop):
             return None
         return call
 
+    @calls_the_job
     def _backward(self, weights: Any, grad_output: Any, run: Callable[[], Any]) -> Any:
         recorder = self._recorder
         context = recorder.context
@@ -155,8 +159,9 @@ class Training(TrainingLoop):
         self._output = None
         try:
             if is_training:
+                self._claim_forwarded_models()
                 self._clock.backward()
-                self._num_backwards += 1
+                self._num_backwards += self._threads.is_stepping
             if not recorder.policy.is_active:
                 recorder.coverage.miss(("loss",))
                 return None

@@ -14,6 +14,7 @@ import torch
 from probe.utils.logs import get_logger
 from probe.worker_hooks.kernels.operators import NUM_FLOATS, NUM_INTEGERS, packed_rows
 from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
+from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks
 from probe.worker_hooks.torch.device.tiling import LaunchPlan
@@ -146,7 +147,7 @@ class DeviceReader:
         return future
 
     def plan(self, piece: Piece) -> LaunchPlan | None:
-        """How to launch the Triton kernel for a piece, or None if the kernel can't receiver it."""
+        """How to launch the Triton kernel for a piece, or None if the kernel can't take it."""
         if self.triton_failure is not None or piece.tensor.device.type not in WITH_TRITON:
             return None
         if self._triton is None:
@@ -191,6 +192,7 @@ class DeviceReader:
                     self._send(self._open.pop(oldest))
         return [*self._in_flight, *self._open.values()]
 
+    @waits_for_device
     def collect(self, *, wait: bool = False) -> None:
         """Hand on the statistics of the pages that have arrived."""
         for page in list(self._in_flight):
@@ -292,7 +294,7 @@ class DeviceReader:
             self.triton_failure = error
             last_line = str(error).strip().rpartition("\n")[2]
             reason = f"{type(error).__name__}: {last_line[:200]}"
-            logger.warning(f"Triton failed ({reason}). Plain operators receiver the same records, much more slowly")
+            logger.warning(f"Triton failed ({reason}). Plain operators take the same records, much more slowly")
 
     def _redo_with_operators(self, piece: Piece, receiver: Receiver) -> None:
         future = StatsFuture()

@@ -111,6 +111,8 @@ class DeviceWriter:
         boxes = placement.blocks if placement else [blocks.whole(tensor.shape)]
         if boxes is None or len(boxes) != 1 or not tensor.numel():
             return None
+        if blocks.num_repeats_to_skip(tensor.shape, tensor.stride()) > 1:
+            return None
         plan = self._reader.devices.plan(Piece(tensor, boxes[0].first_position, boxes[0].position_strides))
         if plan is None:
             return None

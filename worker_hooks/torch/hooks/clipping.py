@@ -18,13 +18,13 @@ def watch_clipping(recorder: Recorder, patches: Patches) -> None:
     functions = {
         "total_norm": compat.TOTAL_NORM,
         "clip_grad_norm_": compat.CLIP_BY_NORM,
-        "clip_grad_value_": (torch.nn.utils, "clip_grad_value_"),
+        "clip_grad_value_": torch.nn.utils.clip_grad_value_,
     }
-    for label, (owner, name) in functions.items():
-        patches.replace(owner, name, _wrap(recorder, getattr(owner, name), label))
+    for label, function in functions.items():
+        patches.replace_wrapped(function, functools.partial(_wrap, recorder, label))
 
 
-def _wrap(recorder: Recorder, original: Callable[..., Any], label: str) -> Callable[..., Any]:
+def _wrap(recorder: Recorder, label: str, original: Callable[..., Any]) -> Callable[..., Any]:
     context = recorder.context
 
     @functools.wraps(original)

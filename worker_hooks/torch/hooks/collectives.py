@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from probe.storage.schema import REFUSED
-from probe.worker_hooks.calls import BACKWARD, Call, SideEffectError
+from probe.worker_hooks.calls import BACKWARD, OPTIMIZER, USER, Call, SideEffectError
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import COLLECTIVE_SIGNALS, Pending, describe_error
 from probe.worker_hooks.capture.pytree import SlotTensors, numbered
@@ -67,7 +67,11 @@ class Issued:
 
 def current_phase(recorder: Recorder) -> int:
     """The phase of what the calling thread does now."""
-    return recorder.context.current_phase(compat.graph_task_id() != -1)
+    phase = recorder.context.current_phase(compat.graph_task_id() != -1)
+    # Optimizers turn gradients on only for their closures.
+    if phase == OPTIMIZER and recorder.context.may_run_closure and torch.is_grad_enabled():
+        return USER
+    return phase
 
 
 class Collectives:

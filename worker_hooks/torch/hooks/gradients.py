@@ -19,16 +19,16 @@ class NodeHook:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.step = recorder.clock.step
-        # By output, in backward's own order: consumers, and then producers from the outside in.
+        # By output, in forward's order. Backward's is consumers, and then producers from the outside in.
         self.uses: dict[int, list[Use]] = {}
         # The shapes of views that an output stands for.
         self.shapes: dict[int, torch.Size] | None = None
 
     @compat.never_compiled
     def __call__(self, gradients: tuple[Any, ...]) -> None:
-        for index, uses in self.uses.items():
+        for index, uses in list(self.uses.items()):
             shape = self.shapes and self.shapes.get(index)
-            _record(self.recorder, uses, gradients[index], shape)
+            _record(self.recorder, uses[::-1], gradients[index], shape)
 
 
 def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None) -> None:
@@ -93,7 +93,7 @@ class Gradients:
         elif hook.step != recorder.clock.step:
             hook.step = recorder.clock.step
             hook.uses = {}
-        hook.uses[index] = [use, *hook.uses.get(index, ())]
+        hook.uses.setdefault(index, []).append(use)
         if shape is not None:
             hook.shapes = {index: shape} | (hook.shapes or {})
 
@@ -111,8 +111,9 @@ class Gradients:
 
     def _drop_old_leaf_hooks(self) -> None:
         """Those of the step before last: the last one's end may have been placed before a forward that is under way."""
-        for key in self._old_leaf_handles & self._leaf_handles.keys():
-            self._leaf_handles.pop(key).remove()
+        for key in self._old_leaf_handles:
+            if handle := self._leaf_handles.pop(key, None):
+                handle.remove()
         self._old_leaf_handles = set(self._leaf_handles)
 
     def remove_hooks(self) -> None:

@@ -63,16 +63,24 @@ class TorchModules(Modules):
                 if policy.is_paused and policy.records_inner_modules:
                     self.note_skipped()
                 return original(module, *args, **kwargs)
-            entered = enter(module, args, kwargs)
-            if entered is None:
-                return original(module, *args, **kwargs)
+            outer_call = context.call
+            outer_module = context.module
             try:
-                output = original(module, *args, **kwargs)
-            except BaseException as error:
-                leave(entered, None, error)
+                entered = enter(module, args, kwargs)
+                if entered is None:
+                    return original(module, *args, **kwargs)
+                try:
+                    output = original(module, *args, **kwargs)
+                except BaseException as error:
+                    leave(entered, None, error)
+                    raise
+                leave(entered, output, None)
+                return output
+            except BaseException:
+                # Another thread can make this one raise anywhere, even between `enter` and `leave`.
+                context.call = outer_call
+                context.module = outer_module
                 raise
-            leave(entered, output, None)
-            return output
 
         self.wrapper_code = __call__.__code__  # type: ignore[attr-defined]
         patches.replace(nn.Module, "__call__", __call__)

@@ -8,6 +8,7 @@ import torch
 
 from probe.worker_hooks.calls import BACKWARD, USER, Call
 from probe.worker_hooks.capture.pytree import SlotTensors
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phase
@@ -68,6 +69,7 @@ class Operators(compat.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # `never_compiled` does the same at no cost per call
 
+    @calls_the_job
     @compat.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder = self._recorder

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from probe.worker_hooks.calls import OPTIMIZER, USER, Call, Site
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.parameters import Parameter
 from probe.worker_hooks.coverage import UPDATE_INPUT_SIGNALS, UPDATE_RESULT_SIGNALS, UPDATE_SIGNALS
+from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
@@ -24,18 +26,30 @@ from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
 @dataclass
 class Update:
-    """A call of `optimizer.step` that is under way."""
+    """A call of `optimizer.step` that is under way. It holds no tensor: no hook is told if the call raises."""
 
-    optimizer: Optimizer
+    optimizer_id: int
     # Of torch's wrapper around `step`, which is on the stack until the update returns or raises.
     frame_id: int
     call: Call
     outer_call: Call | None
-    parameters: list[Parameter]
+    # By the id of the parameter.
+    sites: dict[int, Site]
     # By the loss scaler, over a non-finite gradient.
     is_skipped: bool
+    # A closure makes the gradients inside the update, so they are read at its end.
+    awaits_gradients: bool
     # An optimizer may step other ones, and they are part of its update.
     depth: int = 1
+
+
+class _ThreadState(threading.local):
+    update: Update | None = None
+    # The loss scaler whose `step` is under way.
+    scaler: Any = None
+    num_updates = 0
+    # The last step in which a thread that trains aside has recorded its frozen parameters and its buffers.
+    remaining_recorded_at: int | None = None
 
 
 class Optimizers:
@@ -46,19 +60,14 @@ class Optimizers:
         self._registry = registry
         self._parameters = parameters
         self._parameter_names = ParameterNames(recorder, registry)
-        self._update: Update | None = None
-        # The loss scaler whose `step` is under way.
-        self._scaler: Any = None
-        self._num_updates = 0
+        self._thread = _ThreadState()
         # The parameters that this step has recorded.
         self._recorded_ids: set[int] = set()
-        # Held only during an update, so that models can be freed.
-        self._model_parameters: list[Parameter] = []
         recorder.clock.on_step_begin(self._recorded_ids.clear)
 
     @property
     def is_updating(self) -> bool:
-        return self._update is not None
+        return self._thread.update is not None
 
     def install(self, patches: Patches) -> None:
         pre_hook = register_optimizer_step_pre_hook(compat.never_traced(self._before))
@@ -71,50 +80,49 @@ class Optimizers:
         """Record the scale of this class of loss scaler, and the updates that it skips."""
         patches.replace(scaler_type, "step", self._wrap_scaler_step(scaler_type.step))
 
-    def forget_failed_update(self) -> None:
-        """An update that raised never reached its post-hook."""
-        update = self._update
-        if update is not None and all(id(frame) != update.frame_id for frame in stacks.walk(sys._getframe())):
+    def forget_failed_update(self, *, is_entering: bool = False) -> None:
+        """An update that raised never reached its post-hook. A new one may have its frame at the same address."""
+        update = self._thread.update
+        if update is not None and update.frame_id not in _step_frame_ids()[is_entering:]:
             self._leave(update)
+            self._recorder.coverage.miss(UPDATE_RESULT_SIGNALS)
 
-    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The pre-hook. `args` begin with the optimizer. Returns new arguments, if a closure must be wrapped."""
+    def note_backward(self) -> None:
+        """A backward pass is about to run, perhaps in a closure."""
+        self.forget_failed_update()
+        if self._thread.update is not None:
+            self._thread.update.awaits_gradients = True
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The pre-hook. `args` begin with the optimizer."""
         recorder = self._recorder
         if not recorder.policy.is_on or compat.is_being_traced():
-            return None
+            return
         try:
-            self.forget_failed_update()
-            if self._update is not None:
-                self._update.depth += 1
-                return None
-            found_inf = getattr(optimizer, "found_inf", None)  # a fused update is skipped inside its kernel
-            with compat.unobserved():
-                is_skipped = self._scaler is not None and found_inf is not None and bool(found_inf)
-            closure = args[1] if len(args) > 1 else kwargs.get("closure")
-            update = self._enter(optimizer, is_skipped, has_gradients=not callable(closure))
-            if not callable(closure):
-                return None
-            watched = self._wrap_closure(update, closure)
-            if len(args) > 1:
-                return (args[0], watched, *args[2:]), kwargs
-            return args, kwargs | {"closure": watched}
+            self.forget_failed_update(is_entering=True)
+            if self._thread.update is not None:
+                self._thread.update.depth += 1
+                return
+            is_skipped = self._thread.scaler is not None and _has_found_inf(optimizer)
+            self._enter(optimizer, is_skipped, has_closure=any(map(callable, (*args[1:], *kwargs.values()))))
         except Exception as error:
             recorder.diagnostics.fail("updates", error, UPDATE_SIGNALS)
-            return None
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        update = self._update
+        update = self._thread.update
         if update is None or not self._recorder.policy.is_on:
             return
         update.depth -= 1
         if not update.depth:
-            self._finish(update)
+            self._finish(update, optimizer)
 
-    def _enter(self, optimizer: Optimizer, is_skipped: bool, *, has_gradients: bool) -> Update:
+    def _enter(self, optimizer: Optimizer, is_skipped: bool, *, has_closure: bool) -> Update:
         recorder = self._recorder
         context = recorder.context
-        self._num_updates += 1
+        self._thread.num_updates += 1
+        self._parameters.note_training(self._parameter_names.models_of(optimizer))
         self._registry.note_update(optimizer)
+        awaits_gradients = has_closure and not recorder.clock.has_gradients
         recorder.clock.before_update(id(optimizer))
         kind = "skip" if is_skipped else "update"
         site = recorder.policy.sites.get(kind, f"{type(optimizer).__name__}.step")
@@ -122,19 +130,25 @@ class Optimizers:
         parameters: list[Parameter] = []
         try:
             if recorder.policy.is_active:
-                parameters, self._model_parameters = self._parameter_names.resolve(optimizer)
-                call = self._record_inputs(optimizer, site, parameters, has_gradients)
+                parameters = self._parameter_names.resolve(optimizer)
+                call = self._record_inputs(optimizer, site, parameters, awaits_gradients)
             else:
                 recorder.coverage.miss(UPDATE_INPUT_SIGNALS)
         except Exception as error:
             recorder.diagnostics.fail("the inputs of updates", error, UPDATE_INPUT_SIGNALS)
-        self._update = Update(optimizer, _step_frame_id(), call, context.call, parameters, is_skipped)
-        context.call = call
+        sites = {id(parameter): site for site, parameter in parameters}
+        frame_id = next(iter(_step_frame_ids()), 0)
+        update = Update(id(optimizer), frame_id, call, context.call, sites, is_skipped, awaits_gradients)
+        self._thread.update = update
         context.phase = OPTIMIZER
-        return self._update
+        context.may_run_closure = has_closure
+        # What a closure calls is no part of the update.
+        if not has_closure:
+            context.call = call
+        return update
 
     def _record_inputs(
-        self, optimizer: Optimizer, site: Site, parameters: list[Parameter], has_gradients: bool
+        self, optimizer: Optimizer, site: Site, parameters: list[Parameter], awaits_gradients: bool
     ) -> Call:
         recorder = self._recorder
         hyperparameters = [_hyperparameters(group) for group in optimizer.param_groups]
@@ -142,52 +156,71 @@ class Optimizers:
         stack = recorder.stacks.number(sys._getframe())
         call = recorder.writer.begin(site, OPTIMIZER, recorder.clock.microbatch, stack, arguments)
         recorder.writer.record_all(call, "hyperparameter", tensors)
-        if getattr(self._scaler, "_scale", None) is not None:
-            recorder.writer.record(call, "loss_scale", "", self._scaler._scale)
+        scale = getattr(self._thread.scaler, "_scale", None)
+        if scale is not None:
+            recorder.writer.record(call, "loss_scale", "", scale)
         self._parameters.record(call, "parameter", parameters)
-        if has_gradients:
+        if not awaits_gradients:
             self._parameters.record_gradients(call, "grad", parameters)
         return call
 
     def _leave(self, update: Update) -> None:
-        self._update = None
-        self._recorder.context.call = update.outer_call
-        self._recorder.context.phase = USER
+        context = self._recorder.context
+        self._thread.update = None
+        context.call = update.outer_call
+        context.phase = USER
+        context.may_run_closure = False
 
-    def _finish(self, update: Update) -> None:
+    def _finish(self, update: Update, optimizer: Optimizer) -> None:
         recorder = self._recorder
         self._leave(update)
         try:
             self._parameters.declare_replicas()
             if recorder.policy.is_active and update.call.seq >= 0:
-                self._record_results(update)
-            elif recorder.clock.is_last_update(id(update.optimizer)):
+                self._record_results(update, optimizer)
+            elif self._is_last(update):
                 recorder.coverage.miss(UPDATE_SIGNALS)
             else:
                 recorder.coverage.miss(UPDATE_RESULT_SIGNALS)
+                if update.awaits_gradients:
+                    recorder.coverage.miss(("gradients",))
         except Exception as error:
             recorder.diagnostics.fail("the results of updates", error, UPDATE_SIGNALS)
-        self._model_parameters = []
         try:
-            recorder.clock.after_update(id(update.optimizer), skipped=update.is_skipped)
+            recorder.clock.after_update(update.optimizer_id, skipped=update.is_skipped)
         except Exception as error:
             recorder.diagnostics.fail("the ends of steps", error)
 
-    def _record_results(self, update: Update) -> None:
+    def _is_last(self, update: Update) -> bool:
+        """Whether the tensors that no optimizer has are due. On a thread that trains aside, they are once a step."""
+        clock = self._recorder.clock
+        if self._recorder.threads.is_stepping:
+            return clock.is_last_update(update.optimizer_id)
+        is_due = self._thread.remaining_recorded_at != clock.step
+        self._thread.remaining_recorded_at = clock.step
+        return is_due
+
+    def _record_results(self, update: Update, optimizer: Optimizer) -> None:
+        parameters = []
+        for parameter in self._registry.trained_by(optimizer):
+            site = update.sites.get(id(parameter))
+            if site is not None:
+                parameters.append((site, parameter))
+        if update.awaits_gradients:
+            self._parameters.record_gradients(update.call, "grad", parameters)
         if not update.is_skipped:
-            self._parameters.record_results(update.call, update.parameters)
+            self._parameters.record_results(update.call, parameters)
             with self._parameters.sharing_launches():
-                self._record_state(update)
-        self._recorded_ids.update(id(parameter) for _, parameter in update.parameters)
-        if self._recorder.clock.is_last_update(id(update.optimizer)):
+                self._record_state(update.call, optimizer, parameters)
+        self._recorded_ids.update(update.sites)
+        if self._is_last(update):
             self._record_remaining(update.call)
 
-    def _record_state(self, update: Update) -> None:
-        call = update.call
+    def _record_state(self, call: Call, optimizer: Optimizer, parameters: list[Parameter]) -> None:
         put = self._recorder.writer.put
         # By id, since a tensor's hash is a call into Python.
-        state = {id(parameter): entries for parameter, entries in update.optimizer.state.items()}
-        for site, parameter in update.parameters:
+        state = {id(parameter): entries for parameter, entries in optimizer.state.items()}
+        for site, parameter in parameters:
             if not site.is_selected:
                 continue
             entries = state.get(id(parameter))
@@ -199,56 +232,36 @@ class Optimizers:
 
     def _record_remaining(self, call: Call) -> None:
         """What no optimizer has: frozen parameters, the low-precision ones behind master weights, and buffers."""
-        remaining = []
-        for site, parameter in self._model_parameters:
-            if id(parameter) not in self._recorded_ids:
-                remaining.append((site, parameter))
-        self._recorded_ids.update(id(parameter) for _, parameter in remaining)
-        self._parameters.record(call, "parameter", remaining)
-        self._parameters.record_gradients(call, "model_grad", remaining)
+        remaining = [
+            (site, tensor) for site, tensor in self._registry.parameters() if id(tensor) not in self._recorded_ids
+        ]
+        if remaining:
+            ids = {id(parameter) for _, parameter in remaining}
+            self._recorded_ids.update(ids)
+            self._parameters.record(call, "parameter", remaining)
+            with_gradients = [
+                (site, tensor) for site, tensor in self._parameters.trained_only_here() if id(tensor) in ids
+            ]
+            self._parameters.record_gradients(call, "model_grad", with_gradients)
         self._parameters.record(call, "buffer", self._registry.buffers())
 
-    def _wrap_closure(self, update: Update, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """A closure is the user's code, and the gradients are there only once it has run."""
-        recorder = self._recorder
-        context = recorder.context
-
-        @functools.wraps(closure)
-        @compat.transparent
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            context.call = update.outer_call
-            context.phase = USER
-            try:
-                loss = closure(*args, **kwargs)
-            finally:
-                context.call = update.call
-                context.phase = OPTIMIZER
-            try:
-                if recorder.policy.is_active and update.call.seq >= 0:
-                    self._parameters.record_gradients(update.call, "grad", update.parameters)
-                else:
-                    recorder.coverage.miss(("gradients",))
-            except Exception as error:
-                recorder.diagnostics.fail("gradients from closures", error, ("gradients",))
-            return loss
-
-        return watched
-
     def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        thread = self._thread
+
         @functools.wraps(original)
         @compat.transparent
         def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not self._recorder.policy.is_on or not scaler.is_enabled():
                 return original(scaler, optimizer, *args, **kwargs)
-            self._scaler = scaler
-            updates_before = self._num_updates
+            thread.scaler = scaler
+            updates_before = thread.num_updates
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
-                if self._num_updates == updates_before and not self.is_updating:
+                if thread.num_updates == updates_before and not self.is_updating:
                     self._record_skip(optimizer)
                 return result
             finally:
-                self._scaler = None
+                thread.scaler = None
 
         return step
 
@@ -256,18 +269,23 @@ class Optimizers:
     def _record_skip(self, optimizer: Optimizer) -> None:
         try:
             if isinstance(optimizer, Optimizer):
-                update = self._enter(optimizer, is_skipped=True, has_gradients=True)
-                self._finish(update)
+                self._finish(self._enter(optimizer, is_skipped=True, has_closure=False), optimizer)
         except Exception as error:
             self._recorder.diagnostics.fail("skipped updates", error, UPDATE_SIGNALS)
 
 
-def _step_frame_id() -> int:
-    """The id of the innermost frame of torch's wrapper around `step`, or that of None outside one."""
-    for frame in reversed(stacks.walk(sys._getframe(1))):
-        if frame.f_code.co_name == "wrapper":
-            return id(frame)
-    return id(None)
+@waits_for_device
+def _has_found_inf(optimizer: Optimizer) -> bool:
+    """A fused update is skipped inside its kernel."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    with compat.unobserved():
+        return found_inf is not None and bool(found_inf)
+
+
+def _step_frame_ids() -> list[int]:
+    """The ids of the frames of torch's wrapper around `step`, innermost first."""
+    frames = reversed(stacks.walk(sys._getframe(1)))
+    return [id(frame) for frame in frames if frame.f_code.co_name == "wrapper"]
 
 
 def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:

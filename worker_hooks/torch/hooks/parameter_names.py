@@ -1,51 +1,105 @@
 """Names the parameters of an optimizer: as their model does, or else by their place in its groups."""
 
 from collections import Counter
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from probe.worker_hooks.calls import Site
+from probe.worker_hooks.capture.module_registry import Location, ModuleEntry
 from probe.worker_hooks.capture.parameters import Parameter
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
+# A parameter of no module is never found, and there may be an optimizer for each.
+MAX_INDEXINGS_PER_STEP = 4
+
+
+class _Indexed(NamedTuple):
+    location: Location
+    # Megatron's optimizer updates the float32 copy in a parameter's `main_param`.
+    is_master: bool
+    site: Site
+
 
 class ParameterNames:
-    """Finds the site of each parameter that an optimizer updates."""
+    """Finds the site of each parameter that an optimizer updates, in a time that depends on no other parameters."""
 
     def __init__(self, recorder: Recorder, registry: TorchModuleRegistry) -> None:
         self._sites = recorder.policy.sites
         self._clock = recorder.clock
         self._registry = registry
+        # By a parameter's id, which may since have gone to another object.
+        self._index: dict[int, _Indexed] = {}
+        self._num_indexings = 0
         # These three know an optimizer by its id.
         self._searched_for: set[int] = set()
         self._optimizer_numbers: dict[int, int] = {}
         self._num_groups_seen: Counter[int] = Counter()
-        recorder.clock.on_step_begin(self._num_groups_seen.clear)
+        recorder.clock.on_step_begin(self._begin_step)
 
-    def resolve(self, optimizer: Optimizer) -> tuple[list[Parameter], list[Parameter]]:
-        """The optimizer's parameters, and those of all known models."""
-        model_parameters = list(self._registry.parameters())
-        sites = self._sites_by_id(model_parameters)
-        if id(optimizer) not in self._searched_for:
-            unknown_ids = set(map(id, self._registry.trained_by(optimizer))) - sites.keys()
-            if unknown_ids:
-                self._searched_for.add(id(optimizer))
-                self._registry.register_owners(unknown_ids)
-                model_parameters = list(self._registry.parameters())
-                sites = self._sites_by_id(model_parameters)
-        return self._name_groups(optimizer, sites), model_parameters
+    def models_of(self, optimizer: Optimizer) -> list[ModuleEntry]:
+        """The known models that hold the first parameter of one of its groups."""
+        firsts = [parameter for group in optimizer.param_groups for parameter in group["params"][:1]]
+        entries = [indexed.location.entry for indexed in self._look_up(firsts) if indexed]
+        return list(dict.fromkeys(entry.model or entry for entry in entries))
 
-    def _name_groups(self, optimizer: Optimizer, sites: dict[int, Site]) -> list[Parameter]:
+    def resolve(self, optimizer: Optimizer) -> list[Parameter]:
+        """The optimizer's parameters, with their sites."""
+        parameters = list(self._registry.trained_by(optimizer))
+        found = self._look_up(parameters)
+        if None in found and id(optimizer) not in self._searched_for:
+            self._searched_for.add(id(optimizer))
+            num_modules = len(self._registry.known)
+            pairs = zip(parameters, found, strict=True)
+            self._registry.register_owners({id(parameter) for parameter, indexed in pairs if indexed is None})
+            if len(self._registry.known) != num_modules:
+                self._build_index()
+                found = self._look_up(parameters)
+        return self._name_groups(optimizer, found)
+
+    def _look_up(self, parameters: list[Any]) -> list[_Indexed | None]:
+        found = list(map(self._find, parameters))
+        if None in found and self._num_indexings < MAX_INDEXINGS_PER_STEP:
+            self._num_indexings += 1
+            self._build_index()
+            found = list(map(self._find, parameters))
+        return found
+
+    def _find(self, parameter: Any) -> _Indexed | None:
+        indexed = self._index.get(id(parameter))
+        if indexed is None:
+            return None
+        held = self._registry.parameter_at(indexed.location)
+        if indexed.is_master and held is not None:
+            held = held.__dict__.get("main_param")
+        return indexed if held is parameter else None
+
+    def _build_index(self) -> None:
+        index: dict[int, _Indexed] = {}
+        for location, parameter in self._registry.locate_parameters(self._registry.models):
+            site = location.site
+            known = index.get(id(parameter))
+            if known is None or known.is_master:
+                index[id(parameter)] = _Indexed(location, False, site)
+            master = parameter.__dict__.get("main_param")
+            if master is not None and id(master) not in index:
+                master_site = self._sites.get("parameter", f"{site.name}.main_param", site.module)
+                index[id(master)] = _Indexed(location, True, master_site)
+        self._index = index
+
+    def _name_groups(self, optimizer: Optimizer, found: list[_Indexed | None]) -> list[Parameter]:
         # An optimizer that is shown one group at a time still numbers them all.
         first_group = self._num_groups_seen[id(optimizer)]
         if self._clock.is_held:
             self._num_groups_seen[id(optimizer)] += len(optimizer.param_groups)
-        parameters = []
+        parameters: list[Parameter] = []
         for group_number, group in enumerate(optimizer.param_groups, first_group):
             for index, parameter in enumerate(group["params"]):
-                site = sites.get(id(parameter))
-                if site is None:
+                indexed = found[len(parameters)]
+                if indexed is not None:
+                    site = indexed.site
+                else:
                     name = f"{self._name_of(optimizer)}.param_groups.{group_number}.params.{index}"
                     site = self._sites.get("parameter", name)
                 parameters.append((site, parameter))
@@ -57,13 +111,6 @@ class ParameterNames:
             return type(optimizer).__name__
         return f"{type(optimizer).__name__}#{number}"
 
-    def _sites_by_id(self, model_parameters: list[Parameter]) -> dict[int, Site]:
-        """With the master weights that Megatron keeps in `main_param`."""
-        sites = {}
-        for site, parameter in model_parameters:
-            sites[id(parameter)] = site
-            master = parameter.__dict__.get("main_param")
-            if master is not None:
-                master_site = self._sites.get("parameter", f"{site.name}.main_param", site.module)
-                sites.setdefault(id(master), master_site)
-        return sites
+    def _begin_step(self) -> None:
+        self._num_groups_seen.clear()
+        self._num_indexings = 0

@@ -1,8 +1,7 @@
 """Records the gradients of parameters, and which parameters DDP keeps equal."""
 
 import functools
-import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +44,6 @@ class TorchParameters(Parameters):
             self.sharing_launches = devices.sharing_launches
         # By the number of the parameter's site.
         self._hooks: dict[int, _GradientHook] = {}
-        self._declared: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     def before_forward(self, entry: ModuleEntry) -> None:
         self.declare_replicas()
@@ -87,13 +85,19 @@ class TorchParameters(Parameters):
                 if gradient is not None:
                     put(call, role, "", gradient, site)
 
+    def trained_only_here(self) -> Iterator[Parameter]:
+        """The parameters whose gradients no other thread can free while this one reads them."""
+        models = list(filter(self._registry.is_trained_only_here, self._registry.models))
+        if models:
+            yield from self._registry.parameters(*models)
+
     def record_manual_update(self) -> None:
         """Record the results of an update that was made without an optimizer."""
         self.declare_replicas()
         if self._recorder.policy.is_active:
             call = self._begin("update by hand", OPTIMIZER, kind="update")
             parameters = list(self._registry.parameters())
-            self.record_gradients(call, "grad", parameters)
+            self.record_gradients(call, "grad", self.trained_only_here())
             self.record_results(call, parameters)
             self.record(call, "buffer", self._registry.buffers())
         else:
@@ -101,15 +105,19 @@ class TorchParameters(Parameters):
 
     def declare_replicas(self) -> None:
         """Journal, once for each DDP wrapper, the parameters that it keeps equal across ranks."""
-        for wrapper in self._registry.data_parallel_wrappers:
-            if wrapper not in self._declared and "reducer" in vars(wrapper):
-                self._declared.add(wrapper)
+        waiting = self._registry.new_data_parallel_wrappers
+        for reference in list(waiting):
+            wrapper = reference()
+            if wrapper is not None and "reducer" not in vars(wrapper):  # it is still being built
+                continue
+            waiting[:] = [other for other in waiting if other is not reference]
+            if wrapper is not None:
                 self._declare(wrapper)
 
     def _declare(self, ddp: Any) -> None:
         members = compat.group_members(ddp.process_group)
         inner = self._registry.wrapped(ddp)
-        sites = {id(parameter): site for site, parameter in self._registry.parameters()}
+        sites = {id(parameter): site for site, parameter in self._registry.parameters(*self._registry.models)}
         assert inner is not None
         # Post-local SGD lets the replicas drift on purpose.
         drifts = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)

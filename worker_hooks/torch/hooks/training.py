@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from probe.worker_hooks.calls import Call
-from probe.worker_hooks.capture.module_registry import ModuleEntry
+from probe.worker_hooks.capture.module_registry import Location, ModuleEntry
 from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.patches import Patches
@@ -39,7 +39,7 @@ class Training(TrainingLoop):
         self._optimizers = optimizers
         self._collectives = collectives
         # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
-        self._sentinel: Any = None
+        self._sentinel: Location | None = None
         self._gradient_version = 0
         self._weight_hash: int | None = None
         self._num_earlier_graphs = compat.num_compiled_graphs()
@@ -56,7 +56,7 @@ class Training(TrainingLoop):
                 return original(roots, *args, **kwargs)
             is_training = bool(kwargs.get("accumulate_grad"))
             root_gradients = args[0] if args else ()
-            call = self._before_backward(roots, root_gradients, is_training)
+            call, models = self._before_backward(roots, root_gradients, is_training)
             if call is None:
                 return original(roots, *args, **kwargs)
             context = recorder.context
@@ -69,7 +69,7 @@ class Training(TrainingLoop):
                 raise
             finally:
                 context.call = outer
-                self._after_backward(is_training)
+                self._after_backward(is_training, models)
 
         patches.replace(*compat.RUN_BACKWARD, run_backward)
         patches.on_undo(self._reset)
@@ -94,22 +94,27 @@ class Training(TrainingLoop):
             self._recorder.diagnostics.warn("compiled", message)
 
     @compat.never_compiled
-    def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> Call | None:
+    def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> tuple[Call | None, list[ModuleEntry]]:
+        """Returns the call, unless this pass is not to be followed, and the models that it trains."""
         recorder = self._recorder
+        models: list[ModuleEntry] = []
         try:
             if compat.is_in_backward() or compat.is_being_traced() or compat.functorch_level() is not None:
-                return None
+                return None, models
             if is_training:
-                self._end_step_if_over()
+                self._optimizers.note_backward()
+                models = self._claim_forwarded_models()
+                if self._threads.is_stepping:
+                    self._end_step_if_over()
                 self._clock.backward()
                 self._parameters.before_backward()
             call = self._begin_backward(is_training)
             if recorder.policy.is_active and call.site.is_selected:
                 self._record_roots(call, roots, gradients, is_training)
-            return call
+            return call, models
         except Exception as error:
             recorder.diagnostics.fail("losses", error, ("loss", "gradients"))
-            return None
+            return None, models
 
     def _record_roots(self, call: Call, roots: Any, gradients: Any, is_training: bool) -> None:
         """A scalar root is a loss. Of any other, the gradient that it is given is recorded."""
@@ -120,12 +125,15 @@ class Training(TrainingLoop):
                 self._recorder.writer.record(call, "input", str(index), gradient)
 
     @compat.never_compiled
-    def _after_backward(self, is_training: bool) -> None:
+    def _after_backward(self, is_training: bool, models: list[ModuleEntry]) -> None:
         self._recorder.end_pass()
         try:
             self._collectives.after_backward()
             self._check_for_compiled_regions()
-            if is_training and self._clock.has_gradients:
+            if is_training:
+                # A hook may have made an update meanwhile, on one of autograd's own threads.
+                self._registry.note_training(models)
+            if is_training and self._threads.is_stepping and self._clock.has_gradients:
                 self._pick_sentinel()
                 self._num_backwards += 1
                 if self._num_backwards == MAX_BACKWARDS_WITHOUT_UPDATE and not self._clock.is_manual:
@@ -134,31 +142,28 @@ class Training(TrainingLoop):
             self._recorder.diagnostics.fail("the ends of steps", error)
 
     def _pick_sentinel(self) -> None:
+        self._sentinel = None
+        models = filter(self._registry.is_trained_only_here, self._registry.models)
         with compat.without_torch_function():
-            self._sentinel = self._first_with_gradient()
-            if self._sentinel is None:
-                return
-            self._gradient_version = self._sentinel.grad._version
-            if self._clock.has_optimizer:
-                self._weight_hash = None
-            else:
+            for location, parameter in self._registry.locate_parameters(models):
+                if parameter.is_leaf and parameter.grad is not None:
+                    self._sentinel = location
+                    self._gradient_version = parameter.grad._version
+                    break
+            self._weight_hash = None
+            if self._sentinel is not None and not self._clock.has_optimizer:
                 self._weight_hash = self._weights_hash()
-
-    def _first_with_gradient(self) -> Any:
-        for _, parameter in self._registry.parameters():
-            if parameter.is_leaf and parameter.grad is not None:
-                return parameter
-        return None
 
     def _end_step_if_over(self) -> None:
         """End the step if its gradients have been applied by hand, or thrown away."""
-        sentinel = self._sentinel
-        if sentinel is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_updating:
+        location = self._sentinel
+        if location is None or not self._clock.has_gradients or self._clock.is_manual or self._optimizers.is_updating:
             return
-        if next(self._registry.parameters(), None) is None:  # the model is gone, and with it the answer
+        sentinel = self._registry.parameter_at(location)
+        if sentinel is None or not self._registry.is_trained_only_here(location.entry):  # the answer is out of reach
             return
         with compat.without_torch_function():
-            gradient = sentinel.grad
+            gradient = sentinel.grad if sentinel.is_leaf else None
             is_untouched = gradient is not None and gradient._version == self._gradient_version
         if self._were_weights_updated_by_hand():
             self._parameters.record_manual_update()
@@ -174,8 +179,8 @@ class Training(TrainingLoop):
     def _weights_hash(self) -> int:
         """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""
         trained = [parameter for _, parameter in self._registry.parameters() if parameter.requires_grad]
-        if not trained:
-            trained = [self._sentinel]
+        if not trained and self._sentinel is not None:
+            trained = [self._registry.parameter_at(self._sentinel)]
         first = trained[0]
         last = trained[-1]
         if not self._recorder.policy.reads_values:
@@ -187,7 +192,7 @@ class Training(TrainingLoop):
         return Statistics.unpack(packed)
 
     def _are_gradients_cleared(self) -> bool:
-        return all(self._is_cleared(gradient_of(parameter)) for _, parameter in self._registry.parameters())
+        return all(self._is_cleared(gradient_of(parameter)) for _, parameter in self._parameters.trained_only_here())
 
     def _is_cleared(self, gradient: Any) -> bool:
         if gradient is None:
