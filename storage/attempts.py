@@ -64,7 +64,7 @@ def ranks(store: Store, attempt: int, world: str) -> list[RankFiles]:
 def join(store: Store, origin: Origin, rank: int, own: RankManifest) -> tuple[int, str]:
     """Put a rank's manifest into the latest attempt if it belongs there, or else into the next.
 
-    Returns the attempt and the world.
+    Returns the attempt and the world. Raises OSError if the store does not keep what is written to it.
     """
     if not manifest.create_run(store):
         manifest.upgrade_run(store)
@@ -74,6 +74,9 @@ def join(store: Store, origin: Origin, rank: int, own: RankManifest) -> tuple[in
         world = _find_world(store, attempt, origin, claim)
         if world and store.create(RankFiles(Path(), attempt, world, rank).manifest, own.encode()):
             return attempt, world
+        # Only an attempt that others have taken is passed over, so this ends.
+        if attempt not in attempts(store):
+            raise OSError(f"{layout.attempt_folder(attempt)} can't be created")
         attempt += 1
 
 
@@ -85,8 +88,7 @@ def _find_world(store: Store, attempt: int, origin: Origin, claim: _Claim) -> st
     world = origin.world
     suffixes = itertools.count(2)
     while True:
-        store.create(layout.world_folder(attempt, world) / layout.CLAIM_NAME, json.dumps(claim).encode())
-        stored_claim = _read_claim(store, attempt, world) or {}
+        stored_claim = _claim_world(store, attempt, world, claim)
         if stored_claim == claim:
             if _ended_before_this_process(store, attempt, world):
                 return None
@@ -96,6 +98,18 @@ def _find_world(store: Store, attempt: int, origin: Origin, claim: _Claim) -> st
         if _has_ended(store, attempt, world) and claim not in claims.values():
             return None
         world = f"{origin.world}-{next(suffixes)}"
+
+
+def _claim_world(store: Store, attempt: int, world: str, claim: _Claim) -> _Claim:
+    """Store the claim unless the world has one. Returns the one that it has then."""
+    key = layout.world_folder(attempt, world) / layout.CLAIM_NAME
+    if not store.create(key, json.dumps(claim).encode()):
+        return _read_claim(store, attempt, world) or {}
+    try:
+        return manifest.read_json(store, key)
+    except DamagedFileError as error:
+        # The next attempt would fare no better.
+        raise OSError(f"what was just written is lost: {error}") from None
 
 
 def _holds_another_finished_job(

@@ -17,6 +17,7 @@ from probe.storage.processes import Process
 from probe.storage.remote import stores
 from probe.storage.remote.stores import Folder, Store
 from probe.storage.schema import FORMAT_VERSION
+from probe.utils import paths
 from probe.utils.errors import DamagedFileError, ProbeError
 from probe.utils.ranges import Ranges
 
@@ -119,8 +120,10 @@ class RankManifest(pydantic.BaseModel):
 def check_output(output: str | os.PathLike[str], *, may_hold_run: bool) -> Store:
     """Make sure that a run can be written at `output`, and change nothing that is there."""
     if not isinstance(output, str | os.PathLike) or not os.fspath(output):
-        raise ProbeError(f"output must be the path of a folder, or a URI, not {output!r}.")
+        raise ProbeError(f"output must be the path of a folder, or a URI, not {output!r:.80}.")
     store = stores.at(output)
+    if isinstance(store, Folder):
+        paths.check_utf8(store.path)
     try:
         # Ranks of one job may be creating the run now, and the manifest is what they create first.
         others = [name for name in store.names(Path()) if not name.startswith(".")]
@@ -179,6 +182,8 @@ def upgrade_run(store: Store) -> None:
 
 def check_run(store: Store) -> None:
     """Raise a ProbeError unless `store` holds a run whose format this version can read."""
+    if isinstance(store, Folder):
+        paths.check_utf8(store.path)
     if not store.exists(layout.MANIFEST):
         fix = "Give the folder that was the `output` of a probe run, or an msprobe dump."
         if isinstance(store, Folder) and not store.path.is_dir():

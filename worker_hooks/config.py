@@ -1,12 +1,16 @@
 """What to capture: one typed configuration, from keyword arguments or a file."""
 
+import itertools
+import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from probe.interop.msprobe import config as msprobe_config
+from probe.utils import limits
 from probe.utils.errors import OptionError
 from probe.utils.logs import get_logger
 from probe.utils.ranges import Ranges
@@ -29,6 +33,8 @@ __all__ = [
 logger = get_logger(__name__)
 
 _YAML_EMPTY_VALUES = ("", "~", "null")
+# Of one list of globs or entries.
+MAX_LIST_ITEMS = 10_000
 
 
 def _one_or_many(value: Any) -> Any:
@@ -37,7 +43,12 @@ def _one_or_many(value: Any) -> Any:
         return []
     if isinstance(value, str | Mapping):
         return [value]
-    return value
+    if not isinstance(value, Iterable) or isinstance(value, bytes | pydantic.BaseModel):
+        return value
+    items = list(itertools.islice(value, MAX_LIST_ITEMS + 1))
+    if len(items) > MAX_LIST_ITEMS:
+        raise ValueError(f"it lists more than {MAX_LIST_ITEMS:,} items; join them with globs, as in 'layers.*.mlp'")
+    return items
 
 
 def _normalize(value: Any) -> Any:
@@ -52,13 +63,21 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+def _whole_number(value: Any) -> Any:
+    """pydantic would read the text 1.000 as 1."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,' ]\d{3})+", value.strip()):
+        raise ValueError("write a whole number without separators, as in 1000")
+    return _not_bool(value)
+
+
 _Word = pydantic.BeforeValidator(_normalize)
 _Number = pydantic.BeforeValidator(_not_bool)
+_Whole = pydantic.BeforeValidator(_whole_number)
 _Glob = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
 _Globs = Annotated[tuple[_Glob, ...], pydantic.BeforeValidator(_one_or_many)]
-_Ranges = Annotated[Ranges, pydantic.PlainValidator(Ranges.parse), pydantic.PlainSerializer(str)]
-_Count = Annotated[int, _Number, pydantic.Field(ge=0, le=1 << 40)]
-_NumRanks = Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 20)]
+_Ranges = Annotated[Ranges, pydantic.PlainValidator(Ranges.from_option), pydantic.PlainSerializer(str)]
+_Count = Annotated[int, _Whole, pydantic.Field(ge=0, le=1 << 40)]
+_NumRanks = Annotated[int, _Whole, pydantic.Field(ge=1, le=1 << 20)]
 
 
 class Replicas(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -80,14 +99,14 @@ class Shards(pydantic.BaseModel, extra="forbid", frozen=True):
     """Plain tensors of which each rank holds one of `parts` equal pieces: piece `rank // stride % parts`."""
 
     names: _Globs
-    dim: Annotated[int, _Number, pydantic.Field(ge=-64, le=63)]
+    dim: Annotated[int, _Whole, pydantic.Field(ge=-64, le=63)]
     of: Annotated[Literal["parameter", "input", "output"], _Word] = "parameter"
     parts: _NumRanks | None = None
     stride: _NumRanks = 1
 
 
 def _normalize_all(value: Any) -> Any:
-    if isinstance(value, str | list | tuple):
+    if isinstance(value, Iterable):
         return [_normalize(word) for word in _one_or_many(value)]
     return value
 
@@ -163,7 +182,7 @@ def _expand_attention(value: Any) -> Any:
 class Monitors(pydantic.BaseModel, extra="forbid", frozen=True):
     """Which metrics of weights, inputs and attention are computed, once in `every` steps."""
 
-    every: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] = 10
+    every: Annotated[int, _Whole, pydantic.Field(ge=1, le=1 << 40)] = 10
     spectra: bool = True
     # The framework's own attention needs no entry. None turns all attention metrics off.
     attention: Annotated[tuple[Attention, ...] | None, pydantic.BeforeValidator(_expand_attention)] = ()
@@ -194,7 +213,7 @@ class SelfCheck(pydantic.BaseModel, extra="forbid", frozen=True):
 def _expand_shards(value: Any) -> Any:
     """The short form maps globs on parameters to dims."""
     if isinstance(value, Mapping) and "names" not in value:
-        return [{"names": glob, "dim": dim} for glob, dim in value.items()]
+        value = [{"names": glob, "dim": dim} for glob, dim in value.items()]
     return _one_or_many(value)
 
 
@@ -218,8 +237,8 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     crc32: bool = False
     disk_budget_mb: Annotated[float, _Number, pydantic.Field(ge=0, le=1e12)] = 10_000
     max_overflows: _Count = 8
-    keep_batches: Annotated[int, _Number, pydantic.Field(ge=0, le=1000)] = 0
-    keep_steps: Annotated[int, _Number, pydantic.Field(ge=1, le=1 << 40)] | None = None
+    keep_batches: Annotated[int, _Whole, pydantic.Field(ge=0, le=1000)] = 0
+    keep_steps: Annotated[int, _Whole, pydantic.Field(ge=1, le=1 << 40)] | None = None
     replicas: Annotated[tuple[Replicas, ...], pydantic.BeforeValidator(_one_or_many)] = ()
     not_replicas: _Globs = ()
     shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_expand_shards)] = ()
@@ -243,6 +262,9 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
                 raise OptionError(f'{option} has no effect without task="{task}". Set that too.')
         if self.monitors and self.task == "structure":
             raise OptionError('monitors need values, and task="structure" reads none. Leave one of them out.')
+        # Each rank stores them in its manifest, which has a limit too.
+        if len(json.dumps(self.model_dump(mode="json"), indent=2)) > limits.MAX_CHARACTERS:
+            raise OptionError(f"the configuration can't be used: {limits.TOO_LONG}.")
         return self
 
     @classmethod
@@ -250,6 +272,8 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
         """Keyword arguments win over the file in `config`. A misspelt name may also mean one of `other_names`."""
         given = dict(options)
         path = given.pop("config", None)
+        for name, value in given.items():
+            limits.check_size(name, value)
         from_file = cls._read_file(path)
         try:
             return cls.model_validate(from_file | given)
@@ -301,6 +325,8 @@ def output_of(given: Any, options: Mapping[str, Any]) -> Any:
     dump_path = read_mapping(path, "config", "options to values").get("dump_path")
     if not dump_path:
         return given
+    if not isinstance(dump_path, str):
+        raise OptionError(f"{path}: dump_path must be the path of a folder. Put it in quotes.")
     if given is None:
         return dump_path
     if os.path.abspath(str(given)) != os.path.abspath(str(dump_path)):

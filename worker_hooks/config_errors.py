@@ -7,6 +7,7 @@ from typing import Any
 
 import pydantic
 
+from probe.utils import limits
 from probe.utils.errors import OptionError
 
 MAX_SHOWN_CHARS = 80
@@ -27,7 +28,8 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     """Return the value of the option `name`, or raise `OptionError` if it is none of the choices."""
     if not isinstance(value, str) or value not in choices:
-        raise OptionError(f"{name} can't be {value!r}. {suggest(value, choices)}")
+        limits.check_size(name, value)
+        raise OptionError(f"{name} can't be {value!r:.{MAX_SHOWN_CHARS}}. {suggest(value, choices)}")
     return value
 
 
@@ -58,7 +60,7 @@ def _explain_unknown(location: tuple[Any, ...], names: list[str], nested: Nested
         names = list(nested["attention"].model_fields)
     elif parents:
         names = list(nested[parents[0]].model_fields)
-    return f"unknown option {unknown!r}. {suggest(unknown, names)}"
+    return f"unknown option {unknown!r:.{MAX_SHOWN_CHARS}}. {suggest(unknown, names)}"
 
 
 def _show(value: Any) -> str:

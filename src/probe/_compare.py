@@ -14,13 +14,13 @@ from probe.comparison import runs
 from probe.report import export, text
 from probe.report.progress import reading
 from probe.storage.reader.stored_run import StoredRun
+from probe.utils import limits
 from probe.utils.errors import OptionError
 from probe.utils.ranges import Ranges
 from probe.worker_hooks.config_files import read_mapping
 
 RunOrPath = _run.Run | str | os.PathLike[str]
-# A YAML file of names can hold a table that contains itself.
-_MAX_NAME_DEPTH = 32
+_MAX_NAME_LENGTH = 1000
 
 
 class Comparison:
@@ -79,8 +79,11 @@ def compare(
     """
     if names is not None and not isinstance(names, Mapping):
         names = read_mapping(names, "names", 'names in the run to those in the reference, as in: "ffn" = "mlp"')
+    limits.check_size("names", names)
+    limits.check_size("steps", steps)
+    rules = _flatten(names or {})
     try:
-        selected = Ranges.parse(steps)
+        selected = Ranges.from_option(steps)
     except ValueError as error:
         raise OptionError(f"steps can't be {steps!r:.80}: {error}.") from None
     stored_run = _open_stored(run)
@@ -89,7 +92,7 @@ def compare(
     if noise is not None:
         stored_noise = _open_stored(noise)
     with reading("comparing the runs", stored_run.ranks):
-        compared = runs.compare(stored_run, stored_reference, stored_noise, _flatten(names or {}), selected)
+        compared = runs.compare(stored_run, stored_reference, stored_noise, rules, selected)
     return Comparison(compared, stored_run, stored_reference)
 
 
@@ -102,12 +105,17 @@ def _open_stored(run: RunOrPath) -> StoredRun:
 def _flatten(names: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:
     """TOML reads a dotted key without quotes as nested tables. This joins them into one key again."""
     rules = {}
-    nested_rules = {}
+    nested_rules: list[tuple[Any, Any]] = []
     for old, new in names.items():
-        if isinstance(new, Mapping) and prefix.count(".") < _MAX_NAME_DEPTH:
-            nested_rules.update(_flatten(new, f"{prefix}{old}."))
-        elif prefix:
-            rules[f"{prefix}{old}"] = new
+        name = f"{prefix}{old}" if prefix else old
+        if len(str(name)) > _MAX_NAME_LENGTH:
+            raise OptionError(f"names has a name of over {_MAX_NAME_LENGTH:,} characters, {name!r:.80}. Shorten it.")
+        if isinstance(new, Mapping):
+            nested_rules += _flatten(new, f"{name}.").items()
         else:
-            rules[old] = new
-    return rules | nested_rules
+            rules[name] = new
+    for name, new in nested_rules:
+        if name in rules:
+            raise OptionError(f"names has two rules for {name!r:.80}. Remove one.")
+        rules[name] = new
+    return rules

@@ -12,6 +12,7 @@ from probe.report import perfetto, tensorboard
 from probe.report.progress import reading
 from probe.storage import layout
 from probe.storage.reader.stored_run import StoredRank
+from probe.utils import paths
 from probe.utils.errors import OptionError, ProbeError
 from probe.utils.ranges import Ranges
 
@@ -25,6 +26,7 @@ def to_perfetto(run: Run, path: Path, ranks: Ranges | None = None, steps: Ranges
     """Write the timeline of steps and collectives as one JSON file."""
     if path.suffix.lower() != ".json":
         raise OptionError(f"a trace can't be {path}. Give a file's name that ends in .json.")
+    path = paths.file_to_write(path)
 
     def select(query: str) -> pa.Table:
         of_ranks = _filter(run.sql(query), "rank", ranks or _ALL)

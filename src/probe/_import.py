@@ -15,12 +15,15 @@ from probe.report.progress import progress
 from probe.storage import layout, manifest
 from probe.storage.remote import stores
 from probe.storage.remote.stores import Folder, Store
+from probe.utils import paths
 from probe.utils.errors import ProbeError
 
 
 def opened(store: Store) -> Store:
     """The store itself, or if it holds a dump, a view that reads like a run."""
-    if not isinstance(store, Folder) or store.names(Path("manifest")) or not folders.holds_dump(store.path):
+    if not isinstance(store, Folder) or not os.path.isdir(store.path):
+        return store
+    if store.names(Path("manifest")) or not folders.holds_dump(store.path):
         return store
     view = DumpView(store.path)
     _convert(store.path, view.path, view.tensors.__setitem__)
@@ -33,7 +36,7 @@ def convert(dump: str, output: str) -> Path:
     target = manifest.check_output(output, may_hold_run=False)
     if not isinstance(source, Folder) or not isinstance(target, Folder):
         raise ProbeError("probe import works on folders. Copy the dump to this host, and the run back afterwards.")
-    if target.path.resolve().is_relative_to(source.path.resolve()):
+    if paths.resolved(target.path).is_relative_to(paths.resolved(source.path)):
         raise ProbeError(f"{target} is inside the dump, which is never written to. Choose a folder beside it.")
     hidden = layout.hidden_beside(target.path)
     try:

@@ -9,6 +9,7 @@ from probe.interop.msprobe.view import DumpView
 from probe.storage import layout
 from probe.storage.reader.stored_run import StoredRun
 from probe.storage.remote.stores import Folder
+from probe.utils import paths
 from probe.utils.errors import OptionError, ProbeError
 
 
@@ -51,4 +52,4 @@ def checked(path: Any) -> Path:
     """The path, if it is that of an HTML file."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"a page can't be {str(path)!r:.200}. Give a file's name that ends in .html.")
-    return Path(path).expanduser()
+    return paths.file_to_write(path)

@@ -17,6 +17,7 @@ from probe import _attach, _training_calls
 from probe.interop.msprobe import config
 from probe.storage import layout
 from probe.storage.remote.stores import Store
+from probe.utils import limits, paths
 from probe.utils.errors import OptionError, ProbeError
 from probe.utils.logs import get_logger
 from probe.worker_hooks import framework, session
@@ -62,10 +63,11 @@ class PrecisionDebugger:
         if config_path is not None:
             content = read_mapping(config_path, "config_path", "msprobe's keys to values")
         given = {"task": task, "dump_path": dump_path, "level": level, "step": step}
-        content |= {key: value for key, value in given.items() if value is not None}
-        output = Path(content.get("dump_path") or "dump_path")
-        if any(output.glob("step*")) and not (output / layout.MANIFEST).exists():  # msprobe's own files are there
-            output /= "probe"
+        for key, value in given.items():
+            if value is not None:
+                limits.check_size(key, value)
+                content[key] = value
+        output = _output_in(content.get("dump_path") or "dump_path")
         PrecisionDebugger._settings = _Settings(*_attach.checked(output, None, config.translate(content)))
         PrecisionDebugger._is_only_saving = content.get("level") == "debug"
 
@@ -185,6 +187,16 @@ class PrecisionDebugger:
             recording.close()
         else:
             recording.__exit__(type(error), error, error.__traceback__)
+
+
+def _output_in(dump_path: object) -> Path:
+    """The folder itself, unless msprobe's own files are there."""
+    if not isinstance(dump_path, str | os.PathLike):
+        raise OptionError(f"dump_path must be the path of a folder, not {dump_path!r:.80}.")
+    folder = paths.expanded(dump_path)
+    if os.path.isdir(folder) and any(folder.glob("step*")) and not (folder / layout.MANIFEST).exists():
+        return folder / "probe"
+    return folder
 
 
 def _error_that_ended_script() -> BaseException | None:

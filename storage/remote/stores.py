@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from probe.storage import layout
+from probe.utils import paths
 from probe.utils.errors import DamagedFileError, ProbeError
 
 # On these, a file appears only once its upload is complete, and folders need no making.
@@ -275,16 +276,23 @@ class Remote(Store):
 
 def at(address: str | os.PathLike[str]) -> Store:
     """The store at a path or a URI."""
-    text = os.fspath(address)
+    text = os.fsdecode(address)
     if text.startswith("file://"):
-        text = unquote(urlsplit(text).path)
+        text = _path_of_file_uri(text)
     if _URI.match(text):
         return Remote(text)
-    if "\0" in text or text.startswith(("s3:/", "gs:/")):
+    if text.startswith(("s3:/", "gs:/")):
         raise ProbeError(
             f"{without_secrets(text)!r} is no folder. Give a URI as text: a Path drops one of its slashes."
         )
-    return Folder(Path(text).expanduser().absolute())
+    return Folder(paths.expanded(text).absolute())
+
+
+def _path_of_file_uri(uri: str) -> str:
+    try:
+        return unquote(urlsplit(uri).path, errors="surrogateescape")
+    except ValueError:
+        raise ProbeError(f"{without_secrets(uri)!r:.200} is no valid URI. Give the folder's path.") from None
 
 
 def below(store: Store, key: Path) -> Store:

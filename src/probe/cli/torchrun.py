@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from probe.utils import limits
 from probe.utils.errors import OptionError
 from probe.utils.logs import get_logger
 
@@ -58,19 +59,23 @@ def check_unsupported(node_rank: int, max_restarts: int, without_effect: list[st
         logger.warning("torchrun's flags for the rendezvous and the logs have no effect here")
 
 
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= limits.MAX_DIGITS
+
+
 def _num_nodes(text: str) -> int:
     """torchrun also takes MIN:MAX, which is fine here if both are equal."""
     smallest, *others = text.split(":")
-    if not smallest.isdecimal() or any(other != smallest for other in others):
-        raise OptionError(f"--nnodes can't be {text!r}. Give one number: the job is not elastic.")
+    if not _is_number(smallest) or any(other != smallest for other in others):
+        raise OptionError(f"--nnodes can't be {text!r:.80}. Give one number: the job is not elastic.")
     return int(smallest)
 
 
 def _num_per_node(text: str) -> int:
-    if text.isdecimal():
+    if _is_number(text):
         return int(text)
     if text not in ("gpu", "npu", "cpu", "auto"):
-        raise OptionError(f"--nproc-per-node can't be {text!r}. Give a number, gpu, cpu or auto.")
+        raise OptionError(f"--nproc-per-node can't be {text!r:.80}. Give a number, gpu, cpu or auto.")
     from probe.worker_hooks import framework
 
     num_devices = 0

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from probe.storage.layout import atomic_write
+from probe.utils import paths
 from probe.utils.errors import OptionError, ProbeError
 
 MAX_SHEET_ROWS = (1 << 20) - 1
@@ -25,7 +26,7 @@ def checked(path: str | os.PathLike[str]) -> Path:
     """The path, if its suffix names a format that can be written."""
     if not isinstance(path, str | os.PathLike) or format_of(Path(path)) not in FORMATS:
         raise OptionError(f"can't export to {str(path)!r:.200}. Give a name that ends in .{', .'.join(FORMATS)}.")
-    return Path(path).expanduser()
+    return paths.file_to_write(path)
 
 
 def format_of(path: Path) -> str:
