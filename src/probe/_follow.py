@@ -1,6 +1,5 @@
 """`probe check --follow`: judges a running job again and again."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Hashable
@@ -8,7 +7,7 @@ from collections.abc import Hashable
 from probe import _run
 from probe.analysis.diagnosis import collect_garbage_rarely
 from probe.analysis.finding import Finding, is_news, take_new
-from probe.utils.errors import ProbeError
+from probe.utils.errors import OptionError, ProbeError
 from probe.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -42,16 +41,20 @@ def follow(path: str, attempt: int | None) -> _run.Run:
 def _open_once_started(path: str, attempt: int | None) -> _run.Run:
     deadline_s = time.monotonic() + START_TIMEOUT_S
     while time.monotonic() < deadline_s:
-        with contextlib.suppress(ProbeError):
+        try:
             run = _run.open(path, attempt=attempt)
             if run._stored.ranks:
                 return run
+        except OptionError:
+            raise  # no wait mends the path itself
+        except ProbeError:
+            pass
         time.sleep(MIN_PAUSE_S)
     return _run.open(path, attempt=attempt)
 
 
 def _is_running(run: _run.Run) -> bool:
-    return any(rank.manifest.ending.state == "running" for rank in run._stored.ranks)
+    return any(rank.manifest.ending.state == "running" and not rank.is_manifest_damaged for rank in run._stored.ranks)
 
 
 def _log_new(findings: list[Finding], seen: set[Hashable]) -> None:

@@ -55,7 +55,10 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        """No error was found. A check that failed is an error. Warnings, as about missing records, leave this true."""
+        """No error was found. A check that failed is an error, and so is a run of which nothing could be read.
+
+        Warnings, as about some missing records, leave this true.
+        """
         return not has_error(self.findings)
 
     def records(self) -> ds.Dataset:

@@ -25,6 +25,8 @@ class StoredRank:
     stores: list[Store]
     keys: RankFiles
     manifest: RankManifest
+    # If so, `manifest` is a blank one, and how the rank has ended is unknown.
+    is_manifest_damaged: bool = False
 
     @cached_property
     def segments(self) -> Segments:
@@ -99,7 +101,7 @@ class StoredRun:
                     own = _latest_manifest(stores, keys)  # it may have ended properly since the first read
         except DamagedFileError as error:
             self.damage.append(str(error))
-            own = RankManifest(world_size=keys.rank + 1)
+            return StoredRank(stores, keys, RankManifest(world_size=keys.rank + 1), is_manifest_damaged=True)
         return StoredRank(stores, keys, own)
 
     def _local_spools(self, own: RankManifest, keys: RankFiles) -> list[Store]:

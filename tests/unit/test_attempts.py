@@ -47,6 +47,19 @@ def test_a_world_does_not_join_another_job_that_is_over(tmp_path):
     assert join(tmp_path, 0, group="i", world="critic", job="b") == (1, "critic")
 
 
+@pytest.mark.parametrize("method", ["open", "create"])
+def test_a_store_that_keeps_nothing_ends_the_search_for_an_attempt(tmp_path, monkeypatch, method):
+    def unreadable(self, key):
+        raise OSError("no such file")
+
+    manifest.create_run(Folder(tmp_path))
+    monkeypatch.setattr(manifest, "upgrade_run", lambda store: None)
+    monkeypatch.setattr(Folder, method, {"open": unreadable, "create": lambda *args: False}[method])
+    with pytest.raises(OSError, match=r"is lost|can't be created"):
+        join(tmp_path, 0)
+    assert len(attempts.attempts(Folder(tmp_path))) <= 1
+
+
 def stored(folder, *ranks):
     for number in range(len(ranks)):
         join(folder, number)
@@ -63,6 +76,11 @@ def test_a_host_that_fell_silent_before_its_peers_failed_is_named(tmp_path):
 def test_silence_alone_is_a_warning(tmp_path):
     run = stored(tmp_path, far("a"), far("b", age_s=700))
     assert run.ok and "missing records on rank 1: host b has given no sign" in str(run)
+
+
+def test_silence_of_all_ranks_before_any_record_gives_no_verdict(tmp_path):
+    run = stored(tmp_path, far("a", age_s=700), far("b", age_s=700))
+    assert not run.ok and str(run).startswith("no verdict")
 
 
 @pytest.mark.parametrize("world", ["", "../up", "a/b", "7", 3, "x" * 81])

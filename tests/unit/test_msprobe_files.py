@@ -100,12 +100,13 @@ def test_a_file_whose_keys_were_sorted_places_nothing(tmp_path):
     path = write(tmp_path, {"Torch.log.0.forward": call([tensor()], [tensor(NAN)])} | ending_in(NAN)) / "dump.json"
     path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
     run = probe.open(tmp_path)
-    assert run.ok and "was saved with sorted keys" in str(run)
+    assert [finding.kind for finding in run.findings if finding.severity == "error"] == ["missing_records"]
+    assert "was saved with sorted keys" in str(run)
 
 
 def test_an_empty_dump_is_not_called_clean(tmp_path):
     write(tmp_path, {})
-    assert "in what was recorded" in str(probe.open(tmp_path))
+    assert str(probe.open(tmp_path)).startswith("no verdict")
 
 
 def test_two_dumps_in_one_folder_are_refused(tmp_path):

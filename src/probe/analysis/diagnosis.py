@@ -26,6 +26,8 @@ class Verdict(NamedTuple):
     findings: list[Finding]
     # These can't be made again from the tables alone, so they are stored.
     user_results: CheckResults
+    # Whether its files gave nothing to judge.
+    is_unread: bool = False
 
 
 def collect_garbage_rarely() -> None:

@@ -4,9 +4,9 @@ import functools
 import heapq
 from collections.abc import Mapping
 
-from probe.analysis import check_runner
+from probe.analysis import check_runner, nothing_read
 from probe.analysis.diagnosis import Diagnosis, Verdict
-from probe.analysis.finding import Finding, by_severity, in_world
+from probe.analysis.finding import Finding, by_severity, has_error, in_world
 from probe.analysis.ingest import rank_updates
 from probe.storage.reader.segments import Segment
 from probe.storage.reader.stored_run import StoredRank, StoredRun
@@ -28,7 +28,8 @@ def judge(ranks: list[StoredRank], diagnosis: Diagnosis) -> Verdict:
         verdict = diagnosis.verdict()
     except Exception as error:
         failures.append(check_runner.failure("the analysis", "analysis", error))
-    return verdict._replace(findings=by_severity(verdict.findings + failures[:1]))
+    findings = by_severity(verdict.findings + failures[:1])
+    return verdict._replace(findings=findings, is_unread=nothing_read.is_unread(diagnosis.world, ranks))
 
 
 def findings_of(run: StoredRun, verdicts: Mapping[str, Verdict]) -> list[Finding]:
@@ -39,6 +40,8 @@ def findings_of(run: StoredRun, verdicts: Mapping[str, Verdict]) -> list[Finding
             findings += [in_world(finding, name) for finding in verdict.findings]
         else:
             findings += verdict.findings
+    if not has_error(findings) and all(verdict.is_unread for verdict in verdicts.values()):
+        findings.append(nothing_read.finding())
     return by_severity(findings + about_files(run))
 
 

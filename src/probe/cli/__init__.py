@@ -51,7 +51,7 @@ def _options(
 def _app() -> typer.Typer:
     app = typer.Typer(
         help="Find the rank, step and operation where a distributed training went wrong.\n\n"
-        "It exits with 0 if no error was found, 1 if one was, and 2 if it could not run.",
+        "It exits with 0 if no error was found, 1 if one was, and 2 if it could not run or read no rank.",
         epilog=_epilog("probe run -n 8 -o runs/a train.py\nprobe check runs/a\nprobe report runs/a"),
         callback=_options,
         no_args_is_help=True,

@@ -13,7 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from probe import _script
-from probe.cli import flags, torchrun
+from probe.cli import flags, torchrun, verdicts
+from probe.utils import paths
 from probe.utils.errors import OptionError
 from probe.utils.logs import get_logger
 
@@ -102,7 +103,7 @@ def run(
         print(error)
         raise typer.Exit(1) from None
     print(finished)
-    raise typer.Exit(0 if finished.ok else 1)
+    raise typer.Exit(verdicts.exit_code(finished))
 
 
 def record(
@@ -165,7 +166,7 @@ def _capture_options(context: typer.Context) -> dict[str, Any]:
 def _check_script(script: str, is_module: bool, folder: Path) -> None:
     if is_module and not _has_module(script, folder):
         raise OptionError(f"there is no module {script!r} here. Give its dotted name, as in my_package.train.")
-    if not is_module and not Path(script).is_file():
+    if not is_module and not os.path.isfile(script):
         raise OptionError(f"{script} is not a file. Give the training script, after probe's own options.")
 
 
@@ -181,9 +182,10 @@ def _path_for_ranks(script: Path, working_dir: Path | None) -> str:
     """With a working directory, each rank runs in a copy of it."""
     if working_dir is None:
         return str(script.absolute())
-    if not script.resolve().is_relative_to(working_dir.resolve()):
+    folder = paths.resolved(working_dir)
+    if not script.resolve().is_relative_to(folder):
         raise OptionError(f"{script} is not in {working_dir}. Give a folder that holds it as --working-dir.")
-    return str(script.resolve().relative_to(working_dir.resolve()))
+    return str(script.resolve().relative_to(folder))
 
 
 def _parse_resource(text: str) -> tuple[str, float]:

@@ -150,4 +150,13 @@ def _print_and_exit(judged: "Run | Comparison", as_json: bool) -> None:
             print(text.as_json(judged.findings))
         else:
             print(judged)
-    raise typer.Exit(0 if judged.ok else 1)
+    raise typer.Exit(exit_code(judged))
+
+
+def exit_code(judged: "Run | Comparison") -> int:
+    """0 for no error, 1 for an error, and 2 if nothing could be read."""
+    from probe.analysis import nothing_read
+
+    if nothing_read.is_only_error(judged.findings):
+        return 2
+    return 0 if judged.ok else 1

@@ -71,7 +71,9 @@ def _describe(finding: Finding) -> str:
 
 
 def _how_far(run: StoredRun) -> str:
-    manifests = [rank.manifest for rank in run.ranks]
+    manifests = [rank.manifest for rank in run.ranks if not rank.is_manifest_damaged]
+    if not manifests:
+        return ", but how the job has ended can't be read"
     if any(manifest.ending.state == "running" and not manifest.unwritten for manifest in manifests):
         return " so far: the job is still running"
     states = {manifest.ending.state for manifest in manifests}

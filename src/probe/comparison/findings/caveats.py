@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pyarrow.compute as pc
 
+from probe.analysis import nothing_read
 from probe.analysis.finding import Finding, Severity
 from probe.comparison.compare_run import RunComparison
 from probe.comparison.findings import settings
@@ -22,7 +23,7 @@ WIDE_LIMIT = 0.01
 
 def caveats(comparison: RunComparison) -> Iterator[Finding]:
     """All findings of a finished comparison, other than its root causes."""
-    yield from _too_little_overlap(comparison)
+    yield from list(_nothing_read(comparison)) or _too_little_overlap(comparison)
     yield from _missing_records(comparison.run, "run")
     yield from _missing_records(comparison.reference, "reference")
     if comparison.early_stop is not None:
@@ -36,6 +37,21 @@ def caveats(comparison: RunComparison) -> Iterator[Finding]:
     yield from _compared_by_statistics(comparison)
     yield from _other_dtype(comparison)
     yield from _other_configuration(comparison)
+
+
+def _nothing_read(comparison: RunComparison) -> Iterator[Finding]:
+    if comparison.steps:
+        return
+    for label, run, own_steps in (
+        ("run", comparison.run, comparison.steps_only_in_run),
+        ("reference", comparison.reference, comparison.steps_only_in_reference),
+    ):
+        have_lost_rows = (
+            reader.damage or reader.stored.manifest.unwritten or reader.stored.is_manifest_damaged
+            for reader in run.readers.values()
+        )
+        if not own_steps and all(have_lost_rows):
+            yield nothing_read.finding(label)
 
 
 def _too_little_overlap(comparison: RunComparison) -> Iterator[Finding]:
