@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from recording import slow
 from text_data import learn, passages, small_llama
 from torch import nn
 
+import probe
 from probe import _replay
 
 
@@ -79,6 +81,73 @@ def test_what_is_meant_is_no_alarm(record, name):
     function = getattr(getattr(custom_ops, name), "apply", getattr(custom_ops, name))
     run = record(lambda: with_activation(function), task="self_check", include="Net.act")
     assert suspects(run) == [] and run.results == [with_activation(function)], str(run)
+
+
+def checked_calls(record, function, inputs):
+    """The run of one custom operator, which gets each input in a step of its own."""
+
+    def compute():
+        operator = torch.library.custom_op("custom::own", function, mutates_args=(), schema="(Tensor x) -> Tensor")
+        for x in inputs:
+            operator(x)
+            probe.step()
+
+    return record(compute, task="self_check", include="custom.*")
+
+
+def normal_inputs(dtype):
+    return torch.randn(6, 8, 32, generator=torch.Generator().manual_seed(0)).to(dtype).unbind()
+
+
+# Each takes a number from 0 to 1 that differs at every call, as one from a clock does.
+UNREPEATABLE = {
+    "scaled": lambda x, noise: x * (1 + noise),
+    "shifted": lambda x, noise: x + noise,
+    "whole numbers": lambda x, noise: (x * 100 * (1 + noise)).long(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_an_operators_own_noise_does_not_widen_its_tolerance(record, name, dtype):
+    generator = random.Random(0)
+    run = checked_calls(record, lambda x: UNREPEATABLE[name](x, generator.random()), normal_inputs(dtype)[:1])
+    assert [check for check, _ in suspects(run)] == ["repeat"] and not run.ok, str(run)
+
+
+def shuffled(x, generator):
+    order = torch.tensor(generator.sample(range(x.numel()), x.numel()))
+    return order, x.flatten()[order]
+
+
+def sum_in_any_order(x, generator):
+    """As atomic additions in float32 give it, whatever the dtype."""
+    _, values = shuffled(x, generator)
+    return torch.tensor(values.float().numpy().cumsum()[-1]).to(x.dtype)
+
+
+def any_argmax(x, generator):
+    order, values = shuffled(x, generator)
+    return order[values.argmax()]
+
+
+# The operator, and what is done to its input first.
+REPEATABLE_ENOUGH = {
+    "a sum that cancels": (sum_in_any_order, lambda x: torch.cat([x, -x])),
+    "ties": (any_argmax, torch.round),
+    "ties of its own": (lambda x, generator: any_argmax(x.round(), generator), torch.clone),
+    "Python's generator": (lambda x, _: x * (1 + random.random()), torch.clone),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", REPEATABLE_ENOUGH)
+def test_what_differs_by_order_or_by_design_is_no_alarm(record, name, dtype):
+    function, prepare = REPEATABLE_ENOUGH[name]
+    generator = random.Random(0)
+    run = checked_calls(record, lambda x: function(x, generator), map(prepare, normal_inputs(dtype)))
+    assert suspects(run) == [], str(run)
+    assert ("custom.own" in str(run)) == (name in ("ties of its own", "Python's generator"))
 
 
 def test_an_operator_that_fails_only_nearby_is_unstable(record):

@@ -1,9 +1,10 @@
 """Chooses the checks for a call, and journals what they find."""
 
 import contextlib
+import pickle
 import random
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -72,8 +73,10 @@ class Checker:
         is_first = key not in self._seen_this_step
         self._seen_this_step.add(key)
         try:
-            with _preserve_random_state(), np.errstate(all="ignore"):
+            with _preserve_random_state() as has_drawn, np.errstate(all="ignore"):
                 fault, inputs = self._find_fault(subject, outputs, traits, is_first=is_first)
+                if fault and has_drawn():
+                    raise CannotRunError("it draws from Python's or numpy's generator")
         except CannotRunError as reason:
             self.skip(call.site.name, reason)
             return
@@ -145,11 +148,16 @@ class Checker:
 
 
 @contextlib.contextmanager
-def _preserve_random_state() -> Iterator[None]:
+def _preserve_random_state() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether the state has changed."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
+
+    def has_drawn() -> bool:
+        return random.getstate() != python_state or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy_state)
+
     try:
-        yield
+        yield has_drawn
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)

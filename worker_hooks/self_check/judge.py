@@ -1,6 +1,6 @@
 """Whether an operator's result is as repeatable and as accurate as its dtype and its own conditioning allow."""
 
-import itertools
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +16,12 @@ NUM_ROUNDINGS = 6.0
 NUM_ROUNDINGS_AT_WORST = 24.0
 # Before an error is believed, the conditioning is measured this many times, each in both directions.
 NUM_NOISES = 4
+# A change counts as conditioning only as far as it exceeds this many times the oracle's scatter on equal inputs.
+SCATTER_MARGIN = 4.0
+# Where the oracle scatters, the noise is tried again this many times larger, if it then stays below the limit.
+NOISE_GAIN = 1024.0
+MAX_NOISE = 0.1
+NUM_TIE_REPEATS = 8
 MAX_GRADIENT_ERROR = 0.02
 # Relative steps of a finite difference. The first allows for float32 inside, and the last for a kink nearby.
 GRADIENT_STEPS = (1e-3, 1e-5, 1e-2, 1e-7)
@@ -81,6 +87,9 @@ class Judge:
         again = subject.run(subject.inputs)
         if all(map(_is_same, outputs, again)):
             return None
+        # Only the reference's finite elements are judged, and a NaN that comes and goes must count.
+        if _num_nonfinite(again) > _num_nonfinite(outputs):
+            outputs, again = again, outputs
         return self._compare("repeat", subject.inputs, outputs, again, may_condition=not is_random)
 
     def accuracy(self, outputs: list[Array]) -> Fault | None:
@@ -162,7 +171,8 @@ class Judge:
                 if difference.excess() > 1:
                     suspects[index] = difference
         if suspects and may_condition:
-            self._allow_for_conditioning(inputs, suspects)
+            # Only all runs together show the scatter of an operator that has differed from itself.
+            self._allow_for_conditioning(inputs, suspects, may_stop_early=check != "repeat")
         for index, difference in suspects.items():
             excess = difference.excess()
             if excess > 1:
@@ -177,20 +187,37 @@ class Judge:
             num_terms = max(num_terms, *array.shape, array.size // output.size)
         return largest + min(largest, 2.0**-24) * math.sqrt(num_terms)
 
-    def _allow_for_conditioning(self, inputs: list[Array], suspects: "dict[int, _Difference]") -> None:
+    def _allow_for_conditioning(
+        self, inputs: list[Array], suspects: "dict[int, _Difference]", *, may_stop_early: bool
+    ) -> None:
         """Widen each tolerance by how far the exact result moves when the inputs are off by one rounding."""
         noise = max(difference.roundoff for difference in suspects.values())
-        try:
-            exact_runs = [self._subject.oracle(inputs) for _ in range(2)]
-            for noisy in self._noisy_inputs(inputs, noise):
-                moved_runs = [self._subject.oracle(noisy) for _ in range(2)]
-                run_pairs = list(itertools.product(exact_runs, moved_runs))
-                for index, difference in suspects.items():
-                    difference.allow_for([(exact[index], moved[index]) for exact, moved in run_pairs])
-                if all(difference.excess() <= 1 for difference in suspects.values()):
-                    return
-        except CannotRunError:
-            return
+        with contextlib.suppress(CannotRunError):
+            self._measure_conditioning(inputs, suspects, noise, gain=1.0, may_stop_early=may_stop_early)
+            # Sums in any order scatter as much as one rounding moves them, if the oracle is no more precise.
+            is_hidden = any(difference.excess() > 1 and difference.has_scatter for difference in suspects.values())
+            if is_hidden and noise * NOISE_GAIN <= MAX_NOISE:
+                self._measure_conditioning(inputs, suspects, noise, gain=NOISE_GAIN, may_stop_early=may_stop_early)
+
+    def _measure_conditioning(
+        self,
+        inputs: list[Array],
+        suspects: "dict[int, _Difference]",
+        noise: float,
+        *,
+        gain: float,
+        may_stop_early: bool,
+    ) -> None:
+        """The oracle is the operator itself, so each run is made twice: its own noise must not widen the tolerance."""
+        oracle = self._subject.oracle
+        exact = oracle(inputs)
+        for noisy in self._noisy_inputs(inputs, noise * gain):
+            moved_runs = [oracle(noisy), oracle(noisy)]
+            exact_runs = [exact, oracle(inputs)]
+            for index, difference in suspects.items():
+                difference.allow_for([run[index] for run in exact_runs], [run[index] for run in moved_runs], gain)
+            if may_stop_early and all(difference.excess() <= 1 for difference in suspects.values()):
+                return
 
     def _noisy_inputs(self, inputs: list[Array], noise: float) -> Iterator[list[Array]]:
         """The inputs with each float moved up or down by the share `noise`, at random."""
@@ -200,15 +227,31 @@ class Judge:
                 yield [_scaled(array, 1 + shift * sign) for array, sign in zip(inputs, signs, strict=True)]
 
     def _is_tied(self, inputs: list[Array], index: int) -> bool:
-        """Whether noise of one rounding changes that result too."""
+        """Whether noise of one rounding changes that result too, and it is repeatable once no two values are equal."""
+        oracle = self._subject.oracle
+        noise = _largest_roundoff(inputs)
         try:
-            exact = self._subject.oracle(inputs)[index]
-            for noisy in self._noisy_inputs(inputs, _largest_roundoff(inputs)):
-                if not _is_same(exact, self._subject.oracle(noisy)[index]):
-                    return True
+            exact = oracle(inputs)[index]
+            if all(_is_same(exact, oracle(noisy)[index]) for noisy in self._noisy_inputs(inputs, noise)):
+                return False
+            untied = [self._without_ties(array, noise) for array in inputs]
+            first = oracle(untied)[index]
+            if all(_is_same(first, oracle(untied)[index]) for _ in range(NUM_TIE_REPEATS)):
+                return True
         except CannotRunError:
             return False
+        # It may round its inputs, and so have ties of its own.
+        if _may_be_indices(first, inputs):
+            raise CannotRunError("its indices differ from run to run, perhaps at ties")
         return False
+
+    def _without_ties(self, array: Array, noise: float) -> Array:
+        """Each float moves towards zero by a share of its own, and zeros become tiny values."""
+        if not is_float(array):
+            return array
+        values = array.astype(np.float64)
+        shares = max(noise, 2.0**-16) * self._rng.uniform(0, 1, array.shape)
+        return np.where(values == 0, shares * 2.0**-64, values * (1 - shares))
 
     def _perturbations(self) -> Iterator[tuple[str, list[Array]]]:
         def add_noise(x: Array) -> Array:
@@ -240,24 +283,53 @@ class _Difference:
             floor *= unit_roundoff
         magnitudes = _norm_and_max(expected)
         self._rounding = unit_roundoff * magnitudes + floor * np.array([math.sqrt(actual.size), 1])
-        self._conditioning = np.zeros(2)
+        # By the gain of the noise, the most that it has moved the oracle's result.
+        self._changes: dict[float, Array] = {}
+        # The most that the oracle has differed from itself.
+        self._scatter = np.zeros(2)
         self.error = min(float((self._errors / magnitudes.clip(min=floor)).max()), _MAX_ERROR)
 
-    def allow_for(self, pairs: list[tuple[Array, Array]]) -> None:
-        """Take pairs of an exact and a moved result. The least change counts, since the oracle may be flaky too."""
-        changes = []
-        for exact, moved in pairs:
-            change: Array | float = np.inf
-            if moved.shape == exact.shape:
-                change = np.where(self._is_counted, moved.astype(np.float64) - exact, 0)
-            changes.append(_norm_and_max(_nan_as_inf(change)))
-        self._conditioning = np.maximum(self._conditioning, np.min(changes, 0))
+    @property
+    def has_scatter(self) -> bool:
+        return bool(self._scatter.any())
+
+    def allow_for(self, exact_runs: list[Array], moved_runs: list[Array], gain: float) -> None:
+        """Take two of the oracle's results on the inputs, and two on inputs with `gain` roundings of noise."""
+        change = np.min([self._distance(exact, moved) for exact in exact_runs for moved in moved_runs], 0)
+        self._changes[gain] = np.maximum(self._changes.get(gain, 0), change)
+        self._scatter = np.max([self._scatter, self._distance(*exact_runs), self._distance(*moved_runs)], 0)
+
+    def _distance(self, one: Array, other: Array) -> Array:
+        if _is_same(one, other):
+            return np.zeros(2)
+        if one.shape != other.shape or one.shape != self._is_counted.shape:
+            return np.full(2, np.inf)
+        one = one.astype(np.float64)
+        other = other.astype(np.float64)
+        is_equal = (one == other) | (np.isnan(one) & np.isnan(other))
+        return _norm_and_max(_nan_as_inf(np.where(self._is_counted & ~is_equal, one - other, 0)))
+
+    def _conditioning(self) -> Array:
+        conditioning = np.zeros(2)
+        for gain, change in self._changes.items():
+            # fmax passes over the NaN of an infinite change less an infinite scatter.
+            conditioning = np.fmax(conditioning, (change - SCATTER_MARGIN * self._scatter) / gain)
+        return conditioning
 
     def excess(self) -> float:
         """The error as a multiple of the tolerance."""
-        allowed = np.array([NUM_ROUNDINGS, NUM_ROUNDINGS_AT_WORST]) * (self._rounding + self._conditioning)
+        allowed = np.array([NUM_ROUNDINGS, NUM_ROUNDINGS_AT_WORST]) * (self._rounding + self._conditioning())
         ratios = np.nan_to_num(self._errors / allowed, nan=0.0, posinf=_MAX_ERROR)
         return min(float(ratios.max()), _MAX_ERROR)
+
+
+def _may_be_indices(result: Array, inputs: list[Array]) -> bool:
+    largest_size = max((array.size for array in inputs), default=0)
+    return not is_float(result) and bool(((result >= 0) & (result < largest_size)).all())
+
+
+def _num_nonfinite(arrays: list[Array]) -> int:
+    return sum(int(np.count_nonzero(~np.isfinite(array))) for array in filter(is_float, arrays))
 
 
 def _largest_roundoff(arrays: list[Array]) -> float:
