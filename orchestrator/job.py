@@ -10,13 +10,14 @@ import sysconfig
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray import cloudpickle
 from ray.runtime_env import RuntimeEnv
 
 from probe.analysis.check import Check, name_of
+from probe.orchestrator import script_pickling
+from probe.orchestrator.script_module import PickledCall
 from probe.storage import manifest
 from probe.storage.processes import Process, this_process
 from probe.storage.remote.stores import Store
@@ -38,8 +39,7 @@ def _own_import_path() -> list[str]:
 class Job:
     """The checked arguments of a launch, and what the ranks need to know of the launching process."""
 
-    # `(train_fn, args)`.
-    pickled_call: bytes
+    pickled_call: PickledCall
     num_ranks: int
     store: Store
     framework: str
@@ -118,7 +118,7 @@ def check_ranks(capture: Capture, num_ranks: int) -> None:
         )
 
 
-def pickle_call(train_fn: Callable[..., Any], args: Any) -> bytes:
+def pickle_call(train_fn: Callable[..., Any], args: Any) -> PickledCall:
     """Checks that `train_fn(*args)` can be called, and packs both for the ranks."""
     if not callable(train_fn):
         raise OptionError(f"train_fn must be a function, not a {type(train_fn).__name__}. Pass it without calling it.")
@@ -133,7 +133,7 @@ def pickle_call(train_fn: Callable[..., Any], args: Any) -> bytes:
     except ValueError:
         pass  # it has no signature to check
     try:
-        return cloudpickle.dumps((train_fn, tuple(args)))
+        return script_pickling.dump_call(train_fn, tuple(args))
     except Exception as error:
         raise OptionError(
             f"train_fn and args can't be sent to the ranks: {error}{_unpicklable_name(train_fn, args)}. "
@@ -195,14 +195,3 @@ def check_zoom(zoom: Any) -> Mapping[str, Any] | None:
         )
     Capture.from_options({"first_step": zoom.get("first_step", 0)})
     return zoom
-
-
-def default_output() -> Path:
-    """A new folder below `probe-runs/`, named after the time."""
-    stem = Path("probe-runs", datetime.datetime.now().strftime("%m%d-%H%M%S"))
-    path = stem
-    number = 1
-    while path.exists():
-        number += 1
-        path = Path(f"{stem}-{number}")
-    return path

@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 import ray
-from ray import cloudpickle
 
+from probe.orchestrator import script_module, script_pickling
 from probe.orchestrator.coordinator_client import CoordinatorClient
 from probe.orchestrator.job import Job
 from probe.orchestrator.placement import RESOURCES, VISIBLE_DEVICES
@@ -132,7 +132,7 @@ class Worker:
         result = None
         error: BaseException | None = None
         try:
-            train_fn, args = cloudpickle.loads(job.pickled_call)
+            train_fn, args = script_module.load_call(job.pickled_call)
             result = train_fn(*args)
         except BaseException as raised:
             error = raised
@@ -183,7 +183,7 @@ def _halt_after(last_step: int, session: Session) -> None:
 
 def _pickle(result: Any) -> bytes | None:
     try:
-        return cloudpickle.dumps(result)
+        return script_pickling.dump_result(result)
     except Exception as error:
         logger.warning(f"the return value can't be sent back, so None stands in for it ({describe_error(error)})")
         return None

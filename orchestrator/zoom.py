@@ -7,6 +7,7 @@ from typing import Any
 
 from probe.analysis.finding import Finding
 from probe.orchestrator.job import Job
+from probe.orchestrator.script_module import PickledCall
 from probe.storage import layout
 from probe.storage.remote import stores
 from probe.utils.ranges import Ranges
@@ -14,7 +15,7 @@ from probe.utils.ranges import Ranges
 MAX_OVERFLOWS_SAVED = 64
 
 
-def second_run(job: Job, overflow: Finding, pickled_call: bytes | None, options: Mapping[str, Any]) -> Job:
+def second_run(job: Job, overflow: Finding, pickled_call: PickledCall | None, options: Mapping[str, Any]) -> Job:
     """The job again, at level `op`, until the step in which the overflow did its damage."""
     assert overflow.step is not None
     last_step = max(overflow.step, overflow.evidence["damage_step"])

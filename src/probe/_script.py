@@ -23,6 +23,7 @@ Start = Callable[[str], contextlib.AbstractContextManager[None]]
 
 def run_script(path: str, args: list[str], is_module: bool) -> None:
     """Run the file, or with `is_module` the module, as `__main__` in this process."""
+    _alias_main_for_multiprocessing()
     if is_module:
         sys.argv = [path, *args]
         sys.path.insert(0, os.getcwd())
@@ -37,6 +38,12 @@ def run_script(path: str, args: list[str], is_module: bool) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__file__=loader.path, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(loader.path), loader.path, "exec", dont_inherit=True), vars(main))
+
+
+def _alias_main_for_multiprocessing() -> None:
+    """A spawned process knows the script as `__mp_main__`, and its pickles say so. Here that was still our own."""
+    alias = sys.modules["__mp_main__"] = ModuleType("__mp_main__")
+    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
 
 
 def record_script(path: str, args: list[str], is_module: bool, frameworks: Sequence[str], start: Start) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import datetime
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probe import _export
@@ -18,6 +20,7 @@ from probe.storage import layout, manifest
 from probe.storage.parquet import parts
 from probe.storage.reader.stored_run import StoredRun
 from probe.storage.remote.stores import Store
+from probe.utils import limits
 from probe.utils.errors import OptionError, ProbeError
 from probe.utils.logs import get_logger
 from probe.worker_hooks import framework as frameworks
@@ -75,6 +78,9 @@ def launch(
     """
     options = Capture.from_options(capture, inspect.signature(launch).parameters)
     output = output_of(output, capture)
+    for name, value in (("num_ranks", num_ranks), ("hang_timeout", hang_timeout), ("resources", resources_per_rank)):
+        limits.check_size(name, value)
+    store = manifest.check_output(_default_output() if output is None else output, may_hold_run=False)
     # Only now, since these import Ray.
     from probe.orchestrator import cluster, job
     from probe.orchestrator.launcher import Launcher
@@ -88,7 +94,7 @@ def launch(
     first = job.Job(
         num_ranks=job.check_num_ranks(num_ranks),
         pickled_call=job.pickle_call(train_fn, args),
-        store=manifest.check_output(job.default_output() if output is None else output, may_hold_run=False),
+        store=store,
         framework=job.check_framework(framework, options),
         device=check_choice("device", device, job.DEVICES),
         hang_timeout_s=job.check_hang_timeout(hang_timeout),
@@ -121,6 +127,17 @@ def launch(
     if launched.has_failed:
         raise LaunchError(text.failure(run.findings, str(run)), run)
     return run
+
+
+def _default_output() -> Path:
+    """A new folder below `probe-runs/`, named after the time."""
+    stem = Path("probe-runs", datetime.datetime.now().strftime("%m%d-%H%M%S"))
+    path = stem
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}-{number}")
+    return path
 
 
 def _run_of(store: Store, launched: "Launched", checks: Sequence[Check] = ()) -> Run:

@@ -5,9 +5,12 @@ import io
 import os
 import signal
 import socket
+import sys
 import threading
 import time
+from pathlib import Path
 
+import commands
 import pandas as pd
 import pyarrow.dataset as ds
 import pytest
@@ -284,3 +287,11 @@ def test_probe_run_joins_the_ray_in_ray_address_and_takes_torchruns_flags(tmp_pa
     assert "[rank 1] beside __main__ ['-n', '5']\n[rank 1] bar\n" in done.stdout and "of 2 ranks\n" in done.stdout
     assert done.stdout.endswith(f"report: {tmp_path}/run/report.html\n") and (tmp_path / "run/report.html").exists()
     assert ray.is_initialized()
+
+
+@pytest.mark.parametrize("context", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_the_launching_scripts_classes_can_be_saved_and_sent_to_loader_workers(tmp_path, context):
+    script = Path(commands.__file__).with_name("launching_script.py")
+    environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    done = program(script, tmp_path, context, through=[sys.executable], env=environment)
+    assert done.returncode == 0 and "all is as under torchrun" in done.stdout, done.stderr
