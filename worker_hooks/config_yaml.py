@@ -32,11 +32,23 @@ def parse_yaml(text: str) -> Any:
                     raise _error_at(event, "a second document starts here. Remove the --- before it")
                 documents.append(builder.build(event, depth=0))
     except yaml.YAMLError as error:
-        if "nesting depth" in str(error):
-            raise ValueError(limits.TOO_DEEP) from None
-        hint = ". Put a glob that starts with * in quotes" if "alias" in str(error) else ""
-        raise ValueError(str(error).replace('in "<unicode string>",', "in") + hint) from None
+        raise ValueError(_describe(error, text)) from None
     return documents[0] if documents else None
+
+
+def _describe(error: yaml.YAMLError, text: str) -> str:
+    """libyaml names neither the character that it stopped at, nor the fix."""
+    problem = str(error).replace('in "<unicode string>",', "in")
+    if "nesting depth" in problem:
+        return limits.TOO_DEEP
+    if "alias" in problem:
+        return f"{problem}. Put a glob that starts with * in quotes"
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark and "cannot start any token" in problem:
+        mark = error.problem_mark
+        character = text[mark.index : mark.index + 1]
+        fix = "Indent with spaces" if character == "\t" else "Remove it, or put the value in quotes"
+        return f"line {mark.line + 1}: nothing can start with {character!r}. {fix}"
+    return problem
 
 
 class _Builder:

@@ -37,6 +37,7 @@ BAD_FILES = {
     "aliases of a long text.yaml": ("a: [&a " + "x" * 900 + ", *a" * 9000 + "]", "more than 2 MiB of text"),
     "a list in itself.yaml": ("a: &a [*a]", "refers to no value before it"),
     "bare glob.yaml": ("include: *.mlp", "Put a glob that starts with * in quotes"),
+    "tab.yaml": ("# Größe\na:\n\tb: c", r"line 3: nothing can start with '\t'. Indent with spaces"),
     "deep flow.yaml": ("a: " + "[" * 100_000, "nested too deeply"),
     "deep block.yaml": ("- " * 100_000, "nested too deeply"),
     "directives.yaml": ("%TAG !a! x\n" * 101, "%TAG directives"),
