@@ -4,10 +4,12 @@ import collections
 import dataclasses
 import enum
 import functools
+import pickle
 import sys
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -78,6 +80,8 @@ def train(folder, context):
     loader = DataLoader(Squares(), 2, num_workers=1, collate_fn=collate, multiprocessing_context=context)
     pairs = [pair for batch in loader for pair in batch]
     assert pairs == [(10, 0), (11, 1), (12, 4), (13, 9)] and type(pairs[0]) is Pair
+    with pytest.raises(probe.ProbeError, match=r"not sent to the ranks.*lock.*Define it in a module"):
+        pickle.loads(b"c__main__\nonly_for_the_launcher\n.")
     return model
 
 
