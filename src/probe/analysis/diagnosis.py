@@ -58,6 +58,7 @@ class Diagnosis:
             self.note_bad_rows(number, error)
         else:
             self.world.match(new_calls, is_trusted=is_trusted)
+            rank.trim_long_steps()
         self._aligner.queue_changed(rank)
         self._advance()
 

@@ -10,7 +10,7 @@ from probe.analysis.finding import Finding, by_severity, in_world
 from probe.analysis.ingest import rank_updates
 from probe.storage.reader.segments import Segment
 from probe.storage.reader.stored_run import StoredRank, StoredRun
-from probe.storage.schema import BULK_TABLES, Batch
+from probe.storage.schema import BULK_TABLES
 
 NUM_SEGMENTS_CACHED = 16
 MAX_DAMAGED_FILES_LISTED = 20
@@ -53,7 +53,7 @@ class _Feeder:
     def __init__(self, ranks: list[StoredRank], diagnosis: Diagnosis) -> None:
         self._stored = {rank.keys.rank: rank for rank in ranks}
         self._diagnosis = diagnosis
-        self._reload = functools.lru_cache(NUM_SEGMENTS_CACHED)(self._read_records_and_calls)
+        self._cached_read = functools.lru_cache(NUM_SEGMENTS_CACHED)(self._read_records_and_calls)
 
     def run(self) -> None:
         diagnosis = self._diagnosis
@@ -62,22 +62,26 @@ class _Feeder:
         diagnosis.world.expect_no_more_ranks()
         segments = {number: iter(rank.segments) for number, rank in self._stored.items()}
         # The rank with the fewest steps in hand goes next, since it is the one that the others wait for.
-        turns = [(0, number) for number in sorted(segments)]
+        # Within a long step they take turns, so that few collectives wait for their peers' rows.
+        turns = [(0, 0, number) for number in sorted(segments)]
         while turns:
-            _, number = heapq.heappop(turns)
+            *_, number = heapq.heappop(turns)
             segment = next(segments[number], None)
             if segment is None:
                 diagnosis.exhaust(number)
             else:
                 self._feed(number, segment)
-                heapq.heappush(turns, (diagnosis.world.ranks[number].last_step, number))
+                followed = diagnosis.world.ranks[number]
+                heapq.heappush(turns, (followed.last_step, followed.num_collectives_in_step, number))
 
     def _feed(self, number: int, segment: Segment) -> None:
         rank = self._diagnosis.world.ranks[number]
         rank.damage += segment.damage
         reload = None
         if segment.number is not None:
-            reload = functools.partial(self._reload, number, segment.number)
+            # A segment in which no step ends is inside a long one, and no other step needs it.
+            read = self._cached_read if "steps" in segment.batch else self._read_records_and_calls
+            reload = functools.partial(read, number, segment.number)
         try:
             update = rank_updates.pack(segment.batch, reload, with_magnitudes=rank.is_monitored)
         except Exception as error:
@@ -85,5 +89,5 @@ class _Feeder:
         else:
             self._diagnosis.add(number, update)
 
-    def _read_records_and_calls(self, number: int, segment: int) -> Batch:
-        return self._stored[number].segments.read(segment, dict.fromkeys(BULK_TABLES)).batch
+    def _read_records_and_calls(self, number: int, segment: int) -> rank_updates.SortedRows:
+        return rank_updates.SortedRows(self._stored[number].segments.read(segment, dict.fromkeys(BULK_TABLES)).batch)

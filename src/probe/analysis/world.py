@@ -4,10 +4,11 @@ from probe.analysis.alignment.agreement import AgreementTracker
 from probe.analysis.alignment.matching import Matcher
 from probe.analysis.alignment.wait_graph import WaitGraph
 from probe.analysis.finding import Finding
+from probe.analysis.state.chunks import TableCache
 from probe.analysis.state.collective_call import Match
 from probe.analysis.state.interning import Interner
 from probe.analysis.state.rank import NewCalls, Rank
-from probe.analysis.state.rank_step import TableCache
+from probe.analysis.state.spill import Spill
 from probe.storage.manifest import RankManifest
 
 
@@ -26,6 +27,7 @@ class World:
         self._matcher = Matcher()
         self._interner = Interner()
         self._cache = TableCache()
+        self._spill = Spill()
         self._expects_more_ranks = True
         self._wait_graph: WaitGraph | None = None
 
@@ -52,7 +54,7 @@ class World:
     def describe(self, number: int, manifest: RankManifest) -> Rank:
         """Introduce a rank, or tell how it has ended."""
         if number not in self.ranks:
-            self.ranks[number] = Rank(number, manifest, self._interner, self._cache)
+            self.ranks[number] = Rank(number, manifest, self._interner, self._cache, self._spill)
         self.ranks[number].manifest = manifest
         self.size = max(self.size, manifest.world_size)
         return self.ranks[number]

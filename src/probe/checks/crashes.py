@@ -128,6 +128,6 @@ def _manner(rank: Rank) -> Hashable:
 
 def _last_call(rank: Rank) -> Row | None:
     for step in reversed(rank.steps()):
-        if step.calls.num_rows:
-            return step.calls.slice(step.calls.num_rows - 1).to_pylist()[0]
+        if call := step.last_call():
+            return call
     return None

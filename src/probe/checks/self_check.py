@@ -97,7 +97,7 @@ class SelfCheckResults(Check):
 
     def update(self, step: GlobalStep) -> None:
         for number, own in step.by_rank.items():
-            for event in own.events.values():
+            for _, event in own.events:
                 if isinstance(event, SelfCheckFailure):
                     by_rank = self._tallies[event.name][event.check]
                     by_rank.setdefault(number, _Tally(own.number, event, event)).add(event)

@@ -1,5 +1,6 @@
 """What the monitors' checks need of a step: its loss, and the size of each activation and gradient."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,17 @@ class Magnitudes(NamedTuple):
         return gradients
 
 
-def magnitudes_of(records: pa.Table) -> Magnitudes | None:
+class Peaks(NamedTuple):
+    """What `Magnitudes` are made from, once the step is whole and its loss scale is known."""
+
+    keys: tuple[str, ...]
+    # By key: the largest root mean square, and the last norm. Gradients accumulate, so their last record stands.
+    largest: NDArray[np.float64]
+    last_norms: NDArray[np.float64]
+    loss: float | None
+
+
+def peaks_of(records: pa.Table) -> Peaks | None:
     table = records.select(["kind", "role", "name", "dtype", "shape", "mean", "norm"])
     table = table.filter(pc.and_(pc.is_in(table["role"], _ROLES), pc.is_valid(table["norm"])))
     text = {name: table[name].cast(pa.string()) for name in ("kind", "role", "name", "dtype")}
@@ -67,34 +78,56 @@ def magnitudes_of(records: pa.Table) -> Magnitudes | None:
     if not is_kept.any():
         return None
 
-    roles = text["role"].to_numpy()[is_kept]
     norms = table["norm"].to_numpy()[is_kept]
-    scale = norms[roles == "loss_scale"].max(initial=0) or 1.0
-    norms = np.where(np.isin(roles, _SCALED_ROLES), norms / scale, norms)
-    losses = table["mean"].to_numpy()[is_kept][roles == "loss"] / scale
+    losses = table["mean"].to_numpy()[is_kept & pc.equal(text["role"], "loss").to_numpy()]
+    keys = pc.binary_join_element_wise(text["role"], text["name"], " ").filter(is_kept).combine_chunks()
+    return _by_key(keys, norms / np.sqrt(numels[is_kept]), norms, max(losses, default=None))
 
-    keys = pc.binary_join_element_wise(text["role"], text["name"], " ").filter(is_kept)
-    keys = keys.combine_chunks().dictionary_encode()
-    positions = keys.indices.to_numpy()
-    values = np.zeros(len(keys.dictionary))
-    np.maximum.at(values, positions, norms / np.sqrt(numels[is_kept]))
-    return Magnitudes(
-        keys=tuple(keys.dictionary.to_pylist()),
-        values=values.clip(max=_FLOAT32_LIMIT).astype(np.float32),
-        loss=max(losses, default=None),
-        gradient_norm=_gradient_norm(roles, norms, positions),
+
+def merge_peaks(earlier: Peaks | None, later: Peaks | None) -> Peaks | None:
+    """Of a step that spans batches."""
+    if earlier is None or later is None:
+        return earlier or later
+    return _by_key(
+        pa.array(earlier.keys + later.keys),
+        np.concatenate((earlier.largest, later.largest)),
+        np.concatenate((earlier.last_norms, later.last_norms)),
+        max((peaks.loss for peaks in (earlier, later) if peaks.loss is not None), default=None),
     )
 
 
-def _gradient_norm(
-    roles: NDArray[np.object_], norms: NDArray[np.float64], positions: NDArray[np.int32]
-) -> float | None:
+def magnitudes_of(peaks: Peaks) -> Magnitudes:
+    roles = _roles_of(peaks.keys)
+    scale = peaks.largest[roles == "loss_scale"].max(initial=0) or 1.0
+    divisors = np.where(np.isin(roles, _SCALED_ROLES), scale, 1.0)
+    return Magnitudes(
+        keys=peaks.keys,
+        values=(peaks.largest / divisors).clip(max=_FLOAT32_LIMIT).astype(np.float32),
+        loss=None if peaks.loss is None else peaks.loss / scale,
+        gradient_norm=_gradient_norm(roles, peaks.last_norms / divisors),
+    )
+
+
+def _by_key(keys: pa.Array, sizes: NDArray[np.float64], norms: NDArray[np.float64], loss: float | None) -> Peaks:
+    encoded = keys.dictionary_encode()
+    positions = encoded.indices.to_numpy()
+    largest = np.zeros(len(encoded.dictionary))
+    np.maximum.at(largest, positions, sizes)
+    last_norms = np.zeros(len(largest))
+    last_norms[positions] = norms
+    return Peaks(tuple(encoded.dictionary.to_pylist()), largest, last_norms, loss)
+
+
+@functools.lru_cache(64)
+def _roles_of(keys: tuple[str, ...]) -> NDArray[np.str_]:
+    return np.array([key.partition(" ")[0] for key in keys])
+
+
+def _gradient_norm(roles: NDArray[np.str_], norms: NDArray[np.float64]) -> float | None:
     for role in ("local_grad", "total_norm", "grad"):
         has_role = roles == role
         if has_role.any():
-            last = np.zeros(positions.max() + 1)
-            last[positions[has_role]] = norms[has_role]  # gradients accumulate, so the last record stands
-            return float(np.hypot.reduce(last))
+            return float(np.hypot.reduce(norms[has_role]))
     return None
 
 

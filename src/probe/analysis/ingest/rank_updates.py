@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from probe.analysis.ingest.columns import codes
-from probe.analysis.ingest.step_summary import StepSummary, summarize
+from probe.analysis.ingest.step_summary import StepSummary, Summarizer
 from probe.storage.schema import BULK_TABLES, Batch, with_encoded_text
 
 Row = dict[str, Any]
 
 # The other tables travel whole, as Python rows.
 _NOT_AS_ROWS = (*BULK_TABLES, "tensors", "monitors")
+_NO_ROWS = slice(0, 0)
 _WRITE_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
@@ -27,10 +29,9 @@ class CompressedTables:
 
     streams: dict[str, bytes]
 
-    def table(self, name: str) -> pa.Table | None:
-        if name not in self.streams:
-            return None
-        return pa.ipc.open_stream(self.streams[name], options=_READ_OPTIONS).read_all()
+
+# Compressed tables, or a function that reads them again from the run's files.
+Packed = CompressedTables | Callable[[], Batch]
 
 
 @dataclass
@@ -39,13 +40,7 @@ class StepRows:
 
     step: int
     summary: StepSummary
-    content: CompressedTables | Callable[[], Batch]
-
-    def table(self, name: str) -> pa.Table | None:
-        if not isinstance(self.content, CompressedTables):
-            # Kept, since reading the file a second time would take ten times as long.
-            self.content = _compress(self.content())
-        return self.content.table(name)
+    content: Packed
 
 
 @dataclass
@@ -57,7 +52,9 @@ class RankUpdate:
     num_records: int
 
 
-def pack(batch: Batch, reload: Callable[[], Batch] | None = None, *, with_magnitudes: bool = False) -> RankUpdate:
+def pack(
+    batch: Batch, reload: "Callable[[], SortedRows] | None" = None, *, with_magnitudes: bool = False
+) -> RankUpdate:
     """With `reload`, which reads the batch again, the update holds no records or calls at all."""
     rows = {name: table.to_pylist() for name, table in batch.items() if name not in _NOT_AS_ROWS}
     if "monitors" in batch:
@@ -65,47 +62,99 @@ def pack(batch: Batch, reload: Callable[[], Batch] | None = None, *, with_magnit
         rows["monitors"] = batch["monitors"].filter(pc.field("tensor") == "attention").to_pylist()
     if "stacks" in rows:
         rows["stacks"] = [_without_frames(row) for row in rows["stacks"]]
+    sorted_rows = SortedRows(batch)
+    summarizer = None
     steps = []
-    for step, tables in by_step(batch).items():
-        summary = summarize(tables, with_magnitudes=with_magnitudes)
+    for step, slices in sorted_rows.slices.items():
+        summarizer = summarizer or Summarizer(sorted_rows.tables, with_magnitudes=with_magnitudes)
+        summary = summarizer.summarize(slices.get("records", _NO_ROWS), slices.get("calls", _NO_ROWS))
         if reload is None:
-            steps.append(StepRows(step, summary, _compress(tables)))
+            steps.append(StepRows(step, summary, compress(sorted_rows.of_step(step))))
         else:
-            steps.append(StepRows(step, summary, functools.partial(_reload_step, reload, step, _last_seqs(tables))))
+            last_seqs = sorted_rows.last_seqs(step)
+            steps.append(StepRows(step, summary, functools.partial(_reload_step, reload, step, last_seqs)))
     num_records = batch["records"].num_rows if "records" in batch else 0
     return RankUpdate(rows, steps, num_records)
 
 
+class SortedRows:
+    """A batch's records and calls in the order of their steps, with encoded text and one chunk each."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.tables: Batch = {}
+        self._seqs: dict[str, NDArray[np.int64]] = {}
+        slices: dict[int, dict[str, slice]] = {}
+        for name in BULK_TABLES:
+            if name not in batch or not batch[name].num_rows:
+                continue
+            table = batch[name].cast(with_encoded_text(name)).combine_chunks()
+            numbers = table["step"].to_numpy()
+            if np.any(numbers[1:] < numbers[:-1]):
+                table = table.take(np.argsort(numbers, kind="stable"))
+                numbers = np.sort(numbers)
+            boundaries = (np.flatnonzero(np.diff(numbers)) + 1).tolist()
+            for start, end in zip([0, *boundaries], [*boundaries, len(numbers)], strict=True):
+                slices.setdefault(int(numbers[start]), {})[name] = slice(start, end)
+            self.tables[name] = table
+            self._seqs[name] = table["seq"].to_numpy()
+        # By step and table.
+        self.slices = dict(sorted(slices.items()))
+
+    def of_step(self, step: int) -> Batch:
+        return {name: self.tables[name][rows] for name, rows in self.slices.get(step, {}).items()}
+
+    def last_seqs(self, step: int) -> dict[str, int]:
+        """By table."""
+        return {name: int(self._seqs[name][rows].max()) for name, rows in self.slices[step].items()}
+
+
 def by_step(batch: Batch) -> dict[int, Batch]:
     """The batch's records and calls, with encoded text."""
-    steps: dict[int, Batch] = {}
-    for name in BULK_TABLES:
-        if name not in batch or not batch[name].num_rows:
-            continue
-        table = batch[name].cast(with_encoded_text(name)).combine_chunks()
-        numbers = table["step"].to_numpy()
-        if np.any(numbers[1:] < numbers[:-1]):
-            table = table.take(np.argsort(numbers, kind="stable"))
-            numbers = np.sort(numbers)
-        boundaries = (np.flatnonzero(np.diff(numbers)) + 1).tolist()
-        for start, end in zip([0, *boundaries], [*boundaries, len(numbers)], strict=True):
-            steps.setdefault(int(numbers[start]), {})[name] = table.slice(start, end - start)
-    return dict(sorted(steps.items()))
+    sorted_rows = SortedRows(batch)
+    return {step: sorted_rows.of_step(step) for step in sorted_rows.slices}
 
 
-def _compress(tables: Batch) -> CompressedTables:
-    records = tables.get("records")
-    if records is not None:
-        of_parameters = np.flatnonzero(codes(records["role"], ("parameter", "updated")) >= 0)
-        sketches = records.select(["seq", "norm", "sketch"]).take(of_parameters)
-        tables = tables | {"records": records.drop_columns("sketch"), "sketches": sketches}
+def compress(tables: Batch) -> CompressedTables:
     streams = {}
-    for name, table in tables.items():
+    for name, table in _with_sketches_apart(tables).items():
+        table = _without_unused_text(table)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema, options=_WRITE_OPTIONS) as writer:
             writer.write_table(table)
         streams[name] = sink.getvalue().to_pybytes()
     return CompressedTables(streams)
+
+
+def unpacked(packed: Packed, names: tuple[str, ...]) -> Batch:
+    """Of `calls`, `records` and `sketches`, those of `names` that have rows."""
+    if not isinstance(packed, CompressedTables):
+        return {name: table for name, table in _with_sketches_apart(packed()).items() if name in names}
+    tables = {}
+    for name in packed.streams.keys() & names:
+        tables[name] = pa.ipc.open_stream(packed.streams[name], options=_READ_OPTIONS).read_all()
+    return tables
+
+
+def _with_sketches_apart(tables: Batch) -> Batch:
+    """Only the parameters keep theirs."""
+    records = tables.get("records")
+    if records is None:
+        return tables
+    of_parameters = np.flatnonzero(codes(records["role"], ("parameter", "updated")) >= 0)
+    sketches = records.select(["seq", "norm", "sketch"]).take(of_parameters)
+    return tables | {"records": records.drop_columns("sketch"), "sketches": sketches}
+
+
+def _without_unused_text(table: pa.Table) -> pa.Table:
+    """A step shares its dictionaries with its whole segment, and these texts may never repeat."""
+    for name in ("arguments", "slot", "name"):
+        if name not in table.schema.names or not table.num_rows:
+            continue
+        array = table[name].combine_chunks()
+        if len(array.dictionary) > 2 * len(array):
+            encoded = array.dictionary_decode().dictionary_encode()
+            table = table.set_column(table.schema.get_field_index(name), name, encoded)
+    return table
 
 
 def function_at(source: str | None, frames: list[str]) -> str | None:
@@ -122,13 +171,9 @@ def _without_frames(stack: Row) -> Row:
     return {"stack": stack["stack"], "source": stack["source"], "function": function}
 
 
-def _last_seqs(tables: Batch) -> dict[str, int]:
-    return {name: int(table["seq"].to_numpy().max()) for name, table in tables.items()}
-
-
-def _reload_step(reload: Callable[[], Batch], step: int, last_seqs: dict[str, int]) -> Batch:
+def _reload_step(reload: Callable[[], SortedRows], step: int, last_seqs: dict[str, int]) -> Batch:
     """A journal may have grown since, so later rows are left out."""
-    tables = by_step(reload()).get(step, {})
+    tables = reload().of_step(step)
     reloaded = {}
     for name, last_seq in last_seqs.items():
         if name in tables:

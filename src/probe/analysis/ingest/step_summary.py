@@ -7,36 +7,74 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from probe.analysis.ingest.columns import codes, first_seq
-from probe.analysis.ingest.magnitudes import Magnitudes, magnitudes_of
+from probe.analysis.ingest import parameter_hashes
+from probe.analysis.ingest.columns import codes
+from probe.analysis.ingest.magnitudes import Peaks, merge_peaks, peaks_of
+from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES, ParameterHashes
 from probe.analysis.state.records import COLUMNS, Columns
 from probe.storage.schema import Batch, with_encoded_text
 
-PARAMETER_ROLES = ("initial", "parameter", "grad", "updated")
-INITIAL, PARAMETER, GRAD, UPDATED = range(len(PARAMETER_ROLES))
 FLOAT16_MAX = 65504.0
 LARGE_FLOAT16 = FLOAT16_MAX / 64
 # Up to this many non-finite records travel in the summary. Masks give a few in every step.
 MAX_NONFINITE_IN_SUMMARY = 64
+# Of those with only -Inf, and again of the others.
+MAX_NONFINITE_COLLECTIVES = 1000
+# The roles that checks search for. A summary has one bit for each.
+INDEXED_ROLES = (*PARAMETER_ROLES, "state", "buffer", "local_grad", "loss", "loss_scale", "hyperparameter")
 
 
-class ParameterHashes(NamedTuple):
-    """One row per name, and one column for each of `PARAMETER_ROLES`. A `seq` of -1 stands for no record."""
+class Span(NamedTuple):
+    """The lowest and the highest of some numbers. Without any, `first` is above `last`."""
 
-    names: tuple[str, ...]
-    hashes: NDArray[np.uint64]
-    seqs: NDArray[np.int64]
+    first: int = 1 << 62
+    last: int = -1
+
+    def union(self, other: "Span") -> "Span":
+        return Span(min(self.first, other.first), max(self.last, other.last))
+
+
+class RowIndex(NamedTuple):
+    """What some rows may hold, so that a search can leave them packed."""
+
+    # Of the records and the calls.
+    seqs: Span
+    # The calls that the records belong to.
+    calls: Span
+    # The bits of `INDEXED_ROLES`.
+    roles: int
+
+    def union(self, other: "RowIndex") -> "RowIndex":
+        return RowIndex(self.seqs.union(other.seqs), self.calls.union(other.calls), self.roles | other.roles)
+
+    def may_have(self, column: str, values: tuple[Any, ...]) -> bool:
+        """Whether a record may have one of these values."""
+        if column == "role":
+            return any(role not in INDEXED_ROLES or self.roles >> INDEXED_ROLES.index(role) & 1 for role in values)
+        if column in ("seq", "call"):
+            span = self.seqs if column == "seq" else self.calls
+            return any(value is not None and span.first <= value <= span.last for value in values)
+        return True
+
+
+class NonFiniteCollectives(NamedTuple):
+    """The `seq` of the first collective calls that have a non-finite record. Masks must not crowd out the others."""
+
+    only_negative_infinity: tuple[int, ...] = ()
+    others: tuple[int, ...] = ()
 
 
 class StepSummary(NamedTuple):
     """What the checks need of every step."""
 
     num_rows: int
+    row_index: RowIndex
     # Whether any tensor's values were read.
     has_records: bool
     num_nonfinite: int
     # The columns of the non-finite records, if they are few.
     nonfinite: dict[str, list[Any]] | None
+    nonfinite_collectives: NonFiniteCollectives
     has_float16: bool
     has_large_float16: bool
     # Of the first backward pass, and of the first loss.
@@ -44,41 +82,118 @@ class StepSummary(NamedTuple):
     loss_seq: int | None
     parameters: ParameterHashes
     # Only under `monitors`.
-    magnitudes: Magnitudes | None = None
+    peaks: Peaks | None = None
 
 
-def summarize(tables: Batch, *, with_magnitudes: bool = False) -> StepSummary:
-    """Of `records` and `calls` with encoded text, and one chunk each."""
-    records = tables.get("records", _empty("records"))
-    calls = tables.get("calls", _empty("calls"))
-    is_nonfinite = nonfinite_mask(records)
-    num_nonfinite = int(is_nonfinite.sum())
-    nonfinite = None
-    if 0 < num_nonfinite <= MAX_NONFINITE_IN_SUMMARY:
-        columns = Columns(records.filter(is_nonfinite))
-        nonfinite = {name: columns[name] for name in COLUMNS}
-    has_float16 = bool((codes(records["dtype"], ("float16",)) == 0).any())
-    return StepSummary(
-        num_rows=records.num_rows + calls.num_rows,
-        has_records=records["hash"].null_count < records.num_rows,
-        num_nonfinite=num_nonfinite,
-        nonfinite=nonfinite,
-        has_float16=has_float16,
-        has_large_float16=has_float16 and bool(large_float16_mask(records).any()),
-        backward_seq=first_seq(calls, "name", "backward"),
-        loss_seq=first_seq(records, "role", "loss"),
-        parameters=_parameter_hashes(records),
-        magnitudes=magnitudes_of(records) if with_magnitudes else None,
-    )
+class Summarizer:
+    """Reads a batch's columns once, for all its steps. Its tables have encoded text, and one chunk each."""
+
+    def __init__(self, tables: Batch, *, with_magnitudes: bool = False) -> None:
+        records = tables.get("records", _empty("records"))
+        calls = tables.get("calls", _empty("calls"))
+        self._records = records
+        self._with_magnitudes = with_magnitudes
+        self._seqs = records["seq"].to_numpy()
+        self._calls = records["call"].fill_null(-1).to_numpy()
+        self._is_read = records["hash"].is_valid().to_numpy()
+        self._is_nonfinite = nonfinite_mask(records)
+        self._is_float16 = codes(records["dtype"], ("float16",)) == 0
+        self._is_large_float16 = self._is_float16
+        if self._is_float16.any():
+            self._is_large_float16 = large_float16_mask(records)
+        roles = codes(records["role"], INDEXED_ROLES)
+        self._role_bits = (1 << (roles + 1)) >> 1  # none for -1
+        self._is_loss = roles == INDEXED_ROLES.index("loss")
+        self._parameters = parameter_hashes.Reader(records)
+        self._call_seqs = calls["seq"].to_numpy()
+        self._is_backward = codes(calls["name"], ("backward",)) == 0
+
+    def summarize(self, records: slice, calls: slice) -> StepSummary:
+        """Of the step that has these rows."""
+        seqs = self._seqs[records]
+        call_seqs = self._call_seqs[calls]
+        row_index = RowIndex(
+            seqs=_span(np.concatenate((seqs, call_seqs))),
+            calls=_span(self._calls[records]),
+            roles=int(np.bitwise_or.reduce(self._role_bits[records])),
+        )
+        num_nonfinite = int(np.count_nonzero(self._is_nonfinite[records]))
+        nonfinite = None
+        nonfinite_collectives = _NO_COLLECTIVES
+        if num_nonfinite:
+            positions = records.start + np.flatnonzero(self._is_nonfinite[records])
+            nonfinite_collectives = self._collectives_among(positions)
+            if num_nonfinite <= MAX_NONFINITE_IN_SUMMARY:
+                nonfinite = self._few_nonfinite(positions)
+        return StepSummary(
+            num_rows=len(seqs) + len(call_seqs),
+            row_index=row_index,
+            has_records=bool(np.count_nonzero(self._is_read[records])),
+            num_nonfinite=num_nonfinite,
+            nonfinite=nonfinite,
+            nonfinite_collectives=nonfinite_collectives,
+            has_float16=bool(np.count_nonzero(self._is_float16[records])),
+            has_large_float16=bool(np.count_nonzero(self._is_large_float16[records])),
+            backward_seq=_first(call_seqs[self._is_backward[calls]]),
+            loss_seq=_first(seqs[self._is_loss[records]]),
+            parameters=self._parameters.read(records),
+            peaks=peaks_of(self._records[records]) if self._with_magnitudes else None,
+        )
+
+    def _few_nonfinite(self, positions: NDArray[np.int64]) -> dict[str, list[Any]]:
+        columns = Columns(self._records.take(positions))
+        return {name: columns[name] for name in COLUMNS}
+
+    def _collectives_among(self, positions: NDArray[np.int64]) -> NonFiniteCollectives:
+        positions = positions[self._is_collective[positions]]
+        if not len(positions):
+            return _NO_COLLECTIVES
+        is_mask = only_negative_infinity_mask(self._records)[positions]
+        calls = self._calls[positions]
+        return NonFiniteCollectives(_lowest(calls[is_mask].tolist()), _lowest(calls[~is_mask].tolist()))
+
+    @functools.cached_property
+    def _is_collective(self) -> NDArray[np.bool_]:
+        return codes(self._records["kind"], ("collective",)) == 0
+
+
+_NO_COLLECTIVES = NonFiniteCollectives()
 
 
 @functools.cache
 def empty_summary() -> StepSummary:
-    return summarize({})
+    return Summarizer({}).summarize(slice(0, 0), slice(0, 0))
+
+
+def merge(earlier: StepSummary, later: StepSummary) -> StepSummary:
+    """Of a step that spans batches."""
+    nonfinite = None
+    if not earlier.num_nonfinite or not later.num_nonfinite:
+        nonfinite = earlier.nonfinite or later.nonfinite
+    collectives = zip(earlier.nonfinite_collectives, later.nonfinite_collectives, strict=True)
+    return StepSummary(
+        num_rows=earlier.num_rows + later.num_rows,
+        row_index=earlier.row_index.union(later.row_index),
+        has_records=earlier.has_records or later.has_records,
+        num_nonfinite=earlier.num_nonfinite + later.num_nonfinite,
+        nonfinite=nonfinite,
+        nonfinite_collectives=NonFiniteCollectives(*(_lowest([*old, *new]) for old, new in collectives)),
+        has_float16=earlier.has_float16 or later.has_float16,
+        has_large_float16=earlier.has_large_float16 or later.has_large_float16,
+        backward_seq=_earliest(earlier.backward_seq, later.backward_seq),
+        loss_seq=_earliest(earlier.loss_seq, later.loss_seq),
+        parameters=parameter_hashes.merge(earlier.parameters, later.parameters),
+        peaks=merge_peaks(earlier.peaks, later.peaks),
+    )
 
 
 def nonfinite_mask(records: pa.Table) -> NDArray[np.bool_]:
     return records["num_nan"].to_numpy() + records["num_inf"].to_numpy() > 0
+
+
+def only_negative_infinity_mask(records: pa.Table) -> NDArray[np.bool_]:
+    """Of non-finite records."""
+    return records["num_nan"].to_numpy() + records["num_inf"].to_numpy() == records["num_neg_inf"].to_numpy()
 
 
 def large_float16_mask(records: pa.Table) -> NDArray[np.bool_]:
@@ -94,29 +209,21 @@ def _empty(table: str) -> pa.Table:
     return with_encoded_text(table).empty_table()
 
 
-def _parameter_hashes(records: pa.Table) -> ParameterHashes:
-    num_roles = len(PARAMETER_ROLES)
-    roles = codes(records["role"], PARAMETER_ROLES)
-    is_usable = (roles >= 0) & records["hash"].is_valid().to_numpy() & records["name"].is_valid().to_numpy()
-    chosen = np.flatnonzero(is_usable)
-    if not len(chosen):
-        return ParameterHashes((), np.empty((0, num_roles), np.uint64), np.empty((0, num_roles), np.int64))
-    roles = roles[chosen]
-    all_names = records["name"].chunk(0)
-    numbered = all_names.indices.take(chosen).dictionary_encode()  # in the order of first appearance
-    names = tuple(all_names.dictionary.take(numbered.dictionary).to_numpy(False))
-    name_index = numbered.indices.to_numpy()
+def _span(numbers: NDArray[np.int64]) -> Span:
+    """Negative numbers stand for null."""
+    numbers = numbers[numbers >= 0]
+    if not len(numbers):
+        return Span()
+    return Span(int(numbers.min()), int(numbers.max()))
 
-    # Of two optimizers' records, the first says how the step began and the last how it ended.
-    first_update = np.full(len(names), records.num_rows)
-    is_update = roles == UPDATED
-    np.minimum.at(first_update, name_index[is_update], chosen[is_update])
-    is_kept = (roles != PARAMETER) | (chosen < first_update[name_index])
-    chosen = chosen[is_kept]
-    cells = (name_index[is_kept], roles[is_kept])
 
-    hashes = np.zeros((len(names), num_roles), np.uint64)
-    hashes[cells] = records["hash"].take(chosen).to_numpy()
-    seqs = np.full((len(names), num_roles), -1)
-    seqs[cells] = records["seq"].to_numpy()[chosen]
-    return ParameterHashes(names, hashes, seqs)
+def _first(seqs: NDArray[np.int64]) -> int | None:
+    return int(seqs[0]) if len(seqs) else None
+
+
+def _earliest(*seqs: int | None) -> int | None:
+    return min((seq for seq in seqs if seq is not None), default=None)
+
+
+def _lowest(seqs: list[int]) -> tuple[int, ...]:
+    return tuple(sorted(set(seqs))[:MAX_NONFINITE_COLLECTIVES])

@@ -61,6 +61,19 @@ class CollectiveCall:
         return self.completion is not None and not self.completion["error"]
 
     @property
+    def is_settled(self) -> bool:
+        """It has succeeded, and all its peers' calls are known."""
+        num_expected = 2 if self.is_p2p else len(self.group.members)
+        return len(self.match) == num_expected and self.has_succeeded
+
+    @property
+    def duration_s(self) -> float:
+        """Zero until it has completed."""
+        if self.completion is None:
+            return 0.0
+        return (self.completion["time_ns"] - self.row["time_ns"]) / 1e9
+
+    @property
     def peer(self) -> int | None:
         """A receive from any rank learns its peer when it completes."""
         if self.row["peer"] is None and self.completion:
@@ -86,8 +99,7 @@ class CollectiveCall:
 
     def unlink(self) -> None:
         """A call and its match hold each other. Left to the garbage collector, millions of them would pile up."""
-        num_expected = 2 if self.is_p2p else len(self.group.members)
-        if len(self.match) == num_expected and self.has_succeeded and not self.after_stall:
+        if self.is_settled and not self.after_stall:
             self.match = {}
 
 

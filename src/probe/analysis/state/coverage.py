@@ -3,7 +3,8 @@
 import functools
 from typing import Any
 
-from probe.analysis.ingest.step_summary import PARAMETER, UPDATED, StepSummary
+from probe.analysis.ingest.parameter_hashes import PARAMETER, UPDATED
+from probe.analysis.ingest.step_summary import StepSummary
 from probe.storage.signals import SIGNALS
 
 _TAKEN_AT_THE_UPDATE = ("weights", "gradients", "optimizer_state", "buffers")

@@ -4,12 +4,15 @@ from collections.abc import Collection
 
 import pyarrow as pa
 
-from probe.analysis.state.rank_step import RankStep, unpack
+from probe.analysis.ingest.rank_updates import Row
+from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.spill import MAX_ITEMS_IN_MEMORY
 from probe.storage.schema import PARTITION, TABLES
 
 _RANK = PARTITION.field("rank")
 # Sketches are most of a record's bytes, and are not sent to the coordinator.
 _RECORDS = pa.schema([field for field in TABLES["records"] if field.name != "sketch"])
+_SCALARS = TABLES["scalars"].append(_RANK)
 
 
 class GlobalStep:
@@ -20,7 +23,7 @@ class GlobalStep:
         #: Where ranks count differently, as after `join()`, the lowest of their numbers.
         self.number = min(step.number for step in by_rank.values())
         # The engine lets go of these after a step, and a check may keep this object for longer.
-        self._packed_rows = {rank: step.packed_rows for rank, step in by_rank.items()}
+        self._chunks = {rank: step.chunks for rank, step in by_rank.items()}
 
     @property
     def ranks(self) -> list[int]:
@@ -30,16 +33,22 @@ class GlobalStep:
     def records(self) -> pa.Table:
         """The step's rows of the table `records`, with a column `rank` and without `sketch`."""
         tables = [_with_rank(_RECORDS.empty_table(), 0)]
-        for rank, packed_rows in self._packed_rows.items():
-            tables += [_with_rank(table.cast(_RECORDS), rank) for table in unpack(packed_rows, "records")]
+        for rank, chunks in self._chunks.items():
+            for chunk in chunks:
+                tables += [_with_rank(table.cast(_RECORDS), rank) for table in chunk.pieces_of("records")]
         return pa.concat_tables(tables)
 
     def scalars(self) -> pa.Table:
         """What the ranks gave to `probe.log` in this step, with the columns `rank`, `name` and `value` among others."""
-        rows = []
+        tables = []
+        rows: list[Row] = []
         for rank, step in self.by_rank.items():
-            rows += [row | {"rank": rank} for row in step.scalars]
-        return pa.Table.from_pylist(rows, TABLES["scalars"].append(_RANK))
+            for block in step.scalars.blocks():
+                if len(rows) >= MAX_ITEMS_IN_MEMORY:
+                    tables.append(pa.Table.from_pylist(rows, _SCALARS))
+                    rows = []
+                rows += [row | {"rank": rank} for row in block]
+        return pa.concat_tables([*tables, pa.Table.from_pylist(rows, _SCALARS)])
 
     def with_signals(self, signals: Collection[str]) -> "GlobalStep | None":
         """Only the ranks that took all of these in full, or None if none did."""

@@ -1,15 +1,18 @@
 """One rank as the engine follows it: its collective calls, its steps, and where it stands."""
 
+import itertools
 import sys
 from collections import Counter, deque
 from typing import NamedTuple
 
 from probe.analysis.ingest.rank_updates import RankUpdate, Row, StepRows
 from probe.analysis.state.call_history import CallHistory
+from probe.analysis.state.chunks import TableCache
 from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.interning import Interner
 from probe.analysis.state.rank_metadata import Notice, RankMetadata
-from probe.analysis.state.rank_step import CUT, RankStep, TableCache
+from probe.analysis.state.rank_step import CUT, RankStep
+from probe.analysis.state.spill import Spill
 from probe.storage import events
 from probe.storage.manifest import RankManifest
 
@@ -30,7 +33,9 @@ class NewCalls(NamedTuple):
 class Rank(RankMetadata):
     """A step is first open, then queued until the other ranks have sent theirs, and then judged."""
 
-    def __init__(self, number: int, manifest: RankManifest, interner: Interner, cache: TableCache) -> None:
+    def __init__(
+        self, number: int, manifest: RankManifest, interner: Interner, cache: TableCache, spill: Spill
+    ) -> None:
         super().__init__(number, manifest)
         self.queued: deque[RankStep] = deque()
         self.judged: deque[RankStep] = deque(maxlen=NUM_STEPS_KEPT)
@@ -47,6 +52,7 @@ class Rank(RankMetadata):
         self.is_exhausted = False
         self._interner = interner
         self._cache = cache
+        self._spill = spill
         self._open: dict[int, RankStep] = {}
         self._last_closed = -1
         self._counts: Counter[Group] = Counter()
@@ -58,7 +64,7 @@ class Rank(RankMetadata):
         for step_rows in update.steps:
             self._add_step_rows(step_rows)
         for row in rows.get("monitors", ()):
-            self._open_step(row["step"]).monitors.append(row)
+            self._open_step(row["step"]).monitors[row["name"], row["metric"]] = row["value"]
         for row in rows.get("scalars", ()):
             self._open_step(row["step"]).scalars.append(row)
         new_calls = self._add_in_order(rows)
@@ -68,6 +74,16 @@ class Rank(RankMetadata):
         for row in rows.get("steps", ()):
             self._close_step(row["step"], row["ended_by"], row["time_ns"])
         return new_calls
+
+    @property
+    def num_collectives_in_step(self) -> int:
+        """So far, in the step that it is in."""
+        return sum(step.num_collectives for step in self._open.values())
+
+    def trim_long_steps(self) -> None:
+        """To be called once the new collective calls have been matched."""
+        for step in self._open.values():
+            step.trim_collectives()
 
     def exhaust(self) -> None:
         """No more rows will come. A step without an end was cut short."""
@@ -82,7 +98,7 @@ class Rank(RankMetadata):
                 call.unlink()
         step = self.queued.popleft()
         self.judged.append(step)
-        for event in step.events.values():
+        for _, event in step.events:
             self._latest_events[type(event)] = event
         signals = step.signals
         if signals != self._usual_signals:
@@ -107,7 +123,8 @@ class Rank(RankMetadata):
         """A row of the table `calls`."""
         if seq is None:
             return None
-        for step in reversed(self.steps()):
+        # As a rule it is in the step that is being judged, and thousands may be queued.
+        for step in itertools.chain(reversed(self.judged), self.queued, self._open.values()):
             if call := step.call(seq):
                 return call
         return None
@@ -134,10 +151,10 @@ class Rank(RankMetadata):
     def _add_step_rows(self, rows: StepRows) -> None:
         parameters = rows.summary.parameters
         parameters = parameters._replace(names=self._interner.names(parameters.names))
-        magnitudes = rows.summary.magnitudes
-        if magnitudes:
-            magnitudes = magnitudes._replace(keys=self._interner.names(magnitudes.keys))
-        rows.summary = rows.summary._replace(parameters=parameters, magnitudes=magnitudes)
+        peaks = rows.summary.peaks
+        if peaks:
+            peaks = peaks._replace(keys=self._interner.names(peaks.keys))
+        rows.summary = rows.summary._replace(parameters=parameters, peaks=peaks)
         if step := self._step_for(rows.step):
             step.add(rows)
 
@@ -165,7 +182,7 @@ class Rank(RankMetadata):
         number = max(number, self._last_closed + 1)
         self.last_step = max(self.last_step, number)
         if number not in self._open:
-            self._open[number] = RankStep(self, number, self._cache)
+            self._open[number] = RankStep(self, number, self._cache, self._spill)
         return self._open[number]
 
     def _close_step(self, number: int, ended_by: str, time_ns: int | None) -> None:
@@ -175,7 +192,7 @@ class Rank(RankMetadata):
                 break
             step = self._open.pop(earlier)
             step.ended_by = ended_by if earlier == number else CUT
-            self._counts.update(call.group for call in step.collectives.values() if call.row["group_seq"])
+            self._counts.update(step.counts)
             step.counts_at_end = self._counts.copy()
             self.queued.append(step)
         self._last_closed = max(self._last_closed, number)
@@ -189,7 +206,7 @@ class Rank(RankMetadata):
         if self.stall and not self.stall.blocked_in:
             after_stall = self.stall
         call = CollectiveCall(self.number, row, group, source, self.history.add(row, source), after_stall)
-        self._open_step(row["step"]).collectives[call.seq] = call
+        self._open_step(row["step"]).add_collective(call)
         self.unfinished[call.seq] = call
         if len(self.unfinished) > MAX_UNFINISHED:
             del self.unfinished[next(iter(self.unfinished))]
@@ -220,7 +237,7 @@ class Rank(RankMetadata):
             if len(self.notices) < MAX_NOTICES:
                 self.notices.append(Notice(row["step"], event))
         elif event is not None:
-            self._open_step(row["step"]).events[row["seq"]] = event
+            self._open_step(row["step"]).events.append((row["seq"], event))
 
 
 def _with_shared_text(row: Row) -> Row:

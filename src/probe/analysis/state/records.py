@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -82,8 +83,9 @@ def column(records: list[Record], name: str) -> list[Any]:
     return records[0]._columns[name] if records else []
 
 
-def detached(records: list[Record], *names: str) -> list[Record]:
-    """With only these columns, so that their table can go."""
-    if not records:
+def detached(records: Iterable[Record], *names: str) -> list[Record]:
+    """Of one rank, with only these columns, so that their tables can go."""
+    found = list(records)
+    if not found:
         return []
-    return records_of(records[0].rank, {name: column(records, name) for name in names})
+    return records_of(found[0].rank, {name: [getattr(record, name) for record in found] for name in names})

@@ -106,7 +106,7 @@ def _longest_waits(step: GlobalStep) -> dict[Group, dict[int, _Wait]]:
         for call in own.collectives.values():
             if not call.row["group_seq"] or not call.completion or call.completion["step"] != own.number:
                 continue
-            duration_s = (call.completion["time_ns"] - call.row["time_ns"]) / 1e9
+            duration_s = call.duration_s
             waits = longest[call.group]
             if number not in waits or duration_s > waits[number].duration_s:
                 waits[number] = _Wait(duration_s, call)

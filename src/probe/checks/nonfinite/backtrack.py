@@ -47,6 +47,8 @@ class Backtracker:
         while unexplained:
             record = unexplained.pop()
             explained = self._explain(record)
+            if isinstance(explained, Origin) and (first := self._of_rank(record.rank).first_of_place(record)):
+                explained = [first]
             if isinstance(explained, Origin):
                 link: Record | None = record
                 while link is not None:
@@ -136,7 +138,7 @@ class Backtracker:
         step = self._ranks[call.rank].step(call.step)
         if step is None or not step.has_records:
             return False
-        return "collective_values" in step.signals or bool(step.having("call", call.seq))
+        return "collective_values" in step.signals or any(step.having("call", call.seq))
 
     def _past_mask(self, origin: Origin) -> Origin:
         """A mask's -inf is not the fault. What turns it into something else is."""

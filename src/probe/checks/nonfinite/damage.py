@@ -70,13 +70,10 @@ class DamageDetector:
         is_early = step.has_records and (not self._known_names or step.number < NUM_STEPS_SURVEYED)
         if not is_early and nonfinite_names <= self._known_names:
             return {}
-        records = step.having("role", *_SIGNAL_OF_ROLE)
         first_seqs: dict[TensorKey, int] = {}
-        for name, slot, seq in zip(
-            column(records, "name"), column(records, "slot"), column(records, "seq"), strict=True
-        ):
-            if name not in self._known_names:
-                first_seqs.setdefault((name, slot), seq)
+        for record in step.having("role", *_SIGNAL_OF_ROLE):
+            if record.name not in self._known_names:
+                first_seqs.setdefault((record.name, record.slot), record.seq)
         self._known_names.update(name for name, _ in first_seqs)
         return first_seqs
 

@@ -1,6 +1,7 @@
 """Tells expected non-finite values, such as masks, from suspicious ones."""
 
 import bisect
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 
 from probe.analysis.state.collective_call import CollectiveCall
@@ -8,6 +9,8 @@ from probe.analysis.state.rank import Rank
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, column
 
+# Names or slots may never repeat, so the places that have not been seen for longest are forgotten.
+MAX_PLACES = 50_000
 _IGNORED_ROLES = ("overwritten", "hyperparameter", "random_state")
 
 Predicate = Callable[[Record], bool]
@@ -19,13 +22,18 @@ class ExpectedNonFinite:
     def __init__(self, ranks: dict[int, Rank]) -> None:
         self.has_history = False
         self._ranks = ranks
-        self._first_step: dict[Hashable, int] = {}
+        # The place that was seen last comes last.
+        self._first_step: OrderedDict[Hashable, int] = OrderedDict()
         self._healthy_ranks: dict[Hashable, set[int]] = {}
 
     def add_healthy_step(self, records: Iterable[Record]) -> None:
         self.has_history = True
         for record in records:
-            self._first_step.setdefault(self._key(record), record.step)
+            key = self._key(record)
+            self._first_step.setdefault(key, record.step)
+            self._first_step.move_to_end(key)
+            if len(self._first_step) > MAX_PLACES:
+                self._first_step.popitem(last=False)
 
     def set_healthy_peers(self, records: Iterable[Record]) -> None:
         """Records of the step in hand, from ranks whose loss was finite all the same."""
@@ -90,6 +98,17 @@ class SuspiciousRecords:
         found = self.latest(before, lambda record: fits(record) and not record.is_only_negative_infinity, since_seq)
         return found or self.latest(before, fits, since_seq)
 
+    def first_of_place(self, record: Record) -> Record | None:
+        """In a sample of a step's non-finite records, a repeat may lack its causes, unlike the first of its place."""
+        for step in self._steps_until(record.step):
+            sample = step.nonfinite_sample
+            if step.number != record.step or sample is None or sample.first_skipped_seq is None:
+                continue
+            first_seq = sample.first_seqs.get(record.seq, record.seq)
+            if sample.first_skipped_seq < record.seq and first_seq < record.seq:
+                return next(filter(self._is_suspicious, step.having("seq", first_seq)), None)
+        return None
+
     def _steps_until(self, number: int) -> list[RankStep]:
         """Later steps are never looked into: after an overflow, nearly all their records are non-finite."""
         return [step for step in self._rank.steps() if step.number <= number and step.summary.num_nonfinite]
@@ -113,6 +132,8 @@ class SuspiciousRecords:
     def _all_of_call(self, call: int | None, last_step: int, *roles: str) -> list[Record]:
         records = []
         for step in self._steps_until(last_step):
-            if call in column(step.nonfinite, "call"):
+            if step.nonfinite_sample is not None:
+                records += [record for record in step.having("call", call) if record.num_bad and record.role in roles]
+            elif call in column(step.nonfinite, "call"):
                 records += [record for record in step.nonfinite_as(*roles) if record.call == call]
         return records

@@ -1,11 +1,13 @@
 """Makes the finding of an overflow: its headline, how the value spread, and its evidence."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from probe.analysis.finding import Finding
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank import Rank
+from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
 from probe.checks.nonfinite import explanation
 from probe.checks.nonfinite.origin import Origin, OriginKind
@@ -100,6 +102,27 @@ def describe(origins: list[Origin], damage: list[Record], step: GlobalStep, rank
     )
 
 
+def about_sample(step: GlobalStep) -> Finding | None:
+    """If NaNs that seem harmless were too many to be judged one by one. Masks are not worth a word."""
+    skipped = {}
+    for number, own in step.by_rank.items():
+        if own.nonfinite_sample is not None and own.nonfinite_sample.num_skipped_broken:
+            skipped[number] = own.nonfinite_sample.num_skipped_broken
+    if not skipped:
+        return None
+    return Finding.create(
+        "not_followed",
+        "info",
+        f"{formatting.count(sum(skipped.values()), 'tensor')} with a NaN or +Inf at step {step.number} "
+        f"on {formatting.ranks(skipped)} were not followed",
+        details=["they repeat places whose first and last values in this step did no damage"],
+        advice="end steps more often with probe.step(), to have each one judged",
+        step=step.number,
+        ranks=sorted(skipped),
+        where="long step",
+    )
+
+
 def headline(step: int | None, ranks: list[int], where: str, evidence: Mapping[str, Any]) -> str:
     when = f"from step {step} that never clears" if "num_skipped" in evidence else f"at step {step}"
     first = evidence["birth"]
@@ -140,11 +163,11 @@ def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) 
     others = sorted({record.rank for record in damage} - set(origin.ranks))
     through = _first_collective_after(origin, rank) if others else None
     own_step = step.by_rank.get(rank.number) or next(iter(step.by_rank.values()))
-    updated = own_step.having("role", "updated")
-    num_damaged = sum(1 for record in updated if record.num_bad)
+    updated = Counter(bool(record.num_bad) for record in own_step.having("role", "updated"))
+    num_damaged = updated[True]
     last = origin.path[-1]
     if num_damaged:
-        target = f"{num_damaged:,} of {formatting.count(len(updated), 'parameter')}"
+        target = f"{num_damaged:,} of {formatting.count(updated.total(), 'parameter')}"
     elif others and last is origin.record:
         target = None
     elif last.role == "loss":
@@ -181,4 +204,23 @@ def _limits_line(origin: Origin, rank: Rank) -> str | None:
     step = rank.step(record.step)
     if step is not None and step.skipped_signals:
         return f"this step did not record all {', '.join(sorted(step.skipped_signals))}, so it may have begun earlier"
+    if step is not None:
+        return _long_step_line(record, step)
+    return None
+
+
+def _long_step_line(record: Record, step: RankStep) -> str | None:
+    """What was recorded, and not followed."""
+    was_trimmed = step.num_collectives > len(step.collectives)
+    if record.kind == "collective" and was_trimmed and record.call not in step.collectives:
+        return (
+            f"this step has {step.num_collectives:,} collective calls, and this one was not followed to its peers, "
+            "so it may have begun on another rank"
+        )
+    sample = step.nonfinite_sample
+    if sample is not None and sample.first_skipped_seq is not None and sample.first_skipped_seq < record.seq:
+        return (
+            f"this step has {step.summary.num_nonfinite:,} non-finite tensors, "
+            "and earlier ones that only repeat a place were not followed"
+        )
     return None

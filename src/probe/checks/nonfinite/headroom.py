@@ -49,7 +49,7 @@ class Headroom(Check):
             self._first_step = step.number
         if not step.summary.has_large_float16:
             return None
-        for record in step.where(large_float16_mask(step.records)):
+        for record in _large_outputs(step):
             if record.kind == "collective":
                 continue
             size = _largest_magnitude(record)
@@ -59,6 +59,12 @@ class Headroom(Check):
             if size >= max(WARN_FROM, MIN_GROWTH * baseline.size) and not record.num_bad:
                 return _describe(record, step, baseline)
         return None
+
+
+def _large_outputs(step: RankStep) -> Iterator[Record]:
+    for chunk in step.chunks:
+        if chunk.has_large_float16:
+            yield from step.where(chunk, large_float16_mask(chunk.records))
 
 
 def _largest_magnitude(record: Record) -> float:

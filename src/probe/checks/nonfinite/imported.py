@@ -8,7 +8,7 @@ from probe.checks.nonfinite.origin import Origin
 
 def gradient(step: RankStep) -> Record | None:
     """The last non-finite result of the backward pass."""
-    if step.summary.num_nonfinite and step.having("role", "local_grad"):
+    if step.summary.num_nonfinite and any(step.having("role", "local_grad")):
         return next(reversed(step.nonfinite_as("local_grad")), None)
     for record in reversed(step.nonfinite_as("output", "grad_input")):
         if record.phase == "backward" and record.kind != "collective":
@@ -50,8 +50,13 @@ def _position(record: Record, rank: Rank) -> int:
     step = rank.step(record.step)
     if step is None:
         return 0
-    is_up_to_it = step.records["seq"].to_numpy() <= record.seq
-    calls = step.records["call"].filter(is_up_to_it).unique()
-    if len(calls) == 1 and record.role == "input":
+    position = 0
+    is_first_call = True
+    for chunk in step.chunks:
+        if chunk.row_index.seqs.first <= record.seq:
+            calls = chunk.records["call"].filter(chunk.records["seq"].to_numpy() <= record.seq)
+            position += len(calls)
+            is_first_call &= set(calls.unique().to_pylist()) <= {record.call}
+    if is_first_call and record.role == "input":
         return 0
-    return int(is_up_to_it.sum())
+    return position

@@ -57,6 +57,7 @@ class Overflows(Check):
         self._hopeless_streak: SkipStreak | None = None
         # What an imported dump can neither prove nor clear.
         self._doubtful: Finding | None = None
+        self._has_told_of_sample = False
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
         damage, unapplied = self._classify(step)
@@ -71,6 +72,9 @@ class Overflows(Check):
         endings = {own.ended_by for own in step.by_rank.values()}
         if DUMPED in endings and not damage and not self._reported_places:
             self._update_doubt(unapplied, step)
+        if not damage and not self._has_told_of_sample and (notice := findings.about_sample(step)):
+            self._has_told_of_sample = True
+            yield notice
         if damage:
             self._is_damaged = True
         elif _is_fully_recorded(step):

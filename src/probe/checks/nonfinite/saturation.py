@@ -1,6 +1,6 @@
 """Overflows that leave every value finite: the device clamped them, and raised its flag before the next record."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 
 import numpy as np
 
@@ -28,18 +28,32 @@ class Saturations:
 
     def _first_of(self, step: RankStep) -> tuple[int, Record] | None:
         """With its index among the step's records."""
-        flag_seqs = sorted(seq for seq, event in step.events.items() if isinstance(event, Saturated))
-        if not flag_seqs:
-            return None
-        seqs = step.records["seq"].to_numpy()
-        for index in np.searchsorted(seqs, flag_seqs).tolist():
-            for record in step.having("seq", *seqs[index : index + 1]):
-                # Adding a mask of the lowest float16 overflows in every step, and means to.
-                if not self._has_history and record.min == -FLOAT16_MAX and record.max < FLOAT16_MAX:
-                    self._masks.add(_place(record))
-                if _place(record) not in self._masks:
-                    return index, record
+        for index, record in _flagged_records(step):
+            # Adding a mask of the lowest float16 overflows in every step, and means to.
+            if not self._has_history and record.min == -FLOAT16_MAX and record.max < FLOAT16_MAX:
+                self._masks.add(_place(record))
+            if _place(record) not in self._masks:
+                return index, record
         return None
+
+
+def _flagged_records(step: RankStep) -> Iterator[tuple[int, Record]]:
+    """The record after each flag, with its index among the step's records."""
+    if not any(step.events_of(Saturated)):
+        return
+    num_before = 0
+    last_seq = -1
+    for chunk in step.chunks:
+        seqs = chunk.records["seq"].to_numpy()
+        if not len(seqs):
+            continue
+        flag_seqs = [seq for seq, event in step.events if isinstance(event, Saturated) and last_seq < seq <= seqs[-1]]
+        is_flagged = np.zeros(len(seqs), bool)
+        is_flagged[np.searchsorted(seqs, flag_seqs)] = True
+        indices = num_before + np.flatnonzero(is_flagged)
+        yield from zip(indices.tolist(), step.where(chunk, is_flagged), strict=True)
+        num_before += len(seqs)
+        last_seq = int(seqs[-1])
 
 
 def _place(record: Record) -> Hashable:

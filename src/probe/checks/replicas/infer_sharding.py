@@ -1,5 +1,7 @@
 """Copies that merely started equal have diverged. How the ranks use them tells replicas from shards and experts."""
 
+import itertools
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from probe.analysis.state.records import Record
 from probe.checks.replicas.snapshots import ParameterCopies, ParameterCopy, share_a_set
 from probe.utils import formatting
 
+# A step with more of them repeats its forward pass, and the first passes show how it goes.
+MAX_MODULE_CALLS = 20_000
 _COMBINING = ("all_reduce", "reduce_scatter", "all_gather", "reduce", "gather", "all_to_all")
 
 
@@ -80,8 +84,10 @@ class ForwardUse:
         after = self.exchange_after
         if after is None or after.op != "all_gather":
             return False
-        outputs = [record for record in self._forward(self._copy.rank, "output") if record.name == self.module]
-        return bool(outputs) and sum(after.row["input_numels"]) == outputs[0].numel
+        for output in self._forward(self._copy.rank, "output"):
+            if output.name == self.module:
+                return sum(after.row["input_numels"]) == output.numel
+        return False
 
     @property
     def is_gathered(self) -> bool:
@@ -100,21 +106,29 @@ class ForwardUse:
 
     @cached_property
     def _module_calls(self) -> list[Row]:
-        calls = self._step.calls.select(["seq", "parent", "kind", "name", "phase"]).to_pylist()
-        return [call for call in calls if call["kind"] == "module" and call["phase"] == "forward"]
+        found: list[Row] = []
+        for chunk in self._step.chunks:
+            calls = chunk.calls.select(["seq", "parent", "kind", "name", "phase"]).to_pylist()
+            found += [call for call in calls if call["kind"] == "module" and call["phase"] == "forward"]
+            if len(found) >= MAX_MODULE_CALLS:
+                break
+        return found
 
     @cached_property
     def _input_hashes(self) -> list[dict[str, int]]:
         """For each rank, by module, that of its first input."""
         found = []
         for rank in self._steps:
-            inputs = reversed(self._forward(rank, "input"))
-            found.append({formatting.without_model(record.name): record.hash for record in inputs})
+            hashes: dict[str, int] = {}
+            for record in self._forward(rank, "input"):
+                hashes.setdefault(formatting.without_model(record.name), record.hash)
+            found.append(hashes)
         return found
 
-    def _forward(self, rank: int, role: str) -> list[Record]:
+    def _forward(self, rank: int, role: str) -> Iterator[Record]:
         records = self._steps[rank].having("role", role)
-        return [record for record in records if record.kind == "module" and record.phase == "forward" and record.hash]
+        found = (record for record in records if record.kind == "module" and record.phase == "forward" and record.hash)
+        return itertools.islice(found, MAX_MODULE_CALLS)
 
     def _is_exchange(self, call: CollectiveCall) -> bool:
         if call.seq >= (self._step.backward_seq or 0) or call.op not in _COMBINING:

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
 from probe.analysis.alignment.voting import group_by_value, minority, unless_all
-from probe.analysis.ingest.columns import first_seq
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
@@ -157,7 +156,9 @@ def _hyperparameter(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
             continue
         group, name = key
         label = _LABELS.get(name, name)
-        everyone = {number: _hyperparameters(own, _first_update(own)).get(key) for number, own in step.by_rank.items()}
+        everyone = {}
+        for number, own in step.by_rank.items():
+            everyone[number] = _hyperparameters(own, own.first_call("update")).get(key)
         return RootCause(
             "hyperparameter",
             f"the {label} differs: {_listed(values)}",
@@ -192,14 +193,10 @@ def _outvoted(by_rank: Snapshots, values: Mapping[int, Hashable]) -> tuple[int, 
 
 
 def _local_gradient(snapshot: Snapshot) -> int | None:
-    for record in reversed(snapshot.step.having("name", snapshot.copy.name)):
+    for record in snapshot.step.having("name", snapshot.copy.name, newest_first=True):
         if record.role == "local_grad":
             return record.hash
     return None
-
-
-def _first_update(step: RankStep) -> Row | None:
-    return step.call(first_seq(step.calls, "kind", "update"))
 
 
 def _hyperparameters(step: RankStep, call: Row | None) -> dict[tuple[int, str], Any]:

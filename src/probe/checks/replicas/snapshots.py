@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from probe.analysis.ingest.step_summary import PARAMETER_ROLES
+from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, detached
 from probe.storage.schema import DUMPED

@@ -90,9 +90,8 @@ class AttentionCollapse(Check):
 def _readings(step: RankStep) -> dict[str, _Reading]:
     """By module."""
     by_module: dict[str, dict[str, float]] = defaultdict(dict)
-    for row in step.monitors:
-        if row["tensor"] == "attention":
-            by_module[row["name"]][row["metric"]] = row["value"]
+    for (name, metric), value in step.monitors.items():
+        by_module[name][metric] = value
     return {
         name: _Reading(step.number, values.get("entropy", 0.0), values.get("max_logit", 0.0))
         for name, values in by_module.items()

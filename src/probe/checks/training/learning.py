@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding
 from probe.analysis.ingest.magnitudes import Magnitudes
-from probe.analysis.ingest.step_summary import PARAMETER, UPDATED
+from probe.analysis.ingest.parameter_hashes import PARAMETER, UPDATED
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
 from probe.checks.training import metrics

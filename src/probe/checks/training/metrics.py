@@ -20,8 +20,8 @@ def magnitudes_by_rank(step: GlobalStep) -> dict[int, Magnitudes]:
     """Of the monitored ranks that applied an update. A skipped step says more of the loss scale than of the model."""
     found = {}
     for number, own in step.by_rank.items():
-        if own.summary.magnitudes and own.ended_by in ("update", DUMPED):
-            found[number] = own.summary.magnitudes
+        if own.magnitudes and own.ended_by in ("update", DUMPED):
+            found[number] = own.magnitudes
     return found
 
 
