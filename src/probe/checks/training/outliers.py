@@ -44,9 +44,9 @@ class Outliers(Check):
         self._history: dict[tuple[int, Metric], deque[_Distance]] = defaultdict(lambda: deque(maxlen=NUM_STEPS))
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
-        by_layers: dict[int, dict[int, Magnitudes]] = defaultdict(dict)
+        by_layers: dict[tuple[str, ...], dict[int, Magnitudes]] = defaultdict(dict)
         for number, magnitudes in metrics.magnitudes_by_rank(step).items():
-            by_layers[id(magnitudes.keys)][number] = magnitudes  # equal keys are one object
+            by_layers[magnitudes.keys][number] = magnitudes
         for peers in by_layers.values():
             if len(peers) >= MIN_PEERS:
                 for metric in MIN_FACTORS:
