@@ -218,7 +218,7 @@ def _long_step_line(record: Record, step: RankStep) -> str | None:
             "so it may have begun on another rank"
         )
     sample = step.nonfinite_sample
-    if sample is not None and sample.first_skipped_seq is not None and sample.first_skipped_seq < record.seq:
+    if sample is not None and sample.num_skipped_broken and (sample.first_skipped_seq or 0) < record.seq:
         return (
             f"this step has {step.summary.num_nonfinite:,} non-finite tensors, "
             "and earlier ones that only repeat a place were not followed"
