@@ -13,6 +13,7 @@ from probe.comparison.numerics import kinds
 from probe.comparison.numerics.limits import MAX_USEFUL_DISTANCE
 from probe.comparison.numerics.noise_floor import NoiseFloors, noise_floors
 from probe.comparison.numerics.tolerance import ErrorHistory, Tolerance
+from probe.comparison.pairing import readers
 from probe.comparison.pairing.name_rules import NameRules
 from probe.comparison.pairing.names import NameMatcher, Rename
 from probe.comparison.pairing.pairs import StepPairing, Unmatched
@@ -53,6 +54,9 @@ class RunComparison:
         self.steps_only_in_run: list[int] = []
         self.steps_only_in_reference: list[int] = []
         self.early_stop: EarlyStop | None = None
+        # Long steps that were compared without some of their forward passes, and those that were too long even so.
+        self.thinned_steps: list[int] = []
+        self.overlong_steps: list[int] = []
         # The steps in which a fault could pass for noise, by the reason.
         self.inconclusive_steps: dict[str, list[int]] = defaultdict(list)
 
@@ -119,8 +123,28 @@ class RunComparison:
             elif self._num_rows >= MAX_ROWS:
                 reason = f"the limit of {MAX_ROWS:,} tensors was reached. Choose later ones with steps"
                 self.early_stop = EarlyStop(number, f"nothing is compared from step {number} on: {reason}")
-            else:
+            elif self._fit_into_memory(number, run, reference):
                 yield number, run, reference
+
+    def _fit_into_memory(self, number: int, run: RankSteps, reference: RankSteps) -> bool:
+        """Thins out a long step, alike in both runs. Returns whether it can then be compared."""
+        steps = [*run.values(), *reference.values()]
+        if not any(step.is_long for step in steps):
+            return True
+        # Runs with different numbers of passes are compared only in those that train.
+        num_first = 0
+        if _num_passes(run) == _num_passes(reference):
+            num_first = _num_passes(run) * readers.MAX_RECORDS_HELD // max(step.num_records for step in steps)
+        fits = all(step.thin_out(num_first, MAX_ROWS) for step in steps)
+        is_whole = fits and not any(step.forward_passes.num_left_out(num_first) for step in steps)
+        if is_whole:
+            return True
+        if not _are_identical(run, reference):
+            self._has_other_bits = True
+            (self.thinned_steps if fits else self.overlong_steps).append(number)
+        elif not fits:
+            self.steps.append(number)
+        return fits
 
     def _compare_step(self, number: int, run: RankSteps, reference: RankSteps, floors: NoiseFloors) -> StepComparison:
         self._names.update(run, reference)
@@ -187,6 +211,10 @@ def _step_tensors(steps: RankSteps, renamers: Mapping[int, Rename]) -> StepTenso
     return StepTensors({rank: RankTensors(step, renamers[rank]) for rank, step in steps.items()})
 
 
+def _num_passes(steps: RankSteps) -> int:
+    return max(len(step.forward_passes) for step in steps.values())
+
+
 def _is_after_training(steps: RankSteps) -> bool:
     """Whether it only holds what ran between the last update and the exit."""
     return all(step.ended_by == "exit" for step in steps.values())
@@ -195,4 +223,4 @@ def _is_after_training(steps: RankSteps) -> bool:
 def _are_identical(run: RankSteps, reference: RankSteps) -> bool:
     if run.keys() != reference.keys():
         return False
-    return all(run[rank].fingerprint() == reference[rank].fingerprint() for rank in run)
+    return all(run[rank].fingerprint == reference[rank].fingerprint for rank in run)

@@ -28,6 +28,7 @@ def caveats(comparison: RunComparison) -> Iterator[Finding]:
     if comparison.early_stop is not None:
         step, message = comparison.early_stop
         yield Finding.create("not_compared", "warning", message, step=step, where="steps")
+    yield from _long_steps(comparison)
     if not comparison.root_causes:
         yield from _inconclusive_steps(comparison)
         yield from _wide_limits(comparison)
@@ -84,6 +85,22 @@ def _missing_records(run: RunReader, label: str) -> Iterator[Finding]:
         problems.append(f"{formatting.ranks(failed_ranks)} failed; probe check tells why")
     for problem in problems:
         yield Finding.create("missing_records", "warning", f"missing records in the {label}: {problem}", where="files")
+
+
+def _long_steps(comparison: RunComparison) -> Iterator[Finding]:
+    for steps, left_out in (
+        (comparison.thinned_steps, "not all forward passes without a gradient, as of an evaluation, are compared"),
+        (comparison.overlong_steps, "nothing is compared"),
+    ):
+        if steps:
+            yield Finding.create(
+                "not_compared",
+                "warning",
+                f"{left_out} in {formatting.steps(steps)}: there are too many tensors, and not all are bit-identical",
+                advice="end steps more often with probe.step(), or record fewer modules",
+                step=steps[0],
+                where="long step",
+            )
 
 
 def _inconclusive_steps(comparison: RunComparison) -> Iterator[Finding]:

@@ -1,7 +1,9 @@
 """Reads the ranks of a stored run in lockstep, one step at a time."""
 
 import dataclasses
+import functools
 from collections import deque
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +13,14 @@ import pyarrow.compute as pc
 
 from probe.analysis.ingest.rank_updates import Row, by_step
 from probe.analysis.state.records import Columns
+from probe.comparison.pairing.forward_passes import ForwardPasses
 from probe.comparison.tensor import RecordedTensor
 from probe.storage import events
 from probe.storage.reader.stored_run import StoredRank
-from probe.storage.schema import REDUCING_OPS, Batch
+from probe.storage.schema import BULK_TABLES, REDUCING_OPS, Batch
 
+# A rank's step with more records stays in its files, until it is known which of them are compared.
+MAX_RECORDS_HELD = 100_000
 _REQUIRED_FIELDS = [field.name for field in dataclasses.fields(RecordedTensor) if field.default is dataclasses.MISSING]
 # The first field is the rank, which is no column.
 _RECORD_COLUMNS = _REQUIRED_FIELDS[1:]
@@ -51,7 +56,7 @@ class RankReader:
             self.damage += segment.damage
             self._read_metadata(segment.batch)
             self._read_events(segment.batch)
-            self._read_steps(segment.batch)
+            self._read_steps(segment.batch, segment.number)
         if not self._complete_steps:
             return None
         return self._complete_steps[0].number
@@ -86,7 +91,7 @@ class RankReader:
             elif isinstance(event, events.Gap):
                 self.damage.append(event.reason)
 
-    def _read_steps(self, batch: Batch) -> None:
+    def _read_steps(self, batch: Batch, segment: int | None) -> None:
         for row in _rows(batch, "steps", "step", "ended_by"):
             self._open_step(row["step"]).ended_by = row["ended_by"]
         for row in _rows(batch, "collectives", "step", "seq", "op"):
@@ -94,9 +99,15 @@ class RankReader:
                 self._open_step(row["step"]).reductions.append(row["seq"])
         batches = by_step(batch)
         for number, step_batch in batches.items():
-            self._open_step(number).batches.append(step_batch)
+            reload = None if segment is None else functools.partial(self._reload, segment, number)
+            self._open_step(number).add(step_batch, reload)
         if batches:
             self._close_steps(before=max(batches))
+
+    def _reload(self, segment: int, step: int) -> Batch:
+        again = self.stored.segments.read(segment, dict.fromkeys(BULK_TABLES))
+        self.damage += [problem for problem in again.damage if problem not in self.damage]
+        return by_step(again.batch).get(step, {})
 
     def _open_step(self, number: int) -> "RankStep":
         if number not in self._open_steps:
@@ -109,7 +120,7 @@ class RankReader:
             if before is not None and number >= before:
                 break
             step = self._open_steps.pop(number)
-            if step.tables("records"):
+            if step.num_records:
                 self._complete_steps.append(step)
 
 
@@ -120,10 +131,43 @@ class RankStep:
         self.reader = reader
         self.number = number
         self.ended_by: str | None = None
-        # One for each segment that holds rows of the step.
-        self.batches: list[Batch] = []
+        self.num_records = 0
+        # The number and the sum of the tensors' hashes: a cheap test of whether two steps are bit-identical.
+        self.fingerprint = (0, 0)
         # The `seq` of each collective that reduces.
         self.reductions: list[int] = []
+        # For each segment that holds rows of the step, those rows, or a function that reads them again.
+        self._batches: list[Batch | Callable[[], Batch]] = []
+
+    def add(self, batch: Batch, reload: Callable[[], Batch] | None) -> None:
+        if "records" in batch:
+            self.num_records += batch["records"].num_rows
+            hashes = batch["records"]["hash"].drop_null().to_numpy()
+            count, total = self.fingerprint
+            self.fingerprint = (count + len(hashes), (total + int(hashes.sum(dtype=np.uint64))) % 2**64)
+        self._batches.append(reload if reload and self.is_long else batch)
+
+    @property
+    def is_long(self) -> bool:
+        return self.num_records > MAX_RECORDS_HELD
+
+    @cached_property
+    def forward_passes(self) -> ForwardPasses:
+        return ForwardPasses(self._read())
+
+    def thin_out(self, num_first: int, max_records: int) -> bool:
+        """Keep the first forward passes and those that train. Returns whether that leaves few enough records."""
+        passes = self.forward_passes
+        kept: list[Batch | Callable[[], Batch]] = []
+        num_kept = 0
+        for batch in self._read():
+            thinned = passes.thinned(batch, num_first)
+            kept.append(thinned)
+            num_kept += len(thinned.get("records", ()))
+            if num_kept > max_records:
+                return False
+        self._batches = kept
+        return True
 
     @cached_property
     def tensors(self) -> list[RecordedTensor]:
@@ -149,11 +193,6 @@ class RankStep:
         rows.sort(key=lambda row: row["seq"])
         return {row["seq"]: row for row in rows}
 
-    def fingerprint(self) -> tuple[int, int]:
-        """The number and the sum of the tensors' hashes: a cheap test of whether two steps are bit-identical."""
-        hashes = np.concatenate([table["hash"].drop_null().to_numpy() for table in self.tables("records")])
-        return len(hashes), int(hashes.sum(dtype=np.uint64))
-
     def source(self, call: int) -> str | None:
         """The `file:line` of a call."""
         if call not in self.calls:
@@ -161,7 +200,11 @@ class RankStep:
         return self.reader.sources.get(self.calls[call]["stack"])
 
     def tables(self, name: str) -> list[pa.Table]:
-        return [batch[name] for batch in self.batches if name in batch]
+        return [batch[name] for batch in self._read() if name in batch]
+
+    def _read(self) -> Iterator[Batch]:
+        for batch in self._batches:
+            yield batch() if callable(batch) else batch
 
 
 # One step of a run, by rank.
