@@ -200,6 +200,15 @@ class RankBuilder:
         """Set how the rank ended. By default it has returned."""
         self.ending = manifest.Ending(state=state, **{"time_ns": 1} | fields)
 
+    def batches(self, num_rows=None):
+        """The rows so far as tables, cut after each `num_rows` of them."""
+        by_batch = defaultdict(lambda: defaultdict(list))
+        for table, rows in self.rows.items():
+            for row in rows:
+                by_batch[row["seq"] // num_rows if num_rows else 0][table].append(row)
+        for _, batch in sorted(by_batch.items()):
+            yield {table: pa.Table.from_pylist(rows, TABLES[table]) for table, rows in batch.items()}
+
     def _open_call(self, column):
         return self._open_calls[-1][column] if self._open_calls else None
 
@@ -219,16 +228,17 @@ class RunBuilder:
         self.config = {"level": "module", "task": "statistics", "steps": "all", "ranks": "all"} | config
         self._manifest = manifest.RankManifest(world_size=num_ranks, hang_timeout_s=hang_timeout_s)
 
-    def write(self):
-        """Store the rows so far in a new temporary folder, and return it."""
+    def write(self, rows_per_segment=None):
+        """Store the rows so far in a new temporary folder, and return it. By default, a rank has one segment."""
         folder = Path(tempfile.mkdtemp(dir=_RUNS.name))
         manifest.create_run(Folder(folder))
         for rank in self.ranks:
             files = RankFiles(folder, 0, DEFAULT_WORLD, rank.number)
             part = PartWriter(files, first_segment=0)
-            part.add({table: pa.Table.from_pylist(rows, TABLES[table]) for table, rows in rank.rows.items()})
+            for batch in rank.batches(rows_per_segment):
+                part.add(batch)
             part.finish()
-            own = {"config": self.config, "ending": rank.ending, "num_segments": 1}
+            own = {"config": self.config, "ending": rank.ending, "num_segments": part.num_segments}
             manifest.write_rank(files, self._manifest.model_copy(update=own))
         return folder
 
