@@ -27,6 +27,8 @@ from probe.utils.ranges import Ranges
 MAX_ROWS = 1_000_000
 # Past this many rows, a step that is bit-identical adds none.
 MAX_IDENTICAL_ROWS = 100_000
+# Of one rank, after a long step has been thinned out.
+MAX_STEP_RECORDS = 1_000_000
 # What a step is given. All else is computed by the training.
 _GIVEN_ROLES = (*WEIGHT_ROLES, "input")
 
@@ -135,7 +137,7 @@ class RunComparison:
         num_first = 0
         if _num_passes(run) == _num_passes(reference):
             num_first = _num_passes(run) * readers.MAX_RECORDS_HELD // max(step.num_records for step in steps)
-        fits = all(step.thin_out(num_first, MAX_ROWS) for step in steps)
+        fits = all(step.thin_out(num_first, MAX_STEP_RECORDS) for step in steps)
         is_whole = fits and not any(step.forward_passes.num_left_out(num_first) for step in steps)
         if is_whole:
             return True
