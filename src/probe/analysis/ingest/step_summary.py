@@ -86,7 +86,7 @@ class StepSummary(NamedTuple):
 
 
 class Summarizer:
-    """Reads a batch's columns once, for all its steps. Its tables have encoded text, and one chunk each."""
+    """Reads a batch's columns once, for all its steps. Its tables are those of `SortedRows`."""
 
     def __init__(self, tables: Batch, *, with_magnitudes: bool = False) -> None:
         records = tables.get("records", _empty("records"))
@@ -141,16 +141,29 @@ class Summarizer:
         )
 
     def _few_nonfinite(self, positions: NDArray[np.int64]) -> dict[str, list[Any]]:
-        columns = Columns(self._records.take(positions))
-        return {name: columns[name] for name in COLUMNS}
+        all_positions, columns = self._nonfinite_of_all_steps
+        start = int(np.searchsorted(all_positions, positions[0]))
+        return {name: columns[name][start : start + len(positions)] for name in COLUMNS}
+
+    @functools.cached_property
+    def _nonfinite_of_all_steps(self) -> tuple[NDArray[np.intp], Columns]:
+        """Of those that have few, with their positions. One conversion for the batch is far faster than one a step."""
+        positions = np.flatnonzero(self._is_nonfinite)
+        _, counts = np.unique(self._records["step"].to_numpy()[positions], return_counts=True)
+        positions = positions[np.repeat(counts <= MAX_NONFINITE_IN_SUMMARY, counts)]
+        return positions, Columns(self._records.take(positions))
 
     def _collectives_among(self, positions: NDArray[np.int64]) -> NonFiniteCollectives:
         positions = positions[self._is_collective[positions]]
         if not len(positions):
             return _NO_COLLECTIVES
-        is_mask = only_negative_infinity_mask(self._records)[positions]
+        is_mask = self._is_only_negative_infinity[positions]
         calls = self._calls[positions]
         return NonFiniteCollectives(_lowest(calls[is_mask].tolist()), _lowest(calls[~is_mask].tolist()))
+
+    @functools.cached_property
+    def _is_only_negative_infinity(self) -> NDArray[np.bool_]:
+        return only_negative_infinity_mask(self._records)
 
     @functools.cached_property
     def _is_collective(self) -> NDArray[np.bool_]:
