@@ -39,21 +39,20 @@ class Saturations:
 
 def _flagged_records(step: RankStep) -> Iterator[tuple[int, Record]]:
     """The record after each flag, with its index among the step's records."""
-    if not any(step.events_of(Saturated)):
-        return
+    flag_seqs = (seq for seq, event in step.events if isinstance(event, Saturated))
+    flag_seq = next(flag_seqs, None)
     num_before = 0
-    last_seq = -1
     for chunk in step.chunks:
+        if flag_seq is None:
+            return
         seqs = chunk.records["seq"].to_numpy()
-        if not len(seqs):
-            continue
-        flag_seqs = [seq for seq, event in step.events if isinstance(event, Saturated) and last_seq < seq <= seqs[-1]]
         is_flagged = np.zeros(len(seqs), bool)
-        is_flagged[np.searchsorted(seqs, flag_seqs)] = True
+        while flag_seq is not None and len(seqs) and flag_seq <= seqs[-1]:
+            is_flagged[np.searchsorted(seqs, flag_seq)] = True
+            flag_seq = next(flag_seqs, None)
         indices = num_before + np.flatnonzero(is_flagged)
         yield from zip(indices.tolist(), step.where(chunk, is_flagged), strict=True)
         num_before += len(seqs)
-        last_seq = int(seqs[-1])
 
 
 def _place(record: Record) -> Hashable:
