@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from run_builder import RunBuilder, Tensor
+from simulated_training import Training
 from tables import noisy_batch
 
+import probe
 from probe.analysis.finding import Finding
-from probe.report.overview import curves, world
+from probe.report.overview import curves, metrics, world
 
 # Just enough that ranks share a row, and steps share a column and a point.
 NUM_RANKS = world.NUM_ROWS + 6
@@ -63,3 +65,26 @@ def test_what_an_operator_overwrites_does_not_count_as_non_finite():
         rank.end_step()
     overview = world.of_stored(job.open()._stored.ranks, [], max_values=500)
     assert overview.layers["non_finite"].values.tolist() == [[0, 1]]
+
+
+def test_old_steps_are_handed_on_with_the_same_values(monkeypatch):
+    job = Training(2)
+    for step in range(12):
+        job.step({1: {"input": {"size": 1.0 + step}}})
+    whole, cut = (probe.open(job.write(rows_per_segment))._stored.ranks for rows_per_segment in (None, 45))
+    expected = world.of_stored(whole, [], max_values=500).layers
+    monkeypatch.setattr(metrics, "NUM_OPEN_STEPS", 2)
+    layers = world.of_stored(cut, [], max_values=500).layers
+    assert layers.keys() == expected.keys() >= {"loss", "gradient", "duration", "communication"}
+    for name, layer in layers.items():
+        np.testing.assert_allclose(layer.values, expected[name].values)
+
+
+def test_only_the_last_steps_of_a_long_run_stay_open():
+    step_metrics = metrics.StepMetrics()
+    num_handed_on = 0
+    for first in range(0, 50_000, 500):
+        step_metrics.add("activation", metrics.Series(np.arange(first, first + 500), np.ones(500)))
+        num_handed_on += sum(len(series.steps) for series in step_metrics.take_old().values())
+    num_open = len(step_metrics.finish()["activation"].steps)
+    assert (num_open, num_handed_on + num_open) == (metrics.NUM_OPEN_STEPS + 1, 50_000)

@@ -15,6 +15,8 @@ from probe.storage.reader.segments import Wanted
 from probe.storage.schema import TABLES, Batch, with_encoded_text
 
 MAX_OPEN_CALLS = 10_000
+# A step's metrics are handed on once it lies this far back. Until then, late rows may add to them.
+NUM_OPEN_STEPS = 2_000
 _COUNTS = ("num_nan", "num_inf", "num_neg_inf")
 _RECORD_COLUMNS = ("step", "kind", "name", "role", "placement", "min", "max", "mean", "norm", "hash", *_COUNTS)
 _ISSUED = pa.schema(map(TABLES["collectives"].field, ("step", "seq", "time_ns")))
@@ -156,13 +158,21 @@ class StepMetrics:
     """One rank's metrics by step, for the heat map. A step may span batches."""
 
     def __init__(self) -> None:
-        self._terms: dict[str, list[Series]] = {}
+        # By name, one value for each step that is still open.
+        self._totals: dict[str, Series] = {}
+        self._has_local_gradients = False
+        # Of the last step that was handed on.
+        self._last_end = Series(np.empty(0, np.int64), np.empty(0))
         # Collectives that were issued, and have not completed yet.
         self._open_calls = _ISSUED.empty_table()
 
     def add(self, name: str, terms: Series) -> None:
-        if len(terms.steps):
-            self._terms.setdefault(name, []).append(_reduce_by_step(name, terms))
+        if not len(terms.steps):
+            return
+        if name in self._totals:
+            terms = _concatenate([self._totals[name], terms])
+        self._totals[name] = _reduce_by_step(name, terms)
+        self._has_local_gradients |= name == "local_grad"
 
     def add_times(self, batch: Batch) -> None:
         """When steps ended, and how long collectives took. A dump has no clock, and its times are 0."""
@@ -176,10 +186,29 @@ class StepMetrics:
         if "completions" in batch and self._open_calls.num_rows:
             self._add_completions(batch["completions"])
 
+    def take_old(self) -> dict[str, Series]:
+        """Like `finish`, for the steps that are no longer open."""
+        return self._take(before=self._last_step - NUM_OPEN_STEPS)
+
     def finish(self) -> dict[str, Series]:
         """By the name of its layer, each metric that this rank has."""
         self._add_stuck_calls()
-        totals = {name: _reduce_by_step(name, _concatenate(parts)) for name, parts in self._terms.items()}
+        return self._take(before=self._last_step + 1)
+
+    @property
+    def _last_step(self) -> int:
+        return max((int(total.steps[-1]) for total in self._totals.values()), default=0)
+
+    def _take(self, before: int) -> dict[str, Series]:
+        totals = {}
+        for name, (steps, values) in list(self._totals.items()):
+            count = np.searchsorted(steps, before)
+            if count:
+                totals[name] = Series(steps[:count], values[:count])
+            if count < len(steps):
+                self._totals[name] = Series(steps[count:], values[count:])
+            else:
+                del self._totals[name]
         metrics: dict[str, Series] = {}
         for name in ("activation", "communication"):
             if name in totals:
@@ -188,10 +217,12 @@ class StepMetrics:
             metrics["non_finite"] = _divide(totals["bad tensors"], totals["tensors"])
         if "loss" in totals:
             metrics["loss"] = _divide(totals["loss"], totals["losses"])
-        if gradient := totals.get("local_grad") or totals.get("grad"):
+        if gradient := totals.get("local_grad" if self._has_local_gradients else "grad"):
             metrics["gradient"] = gradient
         if "end" in totals:
-            metrics["duration"] = _durations(totals["end"])
+            ends = _concatenate([self._last_end, totals["end"]])
+            metrics["duration"] = _durations(ends)
+            self._last_end = Series(ends.steps[-1:], ends.values[-1:])
         return metrics
 
     def _add_completions(self, completions: pa.Table) -> None:
@@ -205,8 +236,7 @@ class StepMetrics:
 
     def _add_stuck_calls(self) -> None:
         """An open call of the last step lasts for ever. Earlier ones were only never waited for."""
-        last_step = max((parts[-1].steps[-1] for parts in self._terms.values()), default=0)
-        steps = self._open_calls.filter(pc.field("step") >= last_step)["step"].to_numpy()
+        steps = self._open_calls.filter(pc.field("step") >= self._last_step)["step"].to_numpy()
         self.add("communication", Series(steps, np.full(len(steps), np.inf)))
 
 

@@ -106,8 +106,8 @@ class Builder:
             if "monitors" in batch and batch["monitors"].num_rows:
                 self._monitors.add(rank, *metrics.monitor_points(batch["monitors"]))
             self._topology.add(batch, records)
-        for name, series in step_metrics.finish().items():
-            self._grids[name].add(rank, series.steps, series.values)
+            self._add_to_grids(rank, step_metrics.take_old())
+        self._add_to_grids(rank, step_metrics.finish())
 
     def overview(self, max_values: int) -> Overview:
         """The monitors get at most half of `max_values`, and the modules the rest."""
@@ -119,6 +119,10 @@ class Builder:
         monitors = self._monitors.build(max_values // 2)
         modules = self._modules.build(max_values - min(monitors.values.size, max_values // 2))
         return Overview(self._rows, layers, modules, monitors, self._topology)
+
+    def _add_to_grids(self, rank: int, by_layer: dict[str, metrics.Series]) -> None:
+        for name, series in by_layer.items():
+            self._grids[name].add(rank, series.steps, series.values)
 
     def _add_records(self, rank: int, records: metrics.Records, step_metrics: metrics.StepMetrics) -> None:
         for name, terms in records.step_terms():
