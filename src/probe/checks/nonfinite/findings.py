@@ -116,7 +116,7 @@ def about_sample(step: GlobalStep) -> Finding | None:
         f"{formatting.count(sum(skipped.values()), 'tensor')} with a NaN or +Inf at step {step.number} "
         f"on {formatting.ranks(skipped)} were not followed",
         details=["they repeat places whose first and last values in this step did no damage"],
-        advice="end steps more often with probe.step(), to have each one judged",
+        advice="to have each one judged, call probe.step() after every update and every batch of an evaluation",
         step=step.number,
         ranks=sorted(skipped),
         where="long step",

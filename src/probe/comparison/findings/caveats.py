@@ -97,7 +97,7 @@ def _long_steps(comparison: RunComparison) -> Iterator[Finding]:
                 "not_compared",
                 "warning",
                 f"{left_out} in {formatting.steps(steps)}: there are too many tensors, and not all are bit-identical",
-                advice="end steps more often with probe.step(), or record fewer modules",
+                advice="record fewer modules, or call probe.step() after every update and evaluation batch",
                 step=steps[0],
                 where="long step",
             )
