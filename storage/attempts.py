@@ -80,6 +80,15 @@ def join(store: Store, origin: Origin, rank: int, own: RankManifest) -> tuple[in
         attempt += 1
 
 
+def last_sign_ns(store: Store) -> int:
+    """The last time at which a rank of the latest attempt is known to have been alive, or 0."""
+    attempt = max(attempts(store), default=0)
+    times_ns = [0]
+    for world in worlds(store, attempt):
+        times_ns += [rank.last_sign_ns for rank in _sample_manifests(store, attempt, world)]
+    return max(times_ns)
+
+
 def _find_world(store: Store, attempt: int, origin: Origin, claim: _Claim) -> str | None:
     """The rank's world in this attempt, or None if the rank belongs to a later attempt."""
     claims = {world: _read_claim(store, attempt, world) for world in worlds(store, attempt)}
@@ -148,16 +157,17 @@ def _sample_manifests(store: Store, attempt: int, world: str) -> list[RankManife
 
 
 def _has_ended(store: Store, attempt: int, world: str) -> bool:
-    return any(_was_gone_at(rank, time.time_ns()) for rank in _sample_manifests(store, attempt, world))
+    return any(was_gone_at(rank, time.time_ns()) for rank in _sample_manifests(store, attempt, world))
 
 
 def _ended_before_this_process(store: Store, attempt: int, world: str) -> bool:
     """A job may fail before all its ranks have joined, and its restart must not fill their places."""
     started_ns = processes.start_time_ns() - _MARGIN_NS
-    return any(_was_gone_at(rank, started_ns) for rank in _sample_manifests(store, attempt, world))
+    return any(was_gone_at(rank, started_ns) for rank in _sample_manifests(store, attempt, world))
 
 
-def _was_gone_at(rank: RankManifest, time_ns: int) -> bool:
+def was_gone_at(rank: RankManifest, time_ns: int) -> bool:
+    """Whether the rank had ended, or been killed, by this time."""
     if rank.ending.state != "running":
         return rank.last_sign_ns < time_ns
     is_alive = rank.process_is_alive()

@@ -13,6 +13,7 @@ from probe.storage.schema import TABLES
 MANIFEST = Path("manifest.json")
 ZOOM = Path("zoom")
 TENSORBOARD = Path("tensorboard")
+UNRANKED_PREFIX = ".unranked-"
 CLAIM_NAME = "group.json"
 DEFAULT_WORLD = "default"
 WORLD_NAME = "[A-Za-z][A-Za-z0-9_.-]{0,79}"

@@ -9,7 +9,7 @@ import traceback
 import uuid
 from importlib import metadata
 
-from probe.storage import events, manifest, processes
+from probe.storage import events, manifest, processes, unranked
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest, State, redact
 from probe.storage.signals import SIGNALS
@@ -32,7 +32,7 @@ logger = get_logger(__name__)
 # The session that is recording this process.
 current: "Session | None" = None
 
-# A process that may yet join a process group holds this many rows in memory before it is taken for a lone one.
+# After this many rows, a process that has joined no process group is taken for a lone one.
 MAX_ROWS_WITHOUT_RANK = 100_000
 MAX_CAUSES = 20
 # How long a device gets to catch up with training code that has returned, and with a rank that ends otherwise.
@@ -45,7 +45,7 @@ _LONE_PROCESS = RankInfo(0, 1)
 class Session:
     """Owns a framework's adapter, the recorder that it feeds, and the thread that gets the rows out.
 
-    Rows wait in memory until the process knows its rank and joins the run.
+    The process joins the run once it knows its rank. Until then, its rows go to an `unranked` run.
     """
 
     def __init__(
@@ -73,6 +73,7 @@ class Session:
         self._rank_info: RankInfo | None = None
         self._files: RankFiles | None = None
         self._manifest: RankManifest | None = None
+        self._unranked: tuple[RankFiles, RankManifest] | None = None
         self._stalls = StallWatch(
             recorder.journal, recorder.clock, recorder.communication, recorder.stacks, hang_timeout_s
         )
@@ -87,13 +88,16 @@ class Session:
         """Install the hooks. Raises OSError if the run can't be written."""
         global current
         rank_info = self._find_rank()
-        if rank_info is not None:
+        if rank_info is None:
+            self._open_unranked()
+        else:
             self._join(rank_info)
         self.recorder.clock.on_step_begin(self._after_step)
         try:
             self.adapter.install(self.recorder)
         except BaseException:
             self.adapter.uninstall()
+            self._remove_unranked()
             raise
         current = self
         self._flusher.start()
@@ -138,6 +142,8 @@ class Session:
             self._has_withdrawn = True
         self._flusher.stop()
         self.adapter.uninstall()
+        self.recorder.journal.close()
+        self._remove_unranked()
         current = None
         self._signal_handlers.uninstall()
         return True
@@ -157,6 +163,7 @@ class Session:
                         raise
                     logger.warning(f"this rank's files are incomplete: {error}")
                 finally:
+                    self._remove_unranked()
                     self._signal_handlers.is_deferring = False
             return self._ending
 
@@ -237,27 +244,44 @@ class Session:
     def _find_rank(self) -> RankInfo | None:
         return self._rank_info or self.adapter.rank_info() or _rank_from_environment()
 
+    def _new_manifest(self, rank_info: RankInfo) -> RankManifest:
+        own_versions = {"probe": metadata.version("rankprobe"), "python": platform.python_version()}
+        return RankManifest(
+            world_size=rank_info.world_size,
+            process=processes.this_process(),
+            alive_ns=time.time_ns(),
+            device=self._device,
+            versions=own_versions | self.adapter.versions,
+            config=self.recorder.capture.model_dump(mode="json"),
+            hang_timeout_s=self._hang_timeout_s,
+        )
+
+    def _open_unranked(self) -> None:
+        rank = self._new_manifest(_LONE_PROCESS)
+        files = self._output.open_unranked(rank)
+        if files is not None:
+            self._unranked = (files, rank)
+            self.recorder.journal.open(files, is_provisional=True)
+
+    def _remove_unranked(self) -> None:
+        if self._unranked is not None:
+            files, _ = self._unranked
+            self._unranked = None
+            unranked.remove(files)
+
     def _join(self, rank_info: RankInfo) -> None:
         """Become this rank of the run, and open its files. Only the first call counts."""
         with self._join_lock:
             if self._manifest is not None or self._has_withdrawn:
                 return
-            own_versions = {"probe": metadata.version("rankprobe"), "python": platform.python_version()}
-            self._manifest = RankManifest(
-                world_size=rank_info.world_size,
-                process=processes.this_process(),
-                alive_ns=time.time_ns(),
-                device=self._device,
-                versions=own_versions | self.adapter.versions,
-                config=self.recorder.capture.model_dump(mode="json"),
-                hang_timeout_s=self._hang_timeout_s,
-            )
+            self._manifest = self._new_manifest(rank_info)
             self._rank_info = rank_info
             self.recorder.policy.set_rank(rank_info.rank)
             self.recorder.threads.is_lone_process = rank_info.world_size == 1
             group_token = self.adapter.agree_on(uuid.uuid4().hex)
             self._files = self._output.open(rank_info._replace(group_token=group_token), self._manifest)
             self.recorder.journal.open(self._files)
+            self._remove_unranked()
             self.recorder.dumper.save_waiting()
             self._flusher.send_manifest(self._manifest)
 
@@ -304,15 +328,20 @@ class Session:
 
     def _write_heartbeat(self) -> None:
         """A reader on another host has no other way to tell a quiet rank from a lost one."""
-        if self._files is None or self._manifest is None:
-            return
-        now_ns = time.time_ns()
-        if now_ns - self._manifest.alive_ns < manifest.HEARTBEAT_S * 1e9:
-            return
-        self._manifest.alive_ns = now_ns
-        self._manifest.unwritten = self.recorder.journal.write_error
-        with contextlib.suppress(OSError):
-            manifest.write_rank(self._files, self._manifest)
+        with self._join_lock:
+            if self._unranked is not None:
+                files, rank = self._unranked
+            elif self._files is not None and self._manifest is not None:
+                files, rank = self._files, self._manifest
+            else:
+                return
+            now_ns = time.time_ns()
+            if now_ns - rank.alive_ns < manifest.HEARTBEAT_S * 1e9:
+                return
+            rank.alive_ns = now_ns
+            rank.unwritten = self.recorder.journal.write_error
+            with contextlib.suppress(OSError):
+                manifest.write_rank(files, rank)
 
 
 def _rank_from_environment() -> RankInfo | None:

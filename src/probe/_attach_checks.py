@@ -30,6 +30,9 @@ class CheckedOutput(RankOutput):
         self._files: RankFiles | None = None
         self._world_size = 0
 
+    def open_unranked(self, rank: RankManifest) -> RankFiles | None:
+        return self._output.open_unranked(rank)
+
     def open(self, rank_info: RankInfo, rank: RankManifest) -> RankFiles:
         files = self._output.open(rank_info, rank)
         self._files = files

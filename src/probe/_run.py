@@ -21,7 +21,7 @@ from probe.checks import registry, user_checks
 from probe.checks.nonfinite import zoom
 from probe.report import text
 from probe.report.progress import reading
-from probe.storage import layout
+from probe.storage import layout, unranked
 from probe.storage.reader.datasets import dataset
 from probe.storage.reader.stored_run import StoredRank, StoredRun
 from probe.storage.reader.tensor_index import SavedTensor, saved_tensors
@@ -216,4 +216,7 @@ def open(
     address = re.sub(rf"/{re.escape(layout.MANIFEST.name)}(?=$|\?)", "/", f"{os.fspath(path)}")
     if address == layout.MANIFEST.name:
         address = "."
-    return Run(StoredRun(_import.opened(stores.at(address)), attempt), checks=own_checks)
+    store = _import.opened(stores.at(address))
+    if attempt is None:
+        store = unranked.latest_start(store)
+    return Run(StoredRun(store, attempt), checks=own_checks)

@@ -73,6 +73,7 @@ class Journal:
         self.layouts = Dictionary("layout")
         self.arguments = Dictionary("arguments")
         self.files: RankFiles | None = None
+        self.is_provisional = False
         self.late: LateRecords | None = None
         self.segment = 0
         self.write_error: str | None = None
@@ -105,9 +106,15 @@ class Journal:
         """The number of calls and records so far."""
         return self._num_rows_taken + len(self.calls) + len(self.records)
 
-    def open(self, files: RankFiles) -> None:
-        """Say where to write, once the rank is known."""
-        self.files = files
+    def open(self, files: RankFiles, *, is_provisional: bool = False) -> None:
+        """Say where to write. Provisional files get a single segment, which the next call moves."""
+        with self._lock:
+            if self.files is not None and self._descriptor is not None:
+                path = files.segment(self.segment)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self.files.segment(self.segment).replace(path)
+            self.files = files
+            self.is_provisional = is_provisional
 
     def derive_series(self, every: int) -> None:
         """Have whoever decodes this journal derive the monitors' series at every n-th step."""
@@ -162,7 +169,8 @@ class Journal:
                 self._drop_rows()
             if self.files is None or self._closed or self._writing:
                 return
-            if may_roll and self._size + len(self.records) * frames.RECORD_DTYPE.itemsize >= SEGMENT_BYTES:
+            num_bytes = self._size + len(self.records) * frames.RECORD_DTYPE.itemsize
+            if may_roll and num_bytes >= SEGMENT_BYTES and not self.is_provisional:
                 self._wants_new_segment = True
             try:
                 self._writing = True

@@ -68,7 +68,7 @@ class StepClock:
         self._uncommitted_step = first_step
         self._last_early_commit = -1
         self._has_engine = False
-        self._has_work = False
+        self.has_work = False
         self._is_training = False
         self._num_passes: dict[Hashable, int] = {}
         self._models_seen: set[Hashable] = set()
@@ -126,7 +126,7 @@ class StepClock:
             self._begin_inference_step()
         if self.has_gradients and self._end_if_discarded is None:
             self._end_if_discarded = self._mark()
-        self._has_work = True
+        self.has_work = True
         self._models_seen.add(model)
         self.microbatch = self._num_passes.get(model, 0)
         if with_gradients:
@@ -137,7 +137,7 @@ class StepClock:
         """A backward pass that accumulates gradients is about to run."""
         self._start_training()
         self.has_gradients = True
-        self._has_work = True
+        self.has_work = True
         self._end_if_discarded = None
 
     @_on_stepping_thread
@@ -173,7 +173,7 @@ class StepClock:
             self._update_kind = "update"
         self._updated.add(optimizer)
         self._awaited.discard(optimizer)
-        self._has_work = True
+        self.has_work = True
         self.has_gradients = False
         self._end_of_update = self._mark()
         if may_end and not self.is_held and not self.is_manual and not self._awaited:
@@ -214,7 +214,7 @@ class StepClock:
 
     def _end_by_user(self) -> None:
         # The first call usually follows an update that has just ended the step by itself.
-        has_already_ended = not self.is_manual and self._is_training and not self._has_work
+        has_already_ended = not self.is_manual and self._is_training and not self.has_work
         self._start_training()
         self.is_manual = True
         if has_already_ended:
@@ -306,7 +306,7 @@ class StepClock:
 
     def _begin(self, step: int) -> None:
         self.has_gradients = False
-        self._has_work = False
+        self.has_work = False
         self._end_if_discarded = None
         self._end_of_update = None
         self._num_passes.clear()

@@ -125,7 +125,7 @@ class Flusher:
             self._clock.commit_now(is_urgent=False)
             journal.flush(may_roll=True)
         journal.flush()
-        if journal.files is not None:
+        if not journal.is_provisional and journal.files is not None:
             self._stream(journal.files, must_finish=False)
             self._compact(journal.files, must_finish=False)
 

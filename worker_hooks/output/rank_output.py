@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from probe.storage import attempts, layout, manifest
+from probe.storage import attempts, layout, manifest, unranked
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import RankManifest
 from probe.storage.remote.stores import Folder, Store
@@ -33,6 +33,10 @@ _GROUP_VARIABLES = (
 
 class RankOutput(ABC):
     """Gives a rank its folder in a run, and gets that folder's files to the run's store."""
+
+    def open_unranked(self, rank: RankManifest) -> RankFiles | None:
+        """Where rows are kept until the rank is known. With None they wait in memory."""
+        return None
 
     @abstractmethod
     def open(self, rank_info: RankInfo, rank: RankManifest) -> RankFiles:
@@ -61,6 +65,11 @@ class AttachedRankOutput(RankOutput):
         self._upload_thread: UploadThread | None = None
         self._files: RankFiles | None = None
         self._termination: TerminationMark | None = None
+
+    def open_unranked(self, rank: RankManifest) -> RankFiles | None:
+        if isinstance(self._store, Folder):
+            return unranked.create(self._store, rank)
+        return None
 
     def open(self, rank_info: RankInfo, rank: RankManifest) -> RankFiles:
         store = self._store

@@ -20,9 +20,11 @@ from probe.worker_hooks.torch.device.device_writer import DeviceWriter
 from probe.worker_hooks.torch.hooks import monitors
 from probe.worker_hooks.torch.hooks.clipping import watch_clipping
 from probe.worker_hooks.torch.hooks.collectives import Collectives
+from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
 from probe.worker_hooks.torch.hooks.deepspeed import watch_engine
 from probe.worker_hooks.torch.hooks.gradients import Gradients
+from probe.worker_hooks.torch.hooks.mode_switch import ModeSwitch
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.hooks.operators import Operators, Runner
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
@@ -62,7 +64,8 @@ class Adapter:
         gradients = Gradients(recorder)
         parameters = TorchParameters(recorder, registry, devices)
         optimizers = Optimizers(recorder, registry, parameters)
-        self._training = Training(recorder, registry, parameters, optimizers, collectives)
+        self._compiled_autograd = CompiledAutograd(recorder, gradients, parameters)
+        self._training = Training(recorder, registry, parameters, optimizers, collectives, self._compiled_autograd)
         modules = TorchModules(recorder, registry, gradients, self._training, collectives)
         self.modules = modules
         self._connect_reader(recorder, collectives)
@@ -105,8 +108,9 @@ class Adapter:
             checks.install(self._patches)
             runner = checks.run_operator
         mode = Operators(recorder, modules, collectives, runner)
-        compat.push_mode_at_bottom(mode)
-        self._patches.on_undo(lambda: compat.remove_mode(mode))
+        switch = ModeSwitch(recorder, mode, is_always_needed=runner is not None)
+        switch.install(self._patches)
+        self._compiled_autograd.also_suspend(switch)
 
     def _use_device_writer(self, recorder: Recorder) -> None:
         if not recorder.policy.needs_values:

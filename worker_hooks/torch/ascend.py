@@ -18,6 +18,7 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_reader import DeviceReader
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
+from probe.worker_hooks.torch.redispatch import call_operator
 
 _DUMP_MODES = {"both": "all", "inputs": "input", "outputs": "output"}
 _FLOAT16_MAX = 65504.0
@@ -50,9 +51,9 @@ class Ascend:
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         """The `Runner` of task `kernel`: it has CANN dump the kernels of a selected operator."""
         if call is None:
-            return compat.call_operator(func, args, kwargs)
+            return call_operator(func, args, kwargs)
         with self._dumping(call):
-            return compat.call_operator(func, args, kwargs)
+            return call_operator(func, args, kwargs)
 
     @contextlib.contextmanager
     def _dumping(self, call: Call) -> Iterator[None]:

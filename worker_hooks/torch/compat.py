@@ -1,7 +1,11 @@
-"""Every private torch API that the adapter calls. Private attributes of modules and tensors are read where needed."""
+"""The private torch APIs that the adapter calls, but for those of `redispatch.py`.
+
+Private attributes of modules and tensors are read where needed.
+"""
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -26,6 +30,7 @@ try:
     sequence_number = torch._C._autograd._get_sequence_nr
     tracing_state = torch._C._get_tracing_state
     is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+    is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
     functorch_level = torch._C._functorch.maybe_current_level
     is_functional_wrapper = torch._is_functional_tensor
     queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -39,9 +44,10 @@ try:
     # Functions to patch, each as its owner and its name.
     RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
     NEW_GROUP = (dist.distributed_c10d, "_new_process_group_helper")
+    PROFILER_SWITCHES = [(torch.autograd.profiler, f"_run_on_profiler_{end}") for end in ("start", "stop")]
     FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
     FUTURE_WAIT = (torch._C.Future, "wait")
-    for _owner, _name in (RUN_BACKWARD, NEW_GROUP):
+    for _owner, _name in (RUN_BACKWARD, NEW_GROUP, *PROFILER_SWITCHES):
         getattr(_owner, _name)
 except (ImportError, AttributeError) as error:
     raise ProbeError(
@@ -51,9 +57,17 @@ except (ImportError, AttributeError) as error:
 
 _Key = torch._C.DispatchKey
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
-_FAKE_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_ModeKey = torch._C._TorchDispatchModeKey
+_FAKE_MODES = (_ModeKey.FAKE, _ModeKey.PROXY, _ModeKey.FUNCTIONAL)
 
 __all__ = ["FakeTensor"]
+
+
+class _Hidden(threading.local):
+    from_profiler = False
+
+
+_hidden = _Hidden()
 
 
 def never_compiled(function: F) -> F:
@@ -76,8 +90,20 @@ def never_traced(function: F) -> F:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own operators must not reach autograd, a subclass or a mode: selective checkpointing would cache them."""
-    with torch._C._DisableTorchDispatch(), without_torch_function(), torch._C._DisableFuncTorch(), torch.no_grad():
-        yield
+    hides_from_profiler = is_profiling() and not _hidden.from_profiler
+    try:
+        if hides_from_profiler:
+            _hide_from_profiler(True)
+        with torch._C._DisableTorchDispatch(), without_torch_function(), torch._C._DisableFuncTorch(), torch.no_grad():
+            yield
+    finally:
+        if hides_from_profiler:
+            _hide_from_profiler(False)
+
+
+def _hide_from_profiler(is_hidden: bool) -> None:
+    _hidden.from_profiler = is_hidden
+    torch._C._autograd._enable_record_function(not is_hidden)
 
 
 def is_in_backward() -> bool:
@@ -119,17 +145,31 @@ def is_being_traced() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in _FAKE_MODES)
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on. It doesn't import Dynamo."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
+
+
 def push_mode_at_bottom(mode: Any) -> None:
-    """Below the job's own dispatch modes, so that it sees only the operators that really run."""
+    """Below the job's own dispatch modes, so that it sees only the operators that really run.
+
+    Entering the mode would also set flags for the whole process, by which compilers choose other code.
+    """
     with _modes_above(None):
-        mode.__enter__()
+        _python_dispatch._push_mode(mode)
 
 
-def remove_mode(mode: Any) -> None:
-    """Wherever it is in this thread's stack of modes."""
-    if mode in _python_dispatch._get_current_dispatch_mode_stack():
-        with _modes_above(mode):
-            mode.__exit__(None, None, None)
+def remove_mode(mode: Any) -> bool:
+    """Wherever it is in this thread's stack of modes. Returns whether it was there."""
+    if mode not in _python_dispatch._get_current_dispatch_mode_stack():
+        return False
+    with _modes_above(mode):
+        _python_dispatch._pop_mode()
+    return True
 
 
 @contextmanager
@@ -143,14 +183,6 @@ def _modes_above(mode: Any) -> Iterator[None]:
     finally:
         for other in reversed(above):
             _python_dispatch._push_mode(other)
-
-
-def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Under inference mode a composite operator reaches a mode whole, and picks other kernels without this key."""
-    if not torch.is_inference_mode_enabled():
-        return operator(*args, **kwargs)
-    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
-        return operator(*args, **kwargs)
 
 
 def call_kernel(operator: Any, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -50,7 +50,10 @@ class TorchModuleRegistry(ModuleRegistry):
         return {key: child for key, child in children if child is not None}
 
     def direct_tensors(self, module: nn.Module, what: TensorKind) -> Mapping[str, Any]:
-        return vars(module).get(_ATTRIBUTES[what], {})
+        tensors = vars(module).get(_ATTRIBUTES[what], {})
+        if isinstance(tensors, dict):
+            return tensors
+        return dict(tensors.items())  # TorchScript's stand-in has only some of a mapping's methods
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> Iterator[Any]:
         for group in optimizer.param_groups:

@@ -207,6 +207,8 @@ class TorchReader:
             raise _Unreadable("lazy parameter")
         if compat.is_functorch_wrapper(tensor) or compat.is_functional_wrapper(tensor):
             raise _Unreadable("inside a torch.func transform")
+        if compat.is_legacy_batched(tensor):
+            raise _Unreadable("inside a vectorised backward pass")
         if tensor.is_meta:
             raise _Unreadable("meta tensor")
         if tensor.is_nested:

@@ -14,10 +14,11 @@ from probe.worker_hooks.torch import compat
 class NodeHook:
     """One per autograd node, however many modules share its outputs, so that each gradient is read once."""
 
-    __slots__ = ("recorder", "shapes", "step", "uses")
+    __slots__ = ("handle", "recorder", "shapes", "step", "uses")
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.handle: Any = None
         self.step = recorder.clock.step
         # By output, in forward's order. Backward's is consumers, and then producers from the outside in.
         self.uses: dict[int, list[Use]] = {}
@@ -26,6 +27,8 @@ class NodeHook:
 
     @compat.never_compiled
     def __call__(self, gradients: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():
+            return
         for index, uses in list(self.uses.items()):
             shape = self.shapes and self.shapes.get(index)
             _record(self.recorder, uses[::-1], gradients[index], shape)
@@ -51,6 +54,7 @@ class Gradients:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.is_enabled = True
         # Hooks on leaves that have not run yet, by the handle's id, and the ids from before this step.
         self._leaf_handles: dict[int, Any] = {}
         self._old_leaf_handles: set[int] = set()
@@ -63,6 +67,8 @@ class Gradients:
 
         `first_node` is the autograd sequence number from which nodes were made by this call itself.
         """
+        if not self.is_enabled:
+            return
         call = tuple.__new__(Call, (call.seq, call.site, BACKWARD, call.microbatch, call.stack))
         for slot, tensor in found:
             if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
@@ -89,7 +95,7 @@ class Gradients:
         hook = metadata.get("probe")
         if hook is None or hook.recorder is not recorder:
             hook = metadata["probe"] = NodeHook(recorder)
-            node.register_prehook(hook)
+            hook.handle = node.register_prehook(hook)
         elif hook.step != recorder.clock.step:
             hook.step = recorder.clock.step
             hook.uses = {}
@@ -120,6 +126,20 @@ class Gradients:
         while self._leaf_handles:
             _, handle = self._leaf_handles.popitem()
             handle.remove()
+
+    def remove_from_graph(self, roots: Any) -> None:
+        """Take our hooks off all nodes that a backward pass from these tensors or edges reaches."""
+        unvisited = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        visited = {None}
+        while unvisited:
+            node = unvisited.pop()
+            if node in visited:
+                continue
+            visited.add(node)
+            hook = node.metadata.pop("probe", None)
+            if hook is not None:
+                hook.handle.remove()
+            unvisited += [earlier for earlier, _ in node.next_functions]
 
 
 def _stands_for(base: torch.Tensor, view: torch.Tensor, first_node: int) -> bool:

@@ -15,6 +15,7 @@ from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phas
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.hooks.operator_arguments import OperatorArguments
 from probe.worker_hooks.torch.hooks.operator_info import OperatorInfo, describe_operator
+from probe.worker_hooks.torch.redispatch import call_operator
 from probe.worker_hooks.writer import Written
 
 MAX_ORIGINS = 1_000_000
@@ -75,7 +76,7 @@ class Operators(compat.TorchDispatchMode):
         recorder = self._recorder
         kwargs = kwargs or {}
         if types:
-            if any(issubclass(tensor_type, compat.FakeTensor) for tensor_type in types):
+            if compat.is_being_traced() or any(issubclass(tensor_type, compat.FakeTensor) for tensor_type in types):
                 return func(*args, **kwargs)
             if any(tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor_type in types):
                 # A subclass goes first, and we see the operators that it runs on its inner tensors.
@@ -92,10 +93,8 @@ class Operators(compat.TorchDispatchMode):
             if self._runner and (operator := self._operator(func)).computes and not compat.is_being_traced():
                 call = begun and begun[1]
                 output = self._runner(operator.name, call, func, args, kwargs)
-            elif torch.is_inference_mode_enabled():
-                output = compat.call_operator(func, args, kwargs)
             else:
-                output = func(*args, **kwargs)
+                output = call_operator(func, args, kwargs)
         except BaseException as error:
             if begun is not None:
                 recorder.diagnostics.note_raised(error, begun[1])

@@ -53,7 +53,8 @@ class TorchParameters(Parameters):
         """Hook the gradients before their reduction. In a lone process they are the ones that get applied."""
         if not dist.is_initialized():
             return
-        if not (self._recorder.policy.is_active and self._recorder.policy.wants_backward):
+        policy = self._recorder.policy
+        if not (policy.is_active and policy.wants_backward) or compat.compiles_backward():
             self._recorder.coverage.miss(("gradients",))
             return
         for site, parameter in self._registry.parameters():

@@ -13,6 +13,7 @@ from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.collectives import Collectives
+from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters, gradient_of
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
@@ -34,10 +35,12 @@ class Training(TrainingLoop):
         parameters: TorchParameters,
         optimizers: Optimizers,
         collectives: Collectives,
+        compiled_autograd: CompiledAutograd,
     ) -> None:
         super().__init__(recorder, registry, parameters, torch.is_grad_enabled)
         self._optimizers = optimizers
         self._collectives = collectives
+        self._compiled_autograd = compiled_autograd
         # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
         self._sentinel: Location | None = None
         self._gradient_version = 0
@@ -57,13 +60,16 @@ class Training(TrainingLoop):
             is_training = bool(kwargs.get("accumulate_grad"))
             root_gradients = args[0] if args else ()
             call, models = self._before_backward(roots, root_gradients, is_training)
+            without_hooks = self._compiled_autograd.around_backward(roots)
             if call is None:
-                return original(roots, *args, **kwargs)
+                with without_hooks:
+                    return original(roots, *args, **kwargs)
             context = recorder.context
             outer = context.call
             context.call = call
             try:
-                return original(roots, *args, **kwargs)
+                with without_hooks:
+                    return original(roots, *args, **kwargs)
             except BaseException as error:
                 recorder.diagnostics.note_raised(error, call)
                 raise

@@ -19,6 +19,7 @@ from probe.worker_hooks.torch.device.device_reader import WITHOUT_FLOAT64
 from probe.worker_hooks.torch.hooks.collectives import current_phase
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader
+from probe.worker_hooks.torch.redispatch import call_operator
 from probe.worker_hooks.torch.replay.isolated_runner import IsolatedRunner
 from probe.worker_hooks.torch.replay.replayable import Replayable
 from probe.worker_hooks.torch.replay.shadow_precision import ShadowPrecision
@@ -79,7 +80,7 @@ class SelfCheckHooks:
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         """Run an operator that computes something, then check or fix it. `call` is None unless it is selected."""
-        run = functools.partial(compat.call_operator, func, args, kwargs)
+        run = functools.partial(call_operator, func, args, kwargs)
         is_fixed = self._is_fixed(name)
         if not isinstance(func, torch._ops.OpOverload) or any(word in name for word in _NEVER_REPLAYED):
             return run()

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.arguments import tensors_in, written_by
 from probe.worker_hooks.torch.reader import PLAIN_TYPES
+from probe.worker_hooks.torch.redispatch import call_operator
 
 # Up to this many low-precision sums and casts in a row are intended. More are an accumulator.
 MAX_INTENDED_ROUNDINGS = 12
@@ -61,7 +62,7 @@ class ShadowPrecision(compat.TorchDispatchMode):
         if self._operator in (func, getattr(func, "overloadpacket", func)):
             with self:
                 return compat.call_kernel(func, tensors_in(arguments), args, kwargs)
-        run = functools.partial(compat.call_operator, func, args, kwargs)
+        run = functools.partial(call_operator, func, args, kwargs)
         if not _is_repeatable(func):
             return run()
         inputs = _floats_in(arguments)
