@@ -88,6 +88,9 @@ def _class_ids(bases: tuple[type[Any], ...]) -> set[int]:
 def _select(lists: Iterator[list[Any]], class_ids: set[int]) -> list[Any]:
     # The iterators are lazy, so that all runs in one call into C, which keeps the GIL. A thread that is building a
     # tuple fails if one of the collector's lists holds that tuple meanwhile.
-    objects, same_objects = itertools.tee(itertools.chain.from_iterable(lists))
-    is_instance = map(class_ids.__contains__, map(id, map(type, same_objects)))
-    return list(itertools.compress(objects, is_instance))
+    objects: list[Any] = []
+    fill = filter(None, map(objects.extend, lists))
+    is_instance = map(class_ids.__contains__, map(id, map(type, objects)))
+    # The list holds itself by then, and would keep every object of the process alive until the next collection.
+    empty = filter(None, itertools.starmap(objects.clear, [()]))
+    return list(itertools.chain(fill, itertools.compress(objects, is_instance), empty))

@@ -20,7 +20,11 @@ import probe
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "torch._dynamo",
+        "functorch.compile",
+        "torch._dynamo.compiled_autograd",
+        "torch._dynamo.testing",
+        "torch._inductor.compile_fx",
+        "torch.export._trace",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",
@@ -50,7 +54,8 @@ def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE_S)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, num_ranks, rank)
+    if num_ranks:
+        dist.init_process_group("gloo", f"file://{folder}/store", timeout, num_ranks, rank)
     try:
         with probe.attach(output, **pickle.loads(pickled_options)) if output else contextlib.nullcontext():
             result = pickle.loads(pickled)()
@@ -61,11 +66,15 @@ def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):
 
 
 def run_ranks(train_fn, num_ranks, output=None, *, may_fail=False, **capture):
-    """The ranks' results. With `may_fail`, a job that is stuck is killed, as a person would."""
+    """The ranks' results. With `may_fail`, a job that is stuck is killed, as a person would.
+
+    With `num_ranks` None, one process runs, and has no process group.
+    """
     with tempfile.TemporaryDirectory() as folder:
         arguments = (num_ranks, folder, output, cloudpickle.dumps(capture))
         pickled = cloudpickle.dumps(train_fn)
-        processes = [_CONTEXT.Process(target=_rank_main, args=(pickled, rank, *arguments)) for rank in range(num_ranks)]
+        ranks = range(num_ranks or 1)
+        processes = [_CONTEXT.Process(target=_rank_main, args=(pickled, rank, *arguments)) for rank in ranks]
         try:
             for process in processes:
                 process.start()
@@ -75,7 +84,7 @@ def run_ranks(train_fn, num_ranks, output=None, *, may_fail=False, **capture):
                 process.kill()
             for process in processes:
                 process.join()
-        paths = [Path(folder, f"{rank}.pickle") for rank in range(num_ranks)]
+        paths = [Path(folder, f"{rank}.pickle") for rank in ranks]
         results = [pickle.loads(path.read_bytes()) if path.exists() else RuntimeError("no result") for path in paths]
     if not may_fail:
         for result in results:

@@ -53,7 +53,8 @@ def test_a_journal_cut_anywhere_keeps_its_whole_steps(unsealed):
         run = probe.open(unsealed.path)
         kept = rows(run, ALL)
         assert kept == everything[: len(kept)]
-        assert "cut short" in gaps(run)[0] and "what was recorded" in str(run)
+        assert any("cut short" in gap for gap in gaps(run))
+        assert ("what was recorded" if kept else "no verdict") in str(run)
         counts.append(len(column(run, STEPS)))
     assert counts == sorted(counts) and {0, 1, 2} <= set(counts)
 

@@ -54,7 +54,7 @@ class TensorDumper:
         array = self.to_array(tensor)
         if not self._spend(array.nbytes):
             return
-        if self._journal.files is not None:
+        if not self._journal.is_provisional and self._journal.files is not None:
             self._write(record, array)
             return
         waiting_bytes = sum(waiting.nbytes for _, waiting in self._waiting)

@@ -162,10 +162,11 @@ class Adapter:
         except RuntimeError:  # the rank that served the store has gone
             return None
 
+    @compat.hidden_from_modes
     def user_step(self) -> None:
         self._training.user_step()
 
-    @compat.never_compiled
+    @compat.hidden_from_modes
     def log(self, scalars: Mapping[str, Any]) -> None:
         if not compat.is_being_traced() and not compat.tracing_state():
             self._recorder.scalars.log(scalars)

@@ -84,7 +84,20 @@ def transparent(function: F) -> F:
 
 def never_traced(function: F) -> F:
     """For a hook that Dynamo may reach while tracing, and that must then run for real."""
-    return _disable_dynamo(lambda *args: function(*args))  # type: ignore[return-value]
+    return _disable_dynamo(hidden_from_modes(function))  # type: ignore[return-value]
+
+
+def hidden_from_modes(hook: F) -> F:
+    """For a hook that calls none of the job's code. A torch function mode would see each attribute that it reads."""
+
+    @functools.wraps(hook)
+    def hidden(*args: Any) -> Any:
+        if not has_function_modes():
+            return hook(*args)
+        with without_torch_function():
+            return hook(*args)
+
+    return never_compiled(hidden)  # type: ignore[return-value]
 
 
 @contextmanager

@@ -220,7 +220,7 @@ class TorchReader:
         if tensor.layout in _SPARSE:
             if tensor.is_sparse:
                 tensor = tensor.coalesce()
-            return self._values(tensor.values())
+            return self._values(tensor.values().detach())
         if tensor.is_quantized:
             return tensor.dequantize()
         if tensor.is_mkldnn:

@@ -6,9 +6,12 @@ what those keys do: they ignore a lazy conjugation, bump no version counter, and
 
 import functools
 import operator as operators
+import sys
+import traceback
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 from probe.worker_hooks.own_code import calls_the_job
 
@@ -45,16 +48,22 @@ class _Keys:
         self.restored = None
         # These only if the caller had them.
         self.autocast: list[Any] = []
+        self.restored_in_inference = None
         if not isinstance(operator, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(operator.name()):
             return
         is_custom = operator.namespace != "aten"
         if is_custom or not (operator.is_view or torch.Tag.pointwise in operator.tags):
             self.restored = _LAZY_VALUES
-        if operator._schema.is_mutable and not operator.has_kernel_for_dispatch_key(_Key.ADInplaceOrView):
+        tracks_versions = operator.has_kernel_for_dispatch_key(_Key.ADInplaceOrView)
+        if operator._schema.is_mutable and not tracks_versions:
             self.restored = _LAZY_VALUES | _VERSIONS
         if is_custom:
             self.restored |= _TRANSFORMS
             self.autocast = [key for key in _AUTOCAST_KEYS if not operator.has_kernel_for_dispatch_key(key)]
+        self.restored_in_inference = self.restored
+        if not tracks_versions:
+            # A composite operator then reaches a mode whole, and picks other kernels without this key.
+            self.restored_in_inference = (self.restored or _LAZY_VALUES) | _VERSIONS
 
 
 # By id, since an operator's hash is a call into Python.
@@ -65,11 +74,10 @@ _keys_by_operator: dict[int, _Keys] = {}
 def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call it from a mode's `__torch_dispatch__`."""
     keys = _keys_by_operator.get(id(operator)) or _keys_by_operator.setdefault(id(operator), _Keys(operator))
-    restored = keys.restored
-    if torch.is_inference_mode_enabled():
-        # A composite operator then reaches a mode whole, and picks other kernels without this key.
-        restored = _LAZY_VALUES | _VERSIONS | (restored or _VERSIONS)
-    if keys.autocast:
+    restored = keys.restored_in_inference if torch.is_inference_mode_enabled() else keys.restored
+    if _python_dispatch._is_in_non_infra_torch_dispatch_mode and _is_below_other_mode():
+        restored = None
+    elif keys.autocast:
         restored |= _callers_autocast(keys.autocast)
     try:
         if restored is None:
@@ -81,6 +89,12 @@ def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         if with_tensors is None:
             raise
     return call_operator(operator, with_tensors, kwargs)
+
+
+def _is_below_other_mode() -> bool:
+    """Under a mode of the job's own, the keys are lost without probe too."""
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code.co_name == "__torch_dispatch__" for frame, _ in frames) > 1
 
 
 def _callers_autocast(candidates: list[Any]) -> Any:

@@ -77,7 +77,8 @@ def main() -> None:
     try:
         _app()(args, prog_name="probe")
     except ProbeError as error:
-        logger.error("%s", error)
+        # It may quote a path that is not UTF-8, which a log file could not take.
+        logger.error("%s", str(error).encode(errors="backslashreplace").decode())
         sys.exit(2)
     except jobs.RunScript as request:
         run_script = request.run

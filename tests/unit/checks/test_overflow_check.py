@@ -222,3 +222,15 @@ def test_a_spoilt_weight_spreads_through_the_all_reduce_of_its_own_step():
     job.step({1: {"fc2.parameter": NAN}})
     job.step()
     assert only_finding(job).evidence["spread"]["through"] == "all_reduce #3 on group 0"
+
+
+def test_a_nan_at_the_address_of_a_freed_mask_is_not_traced_to_it():
+    job = RunBuilder(num_ranks=1)
+    (rank,) = job.ranks
+    with rank.call("module", "Net.mask") as call:
+        rank.record(call, "output", Tensor("mask", num_neg_inf=16), storage=7)
+    rank.forward("Net.log", Tensor("finite"), Tensor("first", num_nan=1))
+    with rank.call("backward", "backward", "user") as call:
+        rank.record(call, "loss", Tensor("loss", num_nan=1, shape=()), storage=7)
+    rank.end_step()
+    assert "Net.log" in only_finding(job.open()).where

@@ -45,13 +45,13 @@ def _wrap(recorder: Recorder, label: str, original: Callable[..., Any]) -> Calla
     return clip
 
 
-@compat.never_compiled
+@compat.hidden_from_modes
 def _begin(recorder: Recorder, label: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """Journal the call without its first argument, the parameters. The only tensor left is the total norm."""
     try:
         settings = {key: value for key, value in kwargs.items() if key not in ("parameters", "tensors")}
         tensors, arguments = recorder.pytree.arguments((None, *args[1:]), settings)
-        stack = recorder.stacks.number(sys._getframe(2))  # the caller of `clip`
+        stack = recorder.stacks.number(sys._getframe(3))  # the caller of `clip`
         site = recorder.policy.sites.get("clip", label)
         call = recorder.writer.begin(site, CLIP, recorder.clock.microbatch, stack, arguments)
         for _, tensor in tensors:

@@ -52,6 +52,8 @@ class TorchModules(Modules):
         context = self._context
         enter = self.enter
         leave = self.leave
+        hidden_leave = compat.hidden_from_modes(leave)
+        has_function_modes = compat.has_function_modes
         is_compiling = torch.compiler.is_compiling
 
         @functools.wraps(original)
@@ -66,7 +68,11 @@ class TorchModules(Modules):
             outer_call = context.call
             outer_module = context.module
             try:
-                entered = enter(module, args, kwargs)
+                if has_function_modes():
+                    with compat.without_torch_function():
+                        entered = enter(module, args, kwargs)
+                else:
+                    entered = enter(module, args, kwargs)
                 if entered is None:
                     return original(module, *args, **kwargs)
                 try:
@@ -74,7 +80,10 @@ class TorchModules(Modules):
                 except BaseException as error:
                     leave(entered, None, error)
                     raise
-                leave(entered, output, None)
+                if has_function_modes():
+                    hidden_leave(entered, output, None)
+                else:
+                    leave(entered, output, None)
                 return output
             except BaseException:
                 # Another thread can make this one raise anywhere, even between `enter` and `leave`.

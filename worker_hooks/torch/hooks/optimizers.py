@@ -265,7 +265,7 @@ class Optimizers:
 
         return step
 
-    @compat.never_compiled
+    @compat.hidden_from_modes
     def _record_skip(self, optimizer: Optimizer) -> None:
         try:
             if isinstance(optimizer, Optimizer):

@@ -99,7 +99,7 @@ class Training(TrainingLoop):
             message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
             self._recorder.diagnostics.warn("compiled", message)
 
-    @compat.never_compiled
+    @compat.hidden_from_modes
     def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> tuple[Call | None, list[ModuleEntry]]:
         """Returns the call, unless this pass is not to be followed, and the models that it trains."""
         recorder = self._recorder
@@ -130,7 +130,7 @@ class Training(TrainingLoop):
             elif gradient is not None:
                 self._recorder.writer.record(call, "input", str(index), gradient)
 
-    @compat.never_compiled
+    @compat.hidden_from_modes
     def _after_backward(self, is_training: bool, models: list[ModuleEntry]) -> None:
         self._recorder.end_pass()
         try:

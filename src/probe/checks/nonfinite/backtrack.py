@@ -222,7 +222,9 @@ def _same_tensor(record: Record, suspicious: SuspiciousRecords, fits: Predicate,
 
     def wrote_storage(earlier: Record) -> bool:
         is_same = record.storage is not None and earlier.storage == record.storage and earlier.step == record.step
-        return is_same and earlier.role == "output" and fits(earlier)
+        # Masks are everywhere, and a new tensor often gets the address of one that was freed.
+        may_explain = record.is_only_negative_infinity or not earlier.is_only_negative_infinity
+        return is_same and may_explain and earlier.role == "output" and fits(earlier)
 
     for is_same_tensor in (has_same_bits_and_storage, has_same_bits, wrote_storage):
         if found := suspicious.latest(record, is_same_tensor, since_seq):
