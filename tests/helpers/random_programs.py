@@ -19,13 +19,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_map
 
 NUM_STEPS = 4
-_TRACERS = {
+TRACERS = {
     "jit.trace": lambda model: torch.jit.trace(model, ones()),
     "jit.script": torch.jit.script,
     "fx": torch.fx.symbolic_trace,
     "export": lambda model: torch.export.export(model, (ones(),)).run_decompositions().module(),
 }
-_COMPILERS = ("compile", "compile fullgraph", "compile one layer", "compiled autograd")
+COMPILERS = ("compile", "compile fullgraph", "compile one layer", "compiled autograd")
 # They count the work of all threads, or keep a compiler from running.
 _OBSERVERS = {"profiler", "dispatch_mode", "function_mode", "global_hooks", "saved_tensor_hooks", "anomaly_mode"}
 _THREADS = {"evaluating_thread", "training_thread"}
@@ -46,8 +46,8 @@ class Program:
 
 def generate(seed):
     choices = random.Random(seed)
-    compiler = choices.choice([None] * 12 + [*_TRACERS, *_COMPILERS])
-    layers = PLAIN_LAYERS if compiler in (*_TRACERS, "compile fullgraph") else LAYERS
+    compiler = choices.choice([None] * 12 + [*TRACERS, *COMPILERS])
+    layers = PLAIN_LAYERS if compiler in (*TRACERS, "compile fullgraph") else LAYERS
     update = choices.choice(list(UPDATES))
     surroundings = set(choices.sample(list(SURROUNDINGS), choices.randint(0, 3)))
     interludes = choices.sample(list(INTERLUDES), choices.randint(0, 3))
@@ -60,7 +60,7 @@ def generate(seed):
     if surroundings & _THREADS:
         # Forward-mode levels and forks are not safe beside other threads.
         interludes = [name for name in interludes if name not in ("transforms", "load_in_workers")]
-    is_parallel = choices.random() < 0.1 and compiler not in _TRACERS and update != "closure"
+    is_parallel = choices.random() < 0.1 and compiler not in TRACERS and update != "closure"
     return Program(
         seed=seed,
         layers=tuple(choices.choices(list(layers), k=choices.randint(1, 4))),
@@ -156,8 +156,8 @@ def _train(program, note, references):
 
 def _prepare(program, model, counter):
     """What is called in place of the model."""
-    if program.compiler in _TRACERS:
-        return _TRACERS[program.compiler](model)
+    if program.compiler in TRACERS:
+        return TRACERS[program.compiler](model)
     if program.compiler == "compile one layer":
         model[1].compile(backend=counter)
     forward = model

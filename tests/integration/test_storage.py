@@ -4,15 +4,18 @@ import errno
 import itertools
 import json
 import os
+import signal
 import time
 
 import pytest
-from jobs import column, loop, rows
+from forked import run_ranks
+from jobs import batch, column, loop, rows, seeded, verdict
 
 import probe
 from probe.storage import manifest
 from probe.storage.journal import writer
 from probe.storage.parquet import compactor
+from probe.worker_hooks import session
 
 STEPS = "SELECT DISTINCT step FROM records WHERE role = 'updated' ORDER BY 1"
 ALL = "SELECT step, name, role, hash FROM records ORDER BY seq"
@@ -116,3 +119,18 @@ def test_a_rank_keeps_giving_signs_of_life(tmp_path, monkeypatch):
         while signs() == first:
             time.sleep(0.05)
     assert signs() > first
+
+
+def test_a_lone_process_that_is_killed_in_its_first_step_leaves_its_rows(tmp_path):
+    def train():
+        seeded()(batch(0))
+        session.current.recorder.journal.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    run_ranks(train, None, tmp_path / "run", may_fail=True)
+    run = probe.open(tmp_path / "run")
+    assert column(run, "SELECT count(*) FROM calls WHERE name = 'Net.fc2'") == [1]
+    assert verdict(run) == ("crash", 0, [0])
+    with probe.attach(tmp_path / "run"):
+        loop()
+    assert probe.open(tmp_path / "run").ok

@@ -9,6 +9,7 @@ from typing import Any
 import mindspore as ms
 
 from probe.utils.errors import ProbeError
+from probe.worker_hooks.own_code import waits_for_device
 
 OLDEST_VERSION = "2.10"
 # The compiled function that `amp`'s scalers give their scale and the loss.
@@ -46,6 +47,7 @@ except (ImportError, AttributeError) as error:
 __all__ = ["BaseTensor", "NPUClearFloatStatusV2", "NPUGetFloatStatusV2", "generated_primitives"]
 
 
+@waits_for_device
 def synchronize() -> None:
     """Wait for the operators that are queued.
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from probe.utils.errors import ProbeError
+from probe.worker_hooks.own_code import calls_the_job
 
 F = TypeVar("F", bound=Callable[..., Any])
 OLDEST_VERSION = "2.11"
@@ -207,9 +208,13 @@ def call_kernel(operator: Any, tensors: list[torch.Tensor], args: tuple[Any, ...
 def add_kernel(library: torch.library.Library, operator: Any, kernel: Callable[..., Any]) -> None:
     """`kernel(run, args)` sees each call of the operator, from Python or C++, and `run()` carries it out."""
 
+    @calls_the_job
+    def run(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return operator.redispatch(keys & _BELOW_BACKEND_SELECT, *args, **kwargs)
+
     @never_compiled
     def at_backend_select(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return kernel(lambda: operator.redispatch(keys & _BELOW_BACKEND_SELECT, *args, **kwargs), args)
+        return kernel(functools.partial(run, keys, args, kwargs), args)
 
     library.impl(operator, at_backend_select, "BackendSelect", with_keyset=True)
 

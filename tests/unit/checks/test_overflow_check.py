@@ -233,4 +233,4 @@ def test_a_nan_at_the_address_of_a_freed_mask_is_not_traced_to_it():
     with rank.call("backward", "backward", "user") as call:
         rank.record(call, "loss", Tensor("loss", num_nan=1, shape=()), storage=7)
     rank.end_step()
-    assert "Net.log" in only_finding(job.open()).where
+    assert "Net.log" in only_finding(job).where

@@ -17,6 +17,7 @@ from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks import primitives
 from probe.worker_hooks.mindspore.hooks.primitives import CollectiveSpec
 from probe.worker_hooks.mindspore.hooks.training import Training
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
@@ -65,6 +66,7 @@ class Collectives:
 
         return __call__
 
+    @calls_the_job
     def _run(self, describe: Callable[[], list[CollectiveSpec]], run: Callable[[], Any]) -> Any:
         recorder = self._recorder
         is_on_cpu = ms.get_context("device_target") == "CPU"
@@ -105,6 +107,7 @@ class Collectives:
         pending.issued_at = None
         return pending
 
+    @calls_the_job
     def _complete(self, issued: list[Pending], wait: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as waits:
             for pending in issued:

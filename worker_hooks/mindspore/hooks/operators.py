@@ -12,6 +12,7 @@ from probe.worker_hooks.mindspore.hooks import primitives
 from probe.worker_hooks.mindspore.hooks.cells import Cells
 from probe.worker_hooks.mindspore.hooks.training import Training
 from probe.worker_hooks.mindspore.self_check import SelfCheckHooks
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.writer import Written
 
@@ -42,6 +43,7 @@ class Operators(ms.MsDispatchMode):
         self._writer = recorder.writer
         self._context = recorder.context
 
+    @calls_the_job
     def __ms_dispatch__(self, func: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         recorder = self._recorder
         if primitives.is_communication(func.name) or compat.is_traced() or not self._policy.is_on:
@@ -79,6 +81,7 @@ class Operators(ms.MsDispatchMode):
         if self._context.current_phase(self._training.is_in_backward) != USER or compat.is_grad_enabled():
             self._recorder.coverage.miss(("operators",))
 
+    @calls_the_job
     def _run(self, call: Call | None, func: Any, args: tuple[Any, ...]) -> Any:
         if self._self_check:
             return self._self_check.run_operator(call, func, args)

@@ -17,6 +17,7 @@ from probe.worker_hooks.calls import BACKWARD, OPTIMIZER, USER, Call, SideEffect
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import COLLECTIVE_SIGNALS, Pending, describe_error
 from probe.worker_hooks.capture.pytree import SlotTensors, numbered
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
@@ -292,6 +293,7 @@ class Collectives:
         if self._by_work.get(id(issued.work)) is issued:
             self._by_work.pop(id(issued.work), None)
 
+    @calls_the_job
     def _wait(self, waited: list[Issued], wait: Callable[[], Any]) -> Any:
         """Run `wait`, which blocks until all of these calls have completed."""
         if not waited or not self._recorder.policy.is_on:
@@ -313,7 +315,7 @@ class Collectives:
             issued = self._by_work.get(id(work))
             if issued is None:
                 return original(work, *args, **kwargs)
-            return self._wait([issued], lambda: original(work, *args, **kwargs))
+            return self._wait([issued], functools.partial(original, work, *args, **kwargs))
 
         return wait
 
