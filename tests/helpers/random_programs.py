@@ -172,4 +172,4 @@ def _prepare(program, model, counter):
 def _backward_compiler(program, counter):
     if program.compiler != "compiled autograd":
         return contextlib.nullcontext()
-    return torch._dynamo.compiled_autograd._enable(torch.compile(backend=counter))
+    return torch._dynamo.compiled_autograd._enable(torch.compile(backend=counter), dynamic=False)
