@@ -114,6 +114,7 @@ def test_a_layout_agrees_with_one_process(healthy_runs, reference, layout):
         assert layout == "by hand" or {row["compared_by"] for row in rows(comparison, role="grad")} == {"sketch"}
 
 
+@pytest.mark.slow
 def test_two_world_sizes_and_two_layouts_with_clipping(record, record_jobs):
     def job(*changes, num_steps=3):
         return lambda: train(*changes, num_steps=num_steps, shard=own_shard(), clip=0.1)

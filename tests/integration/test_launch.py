@@ -137,6 +137,7 @@ def test_stopping_at_the_first_error_reports_it_live_and_saves_the_batch(tmp_pat
     assert_same_offline(run)
 
 
+@pytest.mark.slow
 def test_zoom_names_the_operator_and_replay_blames_its_inputs(tmp_path):
     zoom = {"args": (50, 2, tmp_path), "first_step": 2}
     run = probe.ray.launch(overflowing, 2, args=(6,), output=tmp_path / "run", zoom=zoom)
@@ -183,6 +184,7 @@ def test_a_rank_that_raises_is_named_though_its_victim_fails_too(tmp_path):
     assert str(error).count("Traceback") == 1 and "orchestrator" not in str(error)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies(tmp_path):
     def train():
         loop(DDP(seeded()), before=lambda step: os.abort() if (rank(), step) == (1, 2) else None)
@@ -198,6 +200,7 @@ def test_a_proven_deadlock_ends_the_job_without_a_timeout(tmp_path):
     assert verdict(error.run) == ("hang", 0, [0, 1])
 
 
+@pytest.mark.slow
 def test_a_slow_rank_earns_a_warning_and_a_stuck_one_is_named_with_its_stack(tmp_path):
     def nap():
         time.sleep(3.2)
@@ -274,6 +277,7 @@ def test_an_address_where_no_ray_listens_is_refused():
         _check_reachable("head-node")
 
 
+@pytest.mark.slow
 def test_probe_run_joins_the_ray_in_ray_address_and_takes_torchruns_flags(tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "helper.py").write_text("WORD = 'beside'")
@@ -289,7 +293,8 @@ def test_probe_run_joins_the_ray_in_ray_address_and_takes_torchruns_flags(tmp_pa
     assert ray.is_initialized()
 
 
-@pytest.mark.parametrize("context", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("context", ["spawn", "forkserver"])
 def test_the_launching_scripts_classes_can_be_saved_and_sent_to_loader_workers(tmp_path, context):
     script = Path(commands.__file__).with_name("launching_script.py")
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

@@ -243,6 +243,7 @@ def test_what_has_side_effects_is_not_run_again(record_ranks):
     assert run.sql("SELECT * FROM collectives").num_rows == 2 * 3
 
 
+@pytest.mark.slow
 def test_replay_imports_only_what_it_is_given(record):
     run = record(lambda: with_activation(custom_ops.cube), task="self_check", include="custom.*", steps=0)
     command = [sys.executable, "-m", "probe", "replay", run.path, "--import", "custom_ops"]

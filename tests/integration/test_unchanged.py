@@ -16,15 +16,16 @@ NUM_STEPS = 10
 LEVELS = ("step", "module", "op")
 
 
-def with_levels(names, always_in_full):
+def with_levels(names, always_in_full, only_slow=()):
     """Level `op` has the hooks of the other levels too, so for most jobs those are left to the slow suite."""
     cases = []
     for name in names:
         if name in always_in_full:
             cases.append(pytest.param(name, LEVELS, id=f"{name}-all levels"))
-        else:
+            continue
+        if name not in only_slow:
             cases.append(pytest.param(name, ("op",), id=f"{name}-op"))
-            cases.append(pytest.param(name, LEVELS, id=f"{name}-all levels", marks=pytest.mark.slow))
+        cases.append(pytest.param(name, LEVELS, id=f"{name}-all levels", marks=pytest.mark.slow))
     return cases
 
 
@@ -79,7 +80,7 @@ def assert_clean_with_all_steps(run):
     )
 
 
-@pytest.mark.parametrize(("name", "levels"), with_levels(LONE_JOBS, always_in_full=["fp32"]))
+@pytest.mark.parametrize(("name", "levels"), with_levels(LONE_JOBS, ["fp32"], ["scaler, fused", "foreach", "non-reentrant"]))
 def test_one_process(record, name, levels):
     job = functools.partial(train_llama, **LONE_JOBS[name])
     expected = job()
@@ -139,7 +140,7 @@ PARALLEL_JOBS = {
 }
 
 
-@pytest.mark.parametrize(("name", "levels"), with_levels(PARALLEL_JOBS, always_in_full=["ddp"]))
+@pytest.mark.parametrize(("name", "levels"), with_levels(PARALLEL_JOBS, ["ddp"], ["ddp with bucket views", "tensor parallel"]))
 def test_two_ranks(record_ranks, name, levels):
     expected = run_ranks(PARALLEL_JOBS[name], 2)
     collectives = []

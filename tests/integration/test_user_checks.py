@@ -65,6 +65,7 @@ def test_under_launch_its_error_stops_the_job_and_is_stored(cluster, new_folder)
     assert summaries(probe.open(run.path, checks=[limit_check()])) == [("limit", 2, [1])]
 
 
+@pytest.mark.slow
 def test_under_launch_its_failure_does_not_stop_the_job(cluster, new_folder):
     class Broken(probe.Check):
         def update(self, step):

@@ -145,6 +145,7 @@ NAMES = ["Torch.add.0.forward", "Torch.add.0.backward", "Distributed.all_reduce.
 NAMES += [f"Module.a.Linear.{part}.0" for part in ("forward", "backward", "parameters_grad")]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(data=st.dictionaries(st.sampled_from(NAMES), st.dictionaries(KEYS, VALUES) | VALUES))
 def test_any_content_gives_a_verdict(tmp_path_factory, data):

@@ -103,6 +103,7 @@ def peak_bytes(function):
         pa.set_memory_pool(default_pool)
 
 
+@pytest.mark.slow
 @both_ways
 def test_memory_does_not_follow_the_length_of_a_step(judge):
     short, long = (judge(with_evaluation(num_batches, nan_in=[90])) for num_batches in (100, 300))
