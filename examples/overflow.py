@@ -43,7 +43,7 @@ def train():
 
 
 if __name__ == "__main__":
-    run = probe.ray.launch(train, num_ranks=8, device="cpu")
+    run = probe.ray.launch(train, num_ranks=8, device="cpu", level="auto")
     print(f"last loss by rank: {run.results}")
     print(run)
     sys.exit("probe missed the planted fault" if run.ok else 0)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
@@ -175,6 +175,61 @@ class Altered(Event):
 
     kind = "altered"
     name: str
+
+
+ReplayOutcome = Literal[
+    # An operator made it from values that were finite, or only masks.
+    "operator",
+    # An operator was given it, and none that was seen had made it.
+    "before",
+    # It came with the model's inputs, or with the gradients of its outputs.
+    "input",
+    # It was in a parameter or a buffer.
+    "stored",
+    # It came from another rank.
+    "received",
+    # It did not come again in eager mode.
+    "finite",
+    "failed",
+]
+ReplayPart = Literal["forward", "backward", "loss", "loss backward", "optimizer"]
+ReplayCause = Literal["data or code", "precision", "compiler", "hardware"]
+
+
+@dataclass(frozen=True)
+class Replay(Event):
+    """Where a rank found its step's non-finite value, when it ran that step again."""
+
+    kind = "replay"
+    outcome: ReplayOutcome
+    part: ReplayPart
+    cause: ReplayCause | None = None
+    # Why it failed, or why it can't tell the cause.
+    reason: str | None = None
+    operator: str | None = None
+    # The autograd node that the operator belongs to, in a backward pass.
+    node: str | None = None
+    # Or in the optimizer, the parameter.
+    module: str | None = None
+    source: str | None = None
+    function: str | None = None
+    # Whether the operator's inputs are unknown, so that it may only have passed the value on.
+    may_be_earlier: bool = False
+    # Of the tensor that first held the value.
+    dtype: str | None = None
+    numel: int = 0
+    num_nan: int = 0
+    num_pos_inf: int = 0
+    num_neg_inf: int = 0
+    # The lowest and highest finite value of each of the operator's inputs, and whether one held a mask.
+    input_ranges: tuple[tuple[float, float], ...] = ()
+    has_masked_input: bool = False
+    microbatch: int = 0
+    # Along the first dim of the model's first input, if only some of them hold the value.
+    samples: tuple[int, ...] = ()
+    is_batch_saved: bool = False
+    # The row of `calls` under which the operator's inputs are saved.
+    call: int | None = None
 
 
 _TYPES: dict[str, type[Event]] = {

@@ -16,7 +16,7 @@ MIN_FAILED_SHARE = 0.25
 NUM_SAMPLES = 40
 NUM_SPARED_STEPS = 2
 # By level, the share of samples that may find the stepping thread in probe's code: 10 and 40 times the job's own time.
-MAX_RECORDING_SHARE = {"step": 0.9, "module": 0.9, "op": 0.975}
+MAX_RECORDING_SHARE = {"step": 0.9, "auto": 0.9, "module": 0.9, "op": 0.975}
 
 
 class Brake:
@@ -42,6 +42,10 @@ class Brake:
         """Look where the stepping thread is. It runs on the background thread, so the hooks pay nothing for it."""
         if self._limits_cost and self._num_steps >= NUM_SPARED_STEPS:
             self._samples.append(is_recording(sys._current_frames().get(self._threads.stepping_ident)))
+
+    def forget_samples(self) -> None:
+        """They have been taken during work that is bounded by other means."""
+        self._samples.clear()
 
     def between_steps(self) -> None:
         """Call it before the policy learns of the next step."""

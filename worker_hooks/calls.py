@@ -4,7 +4,8 @@ kernels/writer.h reads the fields of `Site` and `Call` by position.
 """
 
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from probe.storage.schema import PHASES
 from probe.worker_hooks.config import Shards
@@ -46,8 +47,10 @@ class CallContext(threading.local):
     phase = USER
     # The update that is under way was given a closure, which is the user's code.
     may_run_closure = False
-    # The thread runs an operator again for the self-check, which must leave no trace.
+    # The thread runs an operator or a model again, which must leave no trace.
     is_isolated = False
+    # It replays a step. Each collective call is first shown to this, and goes on unless that raises.
+    replay_gate: Callable[[str, dict[str, Any]], None] | None = None
 
     def current_phase(self, is_in_backward: bool) -> int:
         """The phase of what the thread does now."""

@@ -223,7 +223,7 @@ _Task = Literal["statistics", "tensor", "overflow", "structure", "self_check", "
 class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     """The options that say what a process records. docs/options.md describes each one."""
 
-    level: Annotated[Literal["step", "module", "op"], _Word] = "module"
+    level: Annotated[Literal["step", "auto", "module", "op"], _Word] = "module"
     task: Annotated[_Task, _Word] = "statistics"
     steps: _Ranges = Ranges.parse(None)
     ranks: _Ranges = Ranges.parse(None)
@@ -246,6 +246,7 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     monitors: Annotated[Monitors | None, pydantic.BeforeValidator(_expand_monitors)] = None
     self_check: SelfCheck = SelfCheck()
     brake: bool = True
+    replay: bool = True
 
     @pydantic.model_validator(mode="before")
     @classmethod

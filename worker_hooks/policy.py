@@ -1,7 +1,7 @@
 """Decides what is read: in which steps, on which ranks, how deep, and of which modules and operators."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from probe.storage.signals import SIGNALS, Signal
 from probe.utils.globs import Patterns, matches
@@ -9,9 +9,19 @@ from probe.worker_hooks.calls import Site
 from probe.worker_hooks.capture.declared_shards import DeclaredShards
 from probe.worker_hooks.config import Capture
 
-Level = Literal["step", "module", "op"]
-_LEVELS = get_args(Level)
-_TOO_DEEP_FOR: dict[Level, tuple[Signal, ...]] = {"step": ("modules", "operators"), "module": ("operators",), "op": ()}
+Level = Literal["step", "auto", "module", "op"]
+_LEVELS: tuple[Level, ...] = ("step", "auto", "module", "op")
+_TOO_DEEP_FOR: dict[Level, tuple[Signal, ...]] = {
+    "step": ("modules", "operators"),
+    "auto": ("modules", "operators"),
+    "module": ("operators",),
+    "op": (),
+}
+_FALLBACK_LEVELS: dict[Level, Level] = {"op": "module", "module": "step", "auto": "step"}
+
+# Level `auto` records a few steps at level `module`. It may save up this many, and earns one in every so many steps.
+MAX_DETAILED_STEPS = 16
+STEPS_PER_DETAILED_STEP = 200
 
 # Past level `step`, falling back reads only every so many steps.
 _FALLBACK_STRIDES = (10, 100, 1000)
@@ -103,14 +113,16 @@ class Policy:
     # They are at least entered, since a scope, a monitor or fix mode must know where the thread is.
     follows_inner_modules: bool
     follows_operators: bool
-    # The signals that the configured level has, and the present one has not.
+    # Level `auto` reads only its cheap tier in this step, and for that follows the blocks of a model.
+    is_cheap_tier: bool
+    follows_blocks: bool
+    # The signals that other steps of this run may have, and the present level has not.
     skipped_by_level: tuple[Signal, ...]
     # Something must be saved the moment that a value turns out non-finite, so values can't come late.
     needs_values: bool
 
     def __init__(self, capture: Capture, site_numbers: Mapping[Any, int]) -> None:
         self.sites = SiteSelector(capture, site_numbers)
-        self.level: Level = capture.level
         self.wants_inputs = capture.side != "outputs"
         self.wants_outputs = capture.side != "inputs"
         self.wants_forward = capture.direction != "backward"
@@ -121,7 +133,13 @@ class Policy:
         self.is_on = True
         self.holds_calls = False
         self._capture = capture
-        self._next_level = self.level
+        self.replays = capture.replay and capture.level in ("auto", "module") and self.reads_values
+        self.has_triggers = self.replays or capture.level == "auto"
+        self._next_level: Level = capture.level
+        # The first step shows which parameters are replicas, and which non-finite values are expected.
+        self._detailed_steps_wanted = 1
+        self._detailed_steps_left: float = MAX_DETAILED_STEPS
+        self.level = self._choose_level()
         self._step = capture.first_step
         self._stride = 1
         self._rank: int | None = None
@@ -133,8 +151,12 @@ class Policy:
 
     def begin_step(self, step: int) -> None:
         self._step = step
-        self.level = self._next_level
+        self.level = self._choose_level()
         self._refresh()
+
+    def ask_for_detail(self, num_steps: int) -> None:
+        """Level `auto` then records the next steps at level `module`, as far as its budget goes. Any thread may ask."""
+        self._detailed_steps_wanted = max(self._detailed_steps_wanted, num_steps)
 
     def set_level(self, level: Level) -> None:
         """From the next step on. Hooks are installed for the configured level, so that is the deepest one possible."""
@@ -144,8 +166,8 @@ class Policy:
 
     def fall_back(self) -> str | None:
         """Read less from the next step on. Returns what is still recorded, or None if it can't be less."""
-        if self._next_level != _LEVELS[0]:
-            self.set_level(_LEVELS[_LEVELS.index(self._next_level) - 1])
+        if self._next_level in _FALLBACK_LEVELS:
+            self.set_level(_FALLBACK_LEVELS[self._next_level])
             return f'at level "{self._next_level}"'
         for stride in _FALLBACK_STRIDES:
             if stride > self._stride:
@@ -208,6 +230,18 @@ class Policy:
             unwanted.append("activation_gradients")
         return [signal for signal in SIGNALS if signal not in unwanted]
 
+    def _choose_level(self) -> Level:
+        if self._next_level != "auto":
+            return self._next_level
+        self._detailed_steps_left = min(self._detailed_steps_left + 1 / STEPS_PER_DETAILED_STEP, MAX_DETAILED_STEPS)
+        if not self._detailed_steps_wanted:
+            return "auto"
+        self._detailed_steps_wanted -= 1
+        if self._detailed_steps_left < 1:
+            return "auto"
+        self._detailed_steps_left -= 1
+        return "module"
+
     def _selects(self, step: int) -> bool:
         if self._rank is not None and self._rank not in self._capture.ranks:
             return False
@@ -219,12 +253,15 @@ class Policy:
         self.is_active = is_selected and not self._num_pauses
         self.is_paused = is_selected and not self.is_active
 
-        self.records_inner_modules = self.level != "step"
+        self.is_cheap_tier = self.level == "auto"
+        self.follows_blocks = self.is_cheap_tier and is_selected
+        self.records_inner_modules = self.level in ("module", "op")
         needs_inner_modules = self.records_inner_modules or bool(capture.scope or capture.monitors)
         # Fix mode changes results, so it must do the same in every step.
         self.follows_inner_modules = bool(capture.self_check.fix) or (self.is_active and needs_inner_modules)
         self.follows_operators = self.is_active and (self.level == "op" or capture.task == "kernel")
-        self.skipped_by_level = () if self.level == capture.level else _TOO_DEEP_FOR[self.level]
+        has_all = self.level == capture.level and not self.is_cheap_tier
+        self.skipped_by_level = () if has_all else _TOO_DEEP_FOR[self.level]
 
     def _refresh_scope(self) -> None:
         self.in_scope = self._is_inside_scope and not self.holds_calls

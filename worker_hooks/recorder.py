@@ -7,6 +7,7 @@ from probe.storage.layout import RankFiles
 from probe.worker_hooks.brake import Brake
 from probe.worker_hooks.calls import CallContext
 from probe.worker_hooks.capture.batch_dumper import BatchDumper
+from probe.worker_hooks.capture.cheap_tier import CheapTier
 from probe.worker_hooks.capture.communication import Communication
 from probe.worker_hooks.capture.overflow_dumper import OverflowDumper
 from probe.worker_hooks.capture.pytree import PytreeWalker
@@ -14,6 +15,7 @@ from probe.worker_hooks.capture.scalars import ScalarLog
 from probe.worker_hooks.capture.stacks import Stacks
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.capture.tensor_dumper import TensorDumper
+from probe.worker_hooks.capture.triggers import Triggers
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.coverage import FORWARD_AND_BACKWARD_SIGNALS, Coverage
 from probe.worker_hooks.diagnostics import Diagnostics
@@ -53,17 +55,22 @@ class Recorder:
         self.stacks = stacks = Stacks(journal, framework_folders)
         self.pytree = PytreeWalker(reader, diagnostics)
         self.dumper = dumper = TensorDumper(journal, reader, diagnostics, open_files, capture.disk_budget_mb)
-        self.writer = writer = Writer(journal, reader, policy, context, dumper, find_rank, with_crc32=capture.crc32)
+        self.triggers = triggers = Triggers(journal, policy)
+        self.cheap_tier = cheap_tier = CheapTier(clock)
+        self.writer = writer = Writer(
+            journal, reader, policy, context, dumper, triggers, find_rank, with_crc32=capture.crc32
+        )
         self.overflows = OverflowDumper(policy, writer, dumper, diagnostics, capture.max_overflows)
         self.batches = BatchDumper(policy, reader, writer, dumper, clock, diagnostics, capture.keep_batches)
         self.scalars = ScalarLog(journal, reader, diagnostics)
         self.communication = Communication(
-            journal, policy, context, writer, stacks, clock, coverage, diagnostics, before_issue=flush
+            journal, policy, context, writer, stacks, clock, coverage, diagnostics, cheap_tier, before_issue=flush
         )
         self._pass_listeners: list[Callable[[], None]] = []
         self.brake = Brake(journal, policy, diagnostics, threads, limits_cost=_only_takes_statistics(capture))
         if capture.brake:
             clock.on_step_begin(self.brake.between_steps)
+        clock.on_step_begin(triggers.begin_step)
         clock.on_step_begin(lambda: policy.begin_step(clock.step))
 
     def wait_for_late_records(self, late: LateRecords | None) -> None:

@@ -20,6 +20,7 @@ from probe.worker_hooks.calls import Site
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import describe_error
 from probe.worker_hooks.capture.stalls import StallWatch
+from probe.worker_hooks.capture.triggers import NUM_DETAILED_STEPS
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output.flusher import Flusher, Sink
@@ -83,6 +84,7 @@ class Session:
         self._end_lock = threading.Lock()
         self._ending: Ending | None = None
         self._has_withdrawn = False
+        self._num_steps_of_findings = 0
 
     def start(self) -> None:
         """Install the hooks. Raises OSError if the run can't be written."""
@@ -120,6 +122,9 @@ class Session:
             if error is None:
                 self.adapter.finish()
                 self._await_device(QUEUED_WORK_S)
+            elif isinstance(error, Exception) and self.recorder.policy.replays:
+                # The job may have raised over a NaN, which can still be replayed.
+                self._await_device(LAST_RECORDS_S)
         except Exception as failure:
             self.recorder.diagnostics.fail("the last step", failure, SIGNALS)
         finally:
@@ -321,6 +326,9 @@ class Session:
         self._stalls.check()
         self._write_heartbeat()
         reply = self._flusher.reply
+        if len(reply.steps_of_findings) > self._num_steps_of_findings:
+            self._num_steps_of_findings = len(reply.steps_of_findings)
+            self.recorder.policy.ask_for_detail(NUM_DETAILED_STEPS)
         if reply.has_error:
             self.recorder.batches.save()
         if reply.stop_as:

@@ -15,6 +15,7 @@ from probe.worker_hooks.calls import Call, CallContext, Site, Use
 from probe.worker_hooks.capture.declared_shards import split_of
 from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.tensor_dumper import TensorDumper
+from probe.worker_hooks.capture.triggers import Triggers
 from probe.worker_hooks.config import Shards
 from probe.worker_hooks.framework import RankInfo, Reader, TensorMeta, TensorStats
 from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, is_finite
@@ -48,6 +49,7 @@ class Writer:
         policy: Policy,
         context: CallContext,
         dumper: TensorDumper,
+        triggers: Triggers,
         find_rank: Callable[[], RankInfo | None],
         *,
         with_crc32: bool,
@@ -57,6 +59,7 @@ class Writer:
         self._policy = policy
         self._context = context
         self._dumper = dumper
+        self._triggers = triggers
         self._find_rank = find_rank
         self._with_crc32 = with_crc32
         # Journals one tensor, and tells whether it is finite.
@@ -131,6 +134,8 @@ class Writer:
             packed.then(functools.partial(self.append_late, (head,)))
         else:
             journal.records.append(head + packed)
+            if may_be_non_finite:
+                self._triggers.note(head, packed)
         if site.is_saved and not meta.unread:
             self._dumper.save(seq, tensor)
         return Written(seq, tensor, stats)
@@ -160,6 +165,7 @@ class Writer:
         for head in heads:
             if keeps_storage:
                 append(head + packed)
+                self._triggers.note(head, packed)
             else:
                 append(head[:-8] + _NO_STORAGE + packed)
 

@@ -23,8 +23,15 @@ _VERDICTS = {
     "precision": "the precision is to blame: in float64 the result is finite",
     "device": "the device is to blame: the same inputs give a finite result on this CPU",
     "not reproduced": "it did not reproduce on the same kind of device: suspect that hardware, or a race",
+    "compiler": "the compiler is to blame: the job ran the step again, and it was finite only in eager mode",
     "operator": "the operator is to blame: it fails here too",
     "passed": "it passes here: suspect the device that it ran on, or a rare race",
+}
+_BLAME_BY_CAUSE = {
+    "data or code": "inputs",
+    "precision": "precision",
+    "compiler": "compiler",
+    "hardware": "not reproduced",
 }
 _CHECKS = {"repeat": "repeated", "oracle": "against float64", "gradient": "its backward against a finite difference"}
 
@@ -49,6 +56,7 @@ def replay(run: Run) -> Replay:
         if finding.kind == "self_check" and "call" in finding.evidence:
             return _replay_suspect(run, finding)
     overflow = first_overflow(run.findings)
+    overflow = overflow or next((finding for finding in run.findings if "replay" in finding.evidence), None)
     if overflow is None:
         raise ProbeError(f"{run.path} has no overflow to replay, and no suspect of a self-check.")
     return _replay_overflow(run, overflow)
@@ -56,11 +64,17 @@ def replay(run: Run) -> Replay:
 
 def _replay_overflow(run: Run, overflow: Finding) -> Replay:
     origin = overflow.evidence["birth"]
+    is_made_by_call = overflow.evidence["born_in"] == "call"
     if overflow.evidence.get("zoom") == "reproduced":
         run = run._zoomed or run
+    elif in_place := overflow.evidence.get("replay"):
+        if in_place["call"] is None and in_place["cause"] is not None:
+            return Replay(overflow.where, _BLAME_BY_CAUSE[in_place["cause"]], {"in the job": in_place["cause"]})
+        origin = in_place
+        is_made_by_call = True
     rank = run._rank(origin["rank"], overflow.evidence.get("world"))
-    call = _find_call(run, rank, origin["call"])
-    if call is None or call["kind"] != "op" or overflow.evidence["born_in"] != "call":
+    call = None if origin["call"] is None else _find_call(run, rank, origin["call"])
+    if call is None or call["kind"] not in ("op", "replay") or not is_made_by_call:
         raise ProbeError(f"the overflow in {overflow.where} is not placed in one operator. {_HOW}")
     is_input = (ds.field("call") == origin["call"]) & (ds.field("role") != "output")
     saved = saved_tensors(run._stored, rank, is_input)

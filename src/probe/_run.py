@@ -103,9 +103,10 @@ class Run:
     def batch(
         self, *, rank: int | None = None, step: int | None = None, world: str | None = None
     ) -> dict[str, NDArray[Any]]:
-        """The inputs and random state that `keep_batches` saved; by default, those of the first error."""
+        """The inputs and random state that a replay or `keep_batches` saved; by default, those of the first error."""
         if rank is None or step is None:
-            error = next(filter(is_fault, self.findings), None)
+            replayed = (finding for finding in self.findings if "replay" in finding.evidence)
+            error = next(filter(is_fault, self.findings), None) or next(replayed, None)
             if rank is None:
                 rank = error.ranks[0] if error and error.ranks else 0
             if error is not None:
@@ -115,7 +116,11 @@ class Run:
         if batch := _load_batch([tensor for tensor in kept if tensor.record["step"] == step]):
             return batch
         steps = sorted({tensor.record["step"] for tensor in kept})
-        fix = f"It has steps {steps}." if steps else "Batches are saved at an error, when keep_batches is set."
+        fix = (
+            f"It has steps {steps}."
+            if steps
+            else "A replay saves the batch of a bad step, and keep_batches does at any error."
+        )
         raise ProbeError(f"rank {rank} saved no batch of step {step}. {fix}")
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def _session() -> "Session | None":
     if torch is not None and torch.compiler.is_compiling():
         return None
     session: Session | None = getattr(sys.modules.get("probe.worker_hooks.session"), "current", None)
-    if session is None or not session.recorder.policy.is_on:
+    if session is None or not session.recorder.policy.is_on or session.recorder.context.is_isolated:
         return None
     return session
 
@@ -39,7 +39,7 @@ def log(**scalars: Any) -> None:
     logs, whatever the options or a pause say.
     """
     session = _session()
-    if session is not None and not session.recorder.context.is_isolated:
+    if session is not None:
         session.adapter.log(scalars)
 
 

@@ -37,15 +37,14 @@ class Dictionary(dict[Any, int]):
             self._num_chars += len(values[0])
         return number
 
+    def values_of(self, number: int) -> Values:
+        """A number that has expired twice over stands for nulls."""
+        values = self._values.get(number) or self._expired.get(number)
+        return values or (None,) * len(frames.DICTIONARIES[self.name])
+
     def definitions(self, numbers: Iterable[int]) -> list[Any]:
-        """The journal's entries for these numbers. One that has expired twice over stands for nulls."""
-        entries = []
-        for number in sorted(numbers):
-            values = self._values.get(number) or self._expired.get(number)
-            if values is None:
-                values = (None,) * len(frames.DICTIONARIES[self.name])
-            entries.append((self.name, number, *values))
-        return entries
+        """The journal's entries for these numbers."""
+        return [(self.name, number, *self.values_of(number)) for number in sorted(numbers)]
 
     def expire(self) -> None:
         """Start over if it is full. A value that comes again then gets a new number."""

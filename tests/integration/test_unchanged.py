@@ -80,7 +80,9 @@ def assert_clean_with_all_steps(run):
     )
 
 
-@pytest.mark.parametrize(("name", "levels"), with_levels(LONE_JOBS, ["fp32"], ["scaler, fused", "foreach", "non-reentrant"]))
+@pytest.mark.parametrize(
+    ("name", "levels"), with_levels(LONE_JOBS, ["fp32"], ["scaler, fused", "foreach", "non-reentrant"])
+)
 def test_one_process(record, name, levels):
     job = functools.partial(train_llama, **LONE_JOBS[name])
     expected = job()
@@ -140,7 +142,9 @@ PARALLEL_JOBS = {
 }
 
 
-@pytest.mark.parametrize(("name", "levels"), with_levels(PARALLEL_JOBS, ["ddp"], ["ddp with bucket views", "tensor parallel"]))
+@pytest.mark.parametrize(
+    ("name", "levels"), with_levels(PARALLEL_JOBS, ["ddp"], ["ddp with bucket views", "tensor parallel"])
+)
 def test_two_ranks(record_ranks, name, levels):
     expected = run_ranks(PARALLEL_JOBS[name], 2)
     collectives = []

@@ -56,7 +56,8 @@ class BatchDumper:
             states = {}
             if not self._batches or self._batches[-1].step != self._clock.step:
                 self._batches.append(_Batch(self._clock.step, []))
-                states = _random_state() | self._reader.random_state()
+                states = global_random_states(random.getstate(), np.random.get_state(legacy=False))
+                states |= self._reader.random_state()
             self._keep_all(model, "input", inputs)
             self._keep_all(model, "random_state", list(states.items()))
 
@@ -83,10 +84,9 @@ class BatchDumper:
                 self._diagnostics.warn("batch", f"only {MAX_BYTES_PER_STEP >> 20} MiB of a step's inputs are kept")
 
 
-def _random_state() -> dict[str, Any]:
-    """That of Python's and numpy's global generators."""
-    states = {"python": np.array(random.getstate()[1], np.uint32)}
-    numpy_state: Any = np.random.get_state(legacy=False)
+def global_random_states(python_state: Any, numpy_state: Any) -> dict[str, Any]:
+    """The states of Python's and numpy's global generators, as arrays."""
+    states = {"python": np.array(python_state[1], np.uint32)}
     if numpy_state["bit_generator"] == "MT19937":
         states["numpy"] = np.append(numpy_state["state"]["key"], numpy_state["state"]["pos"]).astype(np.uint32)
     return states

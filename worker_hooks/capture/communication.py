@@ -12,6 +12,7 @@ from typing import Any
 from probe.storage.journal.writer import Journal
 from probe.storage.schema import P2P_OPS, PHASES
 from probe.worker_hooks.calls import Call, CallContext
+from probe.worker_hooks.capture.cheap_tier import CheapTier
 from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.stacks import Stacks, frames_of_other_threads, position
 from probe.worker_hooks.capture.step_clock import StepClock
@@ -60,6 +61,7 @@ class Communication:
         clock: StepClock,
         coverage: Coverage,
         diagnostics: Diagnostics,
+        cheap_tier: CheapTier,
         *,
         before_issue: Callable[[], None],
     ) -> None:
@@ -76,6 +78,7 @@ class Communication:
         self._clock = clock
         self._coverage = coverage
         self._diagnostics = diagnostics
+        self._cheap_tier = cheap_tier
         self._before_issue = before_issue
         self._groups: dict[tuple[str, tuple[int, ...]], str] = {}
         self._num_calls: Counter[str] = Counter()
@@ -115,6 +118,8 @@ class Communication:
         self._journal.row("collectives", call.seq, time_ns=time.time_ns(), op=op, group=group, **columns)
 
         is_active = self._policy.is_active
+        if is_active and self._policy.is_cheap_tier:
+            is_active = self._cheap_tier.may_read_collective(inputs + outputs)
         if not is_active and op not in _OPS_WITHOUT_VALUES:
             self._coverage.miss(COLLECTIVE_SIGNALS)
         is_recorded = is_active and site.is_selected

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from probe.worker_hooks.calls import Site
+from probe.worker_hooks.capture.blocks import find_blocks
 from probe.worker_hooks.capture.optimizer_registry import Optimizer, OptimizerRegistry
 from probe.worker_hooks.patches import live_instances, referrers
 from probe.worker_hooks.recorder import Recorder
@@ -38,6 +39,9 @@ class ModuleEntry:
     # For a whole model: itself and each module inside it, by id.
     members: "dict[int, ModuleEntry]" = field(default_factory=dict)
     parameter_sites: dict[str, Site] = field(default_factory=dict)
+    # For a whole model: how many members it had when its blocks were found, and those that had buffers.
+    num_surveyed: int = 0
+    buffer_holders: "list[ModuleEntry]" = field(default_factory=list)
 
 
 class Location(NamedTuple):
@@ -62,6 +66,7 @@ class ModuleRegistry(abc.ABC):
     def __init__(self, recorder: Recorder) -> None:
         # By the id of the module.
         self.known: dict[int, ModuleEntry] = {}
+        self.block_ids: set[int] = set()
         self.models: list[ModuleEntry] = []
         # Some modules run where no hook sees them, as in a compiled graph.
         self.has_hidden_calls = False
@@ -145,6 +150,17 @@ class ModuleRegistry(abc.ABC):
                 self._name_stranger(module, caller)
             return self.known[id(module)]
 
+    def survey(self, model: ModuleEntry) -> None:
+        """Find a model's blocks and buffers for level `auto`, unless it has not changed."""
+        if model.num_surveyed == len(model.members) or (root := model.module()) is None:
+            return
+        with self._lock:
+            model.num_surveyed = len(model.members)
+            self.block_ids.difference_update(list(model.members))
+            for block in find_blocks(self, root):
+                self.block_ids.update(id(module) for module in block if id(module) in self.known)
+            model.buffer_holders = [member for member in _members([model]) if self._has_buffers(member)]
+
     def register_owners(self, parameter_ids: set[int]) -> None:
         """Name the models that hold these parameters, though none of their modules was called."""
         with self._lock:
@@ -200,6 +216,14 @@ class ModuleRegistry(abc.ABC):
         """Of these models, or of this thread's."""
         return self._tensors("buffers", _members(models or self.own_models()))
 
+    def members(self) -> list[ModuleEntry]:
+        """All modules of this thread's models."""
+        return _members(self.own_models())
+
+    def tensors_of(self, members: Iterable[ModuleEntry], what: TensorKind) -> Iterator[tuple[Site, Any]]:
+        """The parameters or buffers of these modules, without those of their submodules."""
+        return self._tensors(what, list(members))
+
     def own_tensors(self, entry: ModuleEntry, what: TensorKind) -> Iterator[tuple[Site, Any]]:
         """A module's parameters or buffers, without those of its submodules."""
         return self._tensors(what, [entry])
@@ -236,6 +260,10 @@ class ModuleRegistry(abc.ABC):
                     continue
                 seen.add(id(tensor))
                 yield member.parameter_sites.get(key) or self._site_of(member, key), tensor
+
+    def _has_buffers(self, member: ModuleEntry) -> bool:
+        module = member.module()
+        return module is not None and bool(self.direct_tensors(module, "buffers"))
 
     def _site_of(self, member: ModuleEntry, key: str) -> Site:
         site = member.parameter_sites.get(key)
@@ -360,12 +388,14 @@ class ModuleRegistry(abc.ABC):
     def _name(self, module: Module, name: str, parent: str | None, model: ModuleEntry | None) -> ModuleEntry:
         key = id(module)
         known = self.known
+        block_ids = self.block_ids
         members = model.members if model else {}
 
         # It must hold neither the module nor the registry.
         def forget(_: object) -> None:
             known.pop(key, None)
             members.pop(key, None)
+            block_ids.discard(key)
 
         site = self._recorder.policy.sites.get("module", name, name)
         ownership = model.ownership if model else Ownership(self._recorder.threads.current)

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from probe.worker_hooks.calls import FORWARD, RECOMPUTE, Call, SideEffectError, Site
+from probe.worker_hooks.capture.cheap_tier import MAX_ACTIVATION_NUMEL, numel
 from probe.worker_hooks.capture.module_registry import Module, ModuleEntry, ModuleRegistry, TensorKind
 from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
@@ -46,6 +47,16 @@ class Gradients(Protocol):
     ) -> None: ...
 
 
+class PassListener(Protocol):
+    """Is shown each recorded forward pass of a whole model."""
+
+    def begin(
+        self, call: Call, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], random_state: dict[str, Any]
+    ) -> None: ...
+
+    def end(self, call: Call, *, has_returned: bool) -> None: ...
+
+
 class Modules(abc.ABC):
     """Records module calls. An adapter's wrapper calls `enter` before each module, and `leave` after it.
 
@@ -77,12 +88,16 @@ class Modules(abc.ABC):
         self._clock = recorder.clock
         self._has_scope = recorder.capture.scope is not None
         self._on_enter: EnterListener | None = None
+        self._passes: PassListener | None = None
         # The code of the adapter's wrapper. A stack is walked only up to it, since the rest is the outer module's.
         self.wrapper_code: Any = None
 
     def on_enter(self, listener: EnterListener) -> None:
         """Call `listener` with each module that is entered, and its arguments."""
         self._on_enter = listener
+
+    def show_passes_to(self, listener: PassListener) -> None:
+        self._passes = listener
 
     def note_skipped(self) -> None:
         """A module's call goes unrecorded, so the step has its signals only in part."""
@@ -106,6 +121,8 @@ class Modules(abc.ABC):
         context = self._context
         outer = context.module
         if context.is_isolated:
+            if context.replay_gate is not None:
+                return None
             raise SideEffectError("it calls a module")
         try:
             entry = self._registry.known.get(id(module)) or self._register(module, outer)
@@ -127,20 +144,26 @@ class Modules(abc.ABC):
             if outer is None and policy.skipped_by_level:
                 recorder.coverage.miss(policy.skipped_by_level)
 
-            is_recorded = site.is_selected and policy.in_scope and (policy.records_inner_modules or outer is None)
+            if policy.is_cheap_tier:
+                is_deep_enough = (outer is None and phase == FORWARD) or id(module) in self._registry.block_ids
+            else:
+                is_deep_enough = policy.records_inner_modules or outer is None
+            is_recorded = site.is_selected and policy.in_scope and is_deep_enough
             inputs = None
             random_state = None
             if policy.is_active:
                 found, arguments = recorder.pytree.arguments(args, kwargs)
                 if is_recorded or is_model:
                     # Two frames up, past the adapter's wrapper, is the module's caller.
-                    stack = self.stack(sys._getframe(2))
+                    stack = 0 if outer and policy.is_cheap_tier else self.stack(sys._getframe(2))
                     call = self._writer.begin(site, phase, microbatch, stack, arguments)
                     if is_recorded:
                         inputs = self._record(call, "input", found, None)
                     if is_model:
                         recorder.batches.keep(call, found)
                         random_state = self._rng_and_flags.before_model()
+                        if self._passes is not None:
+                            self._passes.begin(call, module, args, kwargs, random_state)
                 else:
                     seq = outer.seq if outer else -1
                     call = Call(seq, site, phase, microbatch, 0)
@@ -220,9 +243,12 @@ class Modules(abc.ABC):
                 self.note_skipped()
             if entered.random_state and error is None and policy.is_active:
                 self._rng_and_flags.after_model(call, entered.random_state)
+            if entered.random_state and self._passes is not None:
+                self._passes.end(call, has_returned=error is None)
         except Exception as failure:
             recorder.diagnostics.fail("module outputs", failure, FORWARD_AND_BACKWARD_SIGNALS)
         if entered.outer_module is None and call.phase == FORWARD:
+            recorder.cheap_tier.end_pass()
             recorder.end_pass()
 
     @abc.abstractmethod
@@ -250,10 +276,14 @@ class Modules(abc.ABC):
             gradient_role = "grad_output"
         if not is_wanted:
             return _FINITE
+        if policy.is_cheap_tier and self.is_grad_enabled():
+            found = self._without_huge(call, role, found)
         if policy.wants_backward and self.is_grad_enabled():
             self.gradients.watch(call, gradient_role, found, first_node)
         if not policy.wants_forward:
             return _FINITE
+        if policy.is_cheap_tier:
+            found = self._worth_reading(call, role, found)
         if self._recorder.communication.pending:
             found = self._without_unfinished(call, role, found)
         if not policy.saves_overflows:
@@ -262,6 +292,23 @@ class Modules(abc.ABC):
             return False, []
         written = [self._writer.record(call, role, slot, tensor) for slot, tensor in found]
         return all(is_finite(record.stats[1]) for record in written), written
+
+    def _without_huge(self, call: Call, role: str, found: SlotTensors) -> SlotTensors:
+        """Those that are left out get a record without values."""
+        kept = []
+        for slot, tensor in found:
+            if numel(tensor) <= MAX_ACTIVATION_NUMEL or not isinstance(tensor, self._recorder.reader.tensor_type):
+                kept.append((slot, tensor))
+            else:
+                self._writer.record(call, role, slot, tensor, self._writer.unread(tensor, "too large for level auto"))
+        return kept
+
+    def _worth_reading(self, call: Call, role: str, found: SlotTensors) -> SlotTensors:
+        """All outputs, and the inputs that this forward pass has not read yet."""
+        if call.phase == RECOMPUTE:
+            return found if role == "output" else []
+        unread = self._recorder.cheap_tier.not_yet_read(found)
+        return found if role == "output" else unread
 
     def _after_non_finite(self, entered: ModuleCall, recorded_inputs: Recorded, outputs: list[Written]) -> None:
         were_inputs_finite, inputs = recorded_inputs

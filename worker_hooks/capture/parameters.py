@@ -2,11 +2,12 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from probe.storage import events
 from probe.worker_hooks.calls import FORWARD, Call, Site
+from probe.worker_hooks.capture.cheap_tier import MAX_BUFFER_NUMEL, numel
 from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry
 from probe.worker_hooks.recorder import Recorder
 
@@ -28,6 +29,8 @@ class Parameters:
     def before_forward(self, entry: ModuleEntry) -> None:
         """Record a model's parameters and buffers at its first call, since it may never be updated."""
         model = entry.model or entry
+        if self._recorder.capture.level == "auto":
+            self._registry.survey(model)
         if model in self._recorded_models or not self._recorder.policy.is_active:
             return
         if model.ownership.owner is self._recorder.threads.current:
@@ -54,6 +57,41 @@ class Parameters:
         self._recorder.journal.event(events.ReplicaDeclaration((), (), names, by="another thread"))
         message = f"{model.site.name} is trained on another thread than the one that ends the steps"
         self._recorder.diagnostics.warn("threads", f"{message}, so its weights are not compared across ranks")
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether this step reads only a share of the tensors that rest, as level `auto` does while all is well."""
+        return self._recorder.policy.is_cheap_tier and not self._recorder.triggers.has_fired
+
+    def with_state_due(self, parameters: Sequence[Parameter]) -> Sequence[Parameter]:
+        """Those whose optimizer state this step reads."""
+        if not self.takes_turns:
+            return parameters
+        self._recorder.coverage.miss(("optimizer_state",))
+        return self._recorder.cheap_tier.in_turn(parameters)
+
+    def due_parameters(self) -> Iterable[Parameter]:
+        """Of this thread's models, those that this step reads even if no optimizer has them."""
+        if not self.takes_turns:
+            return self._registry.parameters()
+        return self._registry.tensors_of(self._recorder.cheap_tier.in_turn(self._registry.members()), "parameters")
+
+    def record_buffers(self, call: Call) -> None:
+        """Of this thread's models."""
+        if not self.takes_turns:
+            self.record(call, "buffer", self._registry.buffers())
+            return
+        holders = [holder for model in self._registry.own_models() for holder in model.buffer_holders]
+        small = []
+        large = []
+        for site, buffer in self._registry.tensors_of(holders, "buffers"):
+            if numel(buffer) > MAX_BUFFER_NUMEL:
+                large.append((site, buffer))
+            else:
+                small.append((site, buffer))
+        if large:
+            self._recorder.coverage.miss(("buffers",))
+        self.record(call, "buffer", [*small, *self._recorder.cheap_tier.in_turn(large)])
 
     def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
         """Record the selected ones. Returns whether all were finite."""

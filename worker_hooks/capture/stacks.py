@@ -76,6 +76,10 @@ class Stacks:
         """As `describe`, with each frame at the line that it is running."""
         return self.describe((frame, frame.f_lineno) for frame in frames)
 
+    def is_users(self, path: str) -> bool:
+        """Whether a line of this file can be a stack's source."""
+        return not is_launcher(path) and not self._is_library(path)
+
     def _add(self, frames: list[FrameType], outer: int) -> int:
         for frame in frames:
             self._codes[id(frame.f_code)] = frame.f_code

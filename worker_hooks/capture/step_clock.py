@@ -55,6 +55,8 @@ class StepClock:
         self.is_manual = False
         self.has_gradients = False
         self.is_held = False
+        # In any step so far.
+        self.has_applied_update = False
         self._journal = journal
         self._coverage = coverage
         self._diagnostics = diagnostics
@@ -112,6 +114,11 @@ class StepClock:
     @property
     def has_optimizer(self) -> bool:
         return bool(self._known)
+
+    @property
+    def may_have_ended(self) -> bool:
+        """Whether a model has run since the last backward pass. A discard then ends the step before that."""
+        return self._end_if_discarded is not None
 
     def repeats_inference(self, model: Hashable) -> bool:
         """Whether a call of the model now would be its second one, in a job that shows no sign of training."""
@@ -171,6 +178,7 @@ class StepClock:
             self._update_kind = "skip"
         else:
             self._update_kind = "update"
+        self.has_applied_update |= not skipped
         self._updated.add(optimizer)
         self._awaited.discard(optimizer)
         self.has_work = True

@@ -23,6 +23,7 @@ from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
 from probe.worker_hooks.torch.hooks.deepspeed import watch_engine
+from probe.worker_hooks.torch.hooks.discards import watch_discards
 from probe.worker_hooks.torch.hooks.gradients import Gradients
 from probe.worker_hooks.torch.hooks.mode_switch import ModeSwitch
 from probe.worker_hooks.torch.hooks.modules import TorchModules
@@ -34,6 +35,7 @@ from probe.worker_hooks.torch.hooks.training import Training
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
 from probe.worker_hooks.torch.replay.self_check import SelfCheckHooks
+from probe.worker_hooks.torch.step_replay.replayer import Replayer
 
 compat.transparent(DeferredHandler.__call__)
 compat.never_compiled(DeferredHandler.must_wait)
@@ -61,11 +63,14 @@ class Adapter:
 
         registry = TorchModuleRegistry(recorder, on_first_engine=lambda cls: watch_engine(cls, recorder, patches))
         collectives = Collectives(recorder, devices)
-        gradients = Gradients(recorder)
+        replayer = Replayer(recorder, registry, self.reader)
+        gradients = Gradients(recorder, replayer.passes.note_gradient if recorder.policy.replays else None)
         parameters = TorchParameters(recorder, registry, devices)
-        optimizers = Optimizers(recorder, registry, parameters)
+        optimizers = Optimizers(recorder, registry, parameters, replayer)
         self._compiled_autograd = CompiledAutograd(recorder, gradients, parameters)
-        self._training = Training(recorder, registry, parameters, optimizers, collectives, self._compiled_autograd)
+        self._training = Training(
+            recorder, registry, parameters, optimizers, collectives, self._compiled_autograd, replayer
+        )
         modules = TorchModules(recorder, registry, gradients, self._training, collectives)
         self.modules = modules
         self._connect_reader(recorder, collectives)
@@ -78,6 +83,12 @@ class Adapter:
         watch_clipping(recorder, patches)
         self._training.install(patches)
         modules.install(patches)
+        if recorder.policy.has_triggers:
+            watch_discards(recorder, parameters, optimizers, replayer, patches)
+        if recorder.policy.replays:
+            replayer.wrapper_code = modules.wrapper_code
+            modules.show_passes_to(replayer.passes)
+            patches.on_undo(replayer.close)
         watch_graphs(torch.cuda.CUDAGraph, recorder, devices, patches)
         ascend = Ascend(recorder, devices, optimizers)
         when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)

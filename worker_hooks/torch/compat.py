@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -166,6 +166,56 @@ def is_profiling() -> bool:
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. It doesn't import Dynamo."""
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
+
+
+def outside_compiled_code(function: F) -> F:
+    """Dynamo leaves it alone, though not the compiled functions that it calls."""
+    return _disable_dynamo(function) if "torch._dynamo" in sys.modules else function  # type: ignore[return-value]
+
+
+def compile_stance(stance: str) -> AbstractContextManager[Any]:
+    """It doesn't import Dynamo."""
+    return torch.compiler.set_stance(stance) if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def compiled_like(wrapper: torch.nn.Module, module: torch.nn.Module) -> Callable[..., Any] | None:
+    """Calls `module` with the graphs that `wrapper` has for it. None unless `torch.compile` has made `wrapper`."""
+    if "_orig_mod" not in wrapper._modules:
+        return None
+    if wrapper._orig_mod is module:
+        return wrapper
+
+    @transparent
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module(*args, **kwargs)
+
+    return wrapper.dynamo_ctx(call)  # type: ignore[operator]
+
+
+def may_use_cuda_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+
+
+def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
+    """What an autograd node has saved, unless it takes a hook to unpack it, which could start a recompute."""
+    try:
+        saved = getattr(node, f"_raw_saved_{name}")
+    except RuntimeError:  # an earlier backward pass has freed it
+        return None
+    if getattr(saved, "unpack_hook", True) is not None:
+        return None
+    return saved.data
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Without the job's dispatch modes. Tensor subclasses and default devices work again, whichever hook this is in."""
+    with _python_dispatch._disable_current_modes(), torch._C._EnableTorchFunction():
+        yield
 
 
 def push_mode_at_bottom(mode: Any) -> None:

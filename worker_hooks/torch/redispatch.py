@@ -94,7 +94,7 @@ def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _is_below_other_mode() -> bool:
     """Under a mode of the job's own, the keys are lost without probe too."""
     frames = traceback.walk_stack(sys._getframe())
-    return sum(frame.f_code.co_name == "__torch_dispatch__" for frame, _ in frames) > 1
+    return len({frame.f_code for frame, _ in frames if frame.f_code.co_name == "__torch_dispatch__"}) > 1
 
 
 def _callers_autocast(candidates: list[Any]) -> Any:

@@ -17,7 +17,7 @@ Script = Annotated[str, Argument(metavar="SCRIPT", help="The training script, or
 ScriptArgs = Annotated[list[str] | None, Argument(help="The script's own arguments.")]
 IsModule = Annotated[bool, Option("--module", "-m", help="Run SCRIPT as python -m does.")]
 Output = Annotated[str | None, Option("--output", "-o", help="A folder or URI for the run.")]
-Level = Annotated[str | None, Option(help="step, module (default) or op.")]
+Level = Annotated[str | None, Option(help="auto, step, module (default) or op.")]
 Task = Annotated[str | None, Option(help="statistics (default), tensor, overflow, structure, self_check or kernel.")]
 Globs = Annotated[list[str] | None, Option(help="A glob on names. May be repeated.")]
 KeepSteps = Annotated[int | None, Option(help="Store values of only the last N steps, and those around trouble.")]

@@ -73,7 +73,8 @@ class Cells(Modules):
             if id(cell) not in self._registry.known and is_training_loop(cell):
                 self._training.note_scaler(getattr(cell, "scale_sense", None))
                 return run()
-            if context.module and not policy.follows_inner_modules:
+            is_hidden = context.module and not policy.follows_inner_modules
+            if is_hidden and not (policy.follows_blocks and id(cell) in self._registry.block_ids):
                 if policy.is_paused and policy.records_inner_modules:
                     self.note_skipped()
                 return run()

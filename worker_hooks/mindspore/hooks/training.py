@@ -207,6 +207,7 @@ class Training(TrainingLoop):
         if self.has_bad_gradients or has_scale_fallen:
             if self._recorder.policy.is_active:
                 self._record_scale(self._updates.begin(None, "skip", "skipped update"))
+            self._recorder.triggers.assess(is_applied=False, is_scaled=True)
             self._clock.skip()
 
     def _loss_scale(self) -> float | None:

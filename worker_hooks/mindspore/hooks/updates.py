@@ -66,23 +66,29 @@ class Updates:
     def record_inputs(self, call: Call, optimizer: Any, gradients: Sequence[Any]) -> None:
         """Record the weights and their gradients before an update."""
         parameters = self.parameters_of(optimizer)
-        self._parameters.record(call, "parameter", parameters)
+        is_cheap_tier = self._recorder.policy.is_cheap_tier
+        if not is_cheap_tier:
+            self._parameters.record(call, "parameter", parameters)
         pairs = zip(parameters, gradients, strict=False)
         dense = ((site, gradient) for (site, _), gradient in pairs if isinstance(gradient, compat.BaseTensor))
         self._parameters.record(call, "grad", dense)
+        self._recorder.triggers.assess(is_applied=True, is_scaled=False)
+        if is_cheap_tier and not self._parameters.takes_turns:
+            self._parameters.record(call, "parameter", parameters)
 
     def record_results(self, call: Call, optimizer: Any) -> None:
         """Record the weights and the state after an update. A step's last update adds frozen weights and buffers."""
         parameters = self.parameters_of(optimizer)
         weights = [weight for _, weight in parameters]
         self._parameters.record_results(call, parameters)
+        due = {site.number for site, _ in self._parameters.with_state_due(parameters) if site.is_selected}
         for slot, tensors in _state(optimizer, weights):
             for (site, _), tensor in zip(parameters, tensors, strict=True):
-                if site.is_selected and isinstance(tensor, compat.BaseTensor):
+                if site.number in due and isinstance(tensor, compat.BaseTensor):
                     self._recorder.writer.put(call, "state", slot, tensor, site)
         if self._recorder.clock.is_last_update(id(optimizer)):
             self._parameters.record(call, "parameter", self._frozen_parameters(weights))
-            self._parameters.record(call, "buffer", self._registry.buffers())
+            self._parameters.record_buffers(call)
 
     def _sites_by_id(self) -> dict[int, Site]:
         return {id(parameter): site for site, parameter in self._registry.parameters()}
@@ -91,7 +97,7 @@ class Updates:
         trained = set(map(id, just_updated))
         for optimizer in self._registry.optimizers:
             trained.update(map(id, self._registry.trained_by(optimizer)))
-        return [(site, weight) for site, weight in self._registry.parameters() if id(weight) not in trained]
+        return [(site, weight) for site, weight in self._parameters.due_parameters() if id(weight) not in trained]
 
 
 def _state(optimizer: Any, weights: list[Any]) -> Iterator[tuple[str, Sequence[Any]]]:

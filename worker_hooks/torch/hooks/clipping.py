@@ -30,7 +30,7 @@ def _wrap(recorder: Recorder, label: str, original: Callable[..., Any]) -> Calla
     @functools.wraps(original)
     @compat.transparent
     def clip(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not recorder.policy.is_active:
+        if torch.compiler.is_compiling() or not recorder.policy.is_active or context.is_isolated:
             return original(*args, **kwargs)
         outer_call = context.call
         outer_phase = context.phase

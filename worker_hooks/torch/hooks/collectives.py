@@ -158,7 +158,10 @@ class Collectives:
         """Our kernel of a c10d operator. `run` carries the operator out."""
         recorder = self._recorder
         if recorder.context.is_isolated:
-            raise SideEffectError("it communicates")
+            if recorder.context.replay_gate is None:
+                raise SideEffectError("it communicates")
+            recorder.context.replay_gate(op, dict(zip(argument_names, args, strict=False)))
+            return run()
         # A back end written in Python may be made of other collectives.
         if not recorder.policy.is_on or getattr(self._inside, "collective", False):
             return run()
@@ -188,6 +191,7 @@ class Collectives:
             recorder.diagnostics.fail("the results of collectives", error, COLLECTIVE_SIGNALS)
         return result
 
+    @compat.hidden_from_modes
     def _issue(self, op: str, arguments: dict[str, Any]) -> Issued | None:
         """Journal a call that is about to start. None if it is only traced, or has no data."""
         if compat.is_being_traced():
@@ -236,6 +240,7 @@ class Collectives:
             if issued.pending.call.phase == BACKWARD and issued.future is not None:
                 issued.pending.is_awaited = True
 
+    @compat.hidden_from_modes
     def _follow(self, issued: Issued, boxed_work: Any) -> None:
         """Arrange to learn of the call's completion. One that has no `Work` is complete already."""
         work = None

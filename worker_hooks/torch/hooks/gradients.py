@@ -1,5 +1,6 @@
 """Records the gradient of a tensor when autograd produces it, and leaves the graph as it is."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 
+Listener = Callable[[list[Use], Any], None]
+
 
 class NodeHook:
     """One per autograd node, however many modules share its outputs, so that each gradient is read once."""
 
-    __slots__ = ("handle", "recorder", "shapes", "step", "uses")
+    __slots__ = ("handle", "listener", "recorder", "shapes", "step", "uses")
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, listener: Listener | None) -> None:
         self.recorder = recorder
+        self.listener = listener
         self.handle: Any = None
         self.step = recorder.clock.step
         # By output, in forward's order. Backward's is consumers, and then producers from the outside in.
@@ -31,10 +35,12 @@ class NodeHook:
             return
         for index, uses in list(self.uses.items()):
             shape = self.shapes and self.shapes.get(index)
-            _record(self.recorder, uses[::-1], gradients[index], shape)
+            _record(self.recorder, uses[::-1], gradients[index], shape, self.listener)
 
 
-def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None) -> None:
+def _record(
+    recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = None, listener: Listener | None = None
+) -> None:
     if gradient is None:
         return
     if not recorder.policy.is_active:
@@ -45,15 +51,18 @@ def _record(recorder: Recorder, uses: list[Use], gradient: Any, shape: Any = Non
             with compat.unobserved():
                 gradient = gradient.reshape(shape)
         recorder.writer.put_shared(uses, gradient)
+        if listener is not None:
+            listener(uses, gradient)
     except Exception as error:
         recorder.diagnostics.fail("gradients", error, ("activation_gradients",))
 
 
 class Gradients:
-    """Hooks the tensors that go in and out of modules, to record their gradients."""
+    """Hooks the tensors that go in and out of modules, to record their gradients and show them to `listener`."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, listener: Listener | None) -> None:
         self._recorder = recorder
+        self._listener = listener
         self.is_enabled = True
         # Hooks on leaves that have not run yet, by the handle's id, and the ids from before this step.
         self._leaf_handles: dict[int, Any] = {}
@@ -94,7 +103,7 @@ class Gradients:
         metadata = node.metadata
         hook = metadata.get("probe")
         if hook is None or hook.recorder is not recorder:
-            hook = metadata["probe"] = NodeHook(recorder)
+            hook = metadata["probe"] = NodeHook(recorder, self._listener)
             hook.handle = node.register_prehook(hook)
         elif hook.step != recorder.clock.step:
             hook.step = recorder.clock.step

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe.worker_hooks.calls import Call
+from probe.worker_hooks.calls import Call, CallContext
 from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.capture.rng_and_flags import RngAndFlags
 from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.policy import Policy
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat, settings
 from probe.worker_hooks.torch.hooks.collectives import Collectives
@@ -48,42 +49,47 @@ class TorchModules(Modules):
     def install(self, patches: Patches) -> None:
         """The wrapper must call `enter` directly, since that counts frames to find the module's caller."""
         original = nn.Module.__call__
-        policy = self._policy
-        context = self._context
-        enter = self.enter
-        leave = self.leave
-        hidden_leave = compat.hidden_from_modes(leave)
-        has_function_modes = compat.has_function_modes
         is_compiling = torch.compiler.is_compiling
+        parts = (self, self._policy, self._context, self._registry.block_ids)
+
+        # Dynamo breaks its graph at a module that is made inside it, unless the wrapper closes over functions alone.
+        @compat.never_compiled
+        def get_parts() -> tuple["TorchModules", Policy, CallContext, set[int]]:
+            return parts
 
         @functools.wraps(original)
         @compat.transparent
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not policy.is_on:
+            if is_compiling():
                 return original(module, *args, **kwargs)
-            if context.module and not policy.follows_inner_modules:
+            hooks, policy, context, block_ids = get_parts()
+            if not policy.is_on:
+                return original(module, *args, **kwargs)
+            is_hidden = context.module and not policy.follows_inner_modules
+            if is_hidden and not (policy.follows_blocks and id(module) in block_ids):
                 if policy.is_paused and policy.records_inner_modules:
-                    self.note_skipped()
+                    hooks.note_skipped()
                 return original(module, *args, **kwargs)
             outer_call = context.call
             outer_module = context.module
             try:
-                if has_function_modes():
+                if compat.has_function_modes():
                     with compat.without_torch_function():
-                        entered = enter(module, args, kwargs)
+                        entered = hooks.enter(module, args, kwargs)
                 else:
-                    entered = enter(module, args, kwargs)
+                    entered = hooks.enter(module, args, kwargs)
                 if entered is None:
                     return original(module, *args, **kwargs)
                 try:
                     output = original(module, *args, **kwargs)
                 except BaseException as error:
-                    leave(entered, None, error)
+                    hooks.leave(entered, None, error)
                     raise
-                if has_function_modes():
-                    hidden_leave(entered, output, None)
+                if compat.has_function_modes():
+                    with compat.without_torch_function():
+                        hooks.leave(entered, output, None)
                 else:
-                    leave(entered, output, None)
+                    hooks.leave(entered, output, None)
                 return output
             except BaseException:
                 # Another thread can make this one raise anywhere, even between `enter` and `leave`.

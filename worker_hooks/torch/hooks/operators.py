@@ -73,6 +73,10 @@ class Operators(compat.TorchDispatchMode):
     @calls_the_job
     @compat.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if compat.has_function_modes():
+            # The job has reached this operator past its function modes, as `Tensor.set_` does, and so must we.
+            with compat.without_torch_function():
+                return self.__torch_dispatch__(func, types, args, kwargs)
         recorder = self._recorder
         kwargs = kwargs or {}
         if types:

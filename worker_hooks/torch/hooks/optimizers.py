@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from probe.worker_hooks.calls import OPTIMIZER, USER, Call, Site
 from probe.worker_hooks.capture import stacks
+from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.parameters import Parameter
 from probe.worker_hooks.coverage import UPDATE_INPUT_SIGNALS, UPDATE_RESULT_SIGNALS, UPDATE_SIGNALS
 from probe.worker_hooks.own_code import waits_for_device
@@ -22,6 +23,7 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.parameter_names import ParameterNames
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
+from probe.worker_hooks.torch.step_replay.replayer import Replayer
 
 
 @dataclass
@@ -55,10 +57,13 @@ class _ThreadState(threading.local):
 class Optimizers:
     """Sees every optimizer's `step` through torch's global hooks, and the updates that a loss scaler skips."""
 
-    def __init__(self, recorder: Recorder, registry: TorchModuleRegistry, parameters: TorchParameters) -> None:
+    def __init__(
+        self, recorder: Recorder, registry: TorchModuleRegistry, parameters: TorchParameters, replayer: Replayer
+    ) -> None:
         self._recorder = recorder
         self._registry = registry
         self._parameters = parameters
+        self._replayer = replayer
         self._parameter_names = ParameterNames(recorder, registry)
         self._thread = _ThreadState()
         # The parameters that this step has recorded.
@@ -96,7 +101,7 @@ class Optimizers:
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The pre-hook. `args` begin with the optimizer."""
         recorder = self._recorder
-        if not recorder.policy.is_on or compat.is_being_traced():
+        if not recorder.policy.is_on or compat.is_being_traced() or recorder.context.is_isolated:
             return
         try:
             self.forget_failed_update(is_entering=True)
@@ -110,7 +115,7 @@ class Optimizers:
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         update = self._thread.update
-        if update is None or not self._recorder.policy.is_on:
+        if update is None or not self._recorder.policy.is_on or self._recorder.context.is_isolated:
             return
         update.depth -= 1
         if not update.depth:
@@ -120,7 +125,8 @@ class Optimizers:
         recorder = self._recorder
         context = recorder.context
         self._thread.num_updates += 1
-        self._parameters.note_training(self._parameter_names.models_of(optimizer))
+        models = self._parameter_names.models_of(optimizer)
+        self._parameters.note_training(models)
         self._registry.note_update(optimizer)
         awaits_gradients = has_closure and not recorder.clock.has_gradients
         recorder.clock.before_update(id(optimizer))
@@ -132,6 +138,7 @@ class Optimizers:
             if recorder.policy.is_active:
                 parameters = self._parameter_names.resolve(optimizer)
                 call = self._record_inputs(optimizer, site, parameters, awaits_gradients)
+                self._look_for_trouble(call, models, parameters, is_skipped)
             else:
                 recorder.coverage.miss(UPDATE_INPUT_SIGNALS)
         except Exception as error:
@@ -159,10 +166,20 @@ class Optimizers:
         scale = getattr(self._thread.scaler, "_scale", None)
         if scale is not None:
             recorder.writer.record(call, "loss_scale", "", scale)
-        self._parameters.record(call, "parameter", parameters)
+        if not recorder.policy.is_cheap_tier:
+            self._parameters.record(call, "parameter", parameters)
         if not awaits_gradients:
             self._parameters.record_gradients(call, "grad", parameters)
         return call
+
+    def _look_for_trouble(
+        self, call: Call, models: list[ModuleEntry], parameters: list[Parameter], is_skipped: bool
+    ) -> None:
+        """The last moment at which the weights are those of the forward pass."""
+        loss_scale = self._thread.scaler.get_scale if is_skipped else None
+        self._replayer.before_update(models, loss_scale=loss_scale)
+        if self._recorder.policy.is_cheap_tier and (is_skipped or not self._parameters.takes_turns):
+            self._parameters.record(call, "parameter", parameters)
 
     def _leave(self, update: Update) -> None:
         context = self._recorder.context
@@ -211,12 +228,13 @@ class Optimizers:
         if not update.is_skipped:
             self._parameters.record_results(update.call, parameters)
             with self._parameters.sharing_launches():
-                self._record_state(update.call, optimizer, parameters)
+                self._record_state(update.call, optimizer, self._parameters.with_state_due(parameters))
+            self._replayer.after_update(update.call, optimizer, parameters)
         self._recorded_ids.update(update.sites)
         if self._is_last(update):
             self._record_remaining(update.call)
 
-    def _record_state(self, call: Call, optimizer: Optimizer, parameters: list[Parameter]) -> None:
+    def _record_state(self, call: Call, optimizer: Optimizer, parameters: Sequence[Parameter]) -> None:
         put = self._recorder.writer.put
         # By id, since a tensor's hash is a call into Python.
         state = {id(parameter): entries for parameter, entries in optimizer.state.items()}
@@ -233,17 +251,16 @@ class Optimizers:
     def _record_remaining(self, call: Call) -> None:
         """What no optimizer has: frozen parameters, the low-precision ones behind master weights, and buffers."""
         remaining = [
-            (site, tensor) for site, tensor in self._registry.parameters() if id(tensor) not in self._recorded_ids
+            (site, tensor) for site, tensor in self._parameters.due_parameters() if id(tensor) not in self._recorded_ids
         ]
         if remaining:
             ids = {id(parameter) for _, parameter in remaining}
             self._recorded_ids.update(ids)
             self._parameters.record(call, "parameter", remaining)
-            with_gradients = [
-                (site, tensor) for site, tensor in self._parameters.trained_only_here() if id(tensor) in ids
-            ]
-            self._parameters.record_gradients(call, "model_grad", with_gradients)
-        self._parameters.record(call, "buffer", self._registry.buffers())
+            if not self._parameters.takes_turns:
+                trained = [(site, tensor) for site, tensor in self._parameters.trained_only_here() if id(tensor) in ids]
+                self._parameters.record_gradients(call, "model_grad", trained)
+        self._parameters.record_buffers(call)
 
     def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
         thread = self._thread

@@ -57,6 +57,9 @@ class TorchParameters(Parameters):
         if not (policy.is_active and policy.wants_backward) or compat.compiles_backward():
             self._recorder.coverage.miss(("gradients",))
             return
+        if policy.is_cheap_tier:
+            self.remove_hooks()
+            return
         for site, parameter in self._registry.parameters():
             hook = self._hooks.get(site.number)
             if hook and hook.parameter_id == id(parameter) and hook.handle.hooks_dict_ref() is not None:
@@ -100,9 +103,14 @@ class TorchParameters(Parameters):
             parameters = list(self._registry.parameters())
             self.record_gradients(call, "grad", self.trained_only_here())
             self.record_results(call, parameters)
-            self.record(call, "buffer", self._registry.buffers())
+            self.record_buffers(call)
         else:
             self._recorder.coverage.miss(UPDATE_SIGNALS)
+
+    def record_discarded(self) -> None:
+        """Record the gradients that no update has used."""
+        call = self._begin("discarded gradients", OPTIMIZER, kind="discard")
+        self.record_gradients(call, "grad", self.trained_only_here())
 
     def declare_replicas(self) -> None:
         """Journal, once for each DDP wrapper, the parameters that it keeps equal across ranks."""

@@ -17,6 +17,7 @@ from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters, gradient_of
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
+from probe.worker_hooks.torch.step_replay.replayer import Replayer
 
 # Gradient accumulation is rarely longer. Past this, the updates are probably made where we don't see them.
 MAX_BACKWARDS_WITHOUT_UPDATE = 512
@@ -36,11 +37,13 @@ class Training(TrainingLoop):
         optimizers: Optimizers,
         collectives: Collectives,
         compiled_autograd: CompiledAutograd,
+        replayer: Replayer,
     ) -> None:
         super().__init__(recorder, registry, parameters, torch.is_grad_enabled)
         self._optimizers = optimizers
         self._collectives = collectives
         self._compiled_autograd = compiled_autograd
+        self._replayer = replayer
         # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
         self._sentinel: Location | None = None
         self._gradient_version = 0
@@ -59,7 +62,8 @@ class Training(TrainingLoop):
                 return original(roots, *args, **kwargs)
             is_training = bool(kwargs.get("accumulate_grad"))
             root_gradients = args[0] if args else ()
-            call, models = self._before_backward(roots, root_gradients, is_training)
+            creates_graph = any(args[2:3])
+            call, models = self._before_backward(roots, root_gradients, is_training, creates_graph)
             without_hooks = self._compiled_autograd.around_backward(roots)
             if call is None:
                 with without_hooks:
@@ -67,15 +71,18 @@ class Training(TrainingLoop):
             context = recorder.context
             outer = context.call
             context.call = call
+            has_returned = False
             try:
                 with without_hooks:
-                    return original(roots, *args, **kwargs)
+                    result = original(roots, *args, **kwargs)
+                has_returned = True
+                return result
             except BaseException as error:
                 recorder.diagnostics.note_raised(error, call)
                 raise
             finally:
                 context.call = outer
-                self._after_backward(is_training, models)
+                self._after_backward(is_training, models, has_returned)
 
         patches.replace(*compat.RUN_BACKWARD, run_backward)
         patches.on_undo(self._reset)
@@ -95,12 +102,14 @@ class Training(TrainingLoop):
         num_graphs = compat.num_compiled_graphs()
         # Graphs from before `attach` may be another job's, unless a model is compiled or is never seen to run.
         is_in_use = num_graphs > self._num_earlier_graphs or (num_graphs and self._registry.has_hidden_calls)
-        if is_in_use and self._recorder.policy.records_inner_modules:
+        if is_in_use and self._recorder.capture.level in ("module", "op"):
             message = "modules and operators inside torch.compile regions are not recorded, only what is around them"
             self._recorder.diagnostics.warn("compiled", message)
 
     @compat.hidden_from_modes
-    def _before_backward(self, roots: Any, gradients: Any, is_training: bool) -> tuple[Call | None, list[ModuleEntry]]:
+    def _before_backward(
+        self, roots: Any, gradients: Any, is_training: bool, creates_graph: bool
+    ) -> tuple[Call | None, list[ModuleEntry]]:
         """Returns the call, unless this pass is not to be followed, and the models that it trains."""
         recorder = self._recorder
         models: list[ModuleEntry] = []
@@ -114,6 +123,7 @@ class Training(TrainingLoop):
                     self._end_step_if_over()
                 self._clock.backward()
                 self._parameters.before_backward()
+                self._replayer.before_backward(roots, keeps_nodes=not creates_graph and not compat.compiles_backward())
             call = self._begin_backward(is_training)
             if recorder.policy.is_active and call.site.is_selected:
                 self._record_roots(call, roots, gradients, is_training)
@@ -131,7 +141,7 @@ class Training(TrainingLoop):
                 self._recorder.writer.record(call, "input", str(index), gradient)
 
     @compat.hidden_from_modes
-    def _after_backward(self, is_training: bool, models: list[ModuleEntry]) -> None:
+    def _after_backward(self, is_training: bool, models: list[ModuleEntry], has_returned: bool) -> None:
         self._recorder.end_pass()
         try:
             self._collectives.after_backward()
@@ -139,6 +149,8 @@ class Training(TrainingLoop):
             if is_training:
                 # A hook may have made an update meanwhile, on one of autograd's own threads.
                 self._registry.note_training(models)
+                has_no_later_hook = self._optimizers.is_updating or not self._clock.has_optimizer
+                self._replayer.after_backward(is_last_chance=has_returned and has_no_later_hook)
             if is_training and self._threads.is_stepping and self._clock.has_gradients:
                 self._pick_sentinel()
                 self._num_backwards += 1

@@ -22,8 +22,10 @@ def _signals(level: str, direction: str, has_unread_update: bool) -> frozenset[s
     signals: set[str] = set(SIGNALS)
     if level != "op":
         signals.discard("operators")
-    if level == "step":
+    if level in ("step", "auto"):
         signals.discard("modules")
+    if level == "auto":
+        signals -= {"optimizer_state", "buffers", "collective_values"}
     if direction == "forward":
         signals.discard("activation_gradients")
     if direction == "backward":

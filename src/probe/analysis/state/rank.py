@@ -20,6 +20,8 @@ from probe.storage.manifest import RankManifest
 NUM_STEPS_KEPT = 8
 MAX_NOTICES = 200
 MAX_UNFINISHED = 100_000
+# Level `auto` takes these only in some steps, so a step without them has skipped nothing.
+_OCCASIONAL_AT_AUTO = frozenset(("modules", "optimizer_state", "buffers", "collective_values"))
 _NOTICES = (events.Gap, events.NotRecorded, events.UnmatchedPatterns, events.Remark)
 
 
@@ -101,6 +103,8 @@ class Rank(RankMetadata):
         for _, event in step.events:
             self._latest_events[type(event)] = event
         signals = step.signals
+        if self.config.get("level") == "auto":
+            signals = signals - _OCCASIONAL_AT_AUTO
         if signals != self._usual_signals:
             step.skipped_signals = self._usual_signals - signals
             self._usual_signals |= signals

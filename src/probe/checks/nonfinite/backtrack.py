@@ -5,6 +5,7 @@ from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
 from probe.checks.nonfinite.expected import ExpectedNonFinite, Predicate, SuspiciousRecords
 from probe.checks.nonfinite.origin import STORED_ROLES, Origin, origin_kind
+from probe.checks.nonfinite.unread_collectives import without_received
 from probe.storage.schema import REDUCING_OPS
 
 # Parts of the names of operators that make masks.
@@ -36,7 +37,7 @@ class Backtracker:
             origins = [Origin("code", [record.rank], [record]) for record in damage]
         origins = [origin for origin in origins if not self._follows_receipt(origin)] or origins
         first_step = min(origin.record.step for origin in origins)
-        earliest = [origin for origin in origins if origin.record.step == first_step]
+        earliest = without_received([origin for origin in origins if origin.record.step == first_step], self._ranks)
         return sorted(earliest, key=lambda origin: (origin.ranks, origin.record.seq))
 
     def _search(self, damage: list[Record]) -> list[Origin]:
@@ -95,7 +96,23 @@ class Backtracker:
             return _input_of_update(record, suspicious)
         if record.kind == "module" and record.role == "input":
             since_seq = self._enclosing_module_seq(record)
-        return suspicious.likeliest(record, lambda earlier: is_other(earlier) and _may_feed(earlier, record), since_seq)
+
+        def may_feed(earlier: Record) -> bool:
+            return is_other(earlier) and _may_feed(earlier, record)
+
+        cause = suspicious.likeliest(record, may_feed, since_seq)
+        if self._may_lack_inputs(record) and (cause is None or cause.is_only_negative_infinity):
+            earlier = suspicious.likeliest(record, may_feed, self._enclosing_module_seq(record))
+            if earlier is not None and (not earlier.is_only_negative_infinity or earlier.dtype == "float16"):
+                return earlier
+        return cause
+
+    def _may_lack_inputs(self, record: Record) -> bool:
+        """Level `auto` reads a block's input only if it has not been read before, as another block's output."""
+        rank = self._ranks[record.rank]
+        step = rank.step(record.step)
+        is_of_block = record.kind == "module" and record.role == "output" and "." in record.name
+        return is_of_block and rank.config.get("level") == "auto" and step is not None and "modules" not in step.signals
 
     def _enclosing_module_seq(self, record: Record) -> int:
         rank = self._ranks[record.rank]

@@ -11,7 +11,7 @@ from probe.analysis.state.records import Record, column
 
 # Names or slots may never repeat, so the places that have not been seen for longest are forgotten.
 MAX_PLACES = 50_000
-_IGNORED_ROLES = ("overwritten", "hyperparameter", "random_state")
+_IGNORED_ROLES = ("overwritten", "hyperparameter", "random_state", "replay_input")
 
 Predicate = Callable[[Record], bool]
 
@@ -119,8 +119,10 @@ class SuspiciousRecords:
             has_expected = not self._expected.is_empty
             records = []
             seqs = []
-            for record, role, seq in zip(found, column(found, "role"), column(found, "seq"), strict=True):
-                if role not in _IGNORED_ROLES and not (has_expected and record in self._expected):
+            columns = [column(found, name) for name in ("kind", "role", "seq")]
+            for record, kind, role, seq in zip(found, *columns, strict=True):
+                # A replay records the batch again, after its consequences.
+                if role not in _IGNORED_ROLES and kind != "batch" and not (has_expected and record in self._expected):
                     records.append(record)
                     seqs.append(seq)
             self._by_step[step] = (records, seqs)

@@ -70,19 +70,32 @@ def inputs_of(record: Record, rank: Rank) -> list[Record]:
         return []
     roles = _INPUT_ROLES.get(record.role, ("input",))
     inputs = [given for given in step.having("call", record.call) if given.role in roles and given.unread is None]
+    inputs = [given for given in inputs if given.kind != "batch"]
     if record.kind == "parameter":
         return [given for given in inputs if given.name == record.name]
     return inputs
 
 
-def _contents(record: Record) -> str:
-    """As in "3 NaN and 1 +Inf of 1,024"."""
-    counts = {"NaN": record.num_nan, "+Inf": record.num_inf - record.num_neg_inf, "-Inf": record.num_neg_inf}
+def describe_counts(num_nan: int, num_pos_inf: int, num_neg_inf: int, numel: int | None) -> str:
+    """As in "3 NaN and 1 +Inf of 1,024". Without `numel`, it is only known that there are some."""
+    counts = {"NaN": num_nan, "+Inf": num_pos_inf, "-Inf": num_neg_inf}
     counts = {kind: count for kind, count in counts.items() if count}
-    if record.num_zero is None and max(counts.values(), default=0) <= 1:  # a summary may tell only that there are some
+    if numel is None or not counts:
         return " and ".join(counts)
     listed = " and ".join(f"{count:,} {kind}" for kind, count in counts.items())
-    return f"{listed} of {record.numel:,}"
+    return f"{listed} of {numel:,}"
+
+
+def operator_advice(is_backward: bool) -> str:
+    if is_backward:
+        return "the forward value was fine but its derivative is not: keep the input off that point with an epsilon"
+    return "keep this operator's input inside its domain, with a clamp or an epsilon"
+
+
+def _contents(record: Record) -> str:
+    counts = (record.num_nan, record.num_inf - record.num_neg_inf, record.num_neg_inf)
+    is_only_summary = record.num_zero is None and max(counts) <= 1
+    return describe_counts(*counts, None if is_only_summary else record.numel)
 
 
 def _at(name: str, source: str | None) -> str:
@@ -123,6 +136,8 @@ def _in_stored_tensor(record: Record, rank: Rank) -> Explanation:
             detail += "; the step before was not recorded, so they may be older"
         elif previous.skipped_signals & {"weights", "buffers"}:
             detail += "; the update before was not recorded, so they may be older"
+        elif "modules" not in previous.signals and not any(previous.having("name", record.name)):
+            detail += "; the step before did not read it, so they may be older"
     advice = "check what writes to it: a checkpoint, an initialiser, running statistics, or code outside the optimizer"
     return Explanation(record.name, None, [detail], advice)
 
@@ -148,9 +163,7 @@ def _in_operator(origin: Origin, call: Row, rank: Rank) -> Explanation:
         detail = f"it already held {_contents(record)}, and no recorded operator made them"
         advice = "check the data, and code outside torch that writes to it"
         return Explanation(f"the input of {where}", source, [detail], advice)
-    advice = "keep this operator's input inside its domain, with a clamp or an epsilon"
-    if record.phase == "backward":
-        advice = "the forward value was fine but its derivative is not: keep the input off that point with an epsilon"
+    advice = operator_advice(record.phase == "backward")
     return Explanation(where, source, [_in_and_out(record, rank, "its input", "its output")], _advice(record, advice))
 
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from probe.analysis.finding import Finding
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
-from probe.checks.nonfinite import explanation
+from probe.checks.nonfinite import explanation, replays, unread_collectives
+from probe.checks.nonfinite.growth import ParameterGrowth
 from probe.checks.nonfinite.origin import Origin, OriginKind
 from probe.utils import formatting
 
@@ -64,11 +66,21 @@ class OverflowEvidence(TypedDict):
     # Where a loss scaler skips every update.
     num_skipped: NotRequired[int]
     loss_scale: NotRequired[float | None]
+    # Where the loop drops updates without one.
+    num_dropped: NotRequired[int]
+    dropped_steps: NotRequired[list[int]]
+    replay: NotRequired[replays.ReplayEvidence]
 
 
-def describe(origins: list[Origin], damage: list[Record], step: GlobalStep, ranks: dict[int, Rank]) -> Finding:
+def describe(
+    origins: list[Origin], damage: list[Record], step: GlobalStep, ranks: dict[int, Rank], growth: ParameterGrowth
+) -> Finding:
     culprits = sorted({number for origin in origins for number in origin.ranks})
     origin = Origin(origins[0].kind, culprits, origins[0].path)
+    replayed = replays.choose(origin, ranks) if origin.record.num_bad else None
+    if replayed is not None:
+        own = next((own for own in origins if own.record.rank == replayed.rank), origin)
+        origin = Origin(own.kind, replayed.ranks, own.path)
     record = origin.record
     rank = ranks[record.rank]
     spread = None
@@ -77,6 +89,8 @@ def describe(origins: list[Origin], damage: list[Record], step: GlobalStep, rank
         spread = _spread(origin, damage, step, rank)
     else:
         explained = explanation.explain_saturation(origin, rank)
+    if replayed is not None:
+        explained = replays.refine(explained, replayed, origin, rank)
     evidence = OverflowEvidence(
         born_in=origin.kind,
         birth=_summary(record),
@@ -87,14 +101,29 @@ def describe(origins: list[Origin], damage: list[Record], step: GlobalStep, rank
         may_be_earlier=explained.may_be_earlier,
         spread=spread,
     )
+    module = record.module if record.phase == "forward" and record.role == "output" else None
+    caveat = _limits_line(origin, rank)
+    if replayed is not None:
+        evidence["replay"] = replays.evidence_of(replayed)
+    if replayed is not None and replayed.names_operator:
+        module = replayed.event.module if replayed.event.part == "forward" else None
+    elif unread_collectives.may_come_from_peers(origin, rank):
+        caveat = "the gradients were read only after their reduction, so it may have begun on any one of these ranks"
     return Finding.create(
         "overflow",
         "error",
-        headline(record.step, culprits, explained.where, evidence),
-        details=[*explained.details, spread_line(spread), _limits_line(origin, rank)],
+        headline(record.step, origin.ranks, explained.where, evidence),
+        details=[
+            *explained.details,
+            growth.describe(module, rank.step(record.step)),
+            None if replayed else replays.why_not(origin, rank),
+            spread_line(spread),
+            _poisoned_line(origin, rank, step),
+            caveat,
+        ],
         advice=explained.advice,
         step=record.step,
-        ranks=culprits,
+        ranks=origin.ranks,
         where=explained.where,
         source=explained.source,
         evidence=evidence,
@@ -126,6 +155,8 @@ def about_sample(step: GlobalStep) -> Finding | None:
 def headline(step: int | None, ranks: list[int], where: str, evidence: Mapping[str, Any]) -> str:
     when = f"from step {step} that never clears" if "num_skipped" in evidence else f"at step {step}"
     first = evidence["birth"]
+    if evidence.get("replay", {}).get("num_nan") or evidence.get("replay", {}).get("num_inf"):
+        first = evidence["replay"]
     if first["num_nan"]:
         what = "a NaN first appeared"
     elif first["num_inf"]:
@@ -185,8 +216,29 @@ def _first_collective_after(origin: Origin, rank: Rank) -> str | None:
             is_after = record.step >= first.step if origin.kind == "stored" else record.seq >= first.seq
             if is_after and record.kind == "collective" and not record.is_only_negative_infinity:
                 call = rank.collective(record.call)
+                call = _earlier(call, unread_collectives.first_carrier(origin, rank))
                 return call.title if call else None
-    return None
+    call = unread_collectives.first_carrier(origin, rank)
+    return call.title if call else None
+
+
+def _earlier(*calls: CollectiveCall | None) -> CollectiveCall | None:
+    return min(filter(None, calls), key=lambda call: call.seq, default=None)
+
+
+def _poisoned_line(origin: Origin, rank: Rank, step: GlobalStep) -> str | None:
+    """Buffers are written in the forward pass, so they keep the value even if no update is made."""
+    own = step.by_rank.get(rank.number)
+    if own is None or origin.kind == "stored":
+        return None
+    previous = rank.step(own.number - 1)
+    known = {record.name for record in previous.nonfinite_as("buffer")} if previous else set()
+    records = own.nonfinite_as("buffer")
+    known |= {record.name for record in records if record.seq < origin.record.seq or record.is_only_negative_infinity}
+    names = list(dict.fromkeys(record.name for record in records if record.name not in known))
+    if not names:
+        return None
+    return f"it stays in {formatting.some(names)}, even if the update is skipped: restore or reset them"
 
 
 def _limits_line(origin: Origin, rank: Rank) -> str | None:

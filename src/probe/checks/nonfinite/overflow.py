@@ -15,9 +15,12 @@ from probe.analysis.world import World
 from probe.checks.nonfinite import findings, imported
 from probe.checks.nonfinite.backtrack import Backtracker
 from probe.checks.nonfinite.damage import DamageDetector, unapplied_gradient
+from probe.checks.nonfinite.dropped import DroppedUpdates, is_dropped
 from probe.checks.nonfinite.expected import ExpectedNonFinite
+from probe.checks.nonfinite.growth import ParameterGrowth
 from probe.checks.nonfinite.origin import Origin, origin_kind
 from probe.checks.nonfinite.saturation import Saturations
+from probe.storage.events import Replay
 from probe.storage.schema import DUMPED
 
 MAX_FINDINGS = 5
@@ -38,6 +41,8 @@ class SkipStreak:
     scale: float | None = None
     # About the latest of these steps: the lower the scale, the less the origin has to do with it.
     finding: Finding | None = None
+    # The first of them that was replayed.
+    replayed: Finding | None = None
     is_unrelated_to_scale: bool = False
 
 
@@ -49,6 +54,8 @@ class Overflows(Check):
         self._expected = ExpectedNonFinite(world.ranks)
         self._detectors: dict[int, DamageDetector] = defaultdict(DamageDetector)
         self._saturations = Saturations()
+        self._growth = ParameterGrowth()
+        self._dropped = DroppedUpdates()
         self._reported_places: set[str] = set()
         self._is_damaged = False
         self._has_updated = False
@@ -60,15 +67,20 @@ class Overflows(Check):
         self._has_told_of_sample = False
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
+        for own in step.by_rank.values():
+            self._growth.learn(own)
         damage, unapplied = self._classify(step)
         if damage and not self._is_damaged and len(self._reported_places) < MAX_FINDINGS:
             stored = [record for record in damage if record.role == "parameter"]
-            finding = findings.describe(self._origins(stored or damage, step), damage, step, self.world.ranks)
+            finding = findings.describe(
+                self._origins(stored or damage, step), damage, step, self.world.ranks, self._growth
+            )
             if finding.where not in self._reported_places:
                 self._reported_places.add(finding.where)
                 yield finding
         elif unapplied:
             self._extend_streak(unapplied, step)
+            self._note_if_dropped(unapplied, step)
         endings = {own.ended_by for own in step.by_rank.values()}
         if DUMPED in endings and not damage and not self._reported_places:
             self._update_doubt(unapplied, step)
@@ -86,15 +98,18 @@ class Overflows(Check):
             self._streak = None
             self._hopeless_streak = None
             self._has_updated = True
+            self._dropped.note_applied()
 
     def provisional(self) -> Iterator[Finding]:
         streak = self._hopeless_streak
         if streak is None and self.world.has_returned:
             streak = self._streak
         if streak is not None and streak.finding is not None:
-            yield self._never_recovers(streak, streak.finding)
+            yield self._never_recovers(streak, streak.replayed or streak.finding)
         elif self._doubtful is not None and not self._reported_places:
             yield self._doubtful
+        else:
+            yield from self._dropped.findings()
 
     def _classify(self, step: GlobalStep) -> tuple[list[Record], list[Record]]:
         """The ranks' first damage, or else their non-finite gradients that were not applied."""
@@ -128,10 +143,18 @@ class Overflows(Check):
             self._doubtful = None
             self._streak = None
         elif records and self._doubtful is None:
-            finding = findings.describe(self._origins(records, step), records, step, self.world.ranks)
+            finding = findings.describe(self._origins(records, step), records, step, self.world.ranks, self._growth)
             doubt = "whether a loss scaler skipped these gradients" if unapplied else "whether this did any damage"
             details = [*finding.details, f"the dump does not show {doubt}"]
             self._doubtful = revised(finding, severity="warning", details=details, seqs=None)
+
+    def _note_if_dropped(self, gradients: list[Record], step: GlobalStep) -> None:
+        def describe() -> Finding:
+            return findings.describe(self._origins(gradients, step), gradients, step, self.world.ranks, self._growth)
+
+        own = step.by_rank[gradients[0].rank]
+        if gradients[0].num_bad and is_dropped(own):
+            self._dropped.add(own.number, describe)
 
     def _extend_streak(self, gradients: list[Record], step: GlobalStep) -> None:
         own = step.by_rank[gradients[0].rank]
@@ -140,12 +163,17 @@ class Overflows(Check):
         streak = self._streak
         streak.length += 1
         streak.scale = own.loss_scale
-        if self._hopeless_streak is not None or streak.length < MIN_SKIPS_AT_END:
+        is_replayed = any(own.events_of(Replay))
+        if self._hopeless_streak is not None or (streak.length < MIN_SKIPS_AT_END and not is_replayed):
             return
         origins = self._origins(gradients, step)
-        streak.finding = findings.describe(origins, gradients, step, self.world.ranks)
+        streak.finding = findings.describe(origins, gradients, step, self.world.ranks, self._growth)
+        if streak.replayed is None and "replay" in streak.finding.evidence:
+            streak.replayed = streak.finding
         streak.is_unrelated_to_scale = origins[0].record.kind == "op" and origins[0].record.dtype != "float16"
-        if streak.length >= MAX_SKIPS or (streak.scale is not None and streak.scale < 1):
+        if streak.length < MIN_SKIPS_AT_END:
+            streak.finding = None
+        elif streak.length >= MAX_SKIPS or (streak.scale is not None and streak.scale < 1):
             self._hopeless_streak = replace(streak)
 
     def _never_recovers(self, streak: SkipStreak, latest: Finding) -> Finding:

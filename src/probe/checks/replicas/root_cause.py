@@ -13,7 +13,17 @@ from probe.analysis.state.rank_step import RankStep
 from probe.checks.replicas.snapshots import Snapshot
 from probe.utils import formatting
 
-CauseKind = Literal["start", "outside", "unrecorded", "skip", "loss scale", "hyperparameter", "gradient", "optimizer"]
+CauseKind = Literal[
+    "start",
+    "outside",
+    "unrecorded",
+    "skip",
+    "loss scale",
+    "hyperparameter",
+    "gradient",
+    "optimizer",
+    "outside or optimizer",
+]
 # A cause earlier in this list brings on the later ones, in other parameters of the same step.
 CAUSE_ORDER: tuple[CauseKind, ...] = get_args(CauseKind)
 MAX_VALUES_SHOWN = 4
@@ -86,6 +96,14 @@ def find_root_cause(snapshots: list[Snapshot], step: GlobalStep, *, was_equal: b
         return cause
     if len({snapshot.grad for snapshot in snapshots}) > 1:
         return _gradient(by_rank)
+    if any(snapshot.seq("parameter") is None for snapshot in snapshots):
+        return RootCause(
+            "outside or optimizer",
+            "gradients and hyperparameters were equal, and so were the weights after the update before; "
+            "either something wrote to it since, or the optimizer's state differs",
+            "look for code that writes weights on some ranks only, restore the optimizer's state on every rank, "
+            "and then test that rank's memory",
+        )
     return RootCause(
         "optimizer",
         "weights, gradients and hyperparameters were equal, so the optimizer's state or its arithmetic differs",
@@ -177,7 +195,8 @@ def _gradient(by_rank: Snapshots) -> RootCause:
             "backward gave every rank the same gradient, but it was then changed differently, as clipping would",
             "apply the same clipping and scaling to this gradient on every rank",
         )
-    if unreduced := [number for number, snapshot in by_rank.items() if snapshot.grad == local[number]]:
+    unreduced = [number for number, own in by_rank.items() if own.grad is not None and own.grad == local[number]]
+    if unreduced:
         return RootCause(
             "gradient",
             f"{formatting.ranks(unreduced)} applied a local gradient that no all_reduce had synchronised",
