@@ -28,6 +28,7 @@ def _key_set(*keys: Any) -> Any:
 
 
 _LAZY_VALUES = _key_set(_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)
+_TRACER = _KeySet(torch._C._dispatch_key_parse("Tracer"))
 _VERSIONS = _KeySet(_Key.ADInplaceOrView)
 # A custom kernel may use `torch.func`, or a tensor subclass.
 _TRANSFORMS = _key_set(
@@ -89,6 +90,13 @@ def call_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         if with_tensors is None:
             raise
     return call_operator(operator, with_tensors, kwargs)
+
+
+@calls_the_job
+def call_traced_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """TorchScript's tracer leaves out a few operators, such as `convolution`, and records those that they call."""
+    with _with_keys(_included_keys(), _excluded_keys() - _TRACER):
+        return operator(*args, **kwargs)
 
 
 def _is_below_other_mode() -> bool:

@@ -15,7 +15,7 @@ from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phas
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.hooks.operator_arguments import OperatorArguments
 from probe.worker_hooks.torch.hooks.operator_info import OperatorInfo, describe_operator
-from probe.worker_hooks.torch.redispatch import call_operator
+from probe.worker_hooks.torch.redispatch import call_operator, call_traced_operator
 from probe.worker_hooks.writer import Written
 
 MAX_ORIGINS = 1_000_000
@@ -85,6 +85,8 @@ class Operators(compat.TorchDispatchMode):
             if any(tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for tensor_type in types):
                 # A subclass goes first, and we see the operators that it runs on its inner tensors.
                 return NotImplemented
+        if compat.tracing_state():
+            return call_traced_operator(func, args, kwargs)
         begun = None
         if self._policy.follows_operators:
             try:

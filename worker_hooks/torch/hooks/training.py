@@ -149,8 +149,9 @@ class Training(TrainingLoop):
             if is_training:
                 # A hook may have made an update meanwhile, on one of autograd's own threads.
                 self._registry.note_training(models)
-                has_no_later_hook = self._optimizers.is_updating or not self._clock.has_optimizer
-                self._replayer.after_backward(is_last_chance=has_returned and has_no_later_hook)
+                self._replayer.after_backward()
+                if has_returned and (self._optimizers.is_updating or not self._clock.has_optimizer):
+                    self._replayer.before_unseen_update(unless=self._is_update_ahead)
             if is_training and self._threads.is_stepping and self._clock.has_gradients:
                 self._pick_sentinel()
                 self._num_backwards += 1
@@ -158,6 +159,10 @@ class Training(TrainingLoop):
                     self._warn_of_unseen_updates()
         except Exception as error:
             self._recorder.diagnostics.fail("the ends of steps", error)
+
+    def _is_update_ahead(self) -> bool:
+        """Whether an optimizer's hook will run before the weights change. Inside a closure it has run already."""
+        return not self._optimizers.is_updating and self._has_optimizer()
 
     def _pick_sentinel(self) -> None:
         self._sentinel = None
@@ -192,7 +197,16 @@ class Training(TrainingLoop):
     def _were_weights_updated_by_hand(self) -> bool:
         if self._weight_hash is None or self._clock.has_optimizer:
             return False
-        return self._weights_hash() != self._weight_hash
+        if self._weights_hash() == self._weight_hash:
+            return False
+        # FSDP2 swaps a shard for the whole weight, which is no update.
+        return not self._has_optimizer()
+
+    def _has_optimizer(self) -> bool:
+        """The first update may still be to come, so this looks for one."""
+        if not self._clock.has_optimizer:
+            self._registry.look_for_optimizers()
+        return self._clock.has_optimizer
 
     def _weights_hash(self) -> int:
         """Of the first and the last parameter with a gradient, since the update of one may round to nothing."""

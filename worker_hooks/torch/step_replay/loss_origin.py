@@ -66,7 +66,7 @@ class LossOrigins:
             if self._inspector.values(tensor).is_broken:
                 return self._origin(node, Origin("before", "loss"), tensor)
         if _is_mean_of_nothing(node):
-            origin = Origin("operator", "loss", "data or code", "it took a mean over no elements", node.operator)
+            origin = Origin("operator", "loss", "data or code", "it takes a mean over no elements", node.operator)
             origin.position = node.position
             origin.values = _EMPTY_MEAN
             return origin

@@ -1,6 +1,7 @@
 """Looks once a step whether something has gone wrong, and if so has it replayed."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,9 @@ from probe.worker_hooks.torch.step_replay.update_replay import replay_update
 MAX_REPLAYS = 4
 STEPS_PER_REPLAY = 1000
 
+# A process may be recorded more than once, with one process group and the same step numbers.
+_numbers = itertools.count()
+
 
 class Replayer:
     """The training hooks tell it of backward passes and updates. With `replay=False` it only fires the triggers."""
@@ -46,10 +50,10 @@ class Replayer:
         self._replays_left: float = MAX_REPLAYS
         # A non-finite gradient has been applied, so the next steps would only show the same again.
         self._is_damaged = False
+        # A backward pass has run since the last look.
         self.has_unseen_gradients = False
         self._spoilt_sites: set[int] = set()
-        # Its step, and how many came before it in that step.
-        self._last_replay = (-1, 0)
+        self._number = next(_numbers)
         if recorder.policy.has_triggers:
             recorder.clock.before_step_end(self._before_step_end)
 
@@ -71,12 +75,18 @@ class Replayer:
         if models and keeps_nodes:
             self._loss_graphs.watch(roots, models)
 
-    def after_backward(self, *, is_last_chance: bool) -> None:
-        """With `is_last_chance`, the weights may change before any other hook runs."""
+    def after_backward(self) -> None:
         self._loss_graphs.end_backward()
-        if is_last_chance and self.is_due:
+
+    def before_unseen_update(self, *, unless: Callable[[], bool]) -> None:
+        """A backward pass has ended, and the weights may change before any other hook runs. `unless` may be slow."""
+        if not self.is_due:
+            return
+        self._await_records()
+        if self._recorder.triggers.has_noted and not unless():
             self._look(is_applied=False, is_scaled=self._may_have_own_scaler())
             self.passes.release([kept for kept in self.passes.by_seq.values() if kept.has_backward])
+            self._loss_graphs.clear()
 
     def before_update(self, models: list[ModuleEntry], *, loss_scale: Callable[[], float] | None) -> None:
         """The gradients have been recorded. `loss_scale` is given if a scaler skips the update."""
@@ -172,26 +182,31 @@ class Replayer:
     def _look(self, *, is_applied: bool, is_scaled: bool, is_final: bool = False) -> Trigger | None:
         """With `is_final`, no pass so far belongs to the next step."""
         recorder = self._recorder
-        if self.has_unseen_gradients:
-            self.has_unseen_gradients = False
-            self._devices.start_copy()
-            self._devices.collect(wait=True)
+        self._await_records()
         if not recorder.triggers.has_noted:
             return None
         later = [] if is_final else self._next_steps_passes()
         passes = [kept for kept in self.passes.by_seq.values() if kept not in later]
+        has_fired = recorder.triggers.has_fired
         trigger = recorder.triggers.assess(
             is_applied=is_applied,
             is_scaled=is_scaled,
             unused_calls={kept.call.seq for kept in passes if not kept.has_backward},
             until_call=min((kept.call.seq for kept in later), default=sys.maxsize),
         )
-        if trigger is not None and not self._is_damaged and self._may_replay():
+        if trigger is not None and not has_fired and not self._is_damaged and self._may_replay():
             try:
                 self._replay(trigger, passes)
             except Exception as error:
                 recorder.diagnostics.fail("a replay", error)
         return trigger
+
+    def _await_records(self) -> None:
+        """This is the one wait for the device in a step."""
+        if self.has_unseen_gradients:
+            self.has_unseen_gradients = False
+            self._devices.start_copy()
+            self._devices.collect(wait=True)
 
     def _may_replay(self) -> bool:
         if not self._recorder.policy.replays or self._replays_left < 1:
@@ -201,9 +216,7 @@ class Replayer:
 
     def _replay(self, trigger: Trigger, passes: list[KeptPass]) -> None:
         recorder = self._recorder
-        step, count = self._last_replay
-        self._last_replay = (recorder.clock.step, count + 1 if step == recorder.clock.step else 0)
-        others = peers.Peers("{}-{}".format(*self._last_replay))
+        others = peers.Peers(f"{self._number}-{recorder.clock.step}")
 
         def join_peers() -> None:
             recorder.context.replay_gate = others.gate

@@ -48,7 +48,10 @@ class Search:
 
     def run(self, loss_graphs: list[list[LossNode]]) -> Result:
         trigger = self._trigger
-        if self._broken and (trigger.has_bad_loss or not trigger.has_bad_gradients):
+        # A broken output may be harmless, if the loss leaves it out and its own gradient is finite.
+        calls = {kept.call.seq for kept in self._broken}
+        has_come_back = any(record.role == "grad_output" and record.call in calls for record in trigger.records)
+        if self._broken and (trigger.has_bad_loss or has_come_back or not trigger.has_bad_gradients):
             return self._in_models(self._broken, "forward")
         in_loss = self._in_loss(loss_graphs)
         if in_loss is None and not trigger.has_bad_loss:
@@ -137,7 +140,7 @@ class Search:
                 if replay.is_finite_in_float32():
                     origin.cause = "precision"
             except Exception as error:
-                origin.reason = f"float32 was tried only on this operator, for {reason_for(error)}"
+                origin.reason = f"though float32 was tried only on this operator, for {reason_for(error)}"
         return origin
 
     def _explain_with_peers(self, replay: ModelReplay, part: ReplayPart) -> Origin:
@@ -171,7 +174,11 @@ def _without_origin(replay: ModelReplay, part: ReplayPart, *, may_run_compiled: 
             return Origin("finite", part, reason="the compiled code communicates, and was not run again")
         try:
             if not replay.is_finite_when_compiled(with_backward=part == "backward"):
-                doubt = "compiled code may draw other random numbers" if replay.draws_random_numbers else replay.doubt
+                doubt = (
+                    "unless it depends on random numbers, which compiled code may draw otherwise"
+                    if replay.draws_random_numbers
+                    else None
+                )
                 return Origin("finite", part, "compiler", doubt)
         except Exception as error:
             return Origin("finite", part, reason=f"the compiled code was not run again, for {reason_for(error)}")

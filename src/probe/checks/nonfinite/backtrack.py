@@ -4,7 +4,7 @@ from probe.analysis.state.collective_call import CollectiveCall, Match
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
 from probe.checks.nonfinite.expected import ExpectedNonFinite, Predicate, SuspiciousRecords
-from probe.checks.nonfinite.origin import STORED_ROLES, Origin, origin_kind
+from probe.checks.nonfinite.origin import STORED_ROLES, Origin, may_lack_inputs, origin_kind
 from probe.checks.nonfinite.unread_collectives import without_received
 from probe.storage.schema import REDUCING_OPS
 
@@ -101,18 +101,11 @@ class Backtracker:
             return is_other(earlier) and _may_feed(earlier, record)
 
         cause = suspicious.likeliest(record, may_feed, since_seq)
-        if self._may_lack_inputs(record) and (cause is None or cause.is_only_negative_infinity):
+        if may_lack_inputs(record, self._ranks[record.rank]) and (cause is None or cause.is_only_negative_infinity):
             earlier = suspicious.likeliest(record, may_feed, self._enclosing_module_seq(record))
             if earlier is not None and (not earlier.is_only_negative_infinity or earlier.dtype == "float16"):
                 return earlier
         return cause
-
-    def _may_lack_inputs(self, record: Record) -> bool:
-        """Level `auto` reads a block's input only if it has not been read before, as another block's output."""
-        rank = self._ranks[record.rank]
-        step = rank.step(record.step)
-        is_of_block = record.kind == "module" and record.role == "output" and "." in record.name
-        return is_of_block and rank.config.get("level") == "auto" and step is not None and "modules" not in step.signals
 
     def _enclosing_module_seq(self, record: Record) -> int:
         rank = self._ranks[record.rank]

@@ -8,7 +8,7 @@ from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.ingest.step_summary import FLOAT16_MAX
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
-from probe.checks.nonfinite.origin import STORED_ROLES, Origin
+from probe.checks.nonfinite.origin import STORED_ROLES, Origin, is_of_cheap_tier, may_lack_inputs
 from probe.utils import formatting
 
 _ZOOM = 'run again with zoom=True or level="op" to name the operator'
@@ -105,6 +105,8 @@ def _at(name: str, source: str | None) -> str:
 def _in_and_out(record: Record, rank: Rank, what_in: str, what_out: str) -> str:
     result = f"{what_out} has {_contents(record)}"
     inputs = inputs_of(record, rank)
+    if may_lack_inputs(record, rank) and not any(given.num_bad for given in inputs):
+        return f"its inputs were finite; {result}"
     inputs = [given for given in inputs if "float" in given.dtype or "complex" in given.dtype] or inputs
     if not inputs:
         return result
@@ -219,6 +221,10 @@ def _in_collective(origin: Origin, rank: Rank, source: str | None) -> Explanatio
         detail = f"it held {_contents(record)}, and every earlier record of the step was finite"
         if call and call.row["module"]:
             where = _at(f"{call.row['module']}'s own code, before {call.title}", source)
+        elif call and (block := _block_in_backward(record, rank)):
+            source = rank.source_of_module(block)
+            where = _at(f"the backward of {block}, at {call.title}", source)
+            return Explanation(where, source, [detail], _advice(record, _ZOOM), may_be_earlier=True)
         else:
             where = f"the input of {where}"
         return Explanation(where, source, [detail], _advice(record, _ZOOM))
@@ -233,6 +239,15 @@ def _in_collective(origin: Origin, rank: Rank, source: str | None) -> Explanatio
     detail = f"rank {record.rank} received {_contents(record)}, which no sender newly put in"
     advice = "check that senders fill the whole buffer, and then the network and the device"
     return Explanation(where, source, [detail], advice)
+
+
+def _block_in_backward(record: Record, rank: Rank) -> str | None:
+    """At level `auto`, the last block that the backward pass had entered."""
+    step = rank.step(record.step)
+    if step is None or record.phase != "backward" or not is_of_cheap_tier(record, rank):
+        return None
+    gradients = (found for found in step.having("role", "grad_output", newest_first=True) if found.seq < record.seq)
+    return next((gradient.name for gradient in gradients), None)
 
 
 def _in_backward(record: Record, rank: Rank) -> Explanation:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
 
 OriginKind = Literal[
@@ -39,3 +40,15 @@ class Origin:
 def origin_kind(record: Record) -> OriginKind:
     """Of a record that no earlier one explains."""
     return "call" if record.role in _RESULT_ROLES else "code"
+
+
+def is_of_cheap_tier(record: Record, rank: Rank) -> bool:
+    """Whether level `auto` has recorded only the blocks of its step."""
+    step = rank.step(record.step)
+    return rank.config.get("level") == "auto" and step is not None and "modules" not in step.signals
+
+
+def may_lack_inputs(record: Record, rank: Rank) -> bool:
+    """A block's input is read only if it has not been read before, as another block's output."""
+    is_of_block = record.kind == "module" and record.role == "output" and "." in record.name
+    return is_of_block and is_of_cheap_tier(record, rank)

@@ -203,7 +203,7 @@ def _cause_line(event: Replay) -> str | None:
     if event.outcome == "failed":
         return f"it was not replayed, for {event.reason}"
     if event.cause is not None:
-        return "; ".join(filter(None, (_CAUSES[event.cause], event.reason)))
+        return _CAUSES[event.cause] + (f" ({event.reason})" if event.reason else "")
     if event.outcome == "finite":
         return f"a replay in eager mode was finite, which proves nothing here: {event.reason}"
     return None
