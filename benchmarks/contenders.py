@@ -67,6 +67,7 @@ def with_debug_mode(model, folder):
 TOOLS = {
     "unprobed": unprobed,
     "probe, level step": with_probe(level="step"),
+    "probe, level auto": with_probe(level="auto"),
     "probe, level module": with_probe(level="module"),
     "probe, level op": with_probe(level="op"),
     "probe, no step selected": with_probe(steps=10**9),

@@ -232,6 +232,24 @@ class Replay(Event):
     call: int | None = None
 
 
+@dataclass(frozen=True)
+class Spike(Event):
+    """A rank's loss or gradient norm has leapt, and it has looked for the samples behind that."""
+
+    kind = "spike"
+    metric: Literal["loss", "gradient_norm"]
+    value: float
+    usual: float
+    microbatch: int = 0
+    samples: tuple[int, ...] = ()
+    # What they stand out in, and by how many times the median of their batch.
+    quantity: str | None = None
+    factor: float | None = None
+    # Why it could not look.
+    reason: str | None = None
+    is_batch_saved: bool = False
+
+
 _TYPES: dict[str, type[Event]] = {
     event_type.kind: event_type for event_type in (*Event.__subclasses__(), *Stall.__subclasses__())
 }

@@ -12,6 +12,7 @@ from probe.worker_hooks.capture.communication import Communication
 from probe.worker_hooks.capture.overflow_dumper import OverflowDumper
 from probe.worker_hooks.capture.pytree import PytreeWalker
 from probe.worker_hooks.capture.scalars import ScalarLog
+from probe.worker_hooks.capture.spike_trigger import SpikeTrigger
 from probe.worker_hooks.capture.stacks import Stacks
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.capture.tensor_dumper import TensorDumper
@@ -56,6 +57,7 @@ class Recorder:
         self.pytree = PytreeWalker(reader, diagnostics)
         self.dumper = dumper = TensorDumper(journal, reader, diagnostics, open_files, capture.disk_budget_mb)
         self.triggers = triggers = Triggers(journal, policy)
+        self.spikes = SpikeTrigger(is_on=capture.level == "auto" or (policy.replays and capture.monitors is not None))
         self.cheap_tier = cheap_tier = CheapTier(clock)
         self.writer = writer = Writer(
             journal, reader, policy, context, dumper, triggers, find_rank, with_crc32=capture.crc32

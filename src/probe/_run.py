@@ -105,7 +105,7 @@ class Run:
     ) -> dict[str, NDArray[Any]]:
         """The inputs and random state that a replay or `keep_batches` saved; by default, those of the first error."""
         if rank is None or step is None:
-            replayed = (finding for finding in self.findings if "replay" in finding.evidence)
+            replayed = (finding for finding in self.findings if {"replay", "samples"} & finding.evidence.keys())
             error = next(filter(is_fault, self.findings), None) or next(replayed, None)
             if rank is None:
                 rank = error.ranks[0] if error and error.ranks else 0

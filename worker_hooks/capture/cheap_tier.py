@@ -18,6 +18,9 @@ MAX_BUFFER_NUMEL = 1 << 20
 # Enough for losses, norms and flags. Gradients and weights are read where they rest.
 MAX_COLLECTIVE_NUMEL = 1 << 20
 MAX_COLLECTIVE_TENSORS = 32
+# A checkpointed block is compared with its recompute once in this many steps.
+NUM_RECOMPUTE_TURNS = 8
+MAX_RECOMPUTE_ENDS = 1024
 
 
 class CheapTier:
@@ -28,6 +31,10 @@ class CheapTier:
         # Of the forward pass that is under way: by id, each tensor that was read, and its version then.
         self._already_read: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._num_collective_tensors = 0
+        # The ids of the modules whose inputs this step reads, in the forward pass and in the recompute.
+        self.compared_ids: set[int] = set()
+        self._recompute_ends: dict[int, None] = {}
+        self._last_stop: int | None = None
         clock.on_step_begin(self._begin_step)
 
     def in_turn(self, items: Sequence[T]) -> Sequence[T]:
@@ -52,6 +59,18 @@ class CheapTier:
     def end_pass(self) -> None:
         self._already_read.clear()
 
+    def note_recompute_stop(self, module_id: int, stop: BaseException) -> None:
+        """A recompute stops as soon as it has all that backward needs, so the last thing to compare is an input.
+
+        Call it for each module that the exception leaves. The first one counts.
+        """
+        if id(stop) != self._last_stop and len(self._recompute_ends) < MAX_RECOMPUTE_ENDS:
+            self._recompute_ends[module_id] = None
+        self._last_stop = id(stop)
+
+    def note_recompute_start(self) -> None:
+        self._last_stop = None
+
     def may_read_collective(self, tensors: SlotTensors) -> bool:
         """If so, the tensors count against this step's limit."""
         if self._num_collective_tensors + len(tensors) > MAX_COLLECTIVE_TENSORS:
@@ -62,6 +81,10 @@ class CheapTier:
         return True
 
     def _begin_step(self) -> None:
+        self.compared_ids.clear()
+        self.compared_ids.update(
+            list(self._recompute_ends)[self._clock.step % NUM_RECOMPUTE_TURNS :: NUM_RECOMPUTE_TURNS]
+        )
         self._num_collective_tensors = 0
 
 

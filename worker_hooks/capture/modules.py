@@ -144,8 +144,12 @@ class Modules(abc.ABC):
             if outer is None and policy.skipped_by_level:
                 recorder.coverage.miss(policy.skipped_by_level)
 
+            if phase == RECOMPUTE:
+                recorder.cheap_tier.note_recompute_start()
+            is_only_compared = False
             if policy.is_cheap_tier:
                 is_deep_enough = (outer is None and phase == FORWARD) or id(module) in self._registry.block_ids
+                is_only_compared = not is_deep_enough and id(module) in recorder.cheap_tier.compared_ids
             else:
                 is_deep_enough = policy.records_inner_modules or outer is None
             is_recorded = site.is_selected and policy.in_scope and is_deep_enough
@@ -153,7 +157,10 @@ class Modules(abc.ABC):
             random_state = None
             if policy.is_active:
                 found, arguments = recorder.pytree.arguments(args, kwargs)
-                if is_recorded or is_model:
+                if is_only_compared and site.is_selected and policy.wants_forward:
+                    call = self._writer.begin(site, phase, microbatch, 0, arguments)
+                    self._writer.record_all(call, "input", found[:1])
+                elif is_recorded or is_model:
                     # Two frames up, past the adapter's wrapper, is the module's caller.
                     stack = 0 if outer and policy.is_cheap_tier else self.stack(sys._getframe(2))
                     call = self._writer.begin(site, phase, microbatch, stack, arguments)
@@ -234,6 +241,8 @@ class Modules(abc.ABC):
                 policy.leave_module(call.site.name)
             if error is not None:
                 recorder.diagnostics.note_raised(error, call)
+                if call.phase == RECOMPUTE and policy.records_inner_modules:
+                    recorder.cheap_tier.note_recompute_stop(id(entered.entry.module()), error)
             elif entered.inputs is not None and policy.is_active:
                 found, _ = recorder.pytree.value(output)
                 is_all_finite, outputs = self._record(call, "output", found, entered.first_node)

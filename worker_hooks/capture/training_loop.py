@@ -10,6 +10,7 @@ from typing import Any
 from probe.worker_hooks.calls import BACKWARD, Call
 from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry
 from probe.worker_hooks.capture.parameters import Parameters
+from probe.worker_hooks.kernels.statistics import is_finite
 from probe.worker_hooks.recorder import Recorder
 
 
@@ -111,8 +112,10 @@ class TrainingLoop(abc.ABC):
     def _record_backward_root(self, call: Call, is_training: bool, index: int, scalar: Any) -> None:
         """Record a value that a backward pass starts from."""
         role = "loss" if is_training else "input"
-        is_finite = self._recorder.writer.put(call, role, str(index), scalar)
-        if not is_finite:
+        _, packed = self._recorder.writer.record(call, role, str(index), scalar).stats
+        if self._threads.is_stepping:
+            self._recorder.spikes.note(role, call.seq, packed)
+        if not is_finite(packed):
             self._recorder.batches.save()
 
     def _warn_of_unseen_updates(self) -> None:

@@ -21,6 +21,7 @@ BUILT_IN = (
     "training.learning:Learning",
     "self_check:SelfCheckResults",
     "replicas.divergence:Divergences",
+    "recompute:Recomputes",
     "nonfinite.headroom:Headroom",
     "collectives.stragglers:Stragglers",
     "collectives.delays:Delays",

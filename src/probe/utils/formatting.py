@@ -60,6 +60,14 @@ def steps(values: Sequence[int]) -> str:
     return f"{plural('step', len(values))} {numbers(values)}"
 
 
+def samples(values: Sequence[int]) -> str:
+    return f"{plural('sample', len(values))} {numbers(values)}"
+
+
+def batch(microbatch: int) -> str:
+    return f"that rank's microbatch {microbatch}" if microbatch else "that rank's batch"
+
+
 def verb(values: Iterable[int], for_one: str, for_many: str) -> str:
     """The ranks as the subject of a verb."""
     values = set(values)

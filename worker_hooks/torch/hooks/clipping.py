@@ -55,7 +55,9 @@ def _begin(recorder: Recorder, label: str, args: tuple[Any, ...], kwargs: dict[s
         site = recorder.policy.sites.get("clip", label)
         call = recorder.writer.begin(site, CLIP, recorder.clock.microbatch, stack, arguments)
         for _, tensor in tensors:
-            recorder.writer.record(call, "total_norm", "", tensor)
+            _, packed = recorder.writer.record(call, "total_norm", "", tensor).stats
+            if recorder.threads.is_stepping:
+                recorder.spikes.note("total_norm", call.seq, packed)
         return call
     except Exception as error:
         recorder.diagnostics.fail("gradient clipping", error)

@@ -50,11 +50,11 @@ class TorchModules(Modules):
         """The wrapper must call `enter` directly, since that counts frames to find the module's caller."""
         original = nn.Module.__call__
         is_compiling = torch.compiler.is_compiling
-        parts = (self, self._policy, self._context, self._registry.block_ids)
+        parts = (self, self._policy, self._context, self._registry.block_ids, self._recorder.cheap_tier.compared_ids)
 
         # Dynamo breaks its graph at a module that is made inside it, unless the wrapper closes over functions alone.
         @compat.never_compiled
-        def get_parts() -> tuple["TorchModules", Policy, CallContext, set[int]]:
+        def get_parts() -> tuple["TorchModules", Policy, CallContext, set[int], set[int]]:
             return parts
 
         @functools.wraps(original)
@@ -62,11 +62,11 @@ class TorchModules(Modules):
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(module, *args, **kwargs)
-            hooks, policy, context, block_ids = get_parts()
+            hooks, policy, context, block_ids, compared_ids = get_parts()
             if not policy.is_on:
                 return original(module, *args, **kwargs)
             is_hidden = context.module and not policy.follows_inner_modules
-            if is_hidden and not (policy.follows_blocks and id(module) in block_ids):
+            if is_hidden and not (policy.follows_blocks and (id(module) in block_ids or id(module) in compared_ids)):
                 if policy.is_paused and policy.records_inner_modules:
                     hooks.note_skipped()
                 return original(module, *args, **kwargs)

@@ -165,7 +165,8 @@ class Optimizers:
         recorder.writer.record_all(call, "hyperparameter", tensors)
         scale = getattr(self._thread.scaler, "_scale", None)
         if scale is not None:
-            recorder.writer.record(call, "loss_scale", "", scale)
+            _, packed = recorder.writer.record(call, "loss_scale", "", scale).stats
+            recorder.spikes.note("loss_scale", call.seq, packed)
         if not recorder.policy.is_cheap_tier:
             self._parameters.record(call, "parameter", parameters)
         if not awaits_gradients:
@@ -177,7 +178,7 @@ class Optimizers:
     ) -> None:
         """The last moment at which the weights are those of the forward pass."""
         loss_scale = self._thread.scaler.get_scale if is_skipped else None
-        self._replayer.before_update(models, loss_scale=loss_scale)
+        self._replayer.before_update(call, models, loss_scale=loss_scale)
         if self._recorder.policy.is_cheap_tier and (is_skipped or not self._parameters.takes_turns):
             self._parameters.record(call, "parameter", parameters)
 

@@ -86,8 +86,12 @@ class ModelReplay:
         """Of the forward pass. False too if it has no lower precision."""
         if self._first_run is None or not self._first_run.has_low_precision:
             return False
+        return bool(self.run_forward(Float32Mode(self._inspector), self._is_unbroken))
+
+    def run_forward(self, mode: GuardMode, judge: Judge) -> Any:
+        """In eager mode and without gradients. Returns what `judge` makes of the outputs."""
         with compat.compile_stance("force_eager"):
-            return bool(self._run(self._model, Float32Mode(self._inspector), self._is_unbroken, with_backward=False))
+            return self._run(self._model, mode, judge, with_backward=False)
 
     def is_finite_when_compiled(self, *, with_backward: bool) -> bool:
         """With the graphs that the job has, and no new one."""

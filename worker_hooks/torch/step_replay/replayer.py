@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from probe.worker_hooks.calls import Call
 from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.parameters import Parameter
+from probe.worker_hooks.capture.spike_trigger import Leap
 from probe.worker_hooks.capture.triggers import Trigger
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
@@ -23,8 +24,11 @@ from probe.worker_hooks.torch.step_replay.line_tracer import LineTracer
 from probe.worker_hooks.torch.step_replay.loss_graph import LossGraphs
 from probe.worker_hooks.torch.step_replay.model_replay import ModelReplay
 from probe.worker_hooks.torch.step_replay.origins import Inspector, Origin
-from probe.worker_hooks.torch.step_replay.search import Result, Search, reason_for
+from probe.worker_hooks.torch.step_replay.search import MAX_UNSUSPECTED_PASSES, Result, Search, reason_for
+from probe.worker_hooks.torch.step_replay.spike_samples import Outliers, find_outliers
 from probe.worker_hooks.torch.step_replay.update_replay import replay_update
+
+T = TypeVar("T")
 
 # A rank may save up this many replays, and earns one in every so many steps.
 MAX_REPLAYS = 4
@@ -88,7 +92,7 @@ class Replayer:
             self.passes.release([kept for kept in self.passes.by_seq.values() if kept.has_backward])
             self._loss_graphs.clear()
 
-    def before_update(self, models: list[ModuleEntry], *, loss_scale: Callable[[], float] | None) -> None:
+    def before_update(self, call: Call, models: list[ModuleEntry], *, loss_scale: Callable[[], float] | None) -> None:
         """The gradients have been recorded. `loss_scale` is given if a scaler skips the update."""
         if not self.is_due:
             return
@@ -96,11 +100,15 @@ class Replayer:
         is_routine = loss_scale is not None and loss_scale() > 1
         trigger = self._look(is_applied=True, is_scaled=is_routine, is_final=True)
         if loss_scale is not None:
+            self._recorder.spikes.forget()
             if not self._recorder.clock.has_applied_update:
                 self._recorder.policy.ask_for_detail(1)
             return
         self._is_damaged = trigger is not None and trigger.has_bad_gradients
-        names = {model.site.name for model in models}
+        names = frozenset(model.site.name for model in models)
+        leap = self._recorder.spikes.assess((call.site.name, names))
+        if leap is not None and trigger is None:
+            self._explain_spike(leap)
         self.passes.release([kept for kept in self.passes.by_seq.values() if self._model_name(kept) in names])
 
     def before_discard(self) -> None:
@@ -160,6 +168,7 @@ class Replayer:
             kept.has_outlived_a_step = True
         self.passes.has_evicted = False
         self._loss_graphs.clear()
+        self._recorder.spikes.forget()
         self._replays_left = min(self._replays_left + 1 / STEPS_PER_REPLAY, MAX_REPLAYS)
 
     def _next_steps_passes(self) -> list[KeptPass]:
@@ -221,12 +230,9 @@ class Replayer:
         def join_peers() -> None:
             recorder.context.replay_gate = others.gate
 
-        def prepare(kept: KeptPass) -> ModelReplay:
-            return ModelReplay(recorder, self._registry, self._inspector, self.wrapper_code, kept)
-
         origin = None
         try:
-            search = Search(trigger, passes, self._inspector, prepare, join_peers)
+            search = Search(trigger, passes, self._inspector, self._prepare, join_peers)
             origin, kept = self._isolated(lambda: search.run(self._loss_graphs.graphs))
         finally:
             others.leave(has_found_origin=origin is not None and origin.is_made_here)
@@ -237,7 +243,34 @@ class Replayer:
         saves_batch = origin.is_made_here or is_own or trigger.has_bad_loss
         reporting.report(recorder, origin, kept, trigger.records[0].seq, saves_batch=saves_batch)
 
-    def _isolated(self, work: Callable[[], Result]) -> Result:
+    def _explain_spike(self, leap: Leap) -> None:
+        recorder = self._recorder
+        recorder.triggers.fire()
+        trained = [kept for kept in self.passes.by_seq.values() if kept.has_backward]
+        # The pass before the highest loss comes first.
+        trained.sort(key=lambda kept: (kept.call.seq > leap.backward_call, -kept.call.seq))
+        # A NaN that follows must still find a replay left.
+        if not trained or self._replays_left < 2 or not self._may_replay():
+            reporting.report_spike(recorder, leap, None, "this step was not replayed")
+            return
+
+        def search() -> tuple[KeptPass, Outliers | str | None]:
+            try:
+                for kept in trained[: 1 if leap.metric == "loss" else MAX_UNSUSPECTED_PASSES]:
+                    if outliers := find_outliers(self._inspector, kept, self._prepare):
+                        return kept, outliers
+            except peers.NeedsPeersError:
+                return trained[0], "the model's forward pass communicates"
+            except Exception as error:
+                return trained[0], reason_for(error)
+            return trained[0], None
+
+        reporting.report_spike(recorder, leap, *self._isolated(search))
+
+    def _prepare(self, kept: KeptPass) -> ModelReplay:
+        return ModelReplay(self._recorder, self._registry, self._inspector, self.wrapper_code, kept)
+
+    def _isolated(self, work: Callable[[], T]) -> T:
         """Outside of the job's modes and of any compiled region."""
         with self._unnoticed():
             return compat.outside_compiled_code(work)()

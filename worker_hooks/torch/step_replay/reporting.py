@@ -1,6 +1,7 @@
 """Journals what a replay has found, and saves the batch and the operator's inputs."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,10 +10,12 @@ from probe.storage.manifest import redact
 from probe.worker_hooks.calls import USER, Call
 from probe.worker_hooks.capture.batch_dumper import MAX_BYTES_PER_STEP, global_random_states
 from probe.worker_hooks.capture.pytree import SlotTensors
+from probe.worker_hooks.capture.spike_trigger import Leap
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch.step_replay.kept_arguments import KeptArguments
 from probe.worker_hooks.torch.step_replay.kept_passes import KeptPass
 from probe.worker_hooks.torch.step_replay.origins import Origin
+from probe.worker_hooks.torch.step_replay.spike_samples import Outliers
 
 MAX_INPUT_RANGES = 3
 
@@ -21,6 +24,11 @@ def report(recorder: Recorder, origin: Origin, kept: KeptPass | None, seq: int, 
     """`seq` is that of a row of the bad step, whose end may already lie in the past."""
     statistics = origin.values.statistics
     ranges = [(given.statistics.min, given.statistics.max) for given in origin.inputs]
+    if recorder.capture.keep_batches:
+        recorder.batches.save()
+        is_batch_saved = True
+    else:
+        is_batch_saved = saves_batch and kept is not None and _save_batch(recorder, kept)
     event = events.Replay(
         outcome=origin.outcome,
         part=origin.part,
@@ -41,17 +49,26 @@ def report(recorder: Recorder, origin: Origin, kept: KeptPass | None, seq: int, 
         has_masked_input=any(not given.is_finite for given in origin.inputs),
         microbatch=kept.call.microbatch if kept else 0,
         samples=origin.samples or (),
-        is_batch_saved=saves_batch and kept is not None and save_batch(recorder, kept),
+        is_batch_saved=is_batch_saved,
         call=_save_operator(recorder, origin),
     )
     recorder.journal.event(event, seq)
 
 
-def save_batch(recorder: Recorder, kept: KeptPass) -> bool:
-    """As `keep_batches` would. Returns whether the run has the batch."""
-    if recorder.capture.keep_batches:
-        recorder.batches.save()
-        return True
+def report_spike(recorder: Recorder, leap: Leap, kept: KeptPass | None, found: Outliers | str | None) -> None:
+    """`found` may say why the samples could not be looked for."""
+    event = events.Spike(leap.metric, leap.value, leap.usual)
+    if kept is not None and (isinstance(found, Outliers) or leap.metric == "loss"):
+        event = replace(event, microbatch=kept.call.microbatch, is_batch_saved=_save_batch(recorder, kept))
+    if isinstance(found, Outliers):
+        event = replace(event, samples=found.samples, quantity=found.quantity, factor=found.factor)
+    elif found is not None:
+        event = replace(event, reason=redact(found))
+    recorder.journal.event(event)
+
+
+def _save_batch(recorder: Recorder, kept: KeptPass) -> bool:
+    """As `keep_batches` would. Returns whether it was saved."""
     if not isinstance(kept.arguments, KeptArguments) or not kept.arguments.is_intact:
         return False
     inputs, _ = recorder.pytree.arguments(*kept.arguments.values())

@@ -1,6 +1,7 @@
 """A few numbers about one rank's step. A healthy step is judged by them alone, and its records stay packed."""
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,14 @@ class NonFiniteCollectives(NamedTuple):
     others: tuple[int, ...] = ()
 
 
+class Recomputes(NamedTuple):
+    """The records of modules that activation checkpointing has run again."""
+
+    num_read: int = 0
+    # With bits that no record of a forward pass has, as far as that is in the same batch.
+    num_unmatched: int = 0
+
+
 class StepSummary(NamedTuple):
     """What the checks need of every step."""
 
@@ -83,6 +92,7 @@ class StepSummary(NamedTuple):
     parameters: ParameterHashes
     # Only under `monitors`.
     peaks: Peaks | None = None
+    recomputes: Recomputes = Recomputes()
 
 
 class Summarizer:
@@ -104,6 +114,8 @@ class Summarizer:
         roles = codes(records["role"], INDEXED_ROLES)
         self._role_bits = (1 << (roles + 1)) >> 1  # none for -1
         self._is_loss = roles == INDEXED_ROLES.index("loss")
+        self._phases = codes(records["phase"], ("forward", "recompute"))
+        self._is_recomputed = (self._phases == 1) & self._is_read & (codes(records["kind"], ("module",)) == 0)
         self._parameters = parameter_hashes.Reader(records)
         self._call_seqs = calls["seq"].to_numpy()
         self._is_backward = codes(calls["name"], ("backward",)) == 0
@@ -138,7 +150,20 @@ class Summarizer:
             loss_seq=_first(seqs[self._is_loss[records]]),
             parameters=self._parameters.read(records),
             peaks=peaks_of(self._records[records]) if self._with_magnitudes else None,
+            recomputes=self._recomputes(records),
         )
+
+    def _recomputes(self, records: slice) -> Recomputes:
+        is_recomputed = self._is_recomputed[records]
+        if not is_recomputed.any():
+            return Recomputes()
+        hashes = self._hashes[records]
+        is_matched = np.isin(hashes[is_recomputed], hashes[self._phases[records] == 0])
+        return Recomputes(len(is_matched), int(np.count_nonzero(~is_matched)))
+
+    @functools.cached_property
+    def _hashes(self) -> NDArray[np.uint64]:
+        return self._records["hash"].fill_null(0).to_numpy()
 
     def _few_nonfinite(self, positions: NDArray[np.int64]) -> dict[str, list[Any]]:
         all_positions, columns = self._nonfinite_of_all_steps
@@ -197,6 +222,7 @@ def merge(earlier: StepSummary, later: StepSummary) -> StepSummary:
         loss_seq=_earliest(earlier.loss_seq, later.loss_seq),
         parameters=parameter_hashes.merge(earlier.parameters, later.parameters),
         peaks=merge_peaks(earlier.peaks, later.peaks),
+        recomputes=Recomputes(*map(operator.add, earlier.recomputes, later.recomputes)),
     )
 
 

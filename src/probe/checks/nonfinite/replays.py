@@ -192,10 +192,10 @@ def _in_and_out(event: Replay, counts: str) -> str:
 
 
 def _batch_text(event: Replay) -> str | None:
-    batch = f"that rank's microbatch {event.microbatch}" if event.microbatch else "that rank's batch"
+    batch = formatting.batch(event.microbatch)
     if event.samples:
-        samples = f"{formatting.plural('sample', len(event.samples))} {formatting.numbers(event.samples)}"
-        return f"all in {samples} of {batch}" + (", which is saved" if event.is_batch_saved else "")
+        saved = ", which is saved" if event.is_batch_saved else ""
+        return f"all in {formatting.samples(event.samples)} of {batch}{saved}"
     return f"{batch} is saved" if event.is_batch_saved else None
 
 

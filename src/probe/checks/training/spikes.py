@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding, revised
@@ -13,21 +12,17 @@ from probe.analysis.ingest.magnitudes import FORWARD_ROLES, Layer, Magnitudes
 from probe.analysis.state.global_step import GlobalStep
 from probe.checks.training import metrics
 from probe.checks.training.metrics import Metric
+from probe.storage import events
 from probe.utils import formatting
+from probe.utils.spikes import MIN_DEVIATIONS, NUM_RECENT, NUM_REMEMBERED, NUM_WARM_UP, deviations, usual_if_spike
 
-NUM_WARM_UP = 16
-NUM_REMEMBERED = 48
-# The level is the median of this many, so that it follows a falling loss.
-NUM_RECENT = 8
-# A spike is this many robust deviations above the median, and at least these factors above it.
-MIN_DEVIATIONS = 8.0
+# A spike is at least these factors above the usual level.
 MIN_FACTORS: dict[Metric, float] = {"loss": 1.3, "gradient_norm": 10.0}
 MIN_LAYER_FACTOR = 2.0
 # Spikes this soon after another have the same cause.
 NUM_STEPS_AFFECTED = 20
 MAX_FINDINGS = 3
-# From the median absolute difference of two normal values to their standard deviation.
-_DIFFERENCE_TO_DEVIATION = 1.4826 / 2**0.5
+_ALL_AT_ONCE = "all ranks leap at once, so suspect the last update: lower the learning rate, or clip harder"
 
 
 class SpikeEvidence(TypedDict):
@@ -38,6 +33,9 @@ class SpikeEvidence(TypedDict):
     usual: float
     # Of the spikes that got no finding of their own.
     later_steps: NotRequired[list[int]]
+    # Where a rank has noticed it before the update, and has found the samples.
+    microbatch: NotRequired[int]
+    samples: NotRequired[list[int]]
 
 
 class _Spike(NamedTuple):
@@ -67,11 +65,13 @@ class Spikes(Check):
         for number, own in magnitudes.items():
             if spike := _spike(own, self._history[number]):
                 spikes[number] = spike
-        if spikes:
-            step_number = step.by_rank[min(spikes)].number
+        noticed = {number: event for number, own in step.by_rank.items() for event in own.events_of(events.Spike)}
+        if spikes or noticed:
+            step_number = step.by_rank[min(spikes or noticed)].number
             if self._last_spike_step is None or step_number > self._last_spike_step + NUM_STEPS_AFFECTED:
                 if len(self._findings) < MAX_FINDINGS:
-                    self._findings.append(self._describe(step, magnitudes, spikes))
+                    finding = self._describe(step, magnitudes, spikes) if spikes else _describe_noticed(step, noticed)
+                    self._findings.append(_with_samples(finding, noticed))
                 else:
                     self._later_steps.append(step_number)
             self._last_spike_step = step_number
@@ -109,7 +109,7 @@ class Spikes(Check):
             detail = f"{tensor} is the first out of line, at {grown.factor:.3g} times its usual size"
         advice = "look at that rank's batch of this step"
         if len(culprits) == len(magnitudes) > 1:
-            advice = "all ranks leap at once, so suspect the last update: lower the learning rate, or clip harder"
+            advice = _ALL_AT_ONCE
         label = metrics.label_of(spike.metric)
         return Finding.create(
             "spike",
@@ -128,21 +128,51 @@ class Spikes(Check):
 def _spike(magnitudes: Magnitudes, history: deque[Magnitudes]) -> _Spike | None:
     for metric, min_factor in MIN_FACTORS.items():
         value = getattr(magnitudes, metric)
-        past = np.array([getattr(earlier, metric) for earlier in history if getattr(earlier, metric) is not None])
-        if value is None or len(past) < NUM_WARM_UP or value <= past[-NUM_WARM_UP:].max():
-            continue
-        usual = float(np.median(past[-NUM_RECENT:]))
-        # Logarithms tame the long tail of a small loss. A loss that is not always positive is taken as it is.
-        deviations = _deviations(np.log(value), np.log(past)) if past.min() > 0 else _deviations(value, past)
-        if deviations > MIN_DEVIATIONS and value - usual > (min_factor - 1) * abs(usual):
+        past = [getattr(earlier, metric) for earlier in history if getattr(earlier, metric) is not None]
+        usual = None if value is None else usual_if_spike(value, past, min_factor)
+        if usual is not None:
             return _Spike(metric, float(value), usual)
     return None
 
 
-def _deviations(value: NDArray[np.floating] | float, past: NDArray[np.floating]) -> NDArray[np.floating]:
-    """The noise is taken from the changes between neighbours, which a trend hardly adds to."""
-    noise = _DIFFERENCE_TO_DEVIATION * np.median(abs(np.diff(past, axis=0)), 0)
-    return abs(value - np.median(past[-NUM_RECENT:], 0)) / (noise + 1e-12)
+def _describe_noticed(step: GlobalStep, noticed: dict[int, events.Spike]) -> Finding:
+    """Without monitors, all that is known is what the ranks have noticed themselves."""
+    with_samples = [number for number, event in noticed.items() if event.samples]
+    with_loss = [number for number, event in noticed.items() if event.metric == "loss"]
+    # A gradient norm is the same on all ranks.
+    culprits = sorted(set(with_loss) & set(with_samples) or with_loss or with_samples or noticed)
+    event = noticed[culprits[0]]
+    number = step.by_rank[culprits[0]].number
+    where = "the loss" if event.metric == "loss" else "the gradients"
+    advice = "look at that rank's batch of this step"
+    if len(culprits) == len(step.by_rank) > 1 and not event.samples:
+        advice = _ALL_AT_ONCE
+    return Finding.create(
+        "spike",
+        "warning",
+        f"spike at step {number} on {formatting.ranks(culprits)}, in {where}",
+        details=[f"its {metrics.label_of(event.metric)} is {event.value:.4g}, and had been about {event.usual:.4g}"],
+        advice=advice,
+        step=number,
+        ranks=culprits,
+        where=where,
+        evidence=SpikeEvidence(figure=event.metric, value=event.value, usual=event.usual),
+    )
+
+
+def _with_samples(finding: Finding, noticed: dict[int, events.Spike]) -> Finding:
+    event = noticed.get(finding.ranks[0])
+    if event is None:
+        return finding
+    batch = formatting.batch(event.microbatch)
+    if event.samples:
+        line = f"{formatting.samples(event.samples)} of {batch}: the {event.quantity} is {event.factor:.3g} times the median"
+    else:
+        line = f"the samples are not known, for {event.reason}" if event.reason else f"no sample of {batch} stands out"
+    if event.is_batch_saved:
+        line += "; the batch is saved"
+    evidence = finding.evidence | {"microbatch": event.microbatch, "samples": list(event.samples)}
+    return revised(finding, details=[*finding.details, line], evidence=evidence)
 
 
 def _first_grown_layer(magnitudes: Magnitudes, history: deque[Magnitudes]) -> _GrownLayer | None:
@@ -152,7 +182,7 @@ def _first_grown_layer(magnitudes: Magnitudes, history: deque[Magnitudes]) -> _G
     now = metrics.log_of(magnitudes.values)
     past = metrics.log_of(np.array(comparable))
     growth = now - np.median(past[-NUM_RECENT:], 0)
-    layer = magnitudes.first_layer((_deviations(now, past) > MIN_DEVIATIONS) & (growth > np.log(MIN_LAYER_FACTOR)))
+    layer = magnitudes.first_layer((deviations(now, past) > MIN_DEVIATIONS) & (growth > np.log(MIN_LAYER_FACTOR)))
     if layer is None:
         return None
     return _GrownLayer(layer, float(np.exp(growth[layer.position])))

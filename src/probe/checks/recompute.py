@@ -1,0 +1,88 @@
+"""The check that compares what activation checkpointing computes again with what the forward pass had computed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TypedDict
+
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.records import Record
+from probe.utils import formatting
+
+# Some kernels never repeat bit for bit. So a rank is judged only once it has, in this many steps.
+MIN_EQUAL_STEPS = 2
+MAX_FINDINGS = 5
+
+
+class RecomputeEvidence(TypedDict):
+    """Of the kind `silent_corruption`."""
+
+    # Of the record that the recompute has made.
+    seq: int
+    num_equal_steps: int
+
+
+class Recomputes(Check):
+    """Finds the kind `silent_corruption`, once for each rank."""
+
+    def __init__(self) -> None:
+        self._num_equal_steps: Counter[int] = Counter()
+        self._has_differed: set[int] = set()
+        self._num_findings = 0
+
+    def update(self, step: GlobalStep) -> Iterator[Finding]:
+        for number, own in step.by_rank.items():
+            recomputes = own.summary.recomputes
+            if not recomputes.num_read or number in self._has_differed or "activations" not in own.signals:
+                continue
+            different = _first_different(own) if recomputes.num_unmatched else None
+            if different is None:
+                self._num_equal_steps[number] += 1
+                continue
+            self._has_differed.add(number)
+            if self._num_equal_steps[number] >= MIN_EQUAL_STEPS and self._num_findings < MAX_FINDINGS:
+                self._num_findings += 1
+                yield _describe(different, own, self._num_equal_steps[number])
+
+
+def _first_different(step: RankStep) -> Record | None:
+    """A step may have several forward passes, and any of them will do. A NaN is another check's."""
+    forward: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    num_recomputed: Counter[tuple[str, str, str]] = Counter()
+    different = []
+    for record in step.having("kind", "module"):
+        if record.unread is not None:
+            continue
+        if record.num_nan:
+            return None
+        key = (record.name, record.role, record.slot)
+        if record.phase == "forward":
+            forward[key].append(record.hash)
+        elif record.phase == "recompute":
+            num_recomputed[key] += 1
+            if record.hash not in forward[key]:
+                different.append((key, record))
+    return next((record for key, record in different if num_recomputed[key] <= len(forward[key])), None)
+
+
+def _describe(record: Record, step: RankStep, num_equal_steps: int) -> Finding:
+    source = step.rank.source_of_module(record.name)
+    where = formatting.place(record.name, formatting.line(source))
+    return Finding.create(
+        "silent_corruption",
+        "warning",
+        f"a recompute differs from its forward pass at step {step.number} on rank {record.rank}, in or before {where}",
+        details=[
+            f"activation checkpointing has computed its {record.role} again, with other bits",
+            f"in the {formatting.count(num_equal_steps, 'step')} that were compared before, the two were equal",
+        ],
+        advice="test this rank's device; also look for a kernel that is not deterministic, and for state that changes "
+        "between the forward and the backward pass",
+        step=step.number,
+        ranks=[record.rank],
+        where=where,
+        source=source,
+        evidence=RecomputeEvidence(seq=record.seq, num_equal_steps=num_equal_steps),
+    )

@@ -1,0 +1,67 @@
+"""Notices, before the update, that a step's loss or gradient norm has leapt."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+from probe.utils.spikes import NUM_REMEMBERED, usual_if_spike
+from probe.worker_hooks.kernels.statistics import Statistics, StatsFuture
+
+Metric = Literal["loss", "gradient_norm"]
+
+# Higher than the monitors' own, since this is always on.
+MIN_FACTORS: dict[Metric, float] = {"loss": 2.0, "gradient_norm": 10.0}
+MAX_VALUES = 4096
+MAX_HISTORIES = 64
+
+
+class Leap(NamedTuple):
+    """A spike, with the loss scale taken out."""
+
+    metric: Metric
+    value: float
+    usual: float
+    # Of the microbatch with the highest loss.
+    backward_call: int
+
+
+class SpikeTrigger:
+    """Is given the statistics of a few scalars as they are recorded. On a device those arrive later."""
+
+    def __init__(self, *, is_on: bool) -> None:
+        self.is_on = is_on
+        self._pending: list[tuple[str, int, bytes]] = []
+        self._histories: dict[tuple[Hashable, Metric], list[float]] = defaultdict(list)
+
+    def note(self, role: str, call: int, packed: bytes) -> None:
+        """Of a record of the role `loss`, `total_norm` or `loss_scale`."""
+        if self.is_on and len(self._pending) < MAX_VALUES:
+            self._pending.append((role, call, packed))
+
+    def forget(self) -> None:
+        self._pending.clear()
+
+    def assess(self, optimizer: Hashable) -> Leap | None:
+        """Judge what has been noted since the last update. Each optimizer has a history of its own."""
+        highest: dict[str, tuple[float, int]] = {}
+        for role, call, packed in self._pending:
+            result = packed.result if isinstance(packed, StatsFuture) else packed
+            value = math.nan if result is None else Statistics.unpack(result).max
+            if math.isfinite(value):
+                highest[role] = max(highest.get(role, (value, call)), (value, call))
+        self.forget()
+        if "loss" not in highest or len(self._histories) >= MAX_HISTORIES:
+            return None
+        loss, backward_call = highest["loss"]
+        values: dict[Metric, float] = {"loss": loss / (highest.get("loss_scale", (1.0,))[0] or 1.0)}
+        if "total_norm" in highest:
+            values["gradient_norm"] = highest["total_norm"][0]
+        leap = None
+        for metric, value in values.items():
+            history = self._histories[optimizer, metric]
+            usual = usual_if_spike(value, history, MIN_FACTORS[metric])
+            if usual is not None and leap is None:
+                leap = Leap(metric, value, usual, backward_call)
+            history[:] = [*history[1 - NUM_REMEMBERED :], value]
+        return leap
