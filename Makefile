@@ -64,6 +64,7 @@ wheel-check: install
 
 bench: install $(PEER_VENV)/installed
 	$(BIN)/python benchmarks/kernel.py
+	$(BIN)/python benchmarks/steady_state.py
 	$(BIN)/python benchmarks/overhead.py --peer-python $(PEER_VENV)/bin/python $(BENCH_OPTIONS)
 	$(BIN)/python benchmarks/launching.py
 

@@ -9,15 +9,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 
-def main():
+def at_levels_module_and_op(seeds):
     import fault_injection
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200, help="half of them are healthy")
-    parser.add_argument("--first-seed", type=int, default=2000)
-    options = parser.parse_args()
     counts = Counter()
-    for seed in range(options.first_seed, options.first_seed + options.runs):
+    for seed in seeds:
         plan = fault_injection.make_plan(seed)
         with tempfile.TemporaryDirectory() as folder:
             wrong, run = fault_injection.judge(plan, folder)
@@ -30,7 +26,40 @@ def main():
     print(
         f"{counts['healthy, wrong']} false alarms and {counts['warned']} warnings in {counts['healthy']} healthy runs"
     )
-    return int(counts["faulty, wrong"] + counts["healthy, wrong"] > 0)
+    return not counts["faulty, wrong"] + counts["healthy, wrong"]
+
+
+def at_level_auto(seeds, backend):
+    import overflow_injection
+
+    counts = Counter()
+    for seed in seeds:
+        plan = overflow_injection.make_plan(seed, backend)
+        with tempfile.TemporaryDirectory() as folder:
+            is_placed, is_explained, run = overflow_injection.judge(plan, folder)
+            if not (is_placed and is_explained):
+                print(f"placed: {is_placed}, explained: {is_explained}: {plan}\n{run}\n", flush=True)
+        if plan.fault:
+            counts.update(faulty=1, placed=is_placed, explained=is_explained, compiled=bool(plan.compiled))
+        else:
+            counts.update(healthy=1, alarms=not is_placed)
+    print(f"level auto: {counts['faulty']} faults, {counts['compiled']} of them in compiled models")
+    print(f"{counts['placed']} placed to rank, step and block, and {counts['explained']} to operator and cause")
+    print(f"{counts['alarms']} false alarms in {counts['healthy']} healthy runs")
+    return not counts["alarms"] and counts["explained"] >= 0.95 * counts["faulty"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=200, help="at levels module and op; half of them are healthy")
+    parser.add_argument("--auto-runs", type=int, default=150, help="a third of them are healthy")
+    parser.add_argument("--backend", default="inductor", help="of torch.compile")
+    parser.add_argument("--first-seed", type=int, default=2000)
+    options = parser.parse_args()
+    first = options.first_seed
+    is_right = at_levels_module_and_op(range(first, first + options.runs))
+    is_right &= at_level_auto(range(first, first + options.auto_runs), options.backend)
+    return int(not is_right)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from probe.worker_hooks.torch.reader import TorchReader
 
 LENGTH = 2048
+NUM_WARM_UP_STEPS = 2
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "vocab_size": 32000}
 
 
@@ -56,12 +57,15 @@ def time_kernel():
     print(f"256 elements: {1e6 * on_device_s:.1f} us on the device, {1e6 * on_host_s:.1f} us on the host", flush=True)
 
 
-def make_training():
+def make_training(is_compiled):
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = LlamaConfig(num_attention_heads=32, num_key_value_heads=4, use_cache=False, **SIZES)
         model = LlamaForCausalLM(config).bfloat16()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    if is_compiled:
+        for layer in model.model.layers:
+            layer.compile()
 
     def train(num_steps, batch):
         for _ in range(num_steps):
@@ -74,19 +78,19 @@ def make_training():
 
 
 def step_s(train, tool, num_steps, batch):
-    """The mean time of a step under a tool, with its start and its final flush included."""
-    with tempfile.TemporaryDirectory() as folder:
+    """The mean time of a step under a tool, once its first steps are over."""
+    with tempfile.TemporaryDirectory() as folder, TOOLS[tool](None, folder) if tool else contextlib.nullcontext():
+        train(NUM_WARM_UP_STEPS, batch)
         torch.cuda.synchronize()
         started_s = time.perf_counter()
-        with TOOLS[tool](None, folder) if tool else contextlib.nullcontext():
-            train(num_steps, batch)
+        train(num_steps, batch)
         torch.cuda.synchronize()
         return (time.perf_counter() - started_s) / num_steps
 
 
-def time_steps(batches, num_steps, num_rounds):
-    train = make_training()
-    tools = [tool for tool in TOOLS if tool.startswith("probe")]
+def time_steps(batches, levels, num_steps, num_rounds, is_compiled):
+    train = make_training(is_compiled)
+    tools = [f"probe, level {level}" for level in levels]
     for batch in batches:
         step_s(train, "probe, level op", 2, batch)  # kernels are compiled once, and cached on disk
         bases = [step_s(train, None, num_steps, batch)]
@@ -109,10 +113,12 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[8, 2])
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--levels", nargs="+", default=["auto", "step", "module", "op"])
+    parser.add_argument("--compile", action="store_true", help="block by block")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     time_kernel()
-    time_steps(options.batches, options.steps, options.rounds)
+    time_steps(options.batches, options.levels, options.steps, options.rounds, options.compile)
 
 
 if __name__ == "__main__":

@@ -89,8 +89,8 @@ def _select(lists: Iterator[list[Any]], class_ids: set[int]) -> list[Any]:
     # The iterators are lazy, so that all runs in one call into C, which keeps the GIL. A thread that is building a
     # tuple fails if one of the collector's lists holds that tuple meanwhile.
     objects: list[Any] = []
-    fill = filter(None, map(objects.extend, lists))
+    fill: Iterator[Any] = filter(None, map(objects.extend, lists))
     is_instance = map(class_ids.__contains__, map(id, map(type, objects)))
     # The list holds itself by then, and would keep every object of the process alive until the next collection.
-    empty = filter(None, itertools.starmap(objects.clear, [()]))
+    empty: Iterator[Any] = filter(None, itertools.starmap(objects.clear, [()]))
     return list(itertools.chain(fill, itertools.compress(objects, is_instance), empty))

@@ -1,9 +1,10 @@
-"""Runs random programs bare and at each level, each time in a new process, and tells where they differ.
+"""Runs random programs bare and at each level, and tells where they differ.
 
 python tests/helpers/differential.py [--first SEED] [--programs COUNT] [SEED ...]
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
@@ -20,18 +21,46 @@ from recording import events_of
 
 import probe
 
-LEVELS = ("step", "module", "op")
+LEVELS = ("step", "auto", "module", "op")
 
 
 def harm(program, levels=LEVELS):
-    """How the program is harmed, or a hook fails, at the first such level."""
+    """How the program is harmed, or a hook fails, at the first such level.
+
+    Its runs share their processes, which takes half the time. Only if they differ does each get new ones.
+    """
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Exception):
+        by_rank = run_ranks(functools.partial(_run_at_each, program, levels, folder), program.num_ranks)
+        bare, *probed = zip(*by_rank, strict=True)
+        runs = [probe.open(Path(folder, level)) for level in levels]
+        if probed == [bare] * len(levels) and not any(map(_first_failure, runs)):
+            return None
+    return _harm_in_new_processes(program, levels)
+
+
+def _run_at_each(program, levels, folder):
+    """The notes of the bare run, and then those of each level. A first run differs, by what torch does only once."""
+    with probe.attach(Path(folder, "first"), **_options(program, levels[program.seed % len(levels)])):
+        random_programs.run(program)
+    notes = [random_programs.run(program)]
+    for level in levels:
+        with probe.attach(Path(folder, level), **_options(program, level)):
+            notes.append(random_programs.run(program))
+    return notes
+
+
+def _options(program, level):
+    return {"level": level, "replay": not program.would_notice_a_replay}
+
+
+def _harm_in_new_processes(program, levels):
     job = functools.partial(random_programs.run, program)
     bare = run_ranks(job, program.num_ranks)
     for level in levels:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "run")
             try:
-                probed = run_ranks(job, program.num_ranks, output, level=level)
+                probed = run_ranks(job, program.num_ranks, output, **_options(program, level))
                 problem = _first_difference(bare, probed) or _first_failure(probe.open(output))
             except Exception as error:
                 problem = repr(error)
@@ -72,6 +101,8 @@ def main():
     num_harmed = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for program, found in zip(programs, pool.map(harm, programs), strict=True):
+            if program.seed % 100 == 99:
+                print(f"up to seed {program.seed}: {num_harmed} harmed", flush=True)
             if found:
                 num_harmed += 1
                 print(program, found, sep="\n  ", flush=True)

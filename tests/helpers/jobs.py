@@ -20,8 +20,9 @@ def llama(**changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes["num_attention_heads"] = 4
     torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(num_attention_heads=4, use_cache=False, **sizes | changes))
+    return LlamaForCausalLM(LlamaConfig(use_cache=False, **sizes | changes))
 
 
 def rank():

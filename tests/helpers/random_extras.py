@@ -232,6 +232,19 @@ def drop_a_model(model, note):
     gc.enable()
 
 
+def drop_a_bad_batch(model, note):
+    x = ones()
+    x[1, 0, 0] = torch.inf
+    model(x).sum().backward()
+    model.zero_grad()
+
+
+def drop_a_bad_gradient(model, note):
+    with model[0].weight.register_hook(lambda gradient: gradient / 0):
+        model(ones()).sum().backward()
+        model.zero_grad()
+
+
 class PreemptedError(Exception):
     pass
 
@@ -271,6 +284,6 @@ INTERLUDES = {
     function.__name__: function
     for function in (
         *(evaluate, copy_and_pickle, inspect_torch, transforms, gradient_penalty, wrong_shape, overwritten_weights),
-        *(convert, load_in_workers, drop_a_model, raise_from_signals),
+        *(convert, load_in_workers, drop_a_model, drop_a_bad_batch, drop_a_bad_gradient, raise_from_signals),
     )
 }

@@ -28,6 +28,8 @@ TRACERS = {
 COMPILERS = ("compile", "compile fullgraph", "compile one layer", "compiled autograd")
 # They count the work of all threads, or keep a compiler from running.
 _OBSERVERS = {"profiler", "dispatch_mode", "function_mode", "global_hooks", "saved_tensor_hooks", "anomaly_mode"}
+_SEE_A_REPLAY = {"function_mode", "global_hooks", "module_hooks", "saved_tensor_hooks"}
+_BAD_STEPS = {"drop_a_bad_batch", "drop_a_bad_gradient"}
 _THREADS = {"evaluating_thread", "training_thread"}
 
 
@@ -43,10 +45,16 @@ class Program:
     # With ranks, the model is wrapped in DDP.
     num_ranks: int | None = None
 
+    @property
+    def would_notice_a_replay(self):
+        """Whether it has a step to replay, and a forward pass whose effects reach beyond the model."""
+        has_effects = "warns" in self.layers or not _SEE_A_REPLAY.isdisjoint(self.surroundings)
+        return has_effects and ("scaler" in self.update or not _BAD_STEPS.isdisjoint(self.interludes))
+
 
 def generate(seed):
     choices = random.Random(seed)
-    compiler = choices.choice([None] * 12 + [*TRACERS, *COMPILERS])
+    compiler = choices.choice([None] * 24 + [*TRACERS, *COMPILERS])
     layers = PLAIN_LAYERS if compiler in (*TRACERS, "compile fullgraph") else LAYERS
     update = choices.choice(list(UPDATES))
     surroundings = set(choices.sample(list(SURROUNDINGS), choices.randint(0, 3)))
@@ -104,6 +112,7 @@ def _without_addresses(text):
 def run(program):
     """Returns the notes: results, exceptions, warnings, and whether objects have died."""
     note = Notes()
+    torch.compiler.reset()
     torch.manual_seed(program.seed)
     random.seed(program.seed)
     with warnings.catch_warnings(record=True) as caught:

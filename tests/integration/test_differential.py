@@ -6,12 +6,11 @@ from random_extras import INTERLUDES, SURROUNDINGS
 from random_models import LAYERS
 from random_programs import COMPILERS, TRACERS, Program, generate
 from random_updates import UPDATES
-from recording import slow
 
 _QUIET_INTERLUDES = ("copy_and_pickle", "inspect_torch", "overwritten_weights", "drop_a_model")
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 20))])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3])
 def test_a_random_program(seed):
     assert harm(generate(seed)) is None
 
@@ -38,7 +37,21 @@ def test_each_compiler(compiler):
     ids=str,
 )
 def test_each_feature(feature):
-    assert harm(Program(0, ("batch norm",), **feature), ["op"]) is None
+    assert harm(Program(0, ("batch norm",), **feature), ["auto", "op"]) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "program",
+    [
+        Program(0, ("makes modules",), compiler="compile one layer"),
+        Program(0, ("convolution",), compiler="jit.trace"),
+        Program(0, (), surroundings=("function_mode",), interludes=("load_in_workers",), num_ranks=2),
+    ],
+    ids=["a module made in a graph", "a traced convolution", "a function mode"],
+)
+def test_features_that_meet(program):
+    assert harm(program) is None
 
 
 def test_a_difference_is_noticed(monkeypatch):

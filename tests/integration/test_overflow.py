@@ -57,14 +57,19 @@ class Root(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("level", "where"), [("module", "the backward of Sequential.1"), ("op", "backward of SqrtBackward0")]
+    ("options", "where"),
+    [
+        ({"replay": False}, "the backward of Sequential.1"),
+        ({}, "backward of SqrtBackward0, Sequential.1"),
+        ({"level": "op"}, "backward of SqrtBackward0, Sequential.1"),
+    ],
 )
-def test_a_birth_in_backward(record, level, where):
+def test_a_birth_in_backward(record, options, where):
     def train():
         model = seeded(lambda: nn.Sequential(nn.Linear(8, 4, bias=False), Root(), nn.Linear(4, 4)))
         loop(model, data=lambda step: batch(step) * (step != 1))
 
-    error = only_error(record(train, level=level))
+    error = only_error(record(train, **options))
     assert error.step == 1 and where in error.where
 
 

@@ -81,10 +81,9 @@ class CheapTier:
         return True
 
     def _begin_step(self) -> None:
+        ends = list(self._recompute_ends)
         self.compared_ids.clear()
-        self.compared_ids.update(
-            list(self._recompute_ends)[self._clock.step % NUM_RECOMPUTE_TURNS :: NUM_RECOMPUTE_TURNS]
-        )
+        self.compared_ids.update(ends[self._clock.step % NUM_RECOMPUTE_TURNS :: NUM_RECOMPUTE_TURNS])
         self._num_collective_tensors = 0
 
 

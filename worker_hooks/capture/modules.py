@@ -156,7 +156,11 @@ class Modules(abc.ABC):
             inputs = None
             random_state = None
             if policy.is_active:
-                found, arguments = recorder.pytree.arguments(args, kwargs)
+                arguments = None
+                if outer and policy.is_cheap_tier:
+                    found = recorder.pytree.direct_arguments(args, kwargs)
+                else:
+                    found, arguments = recorder.pytree.arguments(args, kwargs)
                 if is_only_compared and site.is_selected and policy.wants_forward:
                     call = self._writer.begin(site, phase, microbatch, 0, arguments)
                     self._writer.record_all(call, "input", found[:1])

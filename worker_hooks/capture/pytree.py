@@ -65,6 +65,11 @@ class PytreeWalker:
         keywords = self._mapping(kwargs.items(), "", found, (), budget)
         return found, f'{{"args":{positional},"kwargs":{keywords}}}'
 
+    def direct_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> SlotTensors:
+        """The arguments that are tensors themselves. It takes a fraction of the time of a walk."""
+        named = chain(zip(_INDICES, args, strict=False), kwargs.items())
+        return [(slot, value) for slot, value in named if isinstance(value, self._tensor_type)]
+
     def value(self, value: Any) -> tuple[SlotTensors, str]:
         """The tensors in a value, and the value as JSON."""
         if isinstance(value, self._tensor_type):

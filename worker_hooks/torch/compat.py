@@ -69,6 +69,7 @@ class _Hidden(threading.local):
 
 
 _hidden = _Hidden()
+_AS_IT_IS = nullcontext()
 
 
 def never_compiled(function: F) -> F:
@@ -104,20 +105,29 @@ def hidden_from_modes(hook: F) -> F:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own operators must not reach autograd, a subclass or a mode: selective checkpointing would cache them."""
-    hides_from_profiler = is_profiling() and not _hidden.from_profiler
+    with (
+        _unprofiled(),
+        torch._C._DisableTorchDispatch(),
+        without_torch_function(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _unprofiled() -> AbstractContextManager[None]:
+    return _hidden_from_profiler() if is_profiling() and not _hidden.from_profiler else _AS_IT_IS
+
+
+@contextmanager
+def _hidden_from_profiler() -> Iterator[None]:
     try:
-        if hides_from_profiler:
-            _hide_from_profiler(True)
-        with torch._C._DisableTorchDispatch(), without_torch_function(), torch._C._DisableFuncTorch(), torch.no_grad():
-            yield
+        _hidden.from_profiler = True
+        torch._C._autograd._enable_record_function(False)
+        yield
     finally:
-        if hides_from_profiler:
-            _hide_from_profiler(False)
-
-
-def _hide_from_profiler(is_hidden: bool) -> None:
-    _hidden.from_profiler = is_hidden
-    torch._C._autograd._enable_record_function(not is_hidden)
+        _hidden.from_profiler = False
+        torch._C._autograd._enable_record_function(True)
 
 
 def is_in_backward() -> bool:
@@ -208,13 +218,13 @@ def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Without the job's dispatch modes. Tensor subclasses and default devices work again, whichever hook this is in."""
-    with _python_dispatch._disable_current_modes(), torch._C._EnableTorchFunction():
+    """Without the job's dispatch modes and profiler. Tensor subclasses and default devices work again, in any hook."""
+    with _unprofiled(), _python_dispatch._disable_current_modes(), torch._C._EnableTorchFunction():
         yield
 
 

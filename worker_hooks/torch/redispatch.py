@@ -15,7 +15,7 @@ from torch.utils import _python_dispatch
 
 from probe.worker_hooks.own_code import calls_the_job
 
-_Key = torch._C.DispatchKey
+_Key: Any = torch._C.DispatchKey
 _KeySet = torch._C.DispatchKeySet
 _with_keys = torch._C._ForceDispatchKeyGuard
 _included_keys = torch._C._dispatch_tls_local_include_set
@@ -108,7 +108,7 @@ def _is_below_other_mode() -> bool:
 def _callers_autocast(candidates: list[Any]) -> Any:
     """Of these keys, those that were on where the job called the operator."""
     try:
-        with torch._C._RestorePythonTLSSnapshot():
+        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
             excluded = _excluded_keys()
     except RuntimeError:  # the call came from another mode's handler, which has dropped the snapshot
         return _LAZY_VALUES

@@ -21,10 +21,12 @@ def watch_discards(
     clock = recorder.clock
 
     @compat.hidden_from_modes
-    def before_clearing() -> None:
+    def before_clearing(owner: object) -> None:
         if not replayer.has_unseen_gradients or not replayer.is_due or recorder.context.is_isolated:
             return
-        if not clock.has_gradients or not clock.has_optimizer or optimizers.is_updating:
+        # Without an optimizer, the weights have been updated by hand.
+        has_optimizer = clock.has_optimizer or isinstance(owner, torch.optim.Optimizer)
+        if not clock.has_gradients or not has_optimizer or optimizers.is_updating:
             return
         try:
             # After another forward pass, the records would fall into the next step.
@@ -37,10 +39,10 @@ def watch_discards(
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         @compat.transparent
-        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
-                before_clearing()
-            return original(*args, **kwargs)
+                before_clearing(self)
+            return original(self, *args, **kwargs)
 
         return zero_grad
 

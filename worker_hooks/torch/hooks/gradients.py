@@ -138,8 +138,8 @@ class Gradients:
 
     def remove_from_graph(self, roots: Any) -> None:
         """Take our hooks off all nodes that a backward pass from these tensors or edges reaches."""
-        unvisited = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-        visited = {None}
+        unvisited: list[Any] = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        visited: set[Any] = {None}
         while unvisited:
             node = unvisited.pop()
             if node in visited:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from probe.worker_hooks.calls import Site
+from probe.worker_hooks.capture.cheap_tier import NUM_TURNS
 from probe.worker_hooks.capture.module_registry import Location, ModuleEntry
 from probe.worker_hooks.capture.parameters import Parameter
 from probe.worker_hooks.recorder import Recorder
@@ -27,12 +28,14 @@ class ParameterNames:
 
     def __init__(self, recorder: Recorder, registry: TorchModuleRegistry) -> None:
         self._sites = recorder.policy.sites
+        self._policy = recorder.policy
         self._clock = recorder.clock
         self._registry = registry
         # By a parameter's id, which may since have gone to another object.
         self._index: dict[int, _Indexed] = {}
         self._num_indexings = 0
-        # These three know an optimizer by its id.
+        # These know an optimizer by its id. The first has the ids and the sites of its parameters.
+        self._resolved: dict[int, tuple[list[int], list[Site]]] = {}
         self._searched_for: set[int] = set()
         self._optimizer_numbers: dict[int, int] = {}
         self._num_groups_seen: Counter[int] = Counter()
@@ -47,6 +50,16 @@ class ParameterNames:
     def resolve(self, optimizer: Optimizer) -> list[Parameter]:
         """The optimizer's parameters, with their sites."""
         parameters = list(self._registry.trained_by(optimizer))
+        if not self._policy.is_cheap_tier or self._clock.is_held:
+            return self._resolve(optimizer, parameters)
+        ids = list(map(id, parameters))
+        known_ids, sites = self._resolved.get(id(optimizer), ([], []))
+        if ids != known_ids:
+            sites = [site for site, _ in self._resolve(optimizer, parameters)]
+            self._resolved[id(optimizer)] = (ids, sites)
+        return list(zip(sites, parameters, strict=True))
+
+    def _resolve(self, optimizer: Optimizer, parameters: list[Any]) -> list[Parameter]:
         found = self._look_up(parameters)
         if None in found and id(optimizer) not in self._searched_for:
             self._searched_for.add(id(optimizer))
@@ -113,4 +126,7 @@ class ParameterNames:
 
     def _begin_step(self) -> None:
         self._num_groups_seen.clear()
+        # An id may go to another parameter, so they are trusted for some steps only.
+        if not self._clock.step % NUM_TURNS:
+            self._resolved.clear()
         self._num_indexings = 0

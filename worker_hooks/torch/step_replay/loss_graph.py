@@ -79,7 +79,9 @@ class LossGraphs:
 
     def _walk(self, roots: Iterable[Any], models: list[range]) -> list[LossNode]:
         first = min(numbers.start for numbers in models)
-        unvisited = [(root.grad_fn, None) for root in roots if isinstance(root, torch.Tensor)]
+        unvisited: list[tuple[Any, LossNode | None]] = [
+            (root.grad_fn, None) for root in roots if isinstance(root, torch.Tensor)
+        ]
         found: dict[Any, LossNode] = {}
         for node, later in unvisited:
             if node is None or hasattr(node, "variable"):  # it accumulates into a leaf
@@ -96,7 +98,7 @@ class LossGraphs:
         return list(found.values())
 
     def _saved_by(self, node: Any) -> dict[str, Any]:
-        tensor_names, number_names = _saved_names(type(node))
+        tensor_names, number_names = _saved_names(node.__class__)
         saved = {name: getattr(node, f"_saved_{name}") for name in number_names}
         for name in tensor_names:
             tensor = compat.saved_tensor(node, name)

@@ -207,7 +207,7 @@ class ModelReplay:
                 position = Position.of(frame)
             if module is None and frame.f_code is self._wrapper_code:
                 entry = self._registry.known.get(id(frame.f_locals["module"]))
-                module = entry and entry.site.name
+                module = entry.site.name if entry else None
             if module and position.source:
                 break
             frame = frame.f_back

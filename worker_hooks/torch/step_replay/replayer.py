@@ -56,6 +56,7 @@ class Replayer:
         self._is_damaged = False
         # A backward pass has run since the last look.
         self.has_unseen_gradients = False
+        self._has_late_records = False
         self._spoilt_sites: set[int] = set()
         self._number = next(_numbers)
         if recorder.policy.has_triggers:
@@ -74,7 +75,7 @@ class Replayer:
         self._lines.stop()
         if not self.is_due:
             return
-        self.has_unseen_gradients = True
+        self.has_unseen_gradients = self._has_late_records = True
         models = [kept.nodes for kept in self.passes.by_seq.values() if kept.nodes]
         if models and keeps_nodes:
             self._loss_graphs.watch(roots, models)
@@ -192,6 +193,7 @@ class Replayer:
         """With `is_final`, no pass so far belongs to the next step."""
         recorder = self._recorder
         self._await_records()
+        self.has_unseen_gradients = False
         if not recorder.triggers.has_noted:
             return None
         later = [] if is_final else self._next_steps_passes()
@@ -212,8 +214,8 @@ class Replayer:
 
     def _await_records(self) -> None:
         """This is the one wait for the device in a step."""
-        if self.has_unseen_gradients:
-            self.has_unseen_gradients = False
+        if self._has_late_records:
+            self._has_late_records = False
             self._devices.start_copy()
             self._devices.collect(wait=True)
 
@@ -296,4 +298,4 @@ class Replayer:
 
     def _model_name(self, kept: KeptPass) -> str | None:
         entry = self._registry.known.get(id(kept.module()))
-        return entry and (entry.model or entry).site.name
+        return (entry.model or entry).site.name if entry else None

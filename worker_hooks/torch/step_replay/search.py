@@ -60,7 +60,9 @@ class Search:
             return in_loss
         # An output that was too large to be read may have brought the value into the loss code.
         in_model = self._in_models(self._broken or self._suspects(self._passes), "forward")
-        if self._broken or in_model.origin.outcome not in ("finite", "failed") or in_model.origin.cause == "compiler":
+        calls = {kept.call.seq for kept in self._passes}
+        has_bad_output = any(record.role == "output" and record.call in calls for record in trigger.records)
+        if has_bad_output or in_model.origin.outcome not in ("finite", "failed") or in_model.origin.cause == "compiler":
             return in_model
         reason = "loss code can't be called again, and what its autograd nodes hold does not show the operator"
         return in_loss or Result(Origin("failed", "loss", reason=reason), in_model.kept)

@@ -63,7 +63,7 @@ def find_outliers(inspector: Inspector, kept: KeptPass, prepare: Callable[[KeptP
                 by_sample = losses.reshape(batch_size, -1).nanmean(1).nan_to_num()
                 if outliers := _outliers("loss", by_sample, MIN_LOSS_FACTOR):
                     return outliers
-    return in_outputs  # type: ignore[no-any-return]
+    return in_outputs
 
 
 def _by_size(quantity: str, tensors: Any, batch_size: int) -> Iterator[Outliers]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def _repeat(inspector: Inspector, optimizer: Optimizer, parameter: torch.Tensor,
     twin = copy.copy(optimizer)
     twin.param_groups = [group | {"params": [weight]}]
     state: Any = tree_map_only(torch.Tensor, copied, optimizer.state.get(parameter, {}))
-    twin.state = type(optimizer.state)(dict, {weight: state})  # type: ignore[call-arg]
+    twin.state = defaultdict(dict, {weight: state})
 
     mode = OriginMode(inspector, lambda _: (None, Position()), "optimizer", None)
     mode.own([weight, weight.grad, *(value for value in state.values() if isinstance(value, torch.Tensor))])

@@ -106,7 +106,7 @@ def _in_and_out(record: Record, rank: Rank, what_in: str, what_out: str) -> str:
     result = f"{what_out} has {_contents(record)}"
     inputs = inputs_of(record, rank)
     if may_lack_inputs(record, rank) and not any(given.num_bad for given in inputs):
-        return f"its inputs were finite; {result}"
+        return f"all that was read before it was finite; {result}"
     inputs = [given for given in inputs if "float" in given.dtype or "complex" in given.dtype] or inputs
     if not inputs:
         return result

@@ -124,7 +124,11 @@ def _replays_for(origin: Origin, rank: Rank | None) -> list[Replay]:
     if not step:
         return []
     is_in_update = origin.record.role in ("updated", "state")
-    return [event for event in step.events_of(Replay) if (event.part == "optimizer") == is_in_update]
+    events = [event for event in step.events_of(Replay) if (event.part == "optimizer") == is_in_update]
+    if origin.record.phase == "forward" and "." in origin.record.name:
+        # The records have it inside a model, before any loss code has run.
+        return [event for event in events if not event.part.startswith("loss") or event.outcome == "failed"]
+    return events
 
 
 def _worth(event: Replay) -> int:
@@ -152,7 +156,7 @@ def _in_operator(explained: Explanation, event: Replay, origin: Origin, rank: Ra
     inside = event.module or event.function
     if event.part == "optimizer":
         update = rank.call(origin.record.call)
-        inside = ", ".join(filter(None, (update and update["name"], event.module)))
+        inside = f"{update['name']}, {event.module}" if update else event.module
     if source is None and origin.record.module:
         source = rank.source_of(_outermost_call(origin, rank))
     phase = f"backward of {event.node}" if event.node else None

@@ -166,7 +166,8 @@ def _with_samples(finding: Finding, noticed: dict[int, events.Spike]) -> Finding
         return finding
     batch = formatting.batch(event.microbatch)
     if event.samples:
-        line = f"{formatting.samples(event.samples)} of {batch}: the {event.quantity} is {event.factor:.3g} times the median"
+        factor = f"{event.factor:.3g} times the median"
+        line = f"{formatting.samples(event.samples)} of {batch}: the {event.quantity} is {factor}"
     else:
         line = f"the samples are not known, for {event.reason}" if event.reason else f"no sample of {batch} stands out"
     if event.is_batch_saved:
