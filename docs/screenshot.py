@@ -15,7 +15,7 @@ import probe  # noqa: E402
 if __name__ == "__main__":
     train = runpy.run_path(str(CHECKOUT / "examples/overflow.py"))["train"]
     with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
-        run = probe.ray.launch(train, num_ranks=8, device="cpu", output=folder)
+        run = probe.ray.launch(train, num_ranks=8, device="cpu", level="auto", output=folder)
         with browser.opened(chromium, run.path / "report.html") as page:
             page.wait_for_selector("#heat-0 .heatmaplayer image")
             last = page.locator("#heat-0").bounding_box()

@@ -25,3 +25,5 @@ Signal = Literal[
 ]
 
 SIGNALS: tuple[Signal, ...] = get_args(Signal)
+# All that is left of a step that was thinned to keep a run within `max_disk_mb`.
+THINNED_SIGNALS: frozenset[str] = frozenset({"loss"})

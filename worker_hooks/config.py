@@ -35,6 +35,7 @@ logger = get_logger(__name__)
 _YAML_EMPTY_VALUES = ("", "~", "null")
 # Of one list of globs or entries.
 MAX_LIST_ITEMS = 10_000
+MAX_DISK_MB_AT_AUTO = 1000
 
 
 def _one_or_many(value: Any) -> Any:
@@ -239,6 +240,7 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     max_overflows: _Count = 8
     keep_batches: Annotated[int, _Whole, pydantic.Field(ge=0, le=1000)] = 0
     keep_steps: Annotated[int, _Whole, pydantic.Field(ge=1, le=1 << 40)] | None = None
+    max_disk_mb: Annotated[float, _Number, pydantic.Field(gt=0, le=1e12)] | None = None
     replicas: Annotated[tuple[Replicas, ...], pydantic.BeforeValidator(_one_or_many)] = ()
     not_replicas: _Globs = ()
     shards: Annotated[tuple[Shards, ...], pydantic.BeforeValidator(_expand_shards)] = ()
@@ -250,9 +252,11 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _imply_level(cls, options: Any) -> Any:
+    def _imply_defaults(cls, options: Any) -> Any:
         if _normalize(options.get("task")) == "self_check":
             return options | {"level": "op"}
+        if _normalize(options.get("level")) == "auto":
+            return {"max_disk_mb": MAX_DISK_MB_AT_AUTO} | options
         return options
 
     @pydantic.model_validator(mode="after")

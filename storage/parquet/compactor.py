@@ -20,10 +20,17 @@ SHARE_OF_RUN = 8
 class Compactor:
     """Collects one rank's segments into parts. Unless it `grows`, each part is as large as a part can be."""
 
-    def __init__(self, files: RankFiles, *, grows: bool = True) -> None:
+    def __init__(self, files: RankFiles, *, grows: bool = True, max_segments: int = MAX_SEGMENTS_PER_PART) -> None:
         self._files = files
         self._grows = grows
+        self._most_segments = min(max_segments, MAX_SEGMENTS_PER_PART)
+        self._finished_bytes = 0
         self._writer: parts.PartWriter | None = None
+
+    @property
+    def num_bytes(self) -> int:
+        """Of all the parts that it has written or begun."""
+        return self._finished_bytes + (self._writer.num_bytes if self._writer else 0)
 
     def add(self, segment: int, select: Callable[[Batch], Batch] = lambda batch: batch) -> None:
         """Add the rows of a segment that `select` keeps. If this fails, the open part's segments stay as they are."""
@@ -46,12 +53,13 @@ class Compactor:
         with self._abandoning_on_error(writer):
             writer.finish()
         self._writer = None
+        self._finished_bytes += writer.num_bytes
         _remove_segments(self._files, writer.first_segment, writer.num_segments)
 
     def _max_segments(self, first_segment: int) -> int:
         if not self._grows:
             return parts.MAX_SEGMENTS
-        return min(MAX_SEGMENTS_PER_PART, 1 + first_segment // SHARE_OF_RUN)
+        return min(self._most_segments, 1 + first_segment // SHARE_OF_RUN)
 
     @contextlib.contextmanager
     def _abandoning_on_error(self, writer: parts.PartWriter) -> Iterator[None]:

@@ -53,6 +53,12 @@ class PartWriter:
         self._files = files
         self._row_groups: dict[str, list[int]] = {}
         self._open: dict[str, _OpenFile] = {}
+        self._finished_bytes = 0
+
+    @property
+    def num_bytes(self) -> int:
+        """Written so far."""
+        return self._finished_bytes or sum(file.tell() for _, file, _ in self._open.values())
 
     def add(self, batch: Batch) -> None:
         """Append the rows of the next segment."""
@@ -68,6 +74,7 @@ class PartWriter:
         self._writer("steps", TABLES["steps"]).add_key_value_metadata({_INDEX_KEY: index.model_dump_json()})
         for _, file, writer in self._open.values():
             writer.close()
+            self._finished_bytes += file.tell()
             file.flush()
             os.fsync(file.fileno())
             file.close()

@@ -30,6 +30,14 @@ class Retention:
         self._onsets: set[int] = set()
         self._last_step_with_records = first_step
 
+    @property
+    def drops_rows(self) -> bool:
+        """Until it does, segments need not be looked at, nor held back."""
+        return True
+
+    def note_stored(self, num_bytes: int) -> None:
+        """Of all that the rank has compacted so far."""
+
     def keep_around(self, steps: Iterable[int]) -> None:
         """Keep these steps, and those just before and after them."""
         for step in steps:
@@ -51,16 +59,19 @@ class Retention:
 
     def select(self, batch: Batch, judged_step: int) -> Batch:
         """The batch without the records and calls that are not kept. A step with a saved tensor is kept."""
-        kept_steps = list(self._kept)
-        if "tensors" in batch:
-            kept_steps += batch["tensors"]["step"].to_pylist()
-        kept = pa.array(kept_steps, pa.int64())
+        kept = self._kept_steps(batch)
         for table in BULK_TABLES:
             if table in batch:
                 steps = batch[table]["step"]
                 is_recent = pc.greater_equal(steps, judged_step - self._num_steps)
                 batch[table] = batch[table].filter(pc.or_(is_recent, pc.is_in(steps, kept)))
         return batch
+
+    def _kept_steps(self, batch: Batch) -> pa.Array:
+        kept_steps = list(self._kept)
+        if "tensors" in batch:
+            kept_steps += batch["tensors"]["step"].to_pylist()
+        return pa.array(kept_steps, pa.int64())
 
     def _note_onsets(self, steps: list[int], damaged: pa.Table) -> None:
         names_by_step: dict[int, list[str]] = {}

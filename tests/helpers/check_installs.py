@@ -10,7 +10,7 @@ from pathlib import Path
 
 from manual import CHECKOUT, PAGES, blocks
 
-EXPECTED = "overflow at step 2: a NaN first appeared on rank 5 in Model.gate"
+EXPECTED = "overflow at step 2: a NaN first appeared on rank 5 in aten.log (Model.gate"
 IN_README = blocks("", PAGES[:1])[0].partition("run: ")[0]
 INSPECT = """
 import sys, probe

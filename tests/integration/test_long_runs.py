@@ -9,6 +9,7 @@ import probe
 from probe.storage.journal import writer
 from probe.storage.parquet import compactor
 from probe.storage.reader import datasets
+from probe.worker_hooks.output import flusher
 
 pytestmark = pytest.mark.slow
 
@@ -68,3 +69,31 @@ def test_keep_steps_keeps_what_only_the_coordinator_can_see(cluster, tmp_path):
     assert verdict(run) == verdict(stored) == ("divergence", 20, [2])
     assert stored.findings[0].evidence["cause"] == "outside"
     assert column(stored, STEPS)[:13] == [0, 1, *range(12, 23)] and 25 not in column(stored, STEPS)
+
+
+def test_level_auto_thins_a_long_run_and_keeps_the_evidence(record, monkeypatch):
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 150_000)
+    monkeypatch.setattr(flusher, "INTERVAL_S", 0.01)
+
+    def train():
+        model = seeded(lambda: torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8))))
+        model[3].register_forward_hook(lambda module, args, output: output / (len(steps) != 1501))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        steps = []
+        for step in range(2000):
+            steps.append(step)
+            model(batch(step)).square().mean().backward()
+            if step != 1500:
+                optimizer.step()
+            optimizer.zero_grad()
+
+    run = record(train, level="auto", max_disk_mb=5)
+    assert sum(path.stat().st_size for path in run.path.rglob("*.parquet")) < 5e6
+    assert [(finding.severity, finding.step, finding.where[:27]) for finding in run.findings] == [
+        ("error", 1500, "aten.div (Sequential.3, tes"),
+        ("info", None, "max_disk_mb"),
+    ]
+    whole = column(run, "SELECT DISTINCT step FROM records WHERE role = 'grad' ORDER BY 1")
+    assert {*range(100), *range(1492, 1503), *range(1900, 2000)} <= set(whole) and len(whole) < 1000
+    assert whole == column(run, "SELECT step FROM coverage WHERE len(signals) > 1 AND step < 2000 ORDER BY 1")
+    assert column(run, "SELECT count(*) FROM records WHERE role = 'loss'") == [2000]

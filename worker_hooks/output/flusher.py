@@ -1,6 +1,7 @@
 """The rank's background thread: flushes the journal, streams it, and compacts finished segments to Parquet."""
 
 import contextlib
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -8,12 +9,14 @@ from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
+from probe.storage.journal import writer
 from probe.storage.journal.decoder import SegmentDecoder
 from probe.storage.journal.writer import Journal
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import RankManifest, State
 from probe.storage.parquet import compactor
 from probe.storage.parquet.retention import Retention
+from probe.storage.parquet.thinning import MAX_SHARE_OF_JOURNAL, Thinning
 from probe.storage.schema import Batch
 from probe.utils.errors import DamagedFileError
 from probe.worker_hooks.capture.step_clock import StepClock
@@ -49,7 +52,8 @@ class Sink(Protocol):
 
 class _FinishedSegment(NamedTuple):
     number: int
-    last_step: int
+    # None if all of its rows are kept.
+    last_step: int | None
 
 
 class Flusher:
@@ -70,8 +74,13 @@ class Flusher:
         self._sink = sink
         self._check = check
         self._retention: Retention | None = None
+        self._max_segments = compactor.MAX_SEGMENTS_PER_PART
         if capture.keep_steps:
             self._retention = Retention(capture.keep_steps, capture.first_step)
+        elif capture.max_disk_mb:
+            max_bytes = capture.max_disk_mb * 1e6
+            self._retention = Thinning(max_bytes, capture.first_step)
+            self._max_segments = max(1, int(MAX_SHARE_OF_JOURNAL * max_bytes / writer.SEGMENT_BYTES))
         # The segment that is being streamed.
         self._segment = 0
         self._decoder = SegmentDecoder(derives_series=False)
@@ -143,8 +152,9 @@ class Flusher:
             self._finish_segment(files)
 
     def _finish_segment(self, files: RankFiles) -> None:
-        last_step = 0
-        if self._retention:
+        last_step = None
+        if self._retention and self._retention.drops_rows:
+            last_step = 0
             with contextlib.suppress(OSError, DamagedFileError):  # compaction will meet it again, and say so
                 last_step = self._retention.look_at(compactor.decode(files, self._segment))
         self._finished.append(_FinishedSegment(self._segment, last_step))
@@ -160,17 +170,22 @@ class Flusher:
         if reply.judged_step is not None:
             judged_step = min(judged_step, reply.judged_step)
 
-        def select(batch: Batch) -> Batch:
-            return retention.select(batch, judged_step) if retention else batch
-
-        self._compactor = self._compactor or compactor.Compactor(files)
+        self._compactor = self._compactor or compactor.Compactor(files, max_segments=self._max_segments)
         if retention:
             retention.keep_around(reply.steps_of_findings)
         try:
             while self._finished:
-                if retention and not must_finish and not retention.is_decided(self._finished[0].last_step, judged_step):
+                number, last_step = self._finished[0]
+                if retention is None or last_step is None:
+                    self._finished.popleft()
+                    self._compactor.add(number)
+                elif must_finish or retention.is_decided(last_step, judged_step):
+                    self._finished.popleft()
+                    self._compactor.add(number, functools.partial(retention.select, judged_step=judged_step))
+                else:
                     break
-                self._compactor.add(self._finished.popleft().number, select)
+                if retention:
+                    retention.note_stored(self._compactor.num_bytes)
                 pa.default_memory_pool().release_unused()
             if must_finish:
                 self._compactor.finish()

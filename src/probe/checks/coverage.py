@@ -85,6 +85,9 @@ def _left_out(rank: Rank) -> Iterator[_Missing]:
     if num_kept and rank.last_step - rank.first_step > num_kept:
         reason = f"keep_steps={num_kept} stores values only of the first and last steps, and of those around trouble"
         yield _Missing("info", "keep_steps", reason)
+    if rank.first_thinned_step is not None:
+        reason = f"to stay within max_disk_mb={config['max_disk_mb']:g}, most later steps keep only their loss"
+        yield _Missing("info", "max_disk_mb", reason)
     steps_that_ran = range(rank.first_step, rank.last_step + 1)
     if rank.number not in Ranges.parse(config.get("ranks")):
         yield _Missing("info", "ranks", f"only collectives were followed, since ranks={config['ranks']!r}")

@@ -78,7 +78,7 @@ def with_jit():
     return loop(model)
 
 
-@pytest.mark.parametrize("level", ["step", "module", "op"])
+@pytest.mark.parametrize("level", ["step", "auto", "module", "op"])
 @pytest.mark.parametrize("train", [loop, with_train_cell, with_clipping, with_recompute, with_jit])
 def test_the_training_is_unchanged_and_its_steps_are_found(record, train, level):
     expected, run = train(), record(train, level=level)
@@ -118,6 +118,14 @@ def test_an_overflow_is_placed_and_saved(record, level, place):
     assert verdict(run)[:3] == ("overflow", 1, [0]) and verdict(run)[3].startswith(place)
     assert np.isnan(run.tensor(place.partition(" ")[0], step=1)).any()
     assert np.array_equal(run.batch()["input.0"], batch(1, (1, 0)).asnumpy())
+
+
+def test_level_auto_names_the_block_and_says_that_it_cannot_replay(record):
+    run = record(lambda: loop(spoilt_at=(2, 0)), level="auto")
+    assert verdict(run)[:3] == ("overflow", 2, [0]) and "Net.fc2" in verdict(run)[3]
+    assert "it was not replayed" in run.findings[0].message
+    roles = rows(run, "SELECT role FROM records WHERE name = 'Net.fc2.weight' AND step = 1 AND role <> 'local_grad'")
+    assert sorted(roles) == [("grad",), ("updated",)]
 
 
 class ScalingOnCpu(nn.TrainOneStepWithLossScaleCell):

@@ -49,11 +49,10 @@ class LineTracer:
         self._num_traces += 1
         self._num_events = 0
         self._thread = threading.get_ident()
-        frame = sys._getframe()
-        for outer in stacks.walk(frame.f_back):
+        for outer in stacks.walk(sys._getframe(1)):
             if self._is_users(outer.f_code.co_filename):
                 outer.f_trace = self._trace
-        self._note(frame.f_back)
+        self._note(sys._getframe(1))
         sys.settrace(self._trace)
 
     def stop(self) -> None:

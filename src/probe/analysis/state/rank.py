@@ -15,6 +15,7 @@ from probe.analysis.state.rank_step import CUT, RankStep
 from probe.analysis.state.spill import Spill
 from probe.storage import events
 from probe.storage.manifest import RankManifest
+from probe.storage.signals import THINNED_SIGNALS
 
 # A non-finite value is traced back through this many judged steps.
 NUM_STEPS_KEPT = 8
@@ -52,6 +53,7 @@ class Rank(RankMetadata):
         self.stall: events.Stall | None = None
         self.stall_step = self.first_step
         self.is_exhausted = False
+        self.first_thinned_step: int | None = None
         self._interner = interner
         self._cache = cache
         self._spill = spill
@@ -103,6 +105,8 @@ class Rank(RankMetadata):
         for _, event in step.events:
             self._latest_events[type(event)] = event
         signals = step.signals
+        if signals == THINNED_SIGNALS and self.first_thinned_step is None and self.config.get("max_disk_mb"):
+            self.first_thinned_step = step.number
         if self.config.get("level") == "auto":
             signals = signals - _OCCASIONAL_AT_AUTO
         if signals != self._usual_signals:
