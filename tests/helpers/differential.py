@@ -40,7 +40,7 @@ def harm(program, levels=LEVELS):
 
 def _run_at_each(program, levels, folder):
     """The notes of the bare run, and then those of each level. A first run differs, by what torch does only once."""
-    with probe.attach(Path(folder, "first"), **_options(program, levels[program.seed % len(levels)])):
+    with probe.attach(Path(folder, "first"), **_options(program, "auto")):
         random_programs.run(program)
     notes = [random_programs.run(program)]
     for level in levels:

@@ -66,7 +66,12 @@ static int read_plain(PyObject *state, PyObject *object, Record *record) {
     if (type != PyTuple_GET_ITEM(plain, 0) && type != PyTuple_GET_ITEM(plain, 1)) return 0;
     const DlpackExchange *exchange = PyCapsule_GetPointer(STATE(EXCHANGE), "dlpack_exchange_api");
     DlpackTensor view;
-    if (!exchange || integer_of(PyObject_CallNoArgs(STATE(HAS_MODES))) || exchange->view(object, &view)) goto refuse;
+    if (!exchange || integer_of(PyObject_CallNoArgs(STATE(HAS_MODES)))) goto refuse;
+    /* This comes first, since DLPack takes milliseconds to refuse a tensor without storage. */
+    PyObject *storage = PyObject_CallMethodNoArgs(object, name_untyped_storage);
+    int64_t num_bytes = storage ? integer_of(PyObject_CallMethodNoArgs(storage, name_nbytes)) : -1;
+    Py_XDECREF(storage);
+    if (num_bytes < 0 || exchange->view(object, &view)) goto refuse;
     Tensor tensor;
     tensor.dtype = dtype_of(&view);
     if (view.device_type != DLPACK_CPU || tensor.dtype < 0 || view.num_dims > MAX_DIMS) return 0;
@@ -87,9 +92,6 @@ static int read_plain(PyObject *state, PyObject *object, Record *record) {
     if (integer_of(PyObject_CallMethodNoArgs(object, name_is_neg))) goto refuse;
     int64_t offset = integer_of(PyObject_CallMethodNoArgs(object, name_storage_offset));
     if (offset < 0 || (uintptr_t)tensor.data <= (uintptr_t)(offset * item)) goto refuse;
-    PyObject *storage = PyObject_CallMethodNoArgs(object, name_untyped_storage);
-    int64_t num_bytes = storage ? integer_of(PyObject_CallMethodNoArgs(storage, name_nbytes)) : -1;
-    Py_XDECREF(storage);
     if ((offset + extent) * item > num_bytes) goto refuse;
 
     measure_tensor(&tensor, &record->statistics);
