@@ -229,6 +229,23 @@ def test_a_loss_over_no_labels(record):
     assert error.where.startswith("aten.nll_loss (train, test_replay.py") and "no elements" in error.message
 
 
+@pytest.mark.parametrize("returns_loss", [True, False])
+def test_a_backward_pass_is_replayed_though_the_logits_are_too_large_to_keep(record, monkeypatch, returns_loss):
+    monkeypatch.setattr("probe.worker_hooks.capture.modules.MAX_ACTIVATION_NUMEL", 600)
+
+    def train():
+        model = llama()
+        optimizer = torch.optim.SGD(model.parameters())
+        model.model.layers[1].mlp.register_forward_hook(lambda _, args, x: (x * (step != 2)).abs().sqrt())
+        for step in range(3):  # noqa: B007
+            tokens = torch.randint(0, 64, (2, 8))
+            output = model(input_ids=tokens, labels=tokens)
+            (output.loss if returns_loss else output.logits.square().mean()).backward()
+            optimizer.step()
+
+    assert "SqrtBackward0, LlamaForCausalLM.model.layers.1.mlp" in only_error(record(train, level="auto")).where
+
+
 def test_probe_replay_needs_no_option(record):
     plan = Plan(0, fault="float16")
     assert replay(record(lambda: overflow_injection.train(plan))).blame == "precision"

@@ -54,7 +54,7 @@ class PassListener(Protocol):
         self, call: Call, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], random_state: dict[str, Any]
     ) -> None: ...
 
-    def end(self, call: Call, *, has_returned: bool) -> None: ...
+    def end(self, call: Call, output: Any, *, has_returned: bool) -> None: ...
 
 
 class Modules(abc.ABC):
@@ -257,7 +257,7 @@ class Modules(abc.ABC):
             if entered.random_state and error is None and policy.is_active:
                 self._rng_and_flags.after_model(call, entered.random_state)
             if entered.random_state and self._passes is not None:
-                self._passes.end(call, has_returned=error is None)
+                self._passes.end(call, output, has_returned=error is None)
         except Exception as failure:
             recorder.diagnostics.fail("module outputs", failure, FORWARD_AND_BACKWARD_SIGNALS)
         if entered.outer_module is None and call.phase == FORWARD:

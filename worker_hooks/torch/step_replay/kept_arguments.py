@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from probe.worker_hooks.torch.reader import is_dtensor, local_part, num_bytes_spanned
+from probe.worker_hooks.torch.reader import TorchReader, is_dtensor, local_part, num_bytes_spanned
 
 MAX_VALUES = 20_000
 MAX_DEPTH = 12
@@ -32,12 +32,11 @@ class CannotReplayError(Exception):
 class _KeptTensor:
     """A tensor's values, without its graph."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, reader: TorchReader) -> None:
         self.requires_grad = tensor.requires_grad
         self.spec = tensor._spec if is_dtensor(tensor) else None  # type: ignore[attr-defined]
         local = local_part(tensor)
-        is_plain = type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if not is_plain or local.layout != torch.strided or local.is_nested:
+        if not reader.is_plain(local):
             raise CannotReplayError("an input is no plain tensor")
         self.num_bytes = num_bytes_spanned(local)
         self.values = local.detach()
@@ -81,7 +80,8 @@ class _KeptObject:
 class KeptArguments:
     """Build it under `compat.unobserved`. Raises CannotReplayError."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], reader: TorchReader) -> None:
+        self._reader = reader
         self.tensors: list[_KeptTensor] = []
         # Some argument is of a type whose state at the call is unknown.
         self.has_objects = False
@@ -122,7 +122,7 @@ class KeptArguments:
     def _keep(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if id(value) not in self._by_id:
-                self._by_id[id(value)] = _KeptTensor(value)
+                self._by_id[id(value)] = _KeptTensor(value, self._reader)
                 self.tensors.append(self._by_id[id(value)])
             return self._by_id[id(value)]
         if type(value) is np.ndarray and value.nbytes <= MAX_COPIED_BYTES:
@@ -149,10 +149,10 @@ class _Mapper:
             return kind([self.map(item, depth + 1) for item in value])
         if kind is dict:
             return {key: self.map(item, depth + 1) for key, item in value.items()}
-        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        if issubclass(kind, tuple) and hasattr(kind, "_make"):
             return tuple.__new__(kind, [self.map(item, depth + 1) for item in value])
         is_record = issubclass(kind, UserDict) or (dataclasses.is_dataclass(kind) and not issubclass(kind, dict))
-        if is_record and hasattr(value, "__dict__"):
+        if is_record and hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not hasattr(kind, "__del__"):
             # Neither `__init__` nor `__copy__` runs, since they are the job's code.
             record = object.__new__(kind)
             vars(record).update(self.map(vars(value), depth + 1))

@@ -1,5 +1,6 @@
 """Keeps what it takes to run each forward pass of the open step again: its arguments, random state and autocast."""
 
+import contextlib
 import functools
 import random
 import sys
@@ -16,7 +17,7 @@ from probe.worker_hooks.calls import Call, Use
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
-from probe.worker_hooks.torch.reader import local_part
+from probe.worker_hooks.torch.reader import TorchReader, local_part
 from probe.worker_hooks.torch.step_replay.kept_arguments import CannotReplayError, KeptArguments
 from probe.worker_hooks.torch.step_replay.line_tracer import LineTracer
 
@@ -26,6 +27,9 @@ MAX_SHARE_OF_DEVICE = 0.005
 # The gradients of a model's outputs may take this share of that.
 MAX_SHARE_OF_GRADIENTS = 0.25
 AUTOCAST_DEVICES = ("cpu", "cuda", "npu")
+
+# The number of an autograd node, and which of its outputs.
+Edge = tuple[int, int]
 
 
 class RandomState(NamedTuple):
@@ -69,6 +73,11 @@ class KeptPass:
     num_bytes: int = 0
     has_backward: bool = False
     has_outlived_a_step: bool = False
+    # The id and the version of a weight, by which a later change to the model may show.
+    weight_version: tuple[int, int] | None = None
+    # The slot of each output, by its edge. And those of them that loss code uses, if that is known.
+    slots: dict[Edge, str] = field(default_factory=dict)
+    used_slots: set[str] = field(default_factory=set)
     # Of its outputs, by slot. None for one that was too large to keep.
     gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
 
@@ -76,13 +85,16 @@ class KeptPass:
 class KeptPasses:
     """Only those of the thread that ends the steps are kept. Past a limit, the oldest go first."""
 
-    def __init__(self, recorder: Recorder, registry: TorchModuleRegistry, lines: LineTracer) -> None:
+    def __init__(
+        self, recorder: Recorder, registry: TorchModuleRegistry, reader: TorchReader, lines: LineTracer
+    ) -> None:
         # By the `seq` of the call, in order.
         self.by_seq: dict[int, KeptPass] = {}
         # Some of this step's have gone for lack of room.
         self.has_evicted = False
         self._recorder = recorder
         self._registry = registry
+        self._reader = reader
         self._lines = lines
         self._max_bytes = MAX_HOST_BYTES
         self._num_bytes = 0
@@ -119,7 +131,7 @@ class KeptPasses:
                 self._add_bytes(kept, sum(tensor.num_bytes for tensor in arguments.tensors))
             self._evict()
 
-    def end(self, call: Call, *, has_returned: bool) -> None:
+    def end(self, call: Call, output: Any, *, has_returned: bool) -> None:
         kept = self.by_seq.get(call.seq)
         if kept is None:
             return
@@ -128,14 +140,28 @@ class KeptPasses:
             return
         kept.nodes = range(kept.nodes.start, compat.sequence_number())
         kept.seqs = range(call.seq, self._recorder.journal.next_seq())
-        if kept.nodes:
-            self._lines.start()
+        kept.weight_version = weight_version(kept.module())
+        if not kept.nodes:
+            return
+        for slot, tensor in self._recorder.pytree.value(output)[0]:
+            # Autograd refuses to rebase some views, which the job may never use.
+            with contextlib.suppress(RuntimeError):
+                if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                    kept.slots[tensor.grad_fn._sequence_nr(), tensor.output_nr] = slot
+        self._lines.start()
+
+    def note_used(self, edges: set[Edge]) -> None:
+        """A backward pass is about to enter the models by these. Other outputs get their gradients from inside."""
+        for kept in self.by_seq.values():
+            for edge in edges & kept.slots.keys():
+                kept.used_slots.add(kept.slots[edge])
+                kept.has_backward = True
 
     def note_gradient(self, uses: list[Use], gradient: torch.Tensor) -> None:
         """A backward pass has reached a tensor, which may be the output of a model."""
         for call, role, slot in uses:
             kept = self.by_seq.get(call.seq)
-            if kept is None or role != "grad_output":
+            if kept is None or role != "grad_output" or (kept.used_slots and slot not in kept.used_slots):
                 continue
             with self._lock, compat.without_torch_function():
                 num_bytes = local_part(gradient).nbytes if gradient.layout == torch.strided else self._max_bytes
@@ -166,7 +192,7 @@ class KeptPasses:
             return "Lightning has replaced the model's forward method"
         try:
             with compat.unobserved():
-                arguments = KeptArguments(args, kwargs)
+                arguments = KeptArguments(args, kwargs, self._reader)
         except CannotReplayError as reason:
             return str(reason)
         if arguments.tensors:
@@ -186,6 +212,13 @@ class KeptPasses:
             oldest = next((kept for kept in passes if not kept.is_grad_enabled), None) or next(iter(passes))
             self.has_evicted |= oldest.is_grad_enabled
             self.release([oldest])
+
+
+def weight_version(module: nn.Module | None) -> tuple[int, int] | None:
+    weight = None if module is None else next(nn.Module.parameters(module), None)
+    if weight is None or nn.parameter.is_lazy(weight) or weight.is_inference():
+        return None
+    return id(weight), weight._version
 
 
 @functools.cache

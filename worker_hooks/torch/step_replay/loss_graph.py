@@ -13,9 +13,11 @@ import torch
 
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.reader import PLAIN_TYPES
+from probe.worker_hooks.torch.step_replay.kept_passes import Edge
 from probe.worker_hooks.torch.step_replay.line_tracer import LineTracer, Position
 
 MAX_NODES = 200
+MAX_GRAPHS = 256
 MAX_TENSOR_BYTES = 4 << 20
 MAX_BYTES = 16_000_000
 MAX_SHAPES = 64
@@ -59,15 +61,20 @@ class LossGraphs:
         # By the names of a graph's nodes.
         self._positions: dict[tuple[str, ...], list[Position]] = {}
 
-    def watch(self, roots: Iterable[Any], models: list[range]) -> None:
-        """A backward pass is about to start. `models` are the numbers of the nodes that belong to a model."""
-        if self._num_bytes >= MAX_BYTES or len(self.graphs) >= MAX_NODES:
-            return
+    def watch(self, roots: Iterable[Any], models: list[range]) -> set[Edge]:
+        """A backward pass is about to start. Returns the edges by which it leaves the loss code.
+
+        `models` are the numbers of the nodes that belong to a model.
+        """
+        edges: set[Edge] = set()
+        if len(self.graphs) >= MAX_GRAPHS:
+            return edges
         with compat.unobserved():
-            nodes = self._walk(roots, models)
+            nodes = self._walk(roots, models, edges)
         nodes.sort(key=lambda node: node.number)
         self._add_positions(nodes)
         self.graphs.append(nodes)
+        return edges
 
     def end_backward(self) -> None:
         while self._handles:
@@ -77,22 +84,23 @@ class LossGraphs:
         self.graphs = []
         self._num_bytes = 0
 
-    def _walk(self, roots: Iterable[Any], models: list[range]) -> list[LossNode]:
+    def _walk(self, roots: Iterable[Any], models: list[range], edges: set[Edge]) -> list[LossNode]:
         first = min(numbers.start for numbers in models)
-        unvisited: list[tuple[Any, LossNode | None]] = [
-            (root.grad_fn, None) for root in roots if isinstance(root, torch.Tensor)
+        unvisited: list[tuple[Any, int, LossNode | None]] = [
+            (root.grad_fn, root.output_nr, None) for root in roots if isinstance(root, torch.Tensor)
         ]
         found: dict[Any, LossNode] = {}
-        for node, later in unvisited:
+        for node, index, later in unvisited:
             if node is None or hasattr(node, "variable"):  # it accumulates into a leaf
                 continue
             if node not in found:
                 number = node._sequence_nr()
                 if number < first or any(number in numbers for numbers in models) or len(found) >= MAX_NODES:
+                    edges.add((number, index))
                     continue
                 found[node] = watched = LossNode(type(node).__name__, number, saved=self._saved_by(node))
                 self._handles.append(node.register_hook(functools.partial(self._after_node, watched)))
-                unvisited += [(earlier, watched) for earlier, _ in node.next_functions]
+                unvisited += [(*edge, watched) for edge in node.next_functions]
             if later is not None:
                 later.earlier.append(found[node])
         return list(found.values())

@@ -20,7 +20,7 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.step_replay.fsdp import Unsharder
 from probe.worker_hooks.torch.step_replay.kept_arguments import CannotReplayError
-from probe.worker_hooks.torch.step_replay.kept_passes import AUTOCAST_DEVICES, KeptPass
+from probe.worker_hooks.torch.step_replay.kept_passes import AUTOCAST_DEVICES, KeptPass, weight_version
 from probe.worker_hooks.torch.step_replay.line_tracer import Position
 from probe.worker_hooks.torch.step_replay.modes import Float32Mode, GuardMode, OriginMode, Place
 from probe.worker_hooks.torch.step_replay.module_state import ModuleState
@@ -67,6 +67,9 @@ class ModelReplay:
         self._first_run: GuardMode | None = None
         if self._arguments.has_objects:
             self.doubt = "an argument of the model may have changed since"
+        then, now = kept.weight_version, weight_version(outermost)
+        if then and now and then[0] == now[0] and then != now:
+            self.doubt = "the weights have changed since"
 
     @property
     def draws_random_numbers(self) -> bool:
@@ -139,7 +142,7 @@ class ModelReplay:
             raise CannotReplayError("its backward pass accumulates into main_grad")
         roots = []
         gradients = []
-        for slot, gradient in self._kept.gradients.items():
+        for slot, gradient in (dict.fromkeys(sorted(self._kept.used_slots)) | self._kept.gradients).items():
             output = outputs.get(slot)
             if not isinstance(output, torch.Tensor) or not output.requires_grad:
                 raise CannotReplayError("the model has returned something else this time")

@@ -48,7 +48,7 @@ class Replayer:
         self._inspector = Inspector(reader)
         self._lines = LineTracer(recorder.stacks)
         self._loss_graphs = LossGraphs(self._lines)
-        self.passes = KeptPasses(recorder, registry, self._lines)
+        self.passes = KeptPasses(recorder, registry, reader, self._lines)
         # Of the wrapper around each module's call, by whose frames a replay tells the module that it is in.
         self.wrapper_code: Any = None
         self._replays_left: float = MAX_REPLAYS
@@ -78,10 +78,11 @@ class Replayer:
         self.has_unseen_gradients = self._has_late_records = True
         models = [kept.nodes for kept in self.passes.by_seq.values() if kept.nodes]
         if models and keeps_nodes:
-            self._loss_graphs.watch(roots, models)
+            self.passes.note_used(self._loss_graphs.watch(roots, models))
 
     def after_backward(self) -> None:
-        self._loss_graphs.end_backward()
+        if self._recorder.threads.is_stepping:
+            self._loss_graphs.end_backward()
 
     def before_unseen_update(self, *, unless: Callable[[], bool]) -> None:
         """A backward pass has ended, and the weights may change before any other hook runs. `unless` may be slow."""

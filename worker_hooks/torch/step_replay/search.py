@@ -86,7 +86,12 @@ class Search:
 
     def _in_models(self, passes: list[KeptPass], part: ReplayPart) -> Result:
         if not passes:
-            return Result(Origin("failed", part, reason="no call of a model was seen outside compiled code"), None)
+            return Result(
+                Origin(
+                    "failed", part, reason="no pass of a model was seen outside compiled code since the last update"
+                ),
+                None,
+            )
         try:
             return self._alone(passes, part)
         except NeedsPeersError:
