@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import random_programs
-from forked import run_ranks
+from forked import also_preload, run_ranks
 from recording import events_of
 
 import probe
@@ -98,10 +98,13 @@ def main():
     programs = list(
         map(random_programs.generate, options.seeds or range(options.first, options.first + options.programs))
     )
+    # The fork server finds modules only through this variable.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    also_preload("warm_up")
     num_harmed = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for program, found in zip(programs, pool.map(harm, programs), strict=True):
-            if program.seed % 100 == 99:
+            if program.seed % 50 == 49:
                 print(f"up to seed {program.seed}: {num_harmed} harmed", flush=True)
             if found:
                 num_harmed += 1

@@ -18,31 +18,35 @@ from recording import events_of
 import probe
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "functorch.compile",
-        "torch._dynamo.compiled_autograd",
-        "torch._dynamo.testing",
-        "torch._inductor.compile_fx",
-        "torch.export._trace",
-        "torch.distributed.fsdp",
-        "torch.distributed.pipelining",
-        "torch.distributed.tensor.parallel",
-        "transformers.models.llama.modeling_llama",
-        "torch.profiler._cupti_monitor",
-        "pytest",
-        "pandas",
-        "pyarrow.dataset",
-        "ray.cloudpickle",
-        "probe._attach",
-        "probe.orchestrator.ray_context",
-        "probe.worker_hooks.torch.adapter",
-    ]
-)
+_PRELOADED = [
+    "functorch.compile",
+    "torch._dynamo.compiled_autograd",
+    "torch._dynamo.testing",
+    "torch._inductor.compile_fx",
+    "torch.export._trace",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.llama.modeling_llama",
+    "torch.profiler._cupti_monitor",
+    "pytest",
+    "pandas",
+    "pyarrow.dataset",
+    "ray.cloudpickle",
+    "probe._attach",
+    "probe.orchestrator.ray_context",
+    "probe.worker_hooks.torch.adapter",
+]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
 PATIENCE_S = 90
 _POLL_S = 0.1
 # Once a job is known to be stuck, its other ranks get this long to end, or to tell where they stand.
 _GRACE_S = 1.5
+
+
+def also_preload(name):
+    """Call it before the first job."""
+    _CONTEXT.set_forkserver_preload([*_PRELOADED, name])
 
 
 def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):

@@ -61,7 +61,7 @@ def evaluating_thread(model, note):
 
     def evaluate(stop):
         with torch.no_grad():
-            while not stop.is_set():
+            while not stop.wait(0.001):
                 other(ones())
 
     return _beside(evaluate)

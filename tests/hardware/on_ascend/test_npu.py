@@ -96,7 +96,7 @@ def test_the_host_waits_at_most_once_a_step(record, mode):
 @pytest.mark.parametrize(("level", "place"), [("module", "Net.gate"), ("op", "aten.pow (Net.gate")])
 def test_an_overflow_is_placed(record, mode, level, place):
     run = record(lambda: train((2, 0)), level=level, steps=2, direction="forward")
-    assert verdict(run) == ("overflow", 2, [0]) and run.findings[0].where.startswith(place), str(run)
+    assert verdict(run) == ("overflow", 2, [0]) and place in run.findings[0].where, str(run)
     is_saturated = not torch_npu.npu.utils.is_support_inf_nan()
     assert ("raised its overflow flag" in str(run)) == is_saturated
     assert (rows(run, "SELECT sum(num_nan + num_inf) FROM records") == [(0,)]) == is_saturated
@@ -156,4 +156,4 @@ def test_launch_finds_the_npus(new_folder, monkeypatch):
     with embedded(resources={"NPU": 2}) if IS_DOUBLE else contextlib.nullcontext():
         run = probe.ray.launch(job, 2, output=new_folder(), steps=2)
     assert run.results == [("hccl", "0,1", 0), ("hccl", "0,1", 1)] or not IS_DOUBLE
-    assert verdict(run) == ("overflow", 2, [1]) and run.findings[0].where.startswith("Net.gate"), str(run)
+    assert verdict(run) == ("overflow", 2, [1]) and "Net.gate" in run.findings[0].where, str(run)

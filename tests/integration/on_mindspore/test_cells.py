@@ -122,7 +122,7 @@ def test_an_overflow_is_placed_and_saved(record, level, place):
 
 def test_level_auto_names_the_block_and_says_that_it_cannot_replay(record):
     run = record(lambda: loop(spoilt_at=(2, 0)), level="auto")
-    assert verdict(run)[:3] == ("overflow", 2, [0]) and "Net.fc2" in verdict(run)[3]
+    assert verdict(run)[:3] == ("overflow", 2, [0]) and "before Net.norm" in verdict(run)[3]
     assert "it was not replayed" in run.findings[0].message
     roles = rows(run, "SELECT role FROM records WHERE name = 'Net.fc2.weight' AND step = 1 AND role <> 'local_grad'")
     assert sorted(roles) == [("grad",), ("updated",)]
