@@ -81,7 +81,7 @@ def test_the_training_is_unchanged(record, level, setup):
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_the_host_never_waits_for_the_device(record, level):
+def test_without_replays_the_host_never_waits_for_the_device(record, level):
     def before(step):
         if step == 3:
             busy(2)
@@ -93,9 +93,33 @@ def test_the_host_never_waits_for_the_device(record, level):
         loop(seeded().cuda(), 6, data=lambda _: data, before=before)
 
     passed, ahead = torch.cuda.Event(), []
-    run = record(train, level=level)
+    run = record(train, level=level, replay=False)
     assert ahead[3:] == [True] * 3 and run.findings == []
     assert column(run, "SELECT step FROM records WHERE role = 'updated' AND name LIKE '%fc1.bias'") == list(range(6))
+
+
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_a_bad_step_is_replayed_and_leaves_the_job_as_it_was(record, backend):
+    def train():
+        model = seeded(lambda: torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), Log())).cuda()
+        forward = torch.compile(model, backend=backend) if backend else model
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(5):
+            loss = forward(on_gpu(step) * (1 + 1e4 * (step == 3))).square().mean()
+            loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+        return model[0].weight.tolist(), torch.cuda.get_rng_state().tolist()
+
+    expected, run = train(), record(train, level="auto")
+    assert run.results == [expected]
+    assert verdict(run) == ("overflow", 3, [0]) and run.findings[0].where.startswith("aten.log (Sequential.2")
+
+
+class Log(torch.nn.Module):
+    def forward(self, x):
+        return (x + 100).log()
 
 
 def test_a_tensor_is_read_on_the_stream_that_made_it(record):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import overflow_injection
 import pytest
 import torch
 import torch.distributed as dist
@@ -145,15 +146,25 @@ def test_late_records_get_their_steps_and_the_host_never_waits(record, monkeypat
     # Weights are read on the spot only where a NaN is known on the spot.
     query = "SELECT step, name, role, hash, storage IS NULL AS s FROM records WHERE role <> 'weight' ORDER BY seq"
     counts = []
-    expected = rows(record(train), query)
+    expected = rows(record(train, replay=False), query)
     pretend(monkeypatch, "operators")
     monkeypatch.setattr(device_reader, "enqueued_so_far", SlowEvent)
     monkeypatch.setattr("probe.storage.journal.writer.SEGMENT_BYTES", 15_000)
-    run = record(train)
+    run = record(train, replay=False)
     assert rows(run, query) == expected
     assert verdict(run) == ("overflow", 4, [0])
     # Step 0 looks once whether the weights are updated by hand.
     assert len(set(counts[-5:])) == 1
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py has the real thing")
+@pytest.mark.parametrize("fault", ["log", "derivative", "loss", "transient"])
+def test_late_records_trigger_a_replay(record, monkeypatch, fault):
+    plan = overflow_injection.Plan(0, fault=fault)
+    pretend(monkeypatch, "operators")
+    monkeypatch.setattr(device_reader, "enqueued_so_far", SlowEvent)
+    run = record(lambda: overflow_injection.train(plan), level="auto")
+    assert overflow_injection.score(plan, run) == (True, True), str(run)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py has the real thing")
