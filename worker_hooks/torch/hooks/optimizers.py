@@ -177,7 +177,7 @@ class Optimizers:
         self, call: Call, models: list[ModuleEntry], parameters: list[Parameter], is_skipped: bool
     ) -> None:
         """The last moment at which the weights are those of the forward pass."""
-        loss_scale = self._thread.scaler.get_scale if is_skipped else None
+        loss_scale = functools.partial(_scale_of, self._thread.scaler) if is_skipped else None
         self._replayer.before_update(call, models, loss_scale=loss_scale)
         if self._recorder.policy.is_cheap_tier and (is_skipped or not self._parameters.takes_turns):
             self._parameters.record(call, "parameter", parameters)
@@ -298,6 +298,12 @@ def _has_found_inf(optimizer: Optimizer) -> bool:
     found_inf = getattr(optimizer, "found_inf", None)
     with compat.unobserved():
         return found_inf is not None and bool(found_inf)
+
+
+@waits_for_device
+def _scale_of(scaler: Any) -> float:
+    with compat.unobserved():
+        return float(scaler.get_scale())
 
 
 def _step_frame_ids() -> list[int]:
