@@ -67,7 +67,8 @@ class KeptPass:
     random_state: RandomState
     # Or why they are not kept.
     arguments: KeptArguments | str
-    # The autograd nodes that it made, and the `seq`s of its rows.
+    # The autograd nodes that it made, which each thread numbers by itself, and the `seq`s of its rows.
+    thread: int
     nodes: range
     seqs: range
     num_bytes: int = 0
@@ -122,6 +123,7 @@ class KeptPasses:
             caches_casts=torch.is_autocast_cache_enabled(),
             random_state=RandomState.around(random_state),
             arguments=arguments,
+            thread=threading.get_ident(),
             nodes=range(compat.sequence_number(), sys.maxsize),
             seqs=range(call.seq, sys.maxsize),
         )

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -76,7 +77,8 @@ class Replayer:
         if not self.is_due:
             return
         self.has_unseen_gradients = self._has_late_records = True
-        models = [kept.nodes for kept in self.passes.by_seq.values() if kept.nodes]
+        thread = threading.get_ident()
+        models = [kept.nodes for kept in self.passes.by_seq.values() if kept.nodes and kept.thread == thread]
         if models and keeps_nodes:
             self.passes.note_used(self._loss_graphs.watch(roots, models))
 
