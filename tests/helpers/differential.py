@@ -24,28 +24,28 @@ import probe
 LEVELS = ("step", "auto", "module", "op")
 
 
-def harm(program, levels=LEVELS):
+def harm(program, levels=LEVELS, run=random_programs.run):
     """How the program is harmed, or a hook fails, at the first such level.
 
     Its runs share their processes, which takes half the time. Only if they differ does each get new ones.
     """
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Exception):
-        by_rank = run_ranks(functools.partial(_run_at_each, program, levels, folder), program.num_ranks)
+        by_rank = run_ranks(functools.partial(_run_at_each, run, program, levels, folder), program.num_ranks)
         bare, *probed = zip(*by_rank, strict=True)
         runs = [probe.open(Path(folder, level)) for level in levels]
         if probed == [bare] * len(levels) and not any(map(_first_failure, runs)):
             return None
-    return _harm_in_new_processes(program, levels)
+    return _harm_in_new_processes(run, program, levels)
 
 
-def _run_at_each(program, levels, folder):
+def _run_at_each(run, program, levels, folder):
     """The notes of the bare run, and then those of each level. A first run differs, by what torch does only once."""
     with probe.attach(Path(folder, "first"), **_options(program, "auto")):
-        random_programs.run(program)
-    notes = [random_programs.run(program)]
+        run(program)
+    notes = [run(program)]
     for level in levels:
         with probe.attach(Path(folder, level), **_options(program, level)):
-            notes.append(random_programs.run(program))
+            notes.append(run(program))
     return notes
 
 
@@ -53,8 +53,8 @@ def _options(program, level):
     return {"level": level, "replay": not program.would_notice_a_replay}
 
 
-def _harm_in_new_processes(program, levels):
-    job = functools.partial(random_programs.run, program)
+def _harm_in_new_processes(run, program, levels):
+    job = functools.partial(run, program)
     bare = run_ranks(job, program.num_ranks)
     for level in levels:
         with tempfile.TemporaryDirectory() as folder:

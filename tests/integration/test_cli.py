@@ -112,6 +112,7 @@ def test_a_run_of_format_1_has_the_newer_tables_with_no_rows(request):
     assert run.sql("FROM scalars").num_rows == run.sql("FROM coverage").num_rows == 0
 
 
+@pytest.mark.slow
 def test_styles_are_for_a_terminal_and_a_reader_may_leave(record):
     path = record(overflowing).path
     assert "\x1b[1m" in on_a_terminal("query", path, "SELECT 1 AS one")
@@ -177,6 +178,7 @@ assert not {{"ray", "torch"}} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 def test_a_rank_does_not_wait_for_libraries_that_it_does_not_need():
     script = """
 import sys, probe.orchestrator.worker, probe.worker_hooks.torch.adapter

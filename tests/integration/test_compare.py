@@ -213,6 +213,7 @@ def encoder():
     return nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoder(layer, 2), nn.Flatten(), nn.Linear(768, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [convolutional, encoder])
 def test_kinks_and_gradients_that_are_only_noise_raise_no_alarm(record, make):
     """ReLU, pooling, and the biases of keys and of what is normalised next. The runs drift apart for 25 steps."""

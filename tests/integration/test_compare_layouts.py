@@ -105,6 +105,7 @@ def healthy_runs(record_jobs):
     return healthy_runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", HEALTHY)
 def test_a_layout_agrees_with_one_process(healthy_runs, reference, layout):
     num_ranks, _ = HEALTHY[layout]

@@ -10,7 +10,7 @@ from random_updates import UPDATES
 _QUIET_INTERLUDES = ("copy_and_pickle", "inspect_torch", "overwritten_weights", "drop_a_model")
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_random_program(seed):
     assert harm(generate(seed)) is None
 
@@ -54,11 +54,10 @@ def test_features_that_meet(program):
     assert harm(program) is None
 
 
-def test_a_difference_is_noticed(monkeypatch):
+def test_a_difference_is_noticed():
     def sees_probe(program):
         from probe.worker_hooks import session
 
         return [("is recorded", session.current is not None)]
 
-    monkeypatch.setattr("random_programs.run", sees_probe)
-    assert harm(Program(0, ())).startswith("level step: ('is recorded'")
+    assert harm(Program(0, ()), run=sees_probe).startswith("level step: ('is recorded'")

@@ -171,6 +171,7 @@ def launch_failing(train, folder, num_ranks=2, **options):
     return error.value
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_is_named_though_its_victim_fails_too(tmp_path):
     def train():
         try:
@@ -195,6 +196,7 @@ def test_a_rank_that_dies(tmp_path):
     assert column(error.run, "SELECT max(step) FROM records WHERE rank = 1 AND role = 'updated'") == [1]
 
 
+@pytest.mark.slow
 def test_a_proven_deadlock_ends_the_job_without_a_timeout(tmp_path):
     error = launch_failing(lambda: dist.send(torch.ones(1), 1 - rank()), tmp_path, hang_timeout=None)
     assert verdict(error.run) == ("hang", 0, [0, 1])

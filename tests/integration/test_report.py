@@ -99,6 +99,7 @@ def test_an_overflow_is_explored_by_mouse_and_keyboard(record_ranks, show, monke
         expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
+@pytest.mark.slow
 def test_a_divergence_shows_who_agrees(record_ranks, show):
     run = record_ranks(in_ddp(lambda model: model.fc2.weight.data.mul_(1.01)), 3)
     with show(run.report(), color_scheme="dark") as page:
@@ -108,6 +109,7 @@ def test_a_divergence_shows_who_agrees(record_ranks, show):
         assert plotted(page, "#heat-0 .chart", "chart.data[0].z") == [[0] * 5, [0, 0, 1, 1, 1], [0] * 5]
 
 
+@pytest.mark.slow
 def test_a_hang_shows_who_waits_for_whom(record_ranks, show):
     run = record_ranks(in_ddp(lambda model: dist.recv(torch.ones(1), 0)), 3, may_fail=True)
     with show(run.report()) as page:
@@ -123,6 +125,7 @@ def test_a_hang_shows_who_waits_for_whom(record_ranks, show):
         expect(page.locator("#heat-0 .legend")).to_contain_text("never completed")
 
 
+@pytest.mark.slow
 def test_the_mesh_and_the_monitors(record_ranks, show):
     def train():
         from torch.distributed.device_mesh import init_device_mesh
@@ -170,6 +173,7 @@ def test_a_crash_with_no_step_shows_its_traceback(record, show):
         expect(page.locator("details pre")).to_contain_text("ValueError: invalid literal for int() with base 10: '<i>'")
 
 
+@pytest.mark.slow
 def test_the_findings_of_a_users_check_are_shown_whatever_they_hold(show):
     job = Training(num_ranks=2)
     job.train(2)

@@ -29,6 +29,7 @@ def with_activation(function):
     return fingerprint(loop(model), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 def test_a_healthy_llama_is_clean_and_unchanged(record, precision):
     def train():
@@ -168,6 +169,7 @@ def pooled(mean, dtype):
     return loss.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mean", "dtype"),
     [
@@ -219,6 +221,7 @@ def test_low_precision_on_purpose_is_no_alarm(record, name):
     assert run.results == [compute()]
 
 
+@pytest.mark.slow
 def test_what_has_side_effects_is_not_run_again(record_ranks):
     def train():
         count = torch.zeros(())

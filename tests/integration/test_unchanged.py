@@ -81,7 +81,7 @@ def assert_clean_with_all_steps(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "levels"), with_levels(LONE_JOBS, ["fp32"], ["scaler, fused", "foreach", "non-reentrant"])
+    ("name", "levels"), with_levels(LONE_JOBS, [], ["scaler, fused", "foreach", "non-reentrant", "selective"])
 )
 def test_one_process(record, name, levels):
     job = functools.partial(train_llama, **LONE_JOBS[name])
@@ -143,7 +143,7 @@ PARALLEL_JOBS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "levels"), with_levels(PARALLEL_JOBS, ["ddp"], ["ddp with bucket views", "tensor parallel"])
+    ("name", "levels"), with_levels(PARALLEL_JOBS, [], ["ddp with bucket views", "tensor parallel", "fsdp2"])
 )
 def test_two_ranks(record_ranks, name, levels):
     expected = run_ranks(PARALLEL_JOBS[name], 2)

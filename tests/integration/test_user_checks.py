@@ -52,6 +52,7 @@ def summaries(run):
     return [(found.kind, found.step, found.ranks) for found in run.findings]
 
 
+@pytest.mark.slow
 def test_under_launch_its_error_stops_the_job_and_is_stored(cluster, new_folder):
     told = []
     options = {"output": new_folder(), "on_error": "stop", "on_finding": told.append}

@@ -28,6 +28,7 @@ def cell(spans, number):
     return next(index for index, (first, last) in enumerate(spans) if first <= number <= last)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(0, NUM_RANKS - 1), st.integers(0, NUM_STEPS - 1), st.sampled_from([50, 0.02, np.nan]))
 def test_one_odd_value_stands_in_its_cell_and_curve(rank, step, factor):

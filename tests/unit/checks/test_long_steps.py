@@ -181,6 +181,7 @@ def test_a_users_check_gets_all_rows_of_a_long_step(judge, has_temporary_folder,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "num_steps"),
     [

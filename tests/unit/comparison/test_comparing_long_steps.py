@@ -28,6 +28,7 @@ def with_evaluation(num_batches, *, doubled_batch=None, faults=None, rows_per_se
     return job.write(rows_per_segment)
 
 
+@pytest.mark.slow
 def test_the_tensors_that_are_held_do_not_follow_the_length_of_a_step():
     for num_batches in (100, 800):
         comparison = probe.compare(with_evaluation(num_batches), with_evaluation(num_batches, rows_per_segment=77))
