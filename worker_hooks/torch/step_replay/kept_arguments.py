@@ -142,7 +142,7 @@ class _Mapper:
         self._num_values += 1
         if self._num_values > MAX_VALUES or depth > MAX_DEPTH:
             raise CannotReplayError("the model has too many arguments")
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, _CONSTANTS):
             return value
         if kind is tuple or kind is list:

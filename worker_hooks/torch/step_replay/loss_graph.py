@@ -100,7 +100,7 @@ class LossGraphs:
                     continue
                 found[node] = watched = LossNode(type(node).__name__, number, saved=self._saved_by(node))
                 self._handles.append(node.register_hook(functools.partial(self._after_node, watched)))
-                unvisited += [(*edge, watched) for edge in node.next_functions]
+                unvisited += [(earlier, output, watched) for earlier, output in node.next_functions]
             if later is not None:
                 later.earlier.append(found[node])
         return list(found.values())
