@@ -151,7 +151,7 @@ class _Mapper:
             return {key: self.map(item, depth + 1) for key, item in value.items()}
         if issubclass(kind, tuple) and hasattr(kind, "_make"):
             return tuple.__new__(kind, [self.map(item, depth + 1) for item in value])
-        is_record = issubclass(kind, UserDict) or (dataclasses.is_dataclass(kind) and not issubclass(kind, dict))
+        is_record = issubclass(kind, UserDict) or (not issubclass(kind, dict) and dataclasses.is_dataclass(value))
         if is_record and hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not hasattr(kind, "__del__"):
             # Neither `__init__` nor `__copy__` runs, since they are the job's code.
             record = object.__new__(kind)
