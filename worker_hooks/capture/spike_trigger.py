@@ -1,7 +1,6 @@
 """Notices, before the update, that a step's loss or gradient norm has leapt."""
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
@@ -32,7 +31,8 @@ class SpikeTrigger:
     def __init__(self, *, is_on: bool) -> None:
         self.is_on = is_on
         self._pending: list[tuple[str, int, bytes]] = []
-        self._histories: dict[tuple[Hashable, Metric], list[float]] = defaultdict(list)
+        # The one that was used last comes last.
+        self._histories: dict[tuple[Hashable, Metric], list[float]] = {}
 
     def note(self, role: str, call: int, packed: bytes) -> None:
         """Of a record of the role `loss`, `total_norm` or `loss_scale`."""
@@ -51,7 +51,7 @@ class SpikeTrigger:
             if math.isfinite(value):
                 highest[role] = max(highest.get(role, (value, call)), (value, call))
         self.forget()
-        if "loss" not in highest or len(self._histories) >= MAX_HISTORIES:
+        if "loss" not in highest:
             return None
         loss, backward_call = highest["loss"]
         values: dict[Metric, float] = {"loss": loss / (highest.get("loss_scale", (1.0,))[0] or 1.0)}
@@ -59,9 +59,11 @@ class SpikeTrigger:
             values["gradient_norm"] = highest["total_norm"][0]
         leap = None
         for metric, value in values.items():
-            history = self._histories[optimizer, metric]
+            history = self._histories.pop((optimizer, metric), [])
             usual = usual_if_spike(value, history, MIN_FACTORS[metric])
             if usual is not None and leap is None:
                 leap = Leap(metric, value, usual, backward_call)
-            history[:] = [*history[1 - NUM_REMEMBERED :], value]
+            self._histories[optimizer, metric] = [*history[1 - NUM_REMEMBERED :], value]
+            if len(self._histories) > MAX_HISTORIES:
+                del self._histories[next(iter(self._histories))]
         return leap

@@ -86,12 +86,8 @@ class Search:
 
     def _in_models(self, passes: list[KeptPass], part: ReplayPart) -> Result:
         if not passes:
-            return Result(
-                Origin(
-                    "failed", part, reason="no pass of a model was seen outside compiled code since the last update"
-                ),
-                None,
-            )
+            reason = "this step has called no model outside compiled code, CUDA graphs and torch.func"
+            return Result(Origin("failed", part, reason=reason), None)
         try:
             return self._alone(passes, part)
         except NeedsPeersError:

@@ -20,8 +20,10 @@ _DOUBT = "the update was repeated from the state that it left, since the one bef
 
 def replay_update(inspector: Inspector, optimizer: Optimizer, parameter: torch.Tensor) -> Origin:
     """The update has overwritten its inputs, so zeros stand in for what is no longer finite."""
-    if not type(optimizer).__module__.startswith("torch.optim.") or parameter.grad is None:
-        raise CannotReplayError("only the updates of torch's own optimizers can be")
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        raise CannotReplayError(f"{type(optimizer).__name__} is not one of torch's own optimizers")
+    if parameter.grad is None:
+        raise CannotReplayError("the parameter's gradient is gone")
     origin = _repeat(inspector, optimizer, parameter, widens=False)
     if origin is None or origin.outcome != "operator":
         return Origin("finite", "optimizer", reason=_DOUBT)

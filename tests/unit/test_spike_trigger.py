@@ -1,0 +1,17 @@
+"""When a rank takes its own loss for a spike."""
+
+from probe.worker_hooks.capture.spike_trigger import MAX_HISTORIES, Leap, SpikeTrigger
+from probe.worker_hooks.kernels.statistics import Statistics
+
+
+def update(trigger, optimizer, loss):
+    trigger.note("loss", 7, Statistics(max=loss).pack())
+    return trigger.assess(optimizer)
+
+
+def test_optimizers_that_come_and_go_do_not_hide_a_spike():
+    trigger = SpikeTrigger(is_on=True)
+    for step in range(3 * MAX_HISTORIES):
+        assert update(trigger, "main", 1 + step % 2 / 64) is None
+        assert update(trigger, f"inner {step}", 100.0) is None
+    assert update(trigger, "main", 5.0) == Leap("loss", 5.0, 1 + 1 / 128, 7)
