@@ -306,7 +306,8 @@ def test_what_is_named_exists():
     targets = re.findall(r"^([\w-]+):", (manual.CHECKOUT / "Makefile").read_text(), re.MULTILINE)
     assert {line.split()[1] for line in manual.commands(manual.PAGES, "make ")} <= set(targets)
     extras = tomllib.loads((manual.CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert {re.search(r"\[(\w+)\]", line)[1] for line in manual.commands(manual.PAGES, "pip ")} <= extras.keys()
+    named = re.findall(r"\[(\w+)\]", "\n".join(manual.commands(manual.PAGES, "pip ")))
+    assert named and set(named) <= extras.keys()
     for page in manual.PAGES:
         for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())):
             target = page.parent / path if path else page
