@@ -21,7 +21,7 @@ from probe.utils.errors import ProbeError
 
 def opened(store: Store) -> Store:
     """The store itself, or if it holds a dump, a view that reads like a run."""
-    if not isinstance(store, Folder) or not os.path.isdir(store.path):
+    if not isinstance(store, Folder) or not os.path.exists(store.path):
         return store
     if store.names(Path("manifest")) or not folders.holds_dump(store.path):
         return store
