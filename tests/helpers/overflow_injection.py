@@ -110,13 +110,22 @@ glitch.register_autograd(
 )
 
 
+@torch.library.custom_op("overflow_injection::stored", mutates_args=())
+def stored(x: torch.Tensor) -> torch.Tensor:
+    """Inductor keeps a float16 value in float32 unless it has to store it, and then nothing overflows."""
+    return x.clone()
+
+
+stored.register_fake(torch.empty_like)
+
+
 class Gate(nn.Module):
     def forward(self, x, controls):
         control = dict(zip(FAULTS, controls.split(1, -1), strict=True))
         x = x + torch.log(control["log"])
         x = x / control["division"]
         x = x + ((x.square() + 1) * control["derivative"]).sqrt()
-        x = x + (control["float16"].half() - 1)
+        x = x + (stored(control["float16"].half()) - 1)
         if torch.compiler.is_compiling():
             x = x / control["miscompiled"]
         return glitch(x, control["transient"], control["transient in backward"])
