@@ -203,9 +203,9 @@ def train(plan):
             optimizer.step()
 
 
-def judge(plan, folder):
+def judge(plan, folder, manner=None):
     """Run the plan. Returns what is wrong with the verdict, or None, and the run."""
-    results = run_ranks(lambda: train(plan), plan.num_ranks, folder, may_fail=True, level=plan.level)
+    results = run_ranks(lambda: train(plan), plan.num_ranks, folder, may_fail=True, manner=manner, level=plan.level)
     run = probe.open(folder)
     if plan.fault is None:
         assert not any(results), results

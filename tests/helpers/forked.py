@@ -1,4 +1,7 @@
-"""Real multi-process gloo jobs under `probe.attach`, forked from a process that has already imported torch."""
+"""Real multi-process jobs under `probe.attach`, forked from a process that has already imported torch.
+
+Their back end is gloo, or with a `manner` the double of a device's.
+"""
 
 import contextlib
 import datetime
@@ -12,6 +15,7 @@ import time
 import traceback
 from pathlib import Path
 
+import device_double
 from ray import cloudpickle
 from recording import events_of
 
@@ -49,7 +53,7 @@ def also_preload(name):
     _CONTEXT.set_forkserver_preload([*_PRELOADED, name])
 
 
-def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):
+def _rank_main(pickled, rank, num_ranks, folder, output, manner, timeout_s, pickled_options):
     # `attach` looks through all objects for optimizers, which would copy all the memory that the ranks share.
     gc.freeze()
     import torch
@@ -57,9 +61,10 @@ def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=PATIENCE_S)
+    timeout = datetime.timedelta(seconds=timeout_s)
     if num_ranks:
-        dist.init_process_group("gloo", f"file://{folder}/store", timeout, num_ranks, rank)
+        backend = device_double.install(manner) if manner else "gloo"
+        dist.init_process_group(backend, f"file://{folder}/store", timeout, num_ranks, rank)
     try:
         with probe.attach(output, **pickle.loads(pickled_options)) if output else contextlib.nullcontext():
             result = pickle.loads(pickled)()
@@ -69,26 +74,39 @@ def _rank_main(pickled, rank, num_ranks, folder, output, pickled_options):
     Path(folder, f"{rank}.pickle").write_bytes(cloudpickle.dumps(result))
 
 
-def run_ranks(train_fn, num_ranks, output=None, *, may_fail=False, **capture):
-    """The ranks' results. With `may_fail`, a job that is stuck is killed, as a person would.
-
-    With `num_ranks` None, one process runs, and has no process group.
-    """
+@contextlib.contextmanager
+def started_ranks(train_fn, num_ranks, output, *, manner=None, timeout_s=PATIENCE_S, **capture):
+    """The ranks' processes, and the files that their results go to. Leaving kills them."""
+    if manner:
+        device_double.build()
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (num_ranks, folder, output, cloudpickle.dumps(capture))
+        arguments = (num_ranks, folder, output, manner, timeout_s, cloudpickle.dumps(capture))
         pickled = cloudpickle.dumps(train_fn)
         ranks = range(num_ranks or 1)
         processes = [_CONTEXT.Process(target=_rank_main, args=(pickled, rank, *arguments)) for rank in ranks]
         try:
             for process in processes:
                 process.start()
-            _wait(processes, output if may_fail else None)
+            yield processes, [Path(folder, f"{rank}.pickle") for rank in ranks]
         finally:
-            for process in processes:
-                process.kill()
-            for process in processes:
-                process.join()
-        paths = [Path(folder, f"{rank}.pickle") for rank in ranks]
+            _kill(processes)
+
+
+def _kill(processes):
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join()
+
+
+def run_ranks(train_fn, num_ranks, output=None, *, may_fail=False, manner=None, **capture):
+    """The ranks' results. With `may_fail`, a job that is stuck is killed, as a person would.
+
+    With `num_ranks` None, one process runs, and has no process group.
+    """
+    with started_ranks(train_fn, num_ranks, output, manner=manner, **capture) as (processes, paths):
+        _wait(processes, output if may_fail else None)
+        _kill(processes)
         results = [pickle.loads(path.read_bytes()) if path.exists() else RuntimeError("no result") for path in paths]
     if not may_fail:
         for result in results:
