@@ -140,7 +140,7 @@ class Worker:
         if error is not None and job.launcher.is_alive() is False:
             session.end("interrupted", error=LAUNCHER_KILLED)
         elif _is_sigterm(error):
-            session.end("died", cause="terminated", error="SIGTERM")
+            session.end("died", cause="terminated", error="SIGTERM", signal="SIGTERM")
         ending = session.close(error)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
@@ -206,7 +206,7 @@ def _redirect_output(files: RankFiles) -> None:
             os.dup2(log.fileno(), descriptor)
         buffer = io.BufferedWriter(_Log(descriptor, "w", closefd=False))
         setattr(sys, stream, io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True))
-    faulthandler.enable(all_threads=False)
+    faulthandler.enable()
 
 
 def _enter_environment(job: Job, assignment: RankAssignment) -> None:

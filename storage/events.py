@@ -20,6 +20,21 @@ class Event:
 
 
 @dataclass(frozen=True)
+class DevicePosition:
+    """Where a rank's device stands among the collective calls that its host has issued. Calls are `seq`s."""
+
+    # The call or batch that a stream waits for, and the calls that can't start before that has ended.
+    # The first is empty while the stream is still computing.
+    waits_in: list[int]
+    queued: list[int]
+    # If so, no later call can start either, but on the groups that the rank has also called from other streams.
+    holds_default_stream: bool
+    side_groups: list[str]
+    # Whether the host is known to wait for the device.
+    is_host_waiting: bool
+
+
+@dataclass(frozen=True)
 class Stall(Event):
     """The rank has made no progress for a while."""
 
@@ -35,6 +50,7 @@ class Stall(Event):
     other_threads: list[str] = field(default_factory=list)
     source: str | None = None
     frames: list[str] = field(default_factory=list)
+    device: DevicePosition | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,54 @@ class Resume(Event):
     """The last stall is over."""
 
     kind = "resume"
+
+
+@dataclass(frozen=True)
+class Raised(Event):
+    """An exception has left a forward or a backward pass. The loop may have caught it."""
+
+    kind = "raised"
+    error: str
+    where: str
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class BackgroundThread(Event):
+    """The collective calls with this `stack` come from another thread than the training's."""
+
+    kind = "thread"
+    stack: int
+    name: str
+    # The line that makes them, which may be a library's.
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Memory(Event):
+    """In bytes. It is written at first, and then when the peak has risen or the room has shrunk."""
+
+    kind = "memory"
+    place: Literal["host", "device"]
+    used: int
+    available: int
+    total: int
+    # The line that was running during most of the rise.
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class DeviceHealth(Event):
+    """What the driver has said of the rank's GPU since the rank began to use it. It is written when it changes."""
+
+    kind = "device_health"
+    device: str
+    uuid: str
+    xids: tuple[int, ...] = ()
+    # Uncorrected ones.
+    num_ecc_errors: int = 0
+    throttled_by: str | None = None
+    is_lost: bool = False
 
 
 @dataclass(frozen=True)

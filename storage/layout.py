@@ -18,8 +18,9 @@ CLAIM_NAME = "group.json"
 DEFAULT_WORLD = "default"
 WORLD_NAME = "[A-Za-z][A-Za-z0-9_.-]{0,79}"
 LOG_STREAMS = ("stdout", "stderr")
-# The log that SIGTERM writes a stack to.
+# The logs that SIGTERM and a fatal error write a stack to.
 TERMINATED = "terminated"
+FATAL_ERROR = "fatal"
 
 
 def attempt_folder(attempt: int) -> Path:

@@ -61,6 +61,8 @@ class Ending(pydantic.BaseModel):
     where: str | None = None
     # Of a death that was not the process's own doing.
     cause: Literal["host lost", "terminated"] | None = None
+    # As in "SIGSEGV". SIGKILL stands for any death that no handler saw.
+    signal: str | None = None
 
 
 class RankManifest(pydantic.BaseModel):

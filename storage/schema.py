@@ -114,6 +114,7 @@ TABLES = {
     "events": _table(time_ns=_INT, kind=_TEXT, data=_TEXT),
     "monitors": _table(name=_TEXT, tensor=_TEXT, slot=_TEXT, metric=_TEXT, value=_FLOAT, weight=_FLOAT, placement=_INT),
     "scalars": _table(time_ns=_INT, name=_TEXT, value=_FLOAT),
+    "timings": _table(waited_s=_FLOAT, between_passes_s=_FLOAT, gc_s=_FLOAT, input_numel=_INT),
     "coverage": _table(signals=_TEXTS),
     # Last, because a segment counts as stored once its part of this table exists.
     "steps": _table(time_ns=_INT, ended_by=_TEXT),

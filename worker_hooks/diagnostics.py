@@ -1,14 +1,12 @@
-"""Tells the user what could not be recorded, and remembers which call the job's own exception came from."""
+"""Tells the user what could not be recorded."""
 
 import traceback
-from collections.abc import Iterable
 
 from probe.storage import events
 from probe.storage.journal.writer import Journal
 from probe.storage.manifest import redact
 from probe.utils import formatting
 from probe.utils.logs import get_logger
-from probe.worker_hooks.calls import Call
 from probe.worker_hooks.coverage import Coverage, Signals
 from probe.worker_hooks.signal_handlers import is_interruption
 
@@ -26,8 +24,6 @@ class Diagnostics:
         self._coverage = coverage
         self.num_failures = 0
         self._topics: set[str] = set()
-        # The id of the last exception seen, and the innermost call that it came out of.
-        self._raised_in: tuple[int, Call] | None = None
 
     def tell(self, topic: str, message: str) -> bool:
         """Log the message, if its topic is new. Returns whether it was."""
@@ -60,17 +56,3 @@ class Diagnostics:
         if self.tell(what, message):
             trace = "".join(traceback.format_exception(error))[-MAX_TRACEBACK_CHARS:]
             self._journal.event(events.NotRecorded(what, redact(message) or "", redact(trace), lost_collectives))
-
-    def note_raised(self, error: BaseException, call: Call) -> None:
-        """Remember the innermost call that an exception came out of."""
-        if self._raised_in is None or self._raised_in[0] != id(error):
-            self._raised_in = (id(error), call)
-
-    def call_that_raised(self, errors: Iterable[BaseException]) -> Call | None:
-        """The innermost call that one of these exceptions came out of, if that is known."""
-        if self._raised_in is None:
-            return None
-        error_id, call = self._raised_in
-        if any(id(error) == error_id for error in errors):
-            return call
-        return None

@@ -33,6 +33,14 @@ def is_recording(frame: FrameType | None) -> bool:
     return own is not None and own.f_code not in _wrappers and own.f_code not in _device_waits
 
 
+def is_waiting_for_device(frame: FrameType | None) -> bool:
+    """Whether the thread with this innermost frame is in one of the marked waits, or in the framework's own."""
+    own = innermost_own_frame(frame)
+    if own is not None:
+        return own.f_code in _device_waits
+    return frame is not None and frame.f_code.co_name == "synchronize" and "-packages/torch" in frame.f_code.co_filename
+
+
 def innermost_own_frame(frame: FrameType | None) -> FrameType | None:
     """The frame of probe's that the thread is working for, or None if it is working for the job."""
     while frame is not None and frame.f_code.co_filename.endswith(_OPERATOR_CALLS):

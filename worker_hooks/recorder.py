@@ -9,6 +9,9 @@ from probe.worker_hooks.calls import CallContext
 from probe.worker_hooks.capture.batch_dumper import BatchDumper
 from probe.worker_hooks.capture.cheap_tier import CheapTier
 from probe.worker_hooks.capture.communication import Communication
+from probe.worker_hooks.capture.device_poller import DevicePoller
+from probe.worker_hooks.capture.exceptions import Exceptions
+from probe.worker_hooks.capture.memory import MemoryWatch
 from probe.worker_hooks.capture.overflow_dumper import OverflowDumper
 from probe.worker_hooks.capture.pytree import PytreeWalker
 from probe.worker_hooks.capture.scalars import ScalarLog
@@ -16,6 +19,7 @@ from probe.worker_hooks.capture.spike_trigger import SpikeTrigger
 from probe.worker_hooks.capture.stacks import Stacks
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.capture.tensor_dumper import TensorDumper
+from probe.worker_hooks.capture.timings import StepTimer
 from probe.worker_hooks.capture.triggers import Triggers
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.coverage import FORWARD_AND_BACKWARD_SIGNALS, Coverage
@@ -65,15 +69,45 @@ class Recorder:
         self.overflows = OverflowDumper(policy, writer, dumper, diagnostics, capture.max_overflows)
         self.batches = BatchDumper(policy, reader, writer, dumper, clock, diagnostics, capture.keep_batches)
         self.scalars = ScalarLog(journal, reader, diagnostics)
+        self.timer = timer = StepTimer(journal, clock)
         self.communication = Communication(
-            journal, policy, context, writer, stacks, clock, coverage, diagnostics, cheap_tier, before_issue=flush
+            journal,
+            policy,
+            context,
+            writer,
+            stacks,
+            clock,
+            coverage,
+            diagnostics,
+            cheap_tier,
+            threads,
+            timer,
+            before_issue=flush,
         )
+        self.exceptions = Exceptions(journal, clock, stacks)
+        self.memory = MemoryWatch(journal, stacks, threads)
+        self.poller = DevicePoller(diagnostics)
+        self.poller.add(self.poll_devices)
         self._pass_listeners: list[Callable[[], None]] = []
         self.brake = Brake(journal, policy, diagnostics, threads, limits_cost=_only_takes_statistics(capture))
         if capture.brake:
             clock.on_step_begin(self.brake.between_steps)
         clock.on_step_begin(triggers.begin_step)
         clock.on_step_begin(lambda: policy.begin_step(clock.step))
+        clock.on_step_begin(self._time_step)
+
+    def poll_devices(self) -> None:
+        """Journal what devices have finished. It does not wait for them, but a full launch queue blocks it."""
+        self.communication.queue.poll()
+        self.timer.poll()
+        if late := self.journal.late:
+            late.poll()
+
+    def _time_step(self) -> None:
+        try:
+            self.timer.begin_step()
+        except Exception as error:
+            self.diagnostics.fail("the times of steps", error)
 
     def wait_for_late_records(self, late: LateRecords | None) -> None:
         """Hold each commit until this device reader has delivered the step's records. None ends that."""

@@ -14,17 +14,18 @@ from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest, State, redact
 from probe.storage.signals import SIGNALS
 from probe.utils.logs import get_logger
-from probe.worker_hooks import framework
+from probe.worker_hooks import framework, kernels
 from probe.worker_hooks.adapter import Adapter
-from probe.worker_hooks.calls import Site
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import describe_error
+from probe.worker_hooks.capture.exceptions import describe_site
 from probe.worker_hooks.capture.stalls import StallWatch
 from probe.worker_hooks.capture.triggers import NUM_DETAILED_STEPS
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output.flusher import Flusher, Sink
 from probe.worker_hooks.output.rank_output import RankOutput
+from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.signal_handlers import SignalHandlers, is_interruption
 
@@ -101,8 +102,11 @@ class Session:
             self.adapter.uninstall()
             self._remove_unranked()
             raise
+        # After the adapter's, which may take more records.
+        self.recorder.clock.before_step_end(self._fetch_late_rows)
         current = self
         self._flusher.start()
+        self.recorder.poller.start()
         self._signal_handlers.install()
 
     def close(self, error: BaseException | None = None) -> Ending:
@@ -146,6 +150,7 @@ class Session:
             self.recorder.policy.turn_off()
             self._has_withdrawn = True
         self._flusher.stop()
+        self.recorder.poller.stop()
         self.adapter.uninstall()
         self.recorder.journal.close()
         self._remove_unranked()
@@ -168,6 +173,8 @@ class Session:
                         raise
                     logger.warning(f"this rank's files are incomplete: {error}")
                 finally:
+                    self.recorder.poller.stop()
+                    kernels.stop_timing_gc()
                     self._remove_unranked()
                     self._signal_handlers.is_deferring = False
             return self._ending
@@ -185,9 +192,9 @@ class Session:
             "call": None,
             "where": None,
         }
-        call = self.recorder.diagnostics.call_that_raised(chain)
+        call = self.recorder.exceptions.call_that_raised(chain)
         if call is not None:
-            details["where"] = _describe_site(call.site)
+            details["where"] = describe_site(call.site)
             if call.seq >= 0:
                 details["call"] = call.seq
         return details
@@ -209,6 +216,7 @@ class Session:
         if not self._await_device(LAST_RECORDS_S):
             recorder.coverage.miss(SIGNALS)
             recorder.journal.event(events.Gap(reason="the device had not finished its last records"))
+        recorder.poller.stop()
         recorder.policy.turn_off()
         unmatched = recorder.policy.sites.unmatched()
         if any(unmatched.values()):
@@ -228,23 +236,27 @@ class Session:
             self._flusher.drain(self._files, self._manifest)
             self._output.close()
 
+    @waits_for_device
     def _await_device(self, timeout_s: float) -> bool:
         """Whether all records have come. The device may be stuck in a collective, or have failed."""
         late = self.recorder.journal.late
         if late is None:
             return True
-        communication = self.recorder.communication
+        poller = self.recorder.poller
+        queue = self.recorder.communication.queue
         deadline_s = time.monotonic() + timeout_s
-        try:
-            sent = late.start_copy()
-            while (communication.enqueued or not late.has_collected(sent)) and time.monotonic() < deadline_s:
-                time.sleep(0.001)
-                late.collect()
-                communication.poll_devices()
-        except RuntimeError:
-            self.recorder.wait_for_late_records(None)
-            return False
-        return late.has_collected(sent)
+        requested = late.request()
+        while queue.is_awaited or not late.has_collected(requested):
+            if poller.has_failed or time.monotonic() >= deadline_s:
+                break
+            poller.wake()
+            time.sleep(0.001)
+        return late.has_collected(requested) and not poller.has_failed
+
+    def _fetch_late_rows(self) -> None:
+        if late := self.recorder.journal.late:
+            late.request()
+        self.recorder.poll_devices()
 
     def _find_rank(self) -> RankInfo | None:
         return self._rank_info or self.adapter.rank_info() or _rank_from_environment()
@@ -324,6 +336,7 @@ class Session:
         self._join_if_known(or_as_lone_process=num_rows > MAX_ROWS_WITHOUT_RANK)
         self.recorder.brake.sample()
         self._stalls.check()
+        self.recorder.memory.sample_host()
         self._write_heartbeat()
         reply = self._flusher.reply
         if len(reply.steps_of_findings) > self._num_steps_of_findings:
@@ -366,12 +379,6 @@ def _causes(error: BaseException) -> list[BaseException]:
     while chain[-1].__cause__ is not None and len(chain) < MAX_CAUSES:
         chain.append(chain[-1].__cause__)
     return chain
-
-
-def _describe_site(site: Site) -> str:
-    if site.module in (None, site.name):
-        return site.name
-    return f"{site.name} ({site.module})"
 
 
 def _format_without_probe(error: BaseException) -> str:

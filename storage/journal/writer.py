@@ -27,7 +27,7 @@ MAX_ROWS_PER_FRAME = 200_000
 MAX_KEPT_ENTRIES = 100_000
 # A step may add any number of rows to these, so a failed write drops them.
 _COLLECTIVE_TABLES = ("collectives", "completions")
-_DISPENSABLE_TABLES = (*_COLLECTIVE_TABLES, "scalars", "monitors")
+_DISPENSABLE_TABLES = (*_COLLECTIVE_TABLES, "scalars", "monitors", "timings")
 
 
 class _Frame(NamedTuple):
@@ -44,14 +44,14 @@ class _Frame(NamedTuple):
 class LateRecords(Protocol):
     """Records that a device is still computing."""
 
-    def start_copy(self) -> list[Any]:
-        """Start to copy the records so far to the host. Returns handles of the copies."""
+    def request(self) -> list[Any]:
+        """Ask for the records so far, and return handles of them. Like `has_collected`, it never calls the device."""
 
-    def collect(self) -> None:
-        """Append the records that have arrived to the journal, without waiting for others."""
+    def has_collected(self, requested: list[Any], /) -> bool:
+        """Whether all the records of an earlier `request` are in the journal."""
 
-    def has_collected(self, sent: list[Any], /) -> bool:
-        """Whether all the records of an earlier `start_copy` are in the journal."""
+    def poll(self) -> None:
+        """Start to copy what has been requested, and append what has arrived. A full launch queue blocks it."""
 
 
 class Journal:
@@ -139,15 +139,13 @@ class Journal:
         An urgent commit does not wait for a device, which may be stuck.
         """
         with self._lock:
-            awaited = self.late.start_copy() if self.late else []
+            awaited = self.late.request() if self.late else []
             self._held_commits.append((("commit", seq, step, next_step), awaited))
             self._release_commits(is_urgent)
         self._open_step = next_step
         self.uncommitted_bytes = 0
 
     def _release_commits(self, is_urgent: bool) -> None:
-        if self.late:
-            self.late.collect()
         while self._held_commits:
             if self.late and not is_urgent and not self.late.has_collected(self._held_commits[0][1]):
                 return

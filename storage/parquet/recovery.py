@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from probe.storage import manifest
+from probe.storage import fatal_errors, manifest
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest
 from probe.storage.parquet import compactor, parts
@@ -13,8 +13,8 @@ from probe.utils.errors import DamagedFileError
 
 # A killed process may take a moment to go, and must not write to a journal that is being compacted.
 EXIT_TIMEOUT_S = 10.0
-# What marks the line that tells why a process died, the best first.
-_FATAL_MARKERS = ("what():", "Fatal Python error")
+# C++ prints this before the text of an exception that nothing has caught.
+_UNCAUGHT = "what():"
 _LOG_TAIL_BYTES = 20_000
 
 
@@ -26,10 +26,7 @@ def finish_dead_rank(files: RankFiles, ending: Ending, blank: RankManifest) -> N
     _wait_for_exit(_read_manifest(files, blank))
     rank = _read_manifest(files, blank)
     if rank.ending.state == "running":
-        reason = ending.error or None
-        if reason is None and ending.state == "died":
-            reason = manifest.redact(_fatal_log_line(files))
-        rank.ending = ending.model_copy(update={"error": reason})
+        rank.ending = _from_log(files, ending) if ending.state == "died" and not ending.error else ending
         rank.num_segments = _count_segments(files)
         manifest.write_rank(files, rank)
     compactor.compact_remaining(files)
@@ -55,17 +52,17 @@ def _count_segments(files: RankFiles) -> int:
     return count
 
 
-def _fatal_log_line(files: RankFiles) -> str | None:
-    """The line of a dead rank's log that best tells why it died."""
+def _from_log(files: RankFiles, ending: Ending) -> Ending:
+    """A launched rank's `faulthandler` writes to its log."""
     try:
         with files.log("stderr").open("rb") as log:
             size = log.seek(0, os.SEEK_END)
             log.seek(max(0, size - _LOG_TAIL_BYTES))
-            lines = log.read().decode(errors="replace").splitlines()
+            text = log.read().decode(errors="replace")
     except OSError:
-        return None
-    for marker in _FATAL_MARKERS:
-        for line in reversed(lines):
-            if marker in line:
-                return line.strip()[:300]
-    return None
+        return ending
+    logged = fatal_errors.fatal_ending(text) or fatal_errors.ending_by("SIGKILL", "")
+    uncaught = [line.strip()[:300] for line in text.splitlines() if _UNCAUGHT in line]
+    if uncaught:
+        logged.error = manifest.redact(f"{logged.signal}, {uncaught[-1]}")
+    return logged.model_copy(update={"time_ns": ending.time_ns})

@@ -12,17 +12,18 @@ _SILENT_AFTER_NS = SILENT_AFTER_S * 1e9
 _FAILED = ("raised", "died")
 
 _Ranks = dict[int, RankManifest]
+_LoggedEnding = Callable[[int], Ending | None]
 
 
-def infer_endings(ranks: _Ranks, was_terminated: Callable[[int], bool], spooled: set[int]) -> None:
+def infer_endings(ranks: _Ranks, logged_ending: _LoggedEnding, spooled: set[int]) -> None:
     """Fill in the endings of one world's ranks, as far as this host can tell them.
 
-    `was_terminated` tells whether a rank got SIGTERM, and `spooled` holds the ranks whose spool is on this host.
+    `logged_ending` is how a rank has died, if it has, by its logs. `spooled` are the ranks whose spool is on this host.
     """
     running = {number: rank for number, rank in ranks.items() if rank.ending.state == "running"}
-    silent = _settle_local_ranks(running, was_terminated)
+    silent = _settle_local_ranks(running, logged_ending)
     _mark_ended_with_launcher(list(ranks.values()))
-    _settle_silent_ranks(silent, ranks, was_terminated)
+    _settle_silent_ranks(silent, ranks, logged_ending)
     for number, rank in running.items():
         is_gone = rank.ending.state != "running" or number in silent
         if is_gone and rank.spool and number not in spooled:
@@ -34,7 +35,7 @@ def left_behind(rank: RankManifest) -> str:
     return f"the last rows may be only on host {rank.host}. Copy what {rank.spool} holds there into the run"
 
 
-def _settle_local_ranks(running: _Ranks, was_terminated: Callable[[int], bool]) -> _Ranks:
+def _settle_local_ranks(running: _Ranks, logged_ending: _LoggedEnding) -> _Ranks:
     """End the ranks whose process or launcher is gone from this host. Returns the others that lack a heartbeat."""
     now_ns = time.time_ns()
     silent = {}
@@ -42,10 +43,8 @@ def _settle_local_ranks(running: _Ranks, was_terminated: Callable[[int], bool]) 
         is_alive = rank.process_is_alive()
         if not is_alive and rank.launcher is not None and rank.launcher.is_alive() is False:
             rank.ending = Ending(state="interrupted", error=LAUNCHER_KILLED)
-        elif is_alive is False and was_terminated(number):
-            rank.ending = _terminated()
         elif is_alive is False:
-            rank.ending = Ending(state="died")
+            rank.ending = logged_ending(number) or Ending(state="died")
         elif is_alive is None and rank.alive_ns and now_ns - rank.alive_ns > _SILENT_AFTER_NS:
             silent[number] = rank
     return silent
@@ -62,15 +61,16 @@ def _mark_ended_with_launcher(ranks: list[RankManifest]) -> None:
             rank.ending = Ending(state="interrupted", error=LAUNCHER_KILLED, time_ns=rank.ending.time_ns)
 
 
-def _settle_silent_ranks(silent: _Ranks, ranks: _Ranks, was_terminated: Callable[[int], bool]) -> None:
+def _settle_silent_ranks(silent: _Ranks, ranks: _Ranks, logged_ending: _LoggedEnding) -> None:
     """Silence alone proves nothing, so a silent rank counts as dead only if the rest of its world says so."""
     newest_ns = max((rank.last_sign_ns for rank in ranks.values()), default=0)
     has_failed = any(rank.ending.state in _FAILED for rank in ranks.values())
     is_active = any(rank.ending.state == "running" and number not in silent for number, rank in ranks.items())
     is_over = has_failed or not is_active
     for number, rank in silent.items():
-        if was_terminated(number):
-            rank.ending = _terminated()
+        logged = logged_ending(number)
+        if logged is not None and logged.signal != "SIGKILL":
+            rank.ending = logged
         elif is_over and newest_ns - rank.alive_ns > _SILENT_AFTER_NS:
             rank.ending = Ending(state="died", cause="host lost", error=f"host {rank.host} fell silent")
         elif has_failed:
@@ -79,7 +79,3 @@ def _settle_silent_ranks(silent: _Ranks, ranks: _Ranks, was_terminated: Callable
             rank.unwritten = (
                 f"host {rank.host} has given no sign for over {SILENT_AFTER_S:.0f} s: it is gone, or can't write"
             )
-
-
-def _terminated() -> Ending:
-    return Ending(state="died", cause="terminated", error="SIGTERM")

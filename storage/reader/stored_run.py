@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from probe.storage import attempts, layout, manifest
+from probe.storage import attempts, fatal_errors, layout, manifest
 from probe.storage.layout import RankFiles
-from probe.storage.manifest import RankManifest
+from probe.storage.manifest import Ending, RankManifest
 from probe.storage.reader import liveness
 from probe.storage.reader.segments import Segments
 from probe.storage.remote.stores import Folder, Store
@@ -88,7 +88,7 @@ class StoredRun:
         by_number = {rank.keys.rank: rank for rank in ranks}
         manifests = {number: rank.manifest for number, rank in by_number.items()}
         spooled = {number for number, rank in by_number.items() if len(rank.stores) > 1}
-        liveness.infer_endings(manifests, lambda number: _was_terminated(by_number[number]), spooled)
+        liveness.infer_endings(manifests, lambda number: _logged_ending(by_number[number]), spooled)
         return ranks
 
     def _open_rank(self, keys: RankFiles) -> StoredRank:
@@ -124,9 +124,18 @@ def _latest_manifest(stores: list[Store], keys: RankFiles) -> RankManifest:
     return manifest.read_rank(run, keys)
 
 
-def _was_terminated(rank: StoredRank) -> bool:
-    key = rank.keys.log(layout.TERMINATED)
-    for store in rank.stores:
-        with contextlib.suppress(OSError), store.open(key) as file:
-            return file.size() > 0
-    return False
+def _logged_ending(rank: StoredRank) -> Ending | None:
+    fatal = _read_log(rank, layout.FATAL_ERROR)
+    terminated = _read_log(rank, layout.TERMINATED)
+    if fatal:
+        return fatal_errors.fatal_ending(fatal)
+    if terminated:
+        return fatal_errors.ending_by("SIGTERM", terminated)
+    return None if fatal is None else fatal_errors.ending_by("SIGKILL", "")
+
+
+def _read_log(rank: StoredRank, name: str) -> str | None:
+    for store in reversed(rank.stores):
+        with contextlib.suppress(OSError, DamagedFileError), store.open(rank.keys.log(name)) as file:
+            return file.read(fatal_errors.MAX_BYTES).decode(errors="replace")
+    return None

@@ -2,12 +2,13 @@
 
 import itertools
 
+import device_double
 import overflow_injection
 import pytest
 import torch
 import torch.distributed as dist
 from forked import run_ranks
-from jobs import batch, column, loop, rank, rows, seeded, verdict
+from jobs import batch, loop, rows, seeded, verdict
 from tensor_stats import assert_agree, on_host
 
 import probe
@@ -21,7 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarni
 
 
 def pretend(patch, kernels):
-    patch.setattr(device_reader, "STREAMED", (DEVICE,))
+    if DEVICE == "cpu":
+        device_double.install_without_lag(patch)
     patch.setattr(device_reader, "WITH_TRITON", (DEVICE,) if kernels == "triton" else ())
     patch.setattr(device_reader, "WITHOUT_FLOAT64", (DEVICE,) if kernels == "operators in float32" else ())
 
@@ -178,7 +180,7 @@ def test_the_short_path_writes_the_same_records(record_ranks, shared_launch):
 
     def on_device():
         patch = pytest.MonkeyPatch()
-        patch.setattr(device_reader, "STREAMED", ("cpu",))
+        device_double.install_without_lag(patch)
         patch.setattr(device_reader, "WITH_TRITON", ("cpu",))
         if shared_launch == "fails":
             patch.setattr(triton_launches.TritonLaunches, "add_many", lambda *args: 1 / 0)
@@ -191,28 +193,3 @@ def test_the_short_path_writes_the_same_records(record_ranks, shared_launch):
     folder = expected.path.with_name("on-device")
     run_ranks(on_device, 2)
     assert rows(probe.open(folder), query) == rows(expected, query)
-
-
-def test_a_collective_that_only_the_device_waits_in_is_found(record_ranks):
-    def train():
-        import time
-
-        class Never:
-            query = record = synchronize = staticmethod(lambda *args: False)
-
-        patch = pytest.MonkeyPatch()
-        patch.setattr(device_reader, "STREAMED", ("cpu",))
-        dist.all_reduce(torch.ones(2))
-        if rank() > 0:
-            # As NCCL does, the call returns at once, and the host blocks later on something else.
-            patch.setattr(device_reader, "enqueued_so_far", lambda _: Never)
-            work = dist.isend(torch.ones(2), 0)
-            collectives = __import__(
-                "probe.worker_hooks.session", fromlist=["_"]
-            ).current.adapter._training._collectives
-            collectives._complete(collectives._by_work[id(work)])
-            time.sleep(60)
-
-    run = record_ranks(train, 2, may_fail=True)
-    assert (run.findings[0].kind, run.findings[0].evidence["waits"][0]["for"]) == ("hang", [0])
-    assert column(run, "SELECT op FROM aligned WHERE completed_ns IS NULL AND op = 'send'") == ["send"]

@@ -1,17 +1,21 @@
 """Mismatched collectives, deadlocks and crashes in real jobs, judged from their files while they hang."""
 
+import faulthandler
 import os
 import signal
+import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import loop, only_error, rank, seeded, verdict
+from forked import run_ranks
+from jobs import loop, only_error, rank, rows, seeded, verdict
 from recording import slow
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import probe
+from probe.worker_hooks.torch.hooks.collectives import OPERATORS
 
 
 @pytest.fixture
@@ -97,8 +101,6 @@ def test_a_call_that_only_one_rank_makes_at_the_end(stuck):
 
 def test_a_thread_that_will_answer_voids_the_proof(record_ranks):
     def train():
-        import threading
-
         def answer():
             time.sleep(3)
             dist.send(torch.ones(1), 1 - rank())
@@ -174,3 +176,47 @@ def test_of_a_sender_and_a_receiver_the_one_that_changed_its_size(stuck):
         dist.send(torch.ones(2 if step == 2 else 4), 1) if rank() == 0 else dist.recv(torch.empty(4), 0)
 
     assert verdict(stuck(transfer, 2)) == ("collective_mismatch", 2, [0])
+
+
+def test_a_collective_from_a_background_thread_is_told_as_such(stuck):
+    def each_step(step):
+        if (rank(), step) != (1, 2):
+            dist.barrier()
+            return
+        saver = threading.Thread(target=dist.all_reduce, args=(torch.ones(2),), name="saver")
+        saver.start()
+        saver.join()
+
+    finding = only_error(stuck(each_step))
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", [1])
+    assert "on the thread saver" in finding.where and "a process group of its own" in finding.advice
+
+
+def test_no_c10d_operator_is_unknown():
+    names = {name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
+    assert names - {name for known in OPERATORS.values() for name in known} == {"check_for_nan"}
+
+
+def test_the_jobs_own_faulthandler_stays(tmp_path):
+    def train():
+        with probe.attach(tmp_path / "run"):
+            was_armed = faulthandler.is_enabled()
+        is_disarmed = not faulthandler.is_enabled()
+        with probe.attach(tmp_path / "run"):
+            faulthandler.enable()
+        return was_armed, is_disarmed, faulthandler.is_enabled()
+
+    assert run_ranks(train, 1) == [(True, True, True)]
+    assert list(tmp_path.rglob("fatal.txt")) == []
+
+
+@pytest.mark.slow
+def test_a_compilers_cache_file_is_never_the_source(record_ranks):
+    def train():
+        from torch.distributed._functional_collectives import all_reduce
+
+        torch.compile(lambda x: all_reduce(x + 1, "sum", dist.group.WORLD) * 2)(torch.ones(2))
+
+    run = record_ranks(train, 1)
+    ((source, frames),) = rows(run, "SELECT source, frames FROM collectives JOIN stacks USING (stack)")
+    assert source.startswith(__file__) and not any("torchinductor" in frame for frame in frames)

@@ -2,6 +2,7 @@
 
 import math
 
+import device_double
 import numpy as np
 import pytest
 import torch
@@ -33,7 +34,7 @@ class UnhurriedEvent:
 @pytest.fixture(params=["host", "device"])
 def location(request, monkeypatch):
     if request.param == "device":
-        monkeypatch.setattr(device_reader, "STREAMED", ("cpu",))
+        device_double.install_without_lag(monkeypatch)
         monkeypatch.setattr(device_reader, "WITH_TRITON", ())
 
 
@@ -85,7 +86,7 @@ def test_a_number_is_no_work(record):
 
 
 def test_it_never_waits_and_keeps_the_value_as_at_the_call(record, monkeypatch):
-    monkeypatch.setattr(device_reader, "STREAMED", ("cpu",))
+    device_double.install_without_lag(monkeypatch)
     monkeypatch.setattr(device_reader, "WITH_TRITON", ())
     monkeypatch.setattr(device_reader, "enqueued_so_far", UnhurriedEvent)
     monkeypatch.setattr(UnhurriedEvent, "has_passed", False)

@@ -276,9 +276,20 @@ def test_a_constant_written_into_a_weight_names_both_the_line_and_the_weight(rec
 
 def test_a_late_callback_does_not_make_a_victim_look_like_the_birth(record_ranks):
     def train():
-        from probe.worker_hooks.torch.hooks.collectives import Collectives
+        from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
 
-        Collectives._on_done = lambda *args: None
+        OpenCalls._on_done = lambda *args: None
         loop(DDP(seeded()), data=with_nan(2, 1))
 
     assert verdict(record_ranks(train, 3, level="op")) == ("overflow", 1, [2])
+
+
+@pytest.mark.parametrize("level", ["auto", "module"])
+def test_a_collective_that_only_logs_is_not_the_carrier(record_ranks, level):
+    def train():
+        model = DDP(seeded())
+        model.register_forward_hook(lambda _, __, output: dist.all_gather(list(torch.empty(3, 6, 4)), output.detach()))
+        loop(model, data=with_nan(2, 1))
+
+    run = record_ranks(train, 3, level=level)
+    assert only_error(run).evidence["spread"]["through"].startswith("all_reduce")

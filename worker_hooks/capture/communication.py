@@ -7,18 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+from probe.storage import events
 from probe.storage.journal.writer import Journal
 from probe.storage.schema import P2P_OPS, PHASES
-from probe.worker_hooks.calls import Call, CallContext
+from probe.worker_hooks.calls import BACKWARD, RECOMPUTE, Call, CallContext
 from probe.worker_hooks.capture.cheap_tier import CheapTier
+from probe.worker_hooks.capture.device_queue import DeviceQueue, Enqueued
 from probe.worker_hooks.capture.pytree import SlotTensors
-from probe.worker_hooks.capture.stacks import Stacks, frames_of_other_threads, position
+from probe.worker_hooks.capture.stacks import Stacks, caller_of_library, frames_of_other_threads, position
 from probe.worker_hooks.capture.step_clock import StepClock
+from probe.worker_hooks.capture.timings import HOST, Clock, Moment, StepTimer
 from probe.worker_hooks.coverage import Coverage, Signals
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.policy import Policy
+from probe.worker_hooks.threads import Threads
 from probe.worker_hooks.writer import Writer
 
 COLLECTIVE_SIGNALS: Signals = ("collective_values",)
@@ -41,11 +45,24 @@ class Pending:
     issued_at: tuple[int, int, int] | None
     is_done: bool = False
     is_awaited: bool = False
-    # On a device, a wait only orders the stream. This tells whether the stream has got past it.
-    has_passed: Callable[[], bool] | None = None
+    # Neither the training thread nor autograd has issued it.
+    is_background: bool = False
+    # On a device, a wait only orders the stream. The call is then done for the host, and the queue follows it on.
+    on_device: Enqueued | None = None
     # They record other uses of the outputs, once those are there.
     followers: list[Callable[[], object]] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)
+
+    @property
+    def clock(self) -> Clock:
+        return self.on_device.clock if self.on_device else HOST
+
+
+class Wait(NamedTuple):
+    """A wait that is under way, for calls that are all on the host or all on one device."""
+
+    calls: Sequence[Pending]
+    start: Moment | None
 
 
 class Communication:
@@ -62,13 +79,15 @@ class Communication:
         coverage: Coverage,
         diagnostics: Diagnostics,
         cheap_tier: CheapTier,
+        threads: Threads,
+        timer: StepTimer,
         *,
         before_issue: Callable[[], None],
     ) -> None:
-        # Both by the call's `seq`. The host is done with the enqueued ones, and their device may not be.
+        # By the call's `seq`.
         self.pending: dict[int, Pending] = {}
-        self.enqueued: dict[int, Callable[[], bool]] = {}
-        # Issues and completions so far.
+        self.queue = DeviceQueue(journal)
+        # The host's issues and completions so far.
         self.num_events = 0
         self._journal = journal
         self._policy = policy
@@ -79,7 +98,10 @@ class Communication:
         self._coverage = coverage
         self._diagnostics = diagnostics
         self._cheap_tier = cheap_tier
+        self._threads = threads
+        self._timer = timer
         self._before_issue = before_issue
+        self._background_stacks: set[int] = set()
         self._groups: dict[tuple[str, tuple[int, ...]], str] = {}
         self._num_calls: Counter[str] = Counter()
 
@@ -103,6 +125,7 @@ class Communication:
         outputs: SlotTensors,
         phase: int,
         frame: FrameType | None,
+        clock: Clock = HOST,
         **columns: Any,
     ) -> Pending:
         """Journal a call before it starts: the back end may abort the process over it."""
@@ -124,6 +147,11 @@ class Communication:
             self._coverage.miss(COLLECTIVE_SIGNALS)
         is_recorded = is_active and site.is_selected
         pending = Pending(call, outputs, is_recorded, self._clock.step, threading.get_ident(), position(frame))
+        pending.is_background = phase not in (BACKWARD, RECOMPUTE) and not self._threads.is_stepping
+        if pending.is_background:
+            self._note_thread(stack, frame)
+        else:
+            self._timer.use(clock)
         self.pending[call.seq] = pending
         self.num_events += 1
         try:
@@ -156,12 +184,11 @@ class Communication:
                 self.num_events += 1
         return is_finite
 
-    def poll_devices(self) -> None:
-        """Journal the completion of the enqueued calls that their streams have got past."""
-        for seq, has_passed in list(self.enqueued.items()):
-            if has_passed() and self.enqueued.pop(seq, None) is not None:
-                self._journal.row("completions", time_ns=time.time_ns(), call=seq)
-                self.num_events += 1
+    def leave_unread(self, pending: Pending) -> None:
+        """Nothing tells when its result is there."""
+        if pending.is_recorded and pending.outputs:
+            pending.is_recorded = False
+            self._coverage.miss(COLLECTIVE_SIGNALS)
 
     def abandon(self, pending: Pending) -> None:
         """Let go of the call's tensors."""
@@ -171,18 +198,40 @@ class Communication:
             pending.followers = []
             self.pending.pop(pending.call.seq, None)
 
+    def begin_wait(self, calls: Sequence[Pending]) -> Wait:
+        """The thread is about to wait for these calls, or to have its stream wait."""
+        for pending in calls:
+            pending.is_awaited = True
+            pending.thread = threading.get_ident()
+        clock = calls[0].clock
+        start = self._now(clock)
+        if clock is not HOST:
+            enqueued = [pending.on_device for pending in calls if pending.on_device]
+            self.queue.note_awaited(enqueued, clock.stream(), start)
+        return Wait(calls, start)
+
+    def end_wait(self, wait: Wait) -> None:
+        first = wait.calls[0]
+        end = self._now(first.clock)
+        for pending in wait.calls:
+            pending.is_awaited = False
+            if pending.on_device is not None and pending.is_done:
+                pending.on_device.has_finished = (end or HOST.now()).has_passed
+        if wait.start and end and not first.is_background:
+            self._timer.add_wait(wait.start, end)
+
     @contextmanager
-    def waiting(self, pending: Pending) -> Iterator[None]:
-        """Around a wait that blocks until the call has completed."""
-        pending.is_awaited = True
-        pending.thread = threading.get_ident()
+    def waiting(self, calls: Sequence[Pending]) -> Iterator[None]:
+        """Around a wait for these calls. An error is theirs."""
+        wait = self.begin_wait(calls)
         try:
             yield
         except Exception as error:
-            self.complete(pending, error=describe_error(error))
+            for pending in calls:
+                self.complete(pending, error=describe_error(error))
             raise
         finally:
-            pending.is_awaited = False
+            self.end_wait(wait)
 
     def blocked(self) -> list[Pending]:
         """The calls that a thread is waiting in."""
@@ -194,11 +243,25 @@ class Communication:
                 blocked.append(pending)
         return blocked
 
+    def _now(self, clock: Clock) -> Moment | None:
+        try:
+            return clock.now()
+        except RuntimeError as error:
+            self._diagnostics.fail("the completion of collectives on the device", error)
+            return None
+
+    def _note_thread(self, stack: int, frame: FrameType | None) -> None:
+        if stack and stack not in self._background_stacks:
+            self._background_stacks.add(stack)
+            names = (thread.name for thread in threading.enumerate() if thread.ident == threading.get_ident())
+            source = self._stacks.source(stack) or caller_of_library(frame)
+            self._journal.event(events.BackgroundThread(stack, next(names, "a native thread"), source))
+
     def _journal_completion(self, pending: Pending, error: str | None, peer: int | None) -> None:
-        if pending.has_passed and error is None and peer is None:
-            self.enqueued[pending.call.seq] = pending.has_passed
-        else:
+        if pending.on_device is None:
             self._journal.row("completions", time_ns=time.time_ns(), call=pending.call.seq, peer=peer, error=error)
+        elif error is not None:
+            self.queue.finish(pending.on_device, error)
         if error is None:
             for follower in pending.followers:
                 follower()

@@ -172,6 +172,7 @@ class Modules(abc.ABC):
                         inputs = self._record(call, "input", found, None)
                     if is_model:
                         recorder.batches.keep(call, found)
+                        recorder.timer.add_inputs(found)
                         random_state = self._rng_and_flags.before_model()
                         if self._passes is not None:
                             self._passes.begin(call, module, args, kwargs, random_state)
@@ -244,7 +245,10 @@ class Modules(abc.ABC):
             if self._has_scope:
                 policy.leave_module(call.site.name)
             if error is not None:
-                recorder.diagnostics.note_raised(error, call)
+                if entered.outer_module is None and call.phase == FORWARD:
+                    recorder.exceptions.note_failed_pass(error, call)
+                else:
+                    recorder.exceptions.note(error, call)
                 if call.phase == RECOMPUTE and policy.records_inner_modules:
                     recorder.cheap_tier.note_recompute_stop(id(entered.entry.module()), error)
             elif entered.inputs is not None and policy.is_active:

@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from probe.storage.journal.writer import Journal
+from probe.utils.frames import GENERATED
 
 MAX_FRAMES = 200
 MAX_STACKS = 50_000
@@ -20,6 +21,7 @@ _PROBE_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _LAUNCHER_FOLDERS = (_PROBE_FOLDER, os.path.join(sysconfig.get_path("purelib"), "ray") + os.sep)
 # These only pass on what the user's code asks for, so the line that asks says more than theirs.
 _TRAINER_LIBRARIES = re.compile(r"-packages/(accelerate|lightning|lightning_\w+|pytorch_lightning|torchmetrics)/")
+_COLLECTIVE_FILES = ("distributed_c10d.py", "c10d_logger.py", "_functional_collectives.py", "_ops.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -60,12 +62,12 @@ class Stacks:
         return self._stacks[number][1]
 
     def describe(self, lines: Iterable[tuple[FrameType, int]]) -> tuple[list[str], str | None]:
-        """Frames as text without probe's own, and the innermost line that is not the framework's."""
+        """Frames as text without probe's own or a compiler's, and the innermost line that is not the framework's."""
         texts = []
         source = None
         for frame, line in lines:
             path = frame.f_code.co_filename
-            if is_launcher(path):
+            if is_launcher(path) or GENERATED.search(path):
                 continue
             texts.append(f"{path}:{line} in {frame.f_code.co_name}")
             if not self._is_library(path):
@@ -94,13 +96,22 @@ class Stacks:
 
     def _is_library(self, path: str) -> bool:
         is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-        is_framework = path.startswith((*self._framework_folders, "<frozen", "<eval_with_key"))
+        is_framework = path.startswith((*self._framework_folders, "<frozen")) or GENERATED.search(path) is not None
         return is_standard or is_framework or _TRAINER_LIBRARIES.search(path) is not None
 
 
 def is_launcher(path: str) -> bool:
     """Whether the file is probe's or Ray's, whose frames are left out of stacks."""
     return path.startswith(_LAUNCHER_FOLDERS)
+
+
+def caller_of_library(frame: FrameType | None) -> str | None:
+    """The innermost line above the functions that only pass a collective call on, as `path:line`."""
+    for walked in reversed(walk(frame)):
+        path = walked.f_code.co_filename
+        if not is_launcher(path) and not path.endswith(_COLLECTIVE_FILES):
+            return f"{path}:{walked.f_lineno}"
+    return None
 
 
 def walk(frame: FrameType | None, until: FrameType | None = None) -> list[FrameType]:

@@ -9,8 +9,9 @@ from types import FrameType
 from probe.storage import events
 from probe.storage.journal.writer import Journal
 from probe.worker_hooks.capture import stacks
-from probe.worker_hooks.capture.communication import Communication
+from probe.worker_hooks.capture.communication import Communication, Pending
 from probe.worker_hooks.capture.step_clock import StepClock
+from probe.worker_hooks.own_code import is_waiting_for_device
 
 BLOCKED_AFTER_S = 1.0
 QUIET_AFTER_S = 10.0
@@ -21,6 +22,8 @@ _IDLE_FILES = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memo
 
 class StallWatch:
     """Polled from a background thread. Progress is a step, or a collective that is issued or completes.
+
+    It never calls a device, and takes no lock that is held across such a call.
 
     A rank is quiet while it makes no progress. It is also still while its training thread stays at one instruction
     and records nothing.
@@ -52,8 +55,7 @@ class StallWatch:
     def check(self) -> None:
         """Journal a stall if a report is due, or the end of one that was reported."""
         now = time.monotonic()
-        self._communication.poll_devices()
-        progress = (self._clock.step, self._communication.num_events)
+        progress = (self._clock.step, self._communication.num_events, self._communication.queue.num_events)
         if progress != self._progress:
             self._progress = progress
             self._progress_at = self._moved_at = now
@@ -68,8 +70,8 @@ class StallWatch:
 
         quiet_s = now - self._progress_at
         still_s = now - self._moved_at
-        calls = [pending.call.seq for pending in self._communication.blocked()]
-        calls += self._first_on_device()
+        blocked, device = self._waits(frame)
+        calls = [pending.call.seq for pending in blocked] + (device.waits_in if device else [])
         if self._is_due(quiet_s, still_s, calls):
             self._reported = (quiet_s, calls)
             self.report()
@@ -80,12 +82,14 @@ class StallWatch:
     def report(self, event_type: type[events.Stall] = events.Stall) -> None:
         """Journal the training thread's stack, and the collectives that the rank is waiting for."""
         now = time.monotonic()
-        blocked = self._communication.blocked()
-        on_device = self._first_on_device()
-        frames = stacks.walk(sys._current_frames().get(self._training_thread))
+        frame = sys._current_frames().get(self._training_thread)
+        blocked, device = self._waits(frame)
+        on_device = device.waits_in if device else []
+        frames = stacks.walk(frame)
         texts, source = self._stacks.describe_frames(frames)
         blocked_calls = [pending.call.seq for pending in blocked]
-        blocked_threads = {pending.thread for pending in blocked}
+        # If only the device waits, the training thread's next calls line up behind that one.
+        blocked_threads = {pending.thread for pending in blocked} or {self._training_thread}
         self._journal.event(
             event_type(
                 quiet_s=round(now - self._progress_at, 2),
@@ -95,6 +99,7 @@ class StallWatch:
                 other_threads=self._other_threads(blocked_threads),
                 source=source,
                 frames=texts,
+                device=device,
             )
         )
 
@@ -104,9 +109,11 @@ class StallWatch:
             self._journal.event(events.Resume())
             self._clock.commit_so_far()
 
-    def _first_on_device(self) -> list[int]:
-        """The oldest collective that is still queued on a device, if there is one."""
-        return list(self._communication.enqueued)[:1]
+    def _waits(self, frame: FrameType | None) -> tuple[list[Pending], events.DevicePosition | None]:
+        """The calls that a thread can't leave until they have ended, and where the device stands."""
+        device = self._communication.queue.position(is_host_waiting=is_waiting_for_device(frame))
+        blocked = self._communication.blocked()
+        return [pending for pending in blocked if device is None or not _may_await_room(pending)], device
 
     def _is_due(self, quiet_s: float, still_s: float, calls: list[int]) -> bool:
         """After the first report, another is due when the time has doubled, at the timeout, or if the calls change."""
@@ -140,3 +147,8 @@ class StallWatch:
 
 def _is_idle(frames: list[FrameType]) -> bool:
     return any(frame.f_code.co_filename.endswith(_IDLE_FILES) for frame in frames)
+
+
+def _may_await_room(pending: Pending) -> bool:
+    """A thread that stands in such a call may only have met a full launch queue."""
+    return pending.on_device is not None and not pending.on_device.is_connecting and pending.call.site.name != "barrier"

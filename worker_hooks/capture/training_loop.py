@@ -47,6 +47,7 @@ class TrainingLoop(abc.ABC):
             self._forwarded.models.add(model)
         if self._threads.is_stepping:
             self._count_pass(entry, with_gradients)
+            self._recorder.timer.end_gap()
         self._parameters.before_forward(entry)
 
     def user_step(self) -> None:

@@ -3,6 +3,7 @@
 `measure` is the C kernel where that was built, and the numpy one of reference.py otherwise.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,20 @@ def bind_writers(*state: Any) -> tuple[Any, Any] | None:
     if not IS_NATIVE:
         return None
     return _native.bind_writers(*state)
+
+
+def gc_seconds() -> float | None:
+    """The time of all garbage collections since the first call. None without the C module."""
+    if not IS_NATIVE:
+        return None
+    if _native.time_collection not in gc.callbacks:
+        gc.callbacks.append(_native.time_collection)
+    return _native.gc_seconds()
+
+
+def stop_timing_gc() -> None:
+    if IS_NATIVE and _native.time_collection in gc.callbacks:
+        gc.callbacks.remove(_native.time_collection)
 
 
 def measure_array(array: NDArray[Any]) -> bytes | None:

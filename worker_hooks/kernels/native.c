@@ -196,7 +196,24 @@ static PyObject *share_loaded_threads(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(openmp_parallel != NULL);
 }
 
+/* An entry of gc.callbacks that was written in Python would swallow the exception of a signal handler. */
+static double gc_started, gc_total;
+
+static PyObject *time_collection(PyObject *module, PyObject *const *args, Py_ssize_t num_args) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    double now = time.tv_sec + 1e-9 * time.tv_nsec;
+    int is_start = num_args && PyUnicode_Check(args[0]) && !PyUnicode_CompareWithASCIIString(args[0], "start");
+    if (!is_start && gc_started) gc_total += now - gc_started;
+    gc_started = is_start ? now : 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *gc_seconds(PyObject *module, PyObject *unused) { return PyFloat_FromDouble(gc_total); }
+
 static PyMethodDef methods[] = {
+    {"time_collection", (PyCFunction)(void (*)(void))time_collection, METH_FASTCALL, NULL},
+    {"gc_seconds", gc_seconds, METH_NOARGS, NULL},
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, NULL},
     {"bind_writers", bind_writers, METH_VARARGS, NULL},
     {"use_instruction_set", use_instruction_set, METH_O, NULL},

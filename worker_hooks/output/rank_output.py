@@ -1,13 +1,11 @@
 """Where a rank keeps its files."""
 
-import faulthandler
 import os
 import shutil
 import signal
 import uuid
 from abc import ABC, abstractmethod
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from probe.storage import attempts, layout, manifest, unranked
 from probe.storage.layout import RankFiles
@@ -15,6 +13,7 @@ from probe.storage.manifest import RankManifest
 from probe.storage.remote.stores import Folder, Store
 from probe.storage.remote.uploader import Uploader
 from probe.worker_hooks.framework import RankInfo
+from probe.worker_hooks.output.signal_logs import FatalErrorLog, TerminationLog, are_fatal_signals_free
 from probe.worker_hooks.output.upload_thread import UploadThread
 
 # Each upload is at least one request to the store.
@@ -64,7 +63,7 @@ class AttachedRankOutput(RankOutput):
         self._ray_context = ray_context
         self._upload_thread: UploadThread | None = None
         self._files: RankFiles | None = None
-        self._termination: TerminationMark | None = None
+        self._signal_logs: list[TerminationLog | FatalErrorLog] = []
 
     def open_unranked(self, rank: RankManifest) -> RankFiles | None:
         if isinstance(self._store, Folder):
@@ -86,12 +85,14 @@ class AttachedRankOutput(RankOutput):
             self._upload_thread = UploadThread(Uploader(files, store), UPLOAD_EVERY_S, str(store), rank.spool)
             self._upload_thread.start()
         if rank_info.world_size > 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            self._termination = TerminationMark(files.log(layout.TERMINATED))
+            self._signal_logs.append(TerminationLog(files.log(layout.TERMINATED)))
+        if are_fatal_signals_free():
+            self._signal_logs.append(FatalErrorLog(files.log(layout.FATAL_ERROR)))
         return files
 
     def close(self) -> None:
-        if self._termination is not None:
-            self._termination.remove()
+        for log in self._signal_logs:
+            log.remove()
         if self._upload_thread is not None and self._files is not None and self._upload_thread.finish():
             shutil.rmtree(self._files.root, ignore_errors=True)
 
@@ -117,29 +118,3 @@ def _slurm_job() -> str | None:
     if "SLURM_JOB_ID" not in os.environ:
         return None
     return f"{os.environ['SLURM_JOB_ID']} {os.environ.get('SLURM_RESTART_COUNT')}"
-
-
-class TerminationMark:
-    """When one rank fails, torchrun ends the others with SIGTERM. A stack in this file tells them from the culprit.
-
-    The handler is C, and passes the signal on, so the process dies as promptly as it would have.
-    """
-
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._path = path
-        self._file: BinaryIO | None = path.open("wb")
-        faulthandler.register(signal.SIGTERM, self._file, all_threads=False, chain=True)
-        os.register_at_fork(after_in_child=self._unregister)
-
-    def remove(self) -> None:
-        """The rank has ended by itself."""
-        self._unregister()
-        self._path.unlink(missing_ok=True)
-
-    def _unregister(self) -> None:
-        # Unregistering would undo a handler that the job has set since.
-        if self._file is not None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            faulthandler.unregister(signal.SIGTERM)
-            self._file.close()
-        self._file = None

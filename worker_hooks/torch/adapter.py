@@ -1,5 +1,6 @@
 """Puts the PyTorch hooks in place, and takes them all away again."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from probe.worker_hooks.signal_handlers import DeferredHandler
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.ascend import Ascend
 from probe.worker_hooks.torch.device.device_writer import DeviceWriter
+from probe.worker_hooks.torch.device.watch import DeviceWatch
 from probe.worker_hooks.torch.hooks import monitors
 from probe.worker_hooks.torch.hooks.clipping import watch_clipping
 from probe.worker_hooks.torch.hooks.collectives import Collectives
@@ -27,6 +29,7 @@ from probe.worker_hooks.torch.hooks.discards import watch_discards
 from probe.worker_hooks.torch.hooks.gradients import Gradients
 from probe.worker_hooks.torch.hooks.mode_switch import ModeSwitch
 from probe.worker_hooks.torch.hooks.modules import TorchModules
+from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
 from probe.worker_hooks.torch.hooks.operators import Operators, Runner
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
@@ -62,22 +65,26 @@ class Adapter:
         devices = self.reader.devices
 
         registry = TorchModuleRegistry(recorder, on_first_engine=lambda cls: watch_engine(cls, recorder, patches))
-        collectives = Collectives(recorder, devices)
+        open_calls = OpenCalls(recorder)
         replayer = Replayer(recorder, registry, self.reader)
         gradients = Gradients(recorder, replayer.passes.note_gradient if recorder.policy.replays else None)
         parameters = TorchParameters(recorder, registry, devices)
         optimizers = Optimizers(recorder, registry, parameters, replayer)
         self._compiled_autograd = CompiledAutograd(recorder, gradients, parameters)
         self._training = Training(
-            recorder, registry, parameters, optimizers, collectives, self._compiled_autograd, replayer
+            recorder, registry, parameters, optimizers, open_calls, self._compiled_autograd, replayer
         )
-        modules = TorchModules(recorder, registry, gradients, self._training, collectives)
+        modules = TorchModules(recorder, registry, gradients, self._training, open_calls)
         self.modules = modules
-        self._connect_reader(recorder, collectives)
+        self._connect_reader(recorder, open_calls)
 
+        device_watch = DeviceWatch(recorder)
+        recorder.clock.on_step_begin(device_watch.look)
+        patches.on_undo(functools.partial(device_watch.look, is_urgent=True))
         patches.on_undo(gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)
-        collectives.install(patches)
+        open_calls.install(patches)
+        Collectives(recorder, devices, open_calls).install(patches)
         watch_new_groups(recorder, patches)
         optimizers.install(patches)
         watch_clipping(recorder, patches)
@@ -95,9 +102,9 @@ class Adapter:
         if capture.monitors:
             monitors.install(recorder, self.reader, registry, modules, patches)
         if capture.level == "op" or capture.task == "kernel":
-            self._install_operators(recorder, modules, collectives, ascend)
+            self._install_operators(recorder, modules, open_calls, ascend)
 
-    def _connect_reader(self, recorder: Recorder, collectives: Collectives) -> None:
+    def _connect_reader(self, recorder: Recorder, open_calls: OpenCalls) -> None:
         """The reader is older than the recorder, which is built with it."""
         self.reader.journal_placements(recorder.journal.row)
         recorder.wait_for_late_records(self.reader.devices)
@@ -106,10 +113,10 @@ class Adapter:
             # Each hands the tensors that it can't take to the one before.
             self._use_device_writer(recorder)
             self._use_native_writer(recorder)
-        self.reader.watch_collectives(collectives.is_in_flight)
+        self.reader.watch_collectives(open_calls.is_in_flight)
 
     def _install_operators(
-        self, recorder: Recorder, modules: TorchModules, collectives: Collectives, ascend: Ascend
+        self, recorder: Recorder, modules: TorchModules, open_calls: OpenCalls, ascend: Ascend
     ) -> None:
         runner: Runner | None = None
         if recorder.capture.task == "kernel":
@@ -118,7 +125,7 @@ class Adapter:
             checks = SelfCheckHooks(recorder, self.reader, modules)
             checks.install(self._patches)
             runner = checks.run_operator
-        mode = Operators(recorder, modules, collectives, runner)
+        mode = Operators(recorder, modules, open_calls, runner)
         switch = ModeSwitch(recorder, mode, is_always_needed=runner is not None)
         switch.install(self._patches)
         self._compiled_autograd.also_suspend(switch)

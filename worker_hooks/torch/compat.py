@@ -48,7 +48,9 @@ try:
     PROFILER_SWITCHES = [(torch.autograd.profiler, f"_run_on_profiler_{end}") for end in ("start", "stop")]
     FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
     FUTURE_WAIT = (torch._C.Future, "wait")
-    for _owner, _name in (RUN_BACKWARD, NEW_GROUP, *PROFILER_SWITCHES):
+    START_COALESCING = (dist.ProcessGroup, "_start_coalescing")
+    END_COALESCING = (dist.ProcessGroup, "_end_coalescing")
+    for _owner, _name in (RUN_BACKWARD, NEW_GROUP, START_COALESCING, END_COALESCING, *PROFILER_SWITCHES):
         getattr(_owner, _name)
 except (ImportError, AttributeError) as error:
     raise ProbeError(

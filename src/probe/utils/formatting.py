@@ -78,6 +78,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {plural(noun, number)}"
 
 
+def size(num_bytes: float) -> str:
+    """As in "1.25 GB"."""
+    for unit, factor in (("GB", 1e9), ("MB", 1e6)):
+        if num_bytes >= factor:
+            return f"{float(f'{num_bytes / factor:.3g}'):,g} {unit}"
+    return f"{num_bytes / 1e3:.0f} kB"
+
+
 def some(names: Sequence[str], limit: int = 3) -> str:
     text = ", ".join(names[:limit])
     return f"{text} and {len(names) - limit} more" if len(names) > limit else text

@@ -3,6 +3,8 @@
 import pytest
 from run_builder import RunBuilder, Tensor, only_finding, summary
 
+from probe.storage import events
+
 KEY_ERROR = {"error": "KeyError: 'key'", "source": "model.py:9", "where": "Net.head", "traceback": "Traceback ..."}
 
 
@@ -65,3 +67,47 @@ def test_ranks_that_a_launcher_ends_afterwards_are_victims(death):
     job.ranks[1].end("raised", **KEY_ERROR)
     finding = only_finding(job)
     assert (finding.ranks, finding.evidence["victims"]) == ([1], [0])
+
+
+GB = 10**9
+
+
+def test_a_leak_is_told_with_its_rate():
+    job = after_a_step()
+    rank = job.ranks[1]
+    for step in range(1, 60):
+        rank.event(events.Memory("device", (20 + step) * GB, (60 - step) * GB, 80 * GB))
+        rank.end_step()
+    rank.end("raised", error="OutOfMemoryError: CUDA out of memory", source="model.py:9")
+    finding = only_finding(job)
+    assert finding.details[1:] == (
+        "its device memory grew from 22 GB at step 2 to 79 GB at step 59, about 1 GB a step",
+        "only 1 GB of the device's 80 GB were left",
+    )
+    assert "kept from step to step" in finding.advice
+
+
+def test_a_kill_is_placed_where_the_memory_rose():
+    job = after_a_step()
+    rank = job.ranks[1]
+    rank.event(events.Memory("host", 2 * GB, 60 * GB, 64 * GB))
+    rank.end_step()
+    for used, source in ((3, "train.py:1"), (30, "save.py:8"), (60, "save.py:8"), (61, "save.py:9")):
+        rank.event(events.Memory("host", used * GB, (62 - used) * GB, 64 * GB, source))
+    rank.end("died", error="SIGKILL", signal="SIGKILL")
+    finding = only_finding(job)
+    assert (finding.source, finding.evidence["signal"]) == ("save.py:8", "SIGKILL")
+    assert "in this step its host memory rose from 2 GB to 61 GB, mostly while it ran save.py:8" in finding.details
+
+
+@pytest.mark.parametrize(("xid", "culprits"), [(79, [[2]]), (31, [[0, 1], [2]])])
+def test_a_device_that_has_failed_is_named_and_not_the_peers_that_raise_over_it(xid, culprits):
+    job = after_a_step()
+    for rank in job.ranks[:2]:
+        rank.end("raised", error="DistBackendError: NCCL error")
+    job.ranks[2].event(events.DeviceHealth("cuda:2", "GPU-c", (xid,)))
+    job.ranks[2].end("raised", error="AcceleratorError: CUDA error: unspecified launch failure")
+    findings = job.open().findings
+    assert [finding.ranks for finding in findings] == culprits
+    assert f"for cuda:2 (GPU-c) of host unknown, NVML reports Xid {xid}" in findings[-1].details
+    assert ("out of service" in findings[-1].advice) == (xid == 79)

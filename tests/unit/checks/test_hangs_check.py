@@ -3,6 +3,8 @@
 import pytest
 from run_builder import RunBuilder, only_finding, summary
 
+from probe.storage import events
+
 
 def after_two_steps(num_ranks=3, **options):
     job = RunBuilder(num_ranks, **options)
@@ -118,7 +120,7 @@ def test_a_job_that_is_interrupted_after_a_minutes_wait_had_hung(for_s, severity
 
 
 @pytest.mark.parametrize(("for_s", "num_findings"), [(7.9, 0), (8, 1)])
-def test_a_rank_that_came_in_the_end_is_still_told_of(for_s, num_findings):
+def test_a_rank_that_came_in_the_end_leaves_only_a_remark(for_s, num_findings):
     job = after_two_steps(2)
     early, late = job.ranks
     call = early.issue("all_reduce")
@@ -129,7 +131,7 @@ def test_a_rank_that_came_in_the_end_is_still_told_of(for_s, num_findings):
     for rank in job.ranks:
         rank.end("returned")
     findings = job.open().findings
-    assert [summary(finding) for finding in findings] == [("hang", "warning", 2, [1])] * num_findings
+    assert [summary(finding) for finding in findings] == [("hang", "info", 2, [1])] * num_findings
     assert all("rank 1 was busy outside any collective at loader.py:7" in finding.message for finding in findings)
 
 
@@ -141,3 +143,101 @@ def test_ranks_that_all_stand_still_outside_any_collective(for_s, num_findings):
     findings = job.open().findings
     assert [summary(finding) for finding in findings] == [("hang", "error", 2, [0, 1])] * num_findings
     assert all("ranks 0-1 have not moved for 20 s" in finding.message for finding in findings)
+
+
+KILLED = {"error": "SIGKILL", "signal": "SIGKILL", "time_ns": 0}
+TERMINATED = {"error": "SIGTERM", "signal": "SIGTERM", "cause": "terminated", "time_ns": 0}
+ABORTED = {"error": "SIGABRT", "signal": "SIGABRT", "time_ns": 0}
+
+
+@pytest.mark.parametrize(
+    ("of_waiting", "of_stuck", "kind"),
+    [
+        (TERMINATED, TERMINATED, "hang"),
+        (ABORTED, TERMINATED, "hang"),
+        (ABORTED, KILLED, "hang"),
+        (KILLED, KILLED, "hang"),
+        (TERMINATED, KILLED, "crash"),
+        (ABORTED, {"error": "SIGSEGV", "signal": "SIGSEGV", "time_ns": 0}, "crash"),
+    ],
+)
+def test_a_hang_stays_a_hang_unless_the_stuck_rank_died_first(of_waiting, of_stuck, kind):
+    job = waiting_for_rank_2(100)
+    for rank in job.ranks:
+        rank.end("died", **of_stuck if rank.number == 2 else of_waiting)
+    finding = only_finding(job)
+    assert (summary(finding), finding.source) == ((kind, "error", 2, [2]), "loader.py:7")
+
+
+def test_a_time_limit_during_a_usual_evaluation_is_no_hang():
+    job = RunBuilder(2)
+    waiting, evaluating = job.ranks
+    for for_s in (256, 128):
+        call = waiting.issue("barrier")
+        waiting.stall(call, for_s=for_s)
+        evaluating.stall(for_s=for_s)
+        if for_s == 256:
+            waiting.complete(call)
+            evaluating.collective("barrier")
+    for rank in job.ranks:
+        rank.end("died", **TERMINATED)
+    assert [finding.kind for finding in job.open().findings if finding.severity == "error"] == ["crash"]
+
+
+@pytest.mark.parametrize(("hang_timeout_s", "limit"), [(None, "the process group's timeout"), (600, "hang_timeout")])
+def test_the_advice_names_a_limit_that_the_job_has(hang_timeout_s, limit):
+    assert only_finding(waiting_for_rank_2(30, hang_timeout_s=hang_timeout_s)).advice.endswith(f"raise {limit}")
+
+
+def test_the_users_frames_are_shown_with_the_librarys_that_matter():
+    loader = [f"torch/utils/data/dataloader.py:1 in {name}" for name in ("__next__", "_next_data", "_try_get_data")]
+    own = ["train.py:1 in <module>", "train.py:9 in main", "train.py:5 in fetch"]
+    waits = [f"python3.11/{name}.py:1 in wait" for name in ("queues", "connection", "selectors")]
+    job = after_two_steps()
+    wait_in_all_reduce(job.ranks[:2], for_s=30)
+    job.ranks[2].event(events.Stall(30, 30, [], source="train.py:5", frames=own + loader + waits))
+    job.ranks[2].end("running")
+    finding = only_finding(job)
+    assert finding.headline.endswith("at train.py:5, in a DataLoader")
+    assert [line.strip() for line in finding.details[2:]] == [*own[1:], loader[0], loader[2], waits[2]]
+
+
+@pytest.mark.parametrize("mistake", ["send", "recv"])
+def test_the_rank_that_names_a_wrong_peer_in_the_first_step(mistake):
+    job = RunBuilder(4)
+    first, second, third, last = job.ranks
+    if mistake == "send":
+        first.collective("send", peer=1)
+        second.collective("recv", peer=0)
+        calls = {first: ("barrier", None), second: ("send", 3), third: ("recv", 1), last: ("recv", 2)}
+    else:
+        calls = {first: ("send", 1), second: ("recv", 3), third: ("recv", 1), last: ("barrier", None)}
+    for rank, (op, peer) in calls.items():
+        rank.stall(rank.issue(op, peer=peer, source=f"train.py:{rank.number}"))
+    finding = only_finding(job)
+    assert summary(finding) == ("hang", "error", 0, [1])
+    assert "which fits nobody's call" in finding.headline
+
+
+def test_ranks_in_different_calls_are_not_said_to_wait_in_one():
+    job = RunBuilder(2)
+    job.ranks[0].stall(job.ranks[0].issue("recv", peer=1))
+    job.ranks[1].stall(job.ranks[1].issue("barrier"))
+    assert only_finding(job).headline.endswith("ranks 0-1 wait for each other, in different calls")
+
+
+@pytest.mark.parametrize(
+    ("catching", "votes", "step"), [([1], False, 2), ([1], True, 6), ([0, 1, 2], False, 6), ([0], False, 6)]
+)
+def test_an_exception_that_only_the_culprit_caught_is_the_cause(catching, votes, step):
+    job = after_two_steps()
+    for rank in job.ranks:
+        if rank.number in catching:
+            rank.event(events.Raised("OutOfMemoryError: no room", "Net.encoder", "model.py:4"))
+        for _ in range(4):
+            rank.collective("all_reduce", phase="user" if votes else "backward")
+            rank.end_step()
+    wait_in_all_reduce(job.ranks[::2])
+    finding = only_finding(job)
+    assert summary(finding) == ("hang", "error", step, [1])
+    assert ("caught OutOfMemoryError" in finding.headline, finding.source == "model.py:4") == (step == 2,) * 2

@@ -1,6 +1,5 @@
 """Sees the collectives and P2P operations that Python issues, through any of MindSpore's interfaces."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -83,7 +82,7 @@ class Collectives:
             result = run()
         except BaseException as error:
             for pending in issued:
-                recorder.diagnostics.note_raised(error, pending.call)
+                recorder.exceptions.note(error, pending.call)
                 self._communication.complete(pending, error=REFUSED + describe_error(error))
             raise
 
@@ -109,14 +108,14 @@ class Collectives:
 
     @calls_the_job
     def _complete(self, issued: list[Pending], wait: Callable[[], Any]) -> Any:
-        with contextlib.ExitStack() as waits:
-            for pending in issued:
-                waits.enter_context(self._communication.waiting(pending))
+        if not issued:
+            return wait()
+        with self._communication.waiting(issued):
             try:
                 result = wait()
             except Exception as error:
                 for pending in issued:
-                    self._recorder.diagnostics.note_raised(error, pending.call)
+                    self._recorder.exceptions.note(error, pending.call)
                 raise
         for pending in issued:
             is_finite = self._communication.complete(pending)

@@ -105,7 +105,7 @@ class Graphs(threading.local):
             compat.synchronize()
         except Exception as error:
             if call is not None:
-                recorder.diagnostics.note_raised(error, call)
+                recorder.exceptions.note(error, call)
                 self._read_back_after_error()
             raise
         try:

@@ -68,7 +68,7 @@ class Operators(ms.MsDispatchMode):
             output = self._run(call, func, args)
             compat.synchronize()
         except BaseException as error:
-            recorder.diagnostics.note_raised(error, call)
+            recorder.exceptions.note(error, call)
             raise
         try:
             self._record_outputs(call, inputs, output, is_allocating=func.name in _ALLOCATING)

@@ -138,7 +138,7 @@ class Training(TrainingLoop):
             self.synchronize()
         except BaseException as error:
             if call is not None:
-                recorder.diagnostics.note_raised(error, call)
+                recorder.exceptions.note_failed_pass(error, call)
             raise
         finally:
             context.call = outer_call

@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from probe.worker_hooks.torch.device.triton_launches import TritonLaunches
 
 logger = get_logger(__name__)
+
+T = TypeVar("T")
 
 ROWS_PER_PAGE = 4096
 # The kinds of device that have streams and events. Tensors on others are copied to the host to be read.
@@ -69,7 +71,7 @@ class _LaunchSharing(threading.local):
 def enqueued_so_far(device: torch.device) -> Any:
     """An event after all that the device's current stream has been given."""
     module = torch.get_device_module(device)
-    event = module.Event()
+    event = module.Event(enable_timing=True)
     event.record(module.current_stream(device))
     return event
 
@@ -88,7 +90,10 @@ class DeviceReader:
         self.preserving_overflow_flag: Shield = contextlib.nullcontext
         self._open: dict[Any, Page] = {}
         self._in_flight: list[Page] = []
+        # The first is held across launches, which may block. The second is held only across queries.
         self._lock = threading.RLock()
+        self._query_lock = threading.RLock()
+        self._is_copy_requested = False
         self._sharing = _LaunchSharing()
         self._is_suspended = False
 
@@ -122,18 +127,19 @@ class DeviceReader:
 
         Even a query of an event, on any thread, would make the capture fail.
         """
-        with self._lock:
+        with self._lock, self._query_lock:
             self._is_suspended = is_capturing
 
-    def progress_of(self, device: torch.device) -> Callable[[], bool] | None:
-        """A query of whether the current stream has done all that it has been given so far. None during a capture."""
-        if self._is_suspended or (device.type == "cuda" and compat.is_capturing_cuda_graph()):
-            return None
-        return self.guard_query(enqueued_so_far(device).query)
+    def is_capturing_on(self, device: torch.device) -> bool:
+        return self._is_suspended or (device.type == "cuda" and compat.is_capturing_cuda_graph())
 
-    def guard_query(self, query: Callable[[], bool]) -> Callable[[], bool]:
-        """Wrap a query of the device, so that any thread may make it at any time."""
-        return functools.partial(self._query_safely, query)
+    def query(self, device: torch.device, ask: Callable[[], T]) -> T | Literal[False]:
+        """Ask the device what needs no waiting, from any thread. False during a capture."""
+        with self._query_lock:
+            if self._is_suspended:
+                return False
+            with _on_device(device):
+                return ask()
 
     def measure(self, pieces: list[Piece]) -> StatsFuture:
         """Start measuring a tensor that is not empty, given in pieces."""
@@ -183,23 +189,40 @@ class DeviceReader:
                     for page in list(self._open.values()):
                         self._launch_shared(page)
 
-    def start_copy(self) -> list[Page]:
-        """Start copying out all that has been measured. Returns the pages that are on their way."""
-        if self._open:
+    def request(self) -> list[Page]:
+        """Have the next `poll` copy out all that has been measured. Returns the pages with that."""
+        # In this order, since a page only moves from the first to the second.
+        pages = list(self._open.values())
+        self._is_copy_requested |= bool(pages)
+        return pages + self._in_flight
+
+    def poll(self) -> None:
+        """It does nothing while another thread is launching, which may be stuck there."""
+        if (self._open or self._in_flight) and self._lock.acquire(blocking=False):
+            try:
+                if self._is_copy_requested and not self._is_suspended:
+                    self.start_copy()
+                self.collect()
+            finally:
+                self._lock.release()
+
+    def start_copy(self) -> None:
+        """Start copying out all that has been measured."""
+        self._is_copy_requested = False
+        if self._open or self._in_flight:
             with self._lock:
                 while self._open and not self._is_suspended:
                     oldest = next(iter(self._open))
-                    self._send(self._open.pop(oldest))
-        return [*self._in_flight, *self._open.values()]
+                    self._send(oldest)
 
     @waits_for_device
     def collect(self, *, wait: bool = False) -> None:
         """Hand on the statistics of the pages that have arrived."""
         for page in list(self._in_flight):
-            if wait and not self._is_suspended:
+            if wait and page.event is not None and not self._is_suspended:
                 page.event.synchronize()  # without the lock: the device may be stuck, and that must still be reported
             with self._lock:
-                if page in self._in_flight and self._query_safely(page.event.query):
+                if page in self._in_flight and page.event is not None and self.query(page.device, page.event.query):
                     self._in_flight.remove(page)
                     with compat.unobserved():
                         self._deliver_page(page)
@@ -207,10 +230,6 @@ class DeviceReader:
     def has_collected(self, pages: list[Page]) -> bool:
         """Whether the statistics of all these pages have been handed on."""
         return not any(page.receivers for page in pages)
-
-    def _query_safely(self, query: Callable[[], bool]) -> bool:
-        with self._lock:
-            return not self._is_suspended and query()
 
     def _add_parts(self, pieces: list[Piece], future: StatsFuture) -> None:
         """Measure a tensor in several rows, whose statistics are combined on the host."""
@@ -249,7 +268,7 @@ class DeviceReader:
         key = (device, handle)
         page = self._open.get(key)
         if page is not None and len(page.receivers) == ROWS_PER_PAGE:
-            self._send(self._open.pop(key))
+            self._send(key)
             return self._page_for(tensor)
         if page is None:
             with compat.unobserved():
@@ -304,13 +323,20 @@ class DeviceReader:
             future.then(receiver)
         self._add_parts([piece], future)
 
-    def _send(self, page: Page) -> None:
-        """Start copying the used rows of a page to the host."""
-        self._launch_shared(page)
-        with compat.unobserved(), _on_stream_of(page):
-            page.rows = _copy_to_host(page.rows, len(page.receivers))
-            page.event = enqueued_so_far(page.device)
+    def _send(self, key: Any) -> None:
+        """Start copying the used rows of an open page to the host."""
+        page = self._open[key]
         self._in_flight.append(page)
+        del self._open[key]
+        try:
+            self._launch_shared(page)
+            with compat.unobserved(), _on_stream_of(page):
+                page.rows = _copy_to_host(page.rows, len(page.receivers))
+                page.event = enqueued_so_far(page.device)
+        finally:
+            if page.event is None:  # no commit may wait for it
+                self._in_flight.remove(page)
+                page.receivers = []
 
     def _deliver_page(self, page: Page) -> None:
         packed = packed_rows(page.rows.floats.numpy(), page.rows.integers.numpy(), page.numels)
@@ -328,10 +354,13 @@ class DeviceReader:
 
 @contextlib.contextmanager
 def _on_stream_of(page: Page) -> Iterator[None]:
-    module = torch.get_device_module(page.device)
-    on_device = contextlib.nullcontext() if page.device.index is None else module.device(page.device)
-    with on_device, module.stream(page.stream):
+    with _on_device(page.device), torch.get_device_module(page.device).stream(page.stream):
         yield
+
+
+def _on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Without it, a call from another thread could make a context on the first device."""
+    return contextlib.nullcontext() if device.index is None else torch.get_device_module(device).device(device)
 
 
 def _copy_to_host(rows: Rows, num_rows: int) -> Rows:

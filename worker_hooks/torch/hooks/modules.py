@@ -17,8 +17,8 @@ from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.policy import Policy
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat, settings
-from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.gradients import Gradients
+from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
 from probe.worker_hooks.torch.hooks.training import Training
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
@@ -36,11 +36,11 @@ class TorchModules(Modules):
         registry: TorchModuleRegistry,
         gradients: Gradients,
         training: Training,
-        collectives: Collectives,
+        open_calls: OpenCalls,
     ) -> None:
         rng_and_flags = RngAndFlags(recorder, settings.current)
         super().__init__(recorder, registry, gradients, rng_and_flags, training.before_forward)
-        self._collectives = collectives
+        self._open_calls = open_calls
         self.is_in_backward = compat.is_in_backward
         self.is_grad_enabled = torch.is_grad_enabled
         self.is_traced = compat.tracing_state
@@ -107,7 +107,7 @@ class TorchModules(Modules):
             return self._registry.register(module, outer.site if outer else None)
 
     def _without_unfinished(self, call: Call, role: str, found: SlotTensors) -> SlotTensors:
-        return self._collectives.postpone_unfinished(call, role, found)
+        return self._open_calls.postpone_unfinished(call, role, found)
 
 
 def _is_compiler_made(module: nn.Module) -> bool:

@@ -11,8 +11,9 @@ from probe.worker_hooks.capture.pytree import SlotTensors
 from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
-from probe.worker_hooks.torch.hooks.collectives import Collectives, current_phase
+from probe.worker_hooks.torch.hooks.collectives import current_phase
 from probe.worker_hooks.torch.hooks.modules import TorchModules
+from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
 from probe.worker_hooks.torch.hooks.operator_arguments import OperatorArguments
 from probe.worker_hooks.torch.hooks.operator_info import OperatorInfo, describe_operator
 from probe.worker_hooks.torch.redispatch import call_operator, call_traced_operator
@@ -41,12 +42,12 @@ class Operators(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, recorder: Recorder, modules: TorchModules, collectives: Collectives, runner: Runner | None = None
+        self, recorder: Recorder, modules: TorchModules, open_calls: OpenCalls, runner: Runner | None = None
     ) -> None:
         super().__init__()
         self._recorder = recorder
         self._modules = modules
-        self._collectives = collectives
+        self._open_calls = open_calls
         self._policy = recorder.policy
         self._writer = recorder.writer
         self._context = recorder.context
@@ -103,7 +104,7 @@ class Operators(compat.TorchDispatchMode):
                 output = call_operator(func, args, kwargs)
         except BaseException as error:
             if begun is not None:
-                recorder.diagnostics.note_raised(error, begun[1])
+                recorder.exceptions.note(error, begun[1])
             raise
         if begun is not None:
             try:
@@ -256,7 +257,7 @@ class Operators(compat.TorchDispatchMode):
                     reason = "uninitialised"
                 else:
                     self._uninitialised.discard(storage)
-        if reason is None and recorder.communication.pending and self._collectives.is_in_flight(tensor):
+        if reason is None and recorder.communication.pending and self._open_calls.is_in_flight(tensor):
             reason = "its collective has not completed"
         if reason:
             self._writer.record(call, role, slot, tensor, self._writer.unread(tensor, reason))

@@ -29,7 +29,7 @@ def watch_new_groups(recorder: Recorder, patches: Patches) -> None:
             pending = None
         if pending is None:
             return original(*args, **kwargs)
-        with recorder.communication.waiting(pending):
+        with recorder.communication.waiting([pending]):
             result = original(*args, **kwargs)
         recorder.communication.complete(pending)
         return result

@@ -12,8 +12,8 @@ from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
-from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
+from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters, gradient_of
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
@@ -35,13 +35,13 @@ class Training(TrainingLoop):
         registry: TorchModuleRegistry,
         parameters: TorchParameters,
         optimizers: Optimizers,
-        collectives: Collectives,
+        open_calls: OpenCalls,
         compiled_autograd: CompiledAutograd,
         replayer: Replayer,
     ) -> None:
         super().__init__(recorder, registry, parameters, torch.is_grad_enabled)
         self._optimizers = optimizers
-        self._collectives = collectives
+        self._open_calls = open_calls
         self._compiled_autograd = compiled_autograd
         self._replayer = replayer
         # One parameter that the last backward pass gave a gradient, and whose fate tells what became of them all.
@@ -78,7 +78,7 @@ class Training(TrainingLoop):
                 has_returned = True
                 return result
             except BaseException as error:
-                recorder.diagnostics.note_raised(error, call)
+                recorder.exceptions.note_failed_pass(error, call)
                 raise
             finally:
                 context.call = outer
@@ -144,7 +144,7 @@ class Training(TrainingLoop):
     def _after_backward(self, is_training: bool, models: list[ModuleEntry], has_returned: bool) -> None:
         self._recorder.end_pass()
         try:
-            self._collectives.after_backward()
+            self._open_calls.after_backward(has_returned=has_returned)
             self._check_for_compiled_regions()
             if is_training:
                 # A hook may have made an update meanwhile, on one of autograd's own threads.
@@ -154,6 +154,7 @@ class Training(TrainingLoop):
                     self._replayer.before_unseen_update(unless=self._is_update_ahead)
             if is_training and self._threads.is_stepping and self._clock.has_gradients:
                 self._pick_sentinel()
+                self._recorder.timer.begin_gap()
                 self._num_backwards += 1
                 if self._num_backwards == MAX_BACKWARDS_WITHOUT_UPDATE and not self._clock.is_manual:
                     self._warn_of_unseen_updates()

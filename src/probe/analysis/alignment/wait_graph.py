@@ -1,30 +1,66 @@
 """The wait-for graph: who is blocked on whom, and who can never move again."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from probe.analysis.alignment.agreement import Disagreement, disagreement
-from probe.analysis.alignment.matching import absent_from, was_refused
-from probe.analysis.state.collective_call import CollectiveCall
+from probe.analysis.alignment.kills import failed_in, killed_while_stuck
+from probe.analysis.alignment.matching import absent_from
+from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.rank import Rank
+from probe.storage.events import Stall
 
 _ROOTED = ("broadcast", "scatter", "reduce", "gather")
+# A host that has not moved for this long is taken to start no call from a new stream.
+MIN_STILL_S = 2.0
+_NOBODY: frozenset[int] = frozenset()
+_NO_STALL = Stall(0.0, 0.0, [])
 
 
 @dataclass
 class Wait:
-    """A rank is blocked in `call` until the ranks in `needs` make theirs."""
+    """A rank, or only its device, is blocked in `call` until the ranks in `needs` make theirs."""
 
     call: CollectiveCall
     needs: set[int]
     # Whether any one of `needs` might be enough, or the back end's route decides.
     is_flexible: bool
+    # The call has been launched, so it needs its peers' devices, and not only their hosts.
+    is_on_device: bool = False
+    # Those of `needs` that have issued their call, but whose device can't start it yet.
+    queued: Set[int] = _NOBODY
 
-    def is_hopeless(self, frozen: set[int]) -> bool:
-        """If none of the ranks in `frozen` ever moves again."""
-        if self.is_flexible:
-            return bool(self.needs) and self.needs <= frozen
-        return not self.needs.isdisjoint(frozen)
+
+class _Frozen:
+    """The ranks that are supposed never to move again."""
+
+    def __init__(self, ranks: dict[int, Rank], ended: set[int], hosts: set[int], devices: set[int]) -> None:
+        self._ranks = ranks
+        self._devices = devices
+        # Another thread may yet make a call.
+        self._without_calls = ended | {number for number in hosts if not _stall_of(ranks[number]).other_threads}
+        self._without_launches: dict[Group, set[int]] = {}
+
+    def doom(self, wait: Wait) -> bool:
+        """Whether the wait would then never end."""
+        frozen = self._on_device(wait.call.group) if wait.is_on_device else self._without_calls
+        if wait.is_flexible:
+            return bool(wait.needs) and wait.needs - (wait.queued & self._devices) <= frozen
+        return not wait.needs.isdisjoint(frozen) or not wait.queued.isdisjoint(self._devices)
+
+    def _on_device(self, group: Group) -> set[int]:
+        if group not in self._without_launches:
+            held = {number for number in group.members if number in self._devices and self._is_held(number, group)}
+            self._without_launches[group] = held | (self._without_calls & group.member_set)
+        return self._without_launches[group]
+
+    def _is_held(self, number: int, group: Group) -> bool:
+        """Whatever its host may yet issue on the group would be queued behind the call that is stuck."""
+        stall = _stall_of(self._ranks[number])
+        if stall.device is None or stall.other_threads or stall.still_s < MIN_STILL_S:
+            return False
+        return stall.device.holds_default_stream and group.name not in stall.device.side_groups
 
 
 class WaitGraph:
@@ -32,14 +68,25 @@ class WaitGraph:
 
     def __init__(self, ranks: dict[int, Rank]) -> None:
         self.ranks = ranks
-        self._by_match: dict[int, tuple[set[int], Disagreement | None]] = {}
+        self._queued = {number: _queued_by(rank) for number, rank in ranks.items()}
+        self._by_match: dict[int, tuple[set[int], set[int], Disagreement | None]] = {}
+        self._of_hosts: dict[int, list[Wait]] = {}
+        self._of_devices: dict[int, list[Wait]] = {}
         self.waits: dict[int, list[Wait]] = {}
-        self.ended: set[int] = set()
         for number, rank in sorted(ranks.items()):
-            if calls := _awaited_by(rank):
-                self.waits[number] = [self._wait_in(call) for call in calls]
-            elif rank.state in ("returned", "raised", "died") and not rank.has_lost_collectives:
-                self.ended.add(number)
+            of_host, of_device = _awaited_by(rank)
+            launched = {call.seq for call in of_device} | self._queued[number]
+            self._of_hosts[number] = [self._wait_in(call, call.seq in launched) for call in of_host]
+            self._of_devices[number] = [self._wait_in(call, True) for call in of_device]
+            if of_host or of_device:
+                self.waits[number] = self._of_devices[number] + self._of_hosts[number]
+        # Those that were stuck outside any collective, until they were killed for that.
+        self.killed_while_stuck = killed_while_stuck(ranks, [ranks[number] for number in self.waits])
+        self.ended = {
+            number
+            for number in ranks.keys() - self.waits.keys() - self.killed_while_stuck
+            if ranks[number].state in ("returned", "raised", "died") and not ranks[number].has_lost_collectives
+        }
         # The ranks that are proven to wait for ever.
         self.stuck = self._find_stuck()
 
@@ -50,42 +97,51 @@ class WaitGraph:
             first[number] = next((wait for wait in waits if wait.needs), waits[0])
         return first
 
-    def _wait_in(self, call: CollectiveCall) -> Wait:
+    def _wait_in(self, call: CollectiveCall, is_on_device: bool) -> Wait:
         match = call.match
         if id(match) not in self._by_match or call.is_p2p:  # a collective's ranks all miss the same ones
-            self._by_match[id(match)] = (absent_from(call), disagreement(match) if len(match) > 1 else None)
-        needs, found = self._by_match[id(match)]
+            queued = {number for number, other in match.items() if other.seq in self._queued[number]}
+            self._by_match[id(match)] = (absent_from(call), queued, disagreement(match) if len(match) > 1 else None)
+        needs, queued, found = self._by_match[id(match)]
+        queued = queued - {call.rank} if is_on_device else set()
+        if queued:
+            needs = needs | queued
         if call.op == "recv" and call.peer is None:
             return Wait(call, needs, is_flexible=True)
         if found and found.aspect != "reduce op":
             needs = needs | found.differing_from(call.rank)
         root = call.row["root"]
         if call.op in ("broadcast", "scatter") and root in needs:
-            return Wait(call, needs if found else {root}, is_flexible=False)
-        return Wait(call, needs, is_flexible=call.op in _ROOTED and root != call.rank)
+            return Wait(call, needs if found else {root}, False, is_on_device, queued & {root})
+        return Wait(call, needs, call.op in _ROOTED and root != call.rank, is_on_device, queued)
 
     def _find_stuck(self) -> dict[int, Wait]:
-        """The largest set of ranks that each wait on one of the set, or on a rank that has ended."""
-        candidates = {number for number in self.waits if self._can_do_nothing_else(number)}
+        """The largest sets of hosts and devices that each wait on one of them, or on a rank that has ended."""
+        candidates = {number for number in self.waits if not self.ranks[number].has_lost_collectives}
+        hosts = {number: self.waits[number][0] for number in candidates}
+        devices = dict(hosts)
         while True:
-            frozen = candidates | self.ended
-            stuck: dict[int, Wait] = {}
-            for number in sorted(candidates):
-                for wait in self.waits[number]:
-                    if wait.is_hopeless(frozen):
-                        stuck.setdefault(number, wait)
-            if len(stuck) == len(candidates):
-                return stuck
-            candidates = set(stuck)
+            frozen = _Frozen(self.ranks, self.ended, set(hosts), set(devices))
+            num_before = len(hosts) + len(devices)
+            devices = {number: wait for number in devices if (wait := self._device_doom(number, frozen))}
+            hosts = {number: wait for number in hosts if (wait := self._host_doom(number, frozen, devices.get(number)))}
+            if len(hosts) + len(devices) == num_before:
+                return dict(sorted((hosts | devices).items()))
 
-    def _can_do_nothing_else(self, number: int) -> bool:
-        """Another thread, or a host whose device alone is waiting, may yet make a call. That brings no peer back."""
-        rank = self.ranks[number]
-        if rank.has_lost_collectives:
-            return False
-        if rank.stall is None or not (rank.stall.other_threads or rank.stall.is_on_device):
-            return True
-        return any(wait.needs and wait.needs <= self.ended for wait in self.waits[number])
+    def _device_doom(self, number: int, frozen: _Frozen) -> Wait | None:
+        """A small send may have gone out with no receiver, so in a batch it counts only if all else is stuck too."""
+        open_waits = [wait for wait in self._of_devices[number] if wait.needs]
+        doomed = list(filter(frozen.doom, open_waits))
+        certain = doomed if len(doomed) == len(open_waits) else [wait for wait in doomed if wait.call.op != "send"]
+        return next(iter(certain), None)
+
+    def _host_doom(self, number: int, frozen: _Frozen, of_device: Wait | None) -> Wait | None:
+        waits = self._of_hosts[number]
+        device = _stall_of(self.ranks[number]).device
+        awaits_device = (device is not None and device.is_host_waiting) or any(wait.is_on_device for wait in waits)
+        if of_device is not None and awaits_device:
+            return of_device
+        return next(filter(frozen.doom, waits), None)
 
 
 class WaitEnds(NamedTuple):
@@ -126,21 +182,28 @@ def _reachable(waits: dict[int, Wait], starts: set[int]) -> set[int]:
     return reached
 
 
-def failed_in(rank: Rank) -> CollectiveCall | None:
-    """The call that the back end gave up on, if that is what the rank raised."""
-    failed = rank.failed
-    if failed is None or rank.state not in ("raised", "died"):
-        return None
-    if was_refused(failed) or failed.step + 1 < rank.last_step:
-        return None
-    return failed
+def _stall_of(rank: Rank) -> Stall:
+    return rank.stall or _NO_STALL
 
 
-def _awaited_by(rank: Rank) -> list[CollectiveCall]:
+def _queued_by(rank: Rank) -> set[int]:
+    device = _stall_of(rank).device
+    return set(device.queued if device else ())
+
+
+def _awaited_by(rank: Rank) -> tuple[list[CollectiveCall], list[CollectiveCall]]:
+    """The calls that its host is blocked in, and those that its device is."""
     if rank.state == "returned":
-        return []
+        return [], []
     if failed := failed_in(rank):
-        return [failed]
-    if rank.state == "raised" or rank.manifest.ending.cause == "host lost" or rank.stall is None:
-        return []
-    return [rank.unfinished[seq] for seq in rank.stall.blocked_in if seq in rank.unfinished]
+        return [failed], []
+    stall = rank.stall
+    if rank.state == "raised" or rank.manifest.ending.cause == "host lost" or stall is None:
+        return [], []
+    of_host = [] if stall.is_on_device else stall.blocked_in
+    of_device = stall.device.waits_in if stall.device else stall.blocked_in if stall.is_on_device else []
+    unfinished = rank.unfinished
+    return (
+        [unfinished[seq] for seq in of_host if seq in unfinished],
+        [unfinished[seq] for seq in of_device if seq in unfinished],
+    )

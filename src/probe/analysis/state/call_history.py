@@ -15,11 +15,15 @@ class CallHistory:
         self.last_changed_step = -1
         # Each operation that it has called, with the source line.
         self.call_sites: set[tuple[str, str | None]] = set()
+        # From the sender to the receiver, of each send and receive that it has issued.
+        self.distances: set[int] = set()
         self._transitions: set[tuple[Hashable, Hashable]] = set()
         self._signatures: set[int] = set()
+        self._followed: set[Hashable] = set()
         self._last_call: Hashable = None
+        self._last_step: int | None = None
 
-    def add(self, row: Row, source: str | None) -> bool:
+    def add(self, rank: int, row: Row, source: str | None) -> bool:
         """Returns whether the call is new: after the one before it, or with these arguments."""
         call = (row["op"], row["group"], row["peer"], row["tag"], source)
         numels = str(row["input_numels"] or row["output_numels"])
@@ -31,8 +35,15 @@ class CallHistory:
             self._transitions.add(transition)
         if len(self._signatures) < MAX_REMEMBERED:
             self._signatures.add(signature)
-        if has_new_transition:
+        # The second step begins with a new transition on every rank.
+        is_first_turn = row["step"] != self._last_step and self._last_call not in self._followed
+        if has_new_transition and not is_first_turn:
             self.last_changed_step = row["step"]
+        if len(self._followed) < MAX_REMEMBERED:
+            self._followed.add(self._last_call)
         self._last_call = call
+        self._last_step = row["step"]
         self.call_sites.add((row["op"], source))
+        if row["peer"] is not None:
+            self.distances.add(row["peer"] - rank if row["op"] == "send" else rank - row["peer"])
         return has_new_transition or has_new_signature

@@ -34,6 +34,10 @@ class CollectiveCall:
     is_novel: bool
     # Where the rank was held up just before it made this call, outside any other.
     after_stall: Stall | None
+    # The last step up to this call in which the rank's sequence of calls changed.
+    last_changed_step: int = -1
+    # The name of the thread, unless it is the training's.
+    thread: str | None = None
     # Of the table `completions`.
     completion: Row | None = None
     blocked_s: float = 0.0
@@ -94,8 +98,12 @@ class CollectiveCall:
 
     @property
     def place(self) -> str:
-        """The title, with the module and the source line."""
-        return formatting.place(self.title, self.row["module"], formatting.line(self.source))
+        """The title, with the module, the source line and the thread."""
+        return formatting.place(self.title, *self.origin)
+
+    @property
+    def origin(self) -> tuple[str | None, ...]:
+        return self.row["module"], formatting.line(self.source), self.thread and f"on the thread {self.thread}"
 
     def unlink(self) -> None:
         """A call and its match hold each other. Left to the garbage collector, millions of them would pile up."""

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections import Counter, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from probe.analysis.ingest.rank_updates import RankUpdate, Row, StepRows
@@ -10,6 +11,7 @@ from probe.analysis.state.call_history import CallHistory
 from probe.analysis.state.chunks import TableCache
 from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.interning import Interner
+from probe.analysis.state.memory_history import MemoryHistory
 from probe.analysis.state.rank_metadata import Notice, RankMetadata
 from probe.analysis.state.rank_step import CUT, RankStep
 from probe.analysis.state.spill import Spill
@@ -20,6 +22,7 @@ from probe.storage.signals import THINNED_SIGNALS
 # A non-finite value is traced back through this many judged steps.
 NUM_STEPS_KEPT = 8
 MAX_NOTICES = 200
+MAX_EXCEPTIONS = 8
 MAX_UNFINISHED = 100_000
 # Level `auto` takes these only in some steps, so a step without them has skipped nothing.
 _OCCASIONAL_AT_AUTO = frozenset(("modules", "optimizer_state", "buffers", "collective_values"))
@@ -31,6 +34,15 @@ class NewCalls(NamedTuple):
 
     issued: list[CollectiveCall]
     completed: list[CollectiveCall]
+
+
+@dataclass
+class RaisedInPass:
+    """An exception that has left a pass, and the rank's first collective call after it."""
+
+    step: int
+    event: events.Raised
+    next_call: CollectiveCall | None = None
 
 
 class Rank(RankMetadata):
@@ -52,6 +64,12 @@ class Rank(RankMetadata):
         # Where it stands, for as long as it makes no progress.
         self.stall: events.Stall | None = None
         self.stall_step = self.first_step
+        # Of the waits that have ended, as far as a stall has told of them.
+        self.longest_wait_s = 0.0
+        self.raised: deque[RaisedInPass] = deque(maxlen=MAX_EXCEPTIONS)
+        # By place: "host" or "device".
+        self.memory: dict[str, MemoryHistory] = {}
+        self.device_health: events.DeviceHealth | None = None
         self.is_exhausted = False
         self.first_thinned_step: int | None = None
         self._interner = interner
@@ -59,6 +77,7 @@ class Rank(RankMetadata):
         self._spill = spill
         self._open: dict[int, RankStep] = {}
         self._last_closed = -1
+        self._threads_by_stack: dict[int, events.BackgroundThread] = {}
         self._counts: Counter[Group] = Counter()
         self._usual_signals: frozenset[str] = frozenset()
 
@@ -77,6 +96,11 @@ class Rank(RankMetadata):
                 step.recorded_signals = self._interner.signals(row["signals"])
         for row in rows.get("steps", ()):
             self._close_step(row["step"], row["ended_by"], row["time_ns"])
+        if "timings" in rows:
+            by_number = {step.number: step for step in self.steps()}
+            for row in rows["timings"]:
+                if row["step"] in by_number:
+                    by_number[row["step"]].timing = row
         return new_calls
 
     @property
@@ -148,6 +172,11 @@ class Rank(RankMetadata):
         for row in rows.get("stacks", ()):
             self.sources[row["stack"]] = interner.text(row["source"])
             self.functions[row["stack"]] = interner.text(row["function"])
+        for row in rows.get("events", ()):
+            if row["kind"] == events.BackgroundThread.kind:
+                thread = events.parse(row["kind"], row["data"])
+                assert isinstance(thread, events.BackgroundThread)
+                self._threads_by_stack[thread.stack] = thread
         for row in rows.get("groups", ()):
             self.groups[row["group"]] = interner.group(row["group"], row["members"])
         for row in rows.get("placements", ()):
@@ -208,12 +237,18 @@ class Rank(RankMetadata):
             self.last_step = max(self.last_step, number + 1)
 
     def _issue(self, row: Row) -> CollectiveCall:
-        source = self.sources.get(row["stack"])
+        thread = self._threads_by_stack.get(row["stack"])
+        source = thread.source if thread else self.sources.get(row["stack"])
         group = self.groups.get(row["group"]) or self._interner.group(row["group"], [])
         after_stall = None
         if self.stall and not self.stall.blocked_in:
             after_stall = self.stall
-        call = CollectiveCall(self.number, row, group, source, self.history.add(row, source), after_stall)
+        is_novel = self.history.add(self.number, row, source)
+        call = CollectiveCall(self.number, row, group, source, is_novel, after_stall, self.history.last_changed_step)
+        if thread is not None:
+            call.thread = thread.name
+        elif self.raised and self.raised[-1].next_call is None:
+            self.raised[-1].next_call = call
         self._open_step(row["step"]).add_collective(call)
         self.unfinished[call.seq] = call
         if len(self.unfinished) > MAX_UNFINISHED:
@@ -226,6 +261,7 @@ class Rank(RankMetadata):
         call.completion = row
         if not row["error"]:
             self.failed = None
+            self.longest_wait_s = max(self.longest_wait_s, call.blocked_s)
         elif self.failed is None:
             self.failed = call
         self.stall = None
@@ -236,7 +272,7 @@ class Rank(RankMetadata):
         if isinstance(event, events.Stall):
             self.stall = event
             self.stall_step = row["step"]
-            for seq in event.blocked_in:
+            for seq in (*event.blocked_in, *(event.device.waits_in if event.device else ())):
                 if seq in self.unfinished:
                     self.unfinished[seq].blocked_s = event.quiet_s
         elif isinstance(event, events.Resume):
@@ -244,7 +280,13 @@ class Rank(RankMetadata):
         elif isinstance(event, _NOTICES):
             if len(self.notices) < MAX_NOTICES:
                 self.notices.append(Notice(row["step"], event))
-        elif event is not None:
+        elif isinstance(event, events.Raised):
+            self.raised.append(RaisedInPass(row["step"], event))
+        elif isinstance(event, events.Memory):
+            self.memory.setdefault(event.place, MemoryHistory(self.first_step)).add(row["step"], event)
+        elif isinstance(event, events.DeviceHealth):
+            self.device_health = event
+        elif event is not None and not isinstance(event, events.BackgroundThread):
             self._open_step(row["step"]).events.append((row["seq"], event))
 
 

@@ -12,7 +12,7 @@ MAX_LATE_CALLS = 1000
 
 
 class Delays(Check):
-    """Finds warnings of the kind `hang`, one for each rank and line."""
+    """Finds remarks of the kind `hang`, one for each rank and line. An evaluation or a checkpoint is no fault."""
 
     def __init__(self) -> None:
         self._late_calls: list[CollectiveCall] = []
@@ -32,8 +32,6 @@ class Delays(Check):
             if longest is late or longest.blocked_s < waiting.slow_after_s(self.world.ranks[late.rank]):
                 continue
             waited_s = max(longest.blocked_s, late.after_stall.quiet_s)
-            finding = waiting.describe_late_ranks(
-                longest, [late.rank], late.after_stall, waited_s, "warning", is_over=True
-            )
+            finding = waiting.describe_late_ranks(longest, [late.rank], late.after_stall, waited_s, "info")
             findings.setdefault((late.rank, finding.source), finding)
         return findings.values()

@@ -8,6 +8,7 @@ from probe.analysis.alignment.voting import group_by_value
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding
 from probe.analysis.state.collective_call import CollectiveCall, Match, first_step
+from probe.checks.collectives import caught_exceptions, waiting
 from probe.utils import formatting
 
 MAX_VERSIONS_SHOWN = 4
@@ -43,7 +44,8 @@ class Mismatches(Check):
     """Finds the kind `collective_mismatch`. It needs no finished step, since a mismatch often keeps one from ending."""
 
     def provisional(self) -> Iterator[Finding]:
-        return map(_describe, self.world.agreement.mismatches.values())
+        for mismatch in self.world.agreement.mismatches.values():
+            yield caught_exceptions.traced_back(_describe(mismatch), mismatch.match.keys(), self.world.ranks)
 
 
 def desync_line(desync: Match | None) -> str | None:
@@ -81,7 +83,7 @@ def _describe(mismatch: Mismatch) -> Finding:
         "error",
         f"collective mismatch at step {step}: {who} in the {found.aspect} of {odd.place}",
         details=details,
-        advice=_ADVICE[found.aspect],
+        advice=waiting.thread_advice(match.values()) or _ADVICE[found.aspect],
         step=step,
         ranks=found.culprits,
         where=where,
@@ -101,4 +103,4 @@ def _summary(call: CollectiveCall) -> str:
     elif row["dtype"]:
         text += f" of {sum(row['input_numels'] or row['output_numels'] or ()):,} x {row['dtype']}"
     root = None if row["root"] is None else f"root {row['root']}"
-    return formatting.place(text, row["reduce_op"], root, row["module"], formatting.line(call.source))
+    return formatting.place(text, row["reduce_op"], root, *call.origin)

@@ -1,20 +1,40 @@
-"""The check for a rank that is steadily the last to reach collectives. It compares waits, so clocks need not agree."""
+"""The check for ranks that keep their peers waiting in step after step. It compares waits, so clocks need not agree."""
 
 import statistics
-from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypedDict
 
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding
 from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
+from probe.checks import device_health
+from probe.checks.collectives.lateness import CAUSES, Cause, Lateness, late_ranks
+from probe.utils import formatting
 
-NUM_STEPS = 10
-MIN_STEPS_LAST = 9
-# Less than this is scheduling noise, or not worth a person's time.
-MIN_LEAD_S = 0.05
-MIN_SHARE_OF_STEP = 0.2
+# A device's times come this many steps late at most.
+MAX_LAG = 4
+
+
+class _Rule(NamedTuple):
+    num_steps: int
+    min_steps_late: int
+    # Less than this is scheduling noise, or not worth a person's time.
+    min_lead_s: float
+    min_share_of_step: float
+
+    def late_in(self, arrival: "_Arrival") -> dict[int, Lateness]:
+        least_s = max(self.min_lead_s, self.min_share_of_step * arrival.step_s)
+        return {rank: lateness for rank, lateness in arrival.late.items() if lateness.lead_s >= least_s}
+
+
+_FAR_BEHIND = _Rule(10, 9, 0.05, 0.2)
+_BEHIND = _Rule(30, 21, 0.01, 0.05)
+_IN_TURNS = _Rule(30, 24, 0.02, 0.05)
+# Ranks that share cores take turns at being late too, and that reads as compute.
+MIN_COMPUTE_IN_TURNS_S = 0.05
 
 
 class StragglerEvidence(TypedDict):
@@ -23,40 +43,53 @@ class StragglerEvidence(TypedDict):
     lead_s: float
     step_s: float
     group: str
-
-
-class _Wait(NamedTuple):
-    duration_s: float
-    call: CollectiveCall
+    cause: Cause | None
+    rotates: bool
 
 
 class _Arrival(NamedTuple):
     """Of one group in one step."""
 
-    # None unless the last rank was late enough to matter.
-    late_rank: int | None
     step: int
-    # How much longer than it all the others waited.
-    lead_s: float
+    step_s: float
+    late: dict[int, Lateness]
 
 
 class Stragglers(Check):
-    """Finds the kind `straggler`, once for each rank."""
+    """Finds the kind `straggler`, once for each rank, and once for ranks that take turns."""
 
     def __init__(self) -> None:
         self._reported: set[int] = set()
+        self._has_reported_turns = False
         self._last_end_ns: dict[int, int] = {}
-        self._arrivals: dict[Group, deque[_Arrival]] = {}
+        self._untimed: deque[GlobalStep] = deque()
+        self._arrivals: dict[Group, deque[_Arrival]] = defaultdict(lambda: deque(maxlen=_BEHIND.num_steps))
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
-        durations_s = self._step_durations_s(step)
-        if not durations_s:
-            return
-        for group, waits in _longest_waits(step).items():
-            if len(waits) == len(group.members) > 1:
-                yield from self._judge(group, waits, statistics.median(durations_s))
+        untimed = self._untimed
+        untimed.append(step)
+        while len(untimed) > MAX_LAG or (untimed and all(own.timing for own in untimed[0].by_rank.values())):
+            yield from self._judge_step(untimed.popleft())
 
-    def _step_durations_s(self, step: GlobalStep) -> list[float]:
+    def finish(self) -> Iterator[Finding]:
+        while self._untimed:
+            yield from self._judge_step(self._untimed.popleft())
+
+    def _judge_step(self, step: GlobalStep) -> Iterator[Finding]:
+        step_s = self._duration_s(step)
+        if step_s is None:
+            return
+        by_group: dict[Group, list[RankStep]] = defaultdict(list)
+        for own in step.by_rank.values():
+            for group in own.counts:
+                by_group[group].append(own)
+        for group, members in by_group.items():
+            if len(members) == len(group.members) > 1:
+                self._arrivals[group].append(_Arrival(step.number, step_s, late_ranks(members, _BEHIND.min_lead_s)))
+                if self._arrivals[group][-1].late:
+                    yield from self._judge_group(group, members)
+
+    def _duration_s(self, step: GlobalStep) -> float | None:
         durations_s = []
         for number, own in step.by_rank.items():
             if own.time_ns is None:
@@ -64,50 +97,80 @@ class Stragglers(Check):
             if number in self._last_end_ns:
                 durations_s.append((own.time_ns - self._last_end_ns[number]) / 1e9)
             self._last_end_ns[number] = own.time_ns
-        return durations_s
+        return statistics.median(durations_s) if durations_s else None
 
-    def _judge(self, group: Group, waits: dict[int, _Wait], step_s: float) -> Iterator[Finding]:
-        # The last to arrive waits the least.
-        shortest, next_shortest, *_ = sorted(waits.values(), key=lambda wait: wait.duration_s)
-        last = shortest.call.rank
-        lead_s = next_shortest.duration_s - shortest.duration_s
-        is_late = lead_s >= max(MIN_LEAD_S, MIN_SHARE_OF_STEP * step_s)
-        arrivals = self._arrivals.setdefault(group, deque(maxlen=NUM_STEPS))
-        arrivals.append(_Arrival(last if is_late else None, shortest.call.step, lead_s))
-        if not is_late or len(arrivals) < NUM_STEPS or last in self._reported:
-            return
-        leads_s = [arrival.lead_s for arrival in arrivals if arrival.late_rank == last]
-        if len(leads_s) < MIN_STEPS_LAST:
-            return
-        self._reported.add(last)
-        awaited = max(waits.values(), key=lambda wait: wait.duration_s).call
-        typical_s = statistics.median(leads_s)
-        yield Finding.create(
+    def _judge_group(self, group: Group, members: list[RankStep]) -> Iterator[Finding]:
+        arrivals = list(self._arrivals[group])
+        for rule in (_FAR_BEHIND, _BEHIND):
+            window = _window(arrivals, rule)
+            counts = Counter(rank for arrival in window for rank in arrival.late)
+            steady = {rank for rank, count in counts.items() if count >= rule.min_steps_late}
+            if culprits := steady - self._reported:
+                self._reported |= culprits
+                yield self._describe(group, members, window, culprits, rotates=False)
+        window = _window(arrivals, _IN_TURNS)
+        culprits = {rank for arrival in window for rank in arrival.late}
+        if not self._has_reported_turns and culprits.isdisjoint(self._reported) and _take_turns(window):
+            self._has_reported_turns = True
+            yield self._describe(group, members, window, culprits, rotates=True)
+
+    def _describe(
+        self, group: Group, members: list[RankStep], window: list[_Arrival], culprits: set[int], *, rotates: bool
+    ) -> Finding:
+        late_steps = [arrival for arrival in window if not culprits.isdisjoint(arrival.late)]
+        seen = [lateness for arrival in late_steps for rank, lateness in arrival.late.items() if rank in culprits]
+        lead_s = statistics.median(lateness.lead_s for lateness in seen)
+        step_s = statistics.median(arrival.step_s for arrival in late_steps)
+        cause = _main_cause(seen)
+        awaited = _longest_call(group, members)
+        if rotates:
+            who = f"{formatting.ranks(culprits)} take turns at being the last"
+        else:
+            who = f"{formatting.verb(culprits, 'is', 'are')} steadily the last"
+        whom = "it" if len(culprits) == 1 else "one of them"
+        first = late_steps[0].step
+        return Finding.create(
             "straggler",
             "warning",
-            f"slow rank from step {arrivals[0].step}: rank {last} is steadily the last to reach {awaited.place}",
+            f"slow rank from step {first}: {who} to reach {awaited.place}",
             details=[
-                f"in {len(leads_s)} of {NUM_STEPS} steps its peers waited for it, "
-                f"about {typical_s:.2g} s of a {step_s:.2g} s step"
+                f"in {len(late_steps)} of {len(window)} steps its peers waited for {whom}, "
+                f"about {lead_s:.2g} s of a {step_s:.2g} s step",
+                CAUSES[cause].finding,
+                *device_health.trouble_lines(self.world.ranks[number] for number in sorted(culprits)),
             ],
-            advice="compare its data loading, its share of the work, and its device and host with the others'",
-            step=arrivals[0].step,
-            ranks=[last],
+            advice=CAUSES[cause].advice,
+            step=first,
+            ranks=sorted(culprits),
             where=awaited.place,
             source=awaited.source,
-            evidence=StragglerEvidence(lead_s=round(typical_s, 3), step_s=round(step_s, 3), group=group.name),
+            evidence=StragglerEvidence(
+                lead_s=round(lead_s, 3), step_s=round(step_s, 3), group=group.name, cause=cause, rotates=rotates
+            ),
         )
 
 
-def _longest_waits(step: GlobalStep) -> dict[Group, dict[int, _Wait]]:
-    """By group and rank, among the collectives that began and ended in this step."""
-    longest: dict[Group, dict[int, _Wait]] = defaultdict(dict)
-    for number, own in step.by_rank.items():
-        for call in own.collectives.values():
-            if not call.row["group_seq"] or not call.completion or call.completion["step"] != own.number:
-                continue
-            duration_s = call.duration_s
-            waits = longest[call.group]
-            if number not in waits or duration_s > waits[number].duration_s:
-                waits[number] = _Wait(duration_s, call)
-    return longest
+def _window(arrivals: list[_Arrival], rule: _Rule) -> list[_Arrival]:
+    """The rule's last steps, with only the ranks that it takes for late. Empty until there are enough."""
+    if len(arrivals) < rule.num_steps:
+        return []
+    return [arrival._replace(late=rule.late_in(arrival)) for arrival in arrivals[-rule.num_steps :]]
+
+
+def _take_turns(window: list[_Arrival]) -> bool:
+    latest = [max(arrival.late.values(), key=lambda late: late.lead_s) for arrival in window if arrival.late]
+    if len(latest) < _IN_TURNS.min_steps_late:
+        return False
+    has_clear_cause = _main_cause(latest) not in ("compute", None)
+    return has_clear_cause or statistics.median(late.lead_s for late in latest) >= MIN_COMPUTE_IN_TURNS_S
+
+
+def _main_cause(seen: Sequence[Lateness]) -> Cause | None:
+    """That of most steps, if there is one."""
+    ((cause, count),) = Counter(lateness.cause for lateness in seen).most_common(1)
+    return cause if 2 * count > len(seen) else None
+
+
+def _longest_call(group: Group, members: list[RankStep]) -> CollectiveCall:
+    calls = (call for own in members for call in own.collectives.values() if call.group is group and not call.is_p2p)
+    return max(calls, key=lambda call: call.duration_s)

@@ -10,15 +10,14 @@ from probe.analysis.finding import Finding, Severity
 from probe.analysis.ingest.rank_updates import function_at
 from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank
+from probe.checks.collectives.stuck_stacks import activity_of, telling_frames
 from probe.storage.events import Stall
 from probe.utils import formatting
 
 # A shorter wait is no news.
 SLOW_AFTER_S = 8.0
 DEFAULT_TIMEOUT_S = 1800.0
-NUM_FRAMES_SHOWN = 4
 MAX_WAITS_SHOWN = 6
-STALL_ADVICE = "look at that line: a data loader, a lock, a file system. If it is only slow, raise hang_timeout"
 
 # Ranks that wait alike: `in` which call, and `for` which ranks.
 WaitingRanks = TypedDict("WaitingRanks", {"ranks": list[int], "in": str, "source": str | None, "for": list[int]})
@@ -63,17 +62,29 @@ def blame_for_return(waiting: CollectiveCall, returned: set[int]) -> list[int]:
     return sorted(absent)
 
 
+def thread_advice(calls: Iterable[CollectiveCall]) -> str | None:
+    thread = next((call.thread for call in calls if call.thread), None)
+    return thread and f"give the thread {thread} a process group of its own, for two threads take turns at random"
+
+
+def stall_advice(stall: Stall | None, rank: Rank) -> str:
+    """`hang_timeout` is named only to those who have it."""
+    activity = activity_of(stall) if stall else None
+    advice = activity.advice if activity else "look at that line: a data loader, a lock, a file system"
+    timeout = "hang_timeout" if rank.manifest.hang_timeout_s else "the process group's timeout"
+    return f"{advice}. If it is only slow, raise {timeout}"
+
+
 def describe_late_ranks(
     waiting: CollectiveCall,
     culprits: list[int],
     stall: Stall | None,
     waited_s: float,
     severity: Severity,
-    *,
-    is_over: bool,
+    advice: str | None = None,
 ) -> Finding:
-    """The culprits are, or were, busy outside any collective. `stall` is the first one's."""
-    if is_over:
+    """The culprits are busy outside any collective, or with the severity `info` were. `stall` is the first one's."""
+    if severity == "info":
         state = f"{formatting.verb(culprits, 'was', 'were')} busy outside any collective"
     else:
         state = f"{formatting.verb(culprits, 'is', 'are')} stuck outside any collective"
@@ -84,6 +95,9 @@ def describe_late_ranks(
         line = formatting.line(source)
         state += f" at {line}"
         where = f"{formatting.place(function_at(source, stall.frames) or '', line)}, awaited in {waiting.place}"
+    activity = activity_of(stall) if stall else None
+    if activity:
+        state += f", {activity.name}"
     label = "hang" if severity == "error" else "long wait"
     return Finding.create(
         "hang",
@@ -93,7 +107,7 @@ def describe_late_ranks(
             f"rank {waiting.rank} waited for {waited_s:.0f} s or more in {waiting.place}",
             *stack_lines(culprits[0], stall),
         ],
-        advice=STALL_ADVICE,
+        advice=advice,
         step=waiting.step,
         ranks=culprits,
         where=where,
@@ -115,7 +129,7 @@ def wait_lines(waits: dict[int, Wait]) -> list[str]:
 def stack_lines(number: int, stall: Stall | None) -> list[str]:
     if stall is None:
         return [f"rank {number} reported no stack: it is not recorded, or holds the interpreter's lock in native code"]
-    frames = [f"  {frame}" for frame in stall.frames[-NUM_FRAMES_SHOWN:]]
+    frames = [f"  {frame}" for frame in telling_frames(stall)]
     return [f"rank {number}'s stack, innermost last:", *frames]
 
 

@@ -11,7 +11,6 @@ from probe.analysis.state.records import Record
 from probe.checks.nonfinite.origin import STORED_ROLES, Origin, is_of_cheap_tier, may_lack_inputs
 from probe.utils import formatting
 
-_ZOOM = 'run again with zoom=True or level="op" to name the operator'
 # By the role of a result, the roles of what it was computed from. For all others that is "input".
 _INPUT_ROLES = {"grad_input": ("grad_output",), "updated": ("parameter", "grad"), "state": ("parameter", "grad")}
 MAX_RANGES_SHOWN = 3
@@ -46,7 +45,7 @@ def explain(origin: Origin, rank: Rank) -> Explanation:
     if origin.kind == "call":
         source = rank.source_of_module(record.name) or rank.source_of(call)
         detail = _in_and_out(record, rank, "its input", "its output")
-        return Explanation(_at(record.name, source), source, [detail], _advice(record, _ZOOM))
+        return Explanation(_at(record.name, source), source, [detail], _advice(record, _rerun_advice(rank)))
     if record.role == "loss":
         return _in_loss(record, rank, rank.source_of(call))
     return _before_module(record, call, rank)
@@ -59,7 +58,7 @@ def explain_saturation(origin: Origin, rank: Rank) -> Explanation:
         detail += f" (min {record.min:.5g}, max {record.max:.5g} in the next record)"
     advice = "compute this part in bfloat16 or float32, and use a loss scaler that skips such steps"
     if record.kind != "op":
-        advice += f"; {_ZOOM}"
+        advice += f"; {_rerun_advice(rank)}"
     return replace(explain(origin, rank), details=[detail], advice=advice)
 
 
@@ -90,6 +89,12 @@ def operator_advice(is_backward: bool) -> str:
     if is_backward:
         return "the forward value was fine but its derivative is not: keep the input off that point with an epsilon"
     return "keep this operator's input inside its domain, with a clamp or an epsilon"
+
+
+def _rerun_advice(rank: Rank) -> str:
+    """Only a launched job can zoom."""
+    options = 'zoom=True or level="op"' if rank.manifest.launcher else 'level="op"'
+    return f"run again with {options} to name the operator"
 
 
 def _contents(record: Record) -> str:
@@ -224,10 +229,10 @@ def _in_collective(origin: Origin, rank: Rank, source: str | None) -> Explanatio
         elif call and (block := _block_in_backward(record, rank)):
             source = rank.source_of_module(block)
             where = _at(f"the backward of {block}, at {call.title}", source)
-            return Explanation(where, source, [detail], _advice(record, _ZOOM), may_be_earlier=True)
+            return Explanation(where, source, [detail], _advice(record, _rerun_advice(rank)), may_be_earlier=True)
         else:
             where = f"the input of {where}"
-        return Explanation(where, source, [detail], _advice(record, _ZOOM))
+        return Explanation(where, source, [detail], _advice(record, _rerun_advice(rank)))
     if origin.kind == "reduction":
         largest = 0.0
         for given in inputs_of(record, rank):
@@ -271,7 +276,7 @@ def _in_backward(record: Record, rank: Rank) -> Explanation:
     else:
         where = f"the gradient given to {record.name}"
         detail = f"it has {_contents(record)}"
-    return Explanation(_at(where, source), source, [detail], _advice(record, _ZOOM))
+    return Explanation(_at(where, source), source, [detail], _advice(record, _rerun_advice(rank)))
 
 
 def _common_user(record: Record, rank: Rank) -> str | None:
@@ -299,7 +304,7 @@ def _in_loss(record: Record, rank: Rank, source: str | None) -> Explanation:
             _at("the loss", source), source, [detail], "record the forward pass too", may_be_earlier=True
         )
     detail += ", and the model's outputs before it were finite"
-    advice = f"check the labels and any division or log in the loss; {_ZOOM}"
+    advice = f"check the labels and any division or log in the loss; {_rerun_advice(rank)}"
     return Explanation(_at("the loss", source), source, [detail], _advice(record, advice))
 
 
@@ -311,7 +316,7 @@ def _before_module(record: Record, call: Row | None, rank: Rank) -> Explanation:
         where = _at(f"{parent['name']}'s own code, before {record.name}", source)
         detail = f"what it passed to {record.name} has {_contents(record)}"
         detail += ", and every earlier record inside it was finite"
-        return Explanation(where, source, [detail], _advice(record, _ZOOM))
+        return Explanation(where, source, [detail], _advice(record, _rerun_advice(rank)))
     detail = f"it already held {_contents(record)}"
     if record.slot:
         detail += f" (argument {record.slot})"

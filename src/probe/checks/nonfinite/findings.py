@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from probe.analysis.finding import Finding
-from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
-from probe.checks.nonfinite import explanation, replays, unread_collectives
+from probe.checks.nonfinite import carrier, explanation, replays, unread_collectives
 from probe.checks.nonfinite.growth import ParameterGrowth
 from probe.checks.nonfinite.origin import Origin, OriginKind
 from probe.utils import formatting
@@ -192,7 +191,8 @@ def _shortened(path: list[Record]) -> list[Record]:
 
 def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) -> Spread:
     others = sorted({record.rank for record in damage} - set(origin.ranks))
-    through = _first_collective_after(origin, rank) if others else None
+    call = carrier.find(origin, rank, [step.by_rank[number] for number in others if number in step.by_rank])
+    through = call.title if call and others else None
     own_step = step.by_rank.get(rank.number) or next(iter(step.by_rank.values()))
     updated = Counter(bool(record.num_bad) for record in own_step.having("role", "updated"))
     num_damaged = updated[True]
@@ -206,24 +206,6 @@ def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) 
     else:
         target = f"the {formatting.role(last.role)} of {last.name}"
     return Spread(ranks=others, through=through, target=target)
-
-
-def _first_collective_after(origin: Origin, rank: Rank) -> str | None:
-    first = origin.record
-    for step in rank.steps():
-        for record in step.nonfinite:
-            # A weight is read at the update, when it has already spoilt that step's gradients.
-            is_after = record.step >= first.step if origin.kind == "stored" else record.seq >= first.seq
-            if is_after and record.kind == "collective" and not record.is_only_negative_infinity:
-                call = rank.collective(record.call)
-                call = _earlier(call, unread_collectives.first_carrier(origin, rank))
-                return call.title if call else None
-    call = unread_collectives.first_carrier(origin, rank)
-    return call.title if call else None
-
-
-def _earlier(*calls: CollectiveCall | None) -> CollectiveCall | None:
-    return min(filter(None, calls), key=lambda call: call.seq, default=None)
 
 
 def _poisoned_line(origin: Origin, rank: Rank, step: GlobalStep) -> str | None:

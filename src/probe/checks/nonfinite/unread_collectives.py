@@ -31,10 +31,10 @@ def without_received(origins: list[Origin], ranks: dict[int, Rank]) -> list[Orig
     return [origin for origin in origins if not may_be_received(origin)] or origins
 
 
-def first_carrier(origin: Origin, rank: Rank) -> CollectiveCall | None:
-    """The first unread reduction after the origin."""
+def reductions_after(origin: Origin, rank: Rank) -> list[CollectiveCall]:
+    """The unread ones, in the origin's step."""
     calls = _unread_calls(origin, {rank.number: rank})
-    return next((call for call in calls if call.seq > origin.record.seq and call.op in REDUCING_OPS), None)
+    return [call for call in calls if call.seq > origin.record.seq and call.op in REDUCING_OPS]
 
 
 def may_come_from_peers(origin: Origin, rank: Rank) -> bool:

@@ -17,6 +17,13 @@ device = stream = lambda which: contextlib.nullcontext()
 
 
 class Event:
+    def __init__(self, enable_timing=False):
+        self.enable_timing = enable_timing
+
+    def elapsed_time(self, end_event):
+        assert self.enable_timing and end_event.enable_timing
+        return 0.0
+
     def record(self, stream):
         pass
 
@@ -38,6 +45,14 @@ def device_count():
 def set_device(index):
     assert index < device_count()
     state.index = index
+
+
+def memory_allocated(device=None):
+    return 0
+
+
+def get_device_properties(device=None):
+    return types.SimpleNamespace(total_memory=64 << 30)
 
 
 def current_device():
