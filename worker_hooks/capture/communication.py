@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from probe.storage import events
 from probe.storage.journal.writer import Journal
 from probe.storage.schema import P2P_OPS, PHASES
-from probe.worker_hooks.calls import BACKWARD, RECOMPUTE, Call, CallContext
+from probe.worker_hooks.calls import Call, CallContext
 from probe.worker_hooks.capture.cheap_tier import CheapTier
 from probe.worker_hooks.capture.device_queue import DeviceQueue, Enqueued
 from probe.worker_hooks.capture.pytree import SlotTensors
@@ -45,7 +45,7 @@ class Pending:
     issued_at: tuple[int, int, int] | None
     is_done: bool = False
     is_awaited: bool = False
-    # Neither the training thread nor autograd has issued it.
+    # Another of the job's threads than the training's has issued it.
     is_background: bool = False
     # On a device, a wait only orders the stream. The call is then done for the host, and the queue follows it on.
     on_device: Enqueued | None = None
@@ -147,9 +147,9 @@ class Communication:
             self._coverage.miss(COLLECTIVE_SIGNALS)
         is_recorded = is_active and site.is_selected
         pending = Pending(call, outputs, is_recorded, self._clock.step, threading.get_ident(), position(frame))
-        pending.is_background = phase not in (BACKWARD, RECOMPUTE) and not self._threads.is_stepping
-        if pending.is_background:
-            self._note_thread(stack, frame)
+        if not self._threads.is_stepping and (thread := _python_thread()):
+            pending.is_background = True
+            self._note_thread(thread, stack, frame)
         else:
             self._timer.use(clock)
         self.pending[call.seq] = pending
@@ -205,7 +205,7 @@ class Communication:
             pending.thread = threading.get_ident()
         clock = calls[0].clock
         start = self._now(clock)
-        if clock is not HOST:
+        if clock is not HOST and start is not None:
             enqueued = [pending.on_device for pending in calls if pending.on_device]
             self.queue.note_awaited(enqueued, clock.stream(), start)
         return Wait(calls, start)
@@ -246,16 +246,15 @@ class Communication:
     def _now(self, clock: Clock) -> Moment | None:
         try:
             return clock.now()
-        except RuntimeError as error:
+        except Exception as error:
             self._diagnostics.fail("the completion of collectives on the device", error)
             return None
 
-    def _note_thread(self, stack: int, frame: FrameType | None) -> None:
+    def _note_thread(self, thread: threading.Thread, stack: int, frame: FrameType | None) -> None:
         if stack and stack not in self._background_stacks:
             self._background_stacks.add(stack)
-            names = (thread.name for thread in threading.enumerate() if thread.ident == threading.get_ident())
             source = self._stacks.source(stack) or caller_of_library(frame)
-            self._journal.event(events.BackgroundThread(stack, next(names, "a native thread"), source))
+            self._journal.event(events.BackgroundThread(stack, thread.name, source))
 
     def _journal_completion(self, pending: Pending, error: str | None, peer: int | None) -> None:
         if pending.on_device is None:
@@ -265,6 +264,12 @@ class Communication:
         if error is None:
             for follower in pending.followers:
                 follower()
+
+
+def _python_thread() -> threading.Thread | None:
+    """None on the threads of autograd and of back ends, which work for the training."""
+    threads = (thread for thread in threading.enumerate() if thread.ident == threading.get_ident())
+    return next((thread for thread in threads if not isinstance(thread, threading._DummyThread)), None)
 
 
 def describe_error(error: BaseException) -> str:
