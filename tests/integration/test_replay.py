@@ -39,6 +39,7 @@ def test_each_cause_in_one_process(record, fault, level):
 PLANS = [
     Plan(0, "fsdp2", "derivative", rank=1, num_microbatches=2),
     slow(Plan(0, "ddp", "log", rank=1, compiled="whole")),
+    slow(Plan(0, "ddp", "transient in backward", rank=1, compiled="whole")),
     slow(Plan(0, "ddp", "miscompiled", rank=1, compiled="blocks")),
     slow(Plan(0, "ddp", "derivative", rank=1, checkpoints="reentrant", autocast=True)),
     slow(Plan(0, "fsdp2", "loss", checkpoints="plain")),

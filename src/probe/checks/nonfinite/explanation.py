@@ -8,6 +8,7 @@ from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.ingest.step_summary import FLOAT16_MAX
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
+from probe.checks.nonfinite.gradient_boundary import first_spoilt_module
 from probe.checks.nonfinite.origin import STORED_ROLES, Origin, is_of_cheap_tier, may_lack_inputs
 from probe.utils import formatting
 
@@ -32,6 +33,9 @@ class Explanation:
 def explain(origin: Origin, rank: Rank) -> Explanation:
     record = origin.record
     call = rank.call(record.call)
+    is_gradient = record.role == "grad" or (record.kind == "collective" and record.phase == "backward")
+    if is_gradient and origin.kind == "code" and (module := first_spoilt_module(record, rank)):
+        return _at_gradient_boundary(module, record, rank)
     if record.kind == "collective":
         return _in_collective(origin, rank, rank.source_of(call))
     if origin.kind == "stored":
@@ -244,6 +248,13 @@ def _in_collective(origin: Origin, rank: Rank, source: str | None) -> Explanatio
     detail = f"rank {record.rank} received {_contents(record)}, which no sender newly put in"
     advice = "check that senders fill the whole buffer, and then the network and the device"
     return Explanation(where, source, [detail], advice)
+
+
+def _at_gradient_boundary(module: str, record: Record, rank: Rank) -> Explanation:
+    source = rank.source_of_module(module)
+    detail = f"the gradients of the layers after {module} are finite, and from there to the first layer none is"
+    where = _at(f"the backward of {module}", source)
+    return Explanation(where, source, [detail], _advice(record, _rerun_advice(rank)), may_be_earlier=True)
 
 
 def _block_in_backward(record: Record, rank: Rank) -> str | None:
