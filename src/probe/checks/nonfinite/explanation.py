@@ -188,7 +188,11 @@ def _operator_place(origin: Origin, call: Row, rank: Rank) -> str:
     phase = None
     if record.phase == "backward":
         phase = f"backward of {arguments['node']}" if arguments.get("node") else "backward"
-    inside = inside or rank.functions.get(call["stack"])
+    function = rank.functions.get(call["stack"])
+    # A compiled model shows none of its modules, so the function says more.
+    if inside and "." not in inside and record.phase == "forward" and function not in (None, "forward", "construct"):
+        inside += f", {function}"
+    inside = inside or function
     where = formatting.place(arguments.get("entry", record.name), phase, inside, formatting.line(rank.source_of(call)))
     if record.phase == "user" and (destination := _destination(origin, rank)):
         return f"{where}, {destination}"
