@@ -1,9 +1,9 @@
 """Makes the policy read less when hooks keep failing, or when recording takes nearly all of the training's time."""
 
-import sys
 from collections import deque
 
 from probe.storage.journal.writer import Journal
+from probe.worker_hooks import kernels
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.own_code import is_recording
 from probe.worker_hooks.policy import Policy
@@ -41,7 +41,7 @@ class Brake:
     def sample(self) -> None:
         """Look where the stepping thread is. It runs on the background thread, so the hooks pay nothing for it."""
         if self._limits_cost and self._num_steps >= NUM_SPARED_STEPS:
-            self._samples.append(is_recording(sys._current_frames().get(self._threads.stepping_ident)))
+            self._samples.append(is_recording(kernels.current_frames().get(self._threads.stepping_ident)))
 
     def forget_samples(self) -> None:
         """They have been taken during work that is bounded by other means."""

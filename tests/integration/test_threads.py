@@ -1,5 +1,7 @@
 """A thread never reads the tensors of a model that another one trains, and never ends another's step."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,3 +80,36 @@ def test_the_steps_follow_the_training_to_another_thread(record):
 def test_level_op_says_that_it_misses_the_operators_of_another_trainer(record):
     run = record(lambda: on_thread(loop), level="op")
     assert [finding.where for finding in run.findings] == ["operators: threads"]
+
+
+def test_stacks_are_sampled_safely_while_garbage_is_collected():
+    program = """
+import gc, sys, threading, time
+from probe.worker_hooks import kernels
+from probe.worker_hooks.capture import stacks
+
+class Cycle:
+    def __init__(self):
+        self.me = self
+
+    def __del__(self):
+        time.sleep(0)
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(0)
+
+def work():
+    while True:
+        descend(300)
+        descend(3)
+
+worker = threading.Thread(target=work, daemon=True)
+worker.start()
+gc.set_threshold(20)
+deadline = time.monotonic() + 2
+while time.monotonic() < deadline:
+    Cycle()
+    frames = stacks.walk(kernels.current_frames().get(worker.ident))
+    assert frames[0].f_code.co_name == "_bootstrap"
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

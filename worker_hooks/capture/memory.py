@@ -1,7 +1,6 @@
 """Journals how the memory of the process and of its device grows, for the day that either runs out."""
 
 import contextlib
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import psutil
 
 from probe.storage import events
 from probe.storage.journal.writer import Journal
+from probe.worker_hooks import kernels
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.threads import Threads
 
@@ -87,7 +87,7 @@ class MemoryWatch:
             self._device.add(usage)
 
     def _source(self) -> str | None:
-        frames = stacks.walk(sys._current_frames().get(self._threads.stepping_ident))
+        frames = stacks.walk(kernels.current_frames().get(self._threads.stepping_ident))
         return self._stacks.describe_frames(frames)[1]
 
 

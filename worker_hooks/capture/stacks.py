@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import sys
 import sysconfig
 import threading
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from typing import Any
 
 from probe.storage.journal.writer import Journal
 from probe.utils.frames import GENERATED
+from probe.worker_hooks import kernels
 
 MAX_FRAMES = 200
 MAX_STACKS = 50_000
@@ -125,7 +125,7 @@ def walk(frame: FrameType | None, until: FrameType | None = None) -> list[FrameT
 
 def frames_of_other_threads() -> dict[int, FrameType]:
     """With the caller's own frame they would form a cycle, which would keep the job's variables alive."""
-    frames = sys._current_frames()
+    frames = kernels.current_frames()
     del frames[threading.get_ident()]
     return frames
 

@@ -1,13 +1,13 @@
 """Notices when a rank stops making progress, and journals where it stands."""
 
 import math
-import sys
 import threading
 import time
 from types import FrameType
 
 from probe.storage import events
 from probe.storage.journal.writer import Journal
+from probe.worker_hooks import kernels
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.capture.communication import Communication, Pending
 from probe.worker_hooks.capture.step_clock import StepClock
@@ -62,7 +62,7 @@ class StallWatch:
             self._report_resume()
             return
 
-        frame = sys._current_frames().get(self._training_thread)
+        frame = kernels.current_frames().get(self._training_thread)
         position = (stacks.position(frame), self._journal.num_rows)
         if position != self._position:
             self._position = position
@@ -82,7 +82,7 @@ class StallWatch:
     def report(self, event_type: type[events.Stall] = events.Stall) -> None:
         """Journal the training thread's stack, and the collectives that the rank is waiting for."""
         now = time.monotonic()
-        frame = sys._current_frames().get(self._training_thread)
+        frame = kernels.current_frames().get(self._training_thread)
         blocked, device = self._waits(frame)
         on_device = device.waits_in if device else []
         frames = stacks.walk(frame)

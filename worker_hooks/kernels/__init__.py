@@ -4,7 +4,9 @@
 """
 
 import gc
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,11 @@ def bind_writers(*state: Any) -> tuple[Any, Any] | None:
     if not IS_NATIVE:
         return None
     return _native.bind_writers(*state)
+
+
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames`, whose result is safe to walk while the threads run on. native.c says why that is not."""
+    return _native.current_frames() if IS_NATIVE else sys._current_frames()
 
 
 def gc_seconds() -> float | None:

@@ -211,7 +211,23 @@ static PyObject *time_collection(PyObject *module, PyObject *const *args, Py_ssi
 
 static PyObject *gc_seconds(PyObject *module, PyObject *unused) { return PyFloat_FromDouble(gc_total); }
 
+/* Python 3.11 makes a frame's object on demand, and may collect garbage meanwhile. A finaliser can then let the frame's
+ * thread run and pop that frame, which corrupts memory. So all objects are made here, with the collector off. */
+static PyObject *current_frames(PyObject *module, PyObject *unused) {
+    int was_enabled = PyGC_Disable();
+    PyObject *frames = PyObject_CallNoArgs(PySys_GetObject("_current_frames")), *innermost;
+    for (Py_ssize_t position = 0; frames && PyDict_Next(frames, &position, NULL, &innermost);) {
+        for (PyFrameObject *frame = (PyFrameObject *)Py_NewRef(innermost), *outer; frame; frame = outer) {
+            outer = PyFrame_GetBack(frame);
+            Py_DECREF(frame);
+        }
+    }
+    if (was_enabled) PyGC_Enable();
+    return frames;
+}
+
 static PyMethodDef methods[] = {
+    {"current_frames", current_frames, METH_NOARGS, NULL},
     {"time_collection", (PyCFunction)(void (*)(void))time_collection, METH_FASTCALL, NULL},
     {"gc_seconds", gc_seconds, METH_NOARGS, NULL},
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, NULL},

@@ -101,6 +101,10 @@ class KeptPasses:
         self._num_bytes = 0
         self._lock = threading.RLock()
 
+    def all(self) -> list[KeptPass]:
+        """A copy, since the thread that has just handed the steps over may still add or release one."""
+        return list(self.by_seq.values())
+
     def begin(
         self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], random_state: dict[str, Any]
     ) -> None:
@@ -154,7 +158,7 @@ class KeptPasses:
 
     def note_used(self, edges: set[Edge]) -> None:
         """A backward pass is about to enter the models by these. Other outputs get their gradients from inside."""
-        for kept in self.by_seq.values():
+        for kept in self.all():
             for edge in edges & kept.slots.keys():
                 kept.used_slots.add(kept.slots[edge])
                 kept.has_backward = True

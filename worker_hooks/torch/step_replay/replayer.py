@@ -78,7 +78,7 @@ class Replayer:
             return
         self.has_unseen_gradients = self._has_late_records = True
         thread = threading.get_ident()
-        models = [kept.nodes for kept in self.passes.by_seq.values() if kept.nodes and kept.thread == thread]
+        models = [kept.nodes for kept in self.passes.all() if kept.nodes and kept.thread == thread]
         if models and keeps_nodes:
             self.passes.note_used(self._loss_graphs.watch(roots, models))
 
@@ -93,7 +93,7 @@ class Replayer:
         self._await_records()
         if self._recorder.triggers.has_noted and not unless():
             self._look(is_applied=False, is_scaled=self._may_have_own_scaler())
-            self.passes.release([kept for kept in self.passes.by_seq.values() if kept.has_backward])
+            self.passes.release([kept for kept in self.passes.all() if kept.has_backward])
             self._loss_graphs.clear()
 
     def before_update(self, call: Call, models: list[ModuleEntry], *, loss_scale: Callable[[], float] | None) -> None:
@@ -113,7 +113,7 @@ class Replayer:
         leap = self._recorder.spikes.assess((call.site.name, names))
         if leap is not None and trigger is None:
             self._explain_spike(leap)
-        self.passes.release([kept for kept in self.passes.by_seq.values() if self._model_name(kept) in names])
+        self.passes.release([kept for kept in self.passes.all() if self._model_name(kept) in names])
 
     def before_discard(self) -> None:
         """Gradients are about to be cleared, and no update has used them."""
@@ -148,7 +148,7 @@ class Replayer:
         self._lines.stop()
         self._loss_graphs.end_backward()
         self._loss_graphs.clear()
-        self.passes.release(list(self.passes.by_seq.values()))
+        self.passes.release(self.passes.all())
 
     def _was_spoilt(self, sites: set[int]) -> bool:
         """Some parameters hold infinities on purpose."""
@@ -167,7 +167,7 @@ class Replayer:
             self._recorder.triggers.forget()
         # A step's end may be placed before a forward pass that has already run.
         survivors = self._next_steps_passes()
-        self.passes.release([kept for kept in self.passes.by_seq.values() if kept not in survivors])
+        self.passes.release([kept for kept in self.passes.all() if kept not in survivors])
         for kept in survivors:
             kept.has_outlived_a_step = True
         self.passes.has_evicted = False
@@ -180,7 +180,7 @@ class Replayer:
         if not self._recorder.clock.has_gradients:
             return []
         survivors: list[KeptPass] = []
-        for kept in reversed(self.passes.by_seq.values()):
+        for kept in reversed(self.passes.all()):
             if kept.has_backward or kept.has_outlived_a_step:
                 break
             survivors.append(kept)
@@ -189,7 +189,7 @@ class Replayer:
     def _may_have_own_scaler(self) -> bool:
         """A loop that drops float16 gradients is taken to scale its loss."""
         return self._recorder.triggers.has_float16_gradient or any(
-            torch.float16 in kept.autocast.values() for kept in self.passes.by_seq.values()
+            torch.float16 in kept.autocast.values() for kept in self.passes.all()
         )
 
     def _look(self, *, is_applied: bool, is_scaled: bool, is_final: bool = False) -> Trigger | None:
@@ -200,7 +200,7 @@ class Replayer:
         if not recorder.triggers.has_noted:
             return None
         later = [] if is_final else self._next_steps_passes()
-        passes = [kept for kept in self.passes.by_seq.values() if kept not in later]
+        passes = [kept for kept in self.passes.all() if kept not in later]
         has_fired = recorder.triggers.has_fired
         trigger = recorder.triggers.assess(
             is_applied=is_applied,
@@ -251,7 +251,7 @@ class Replayer:
     def _explain_spike(self, leap: Leap) -> None:
         recorder = self._recorder
         recorder.triggers.fire()
-        trained = [kept for kept in self.passes.by_seq.values() if kept.has_backward]
+        trained = [kept for kept in self.passes.all() if kept.has_backward]
         # The pass before the highest loss comes first.
         trained.sort(key=lambda kept: (kept.call.seq > leap.backward_call, -kept.call.seq))
         # A NaN that follows must still find a replay left.
