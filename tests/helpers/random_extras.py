@@ -142,7 +142,11 @@ def profiler(model, note):
         yield
     # Autograd adds in place only to a gradient that no hook has seen.
     names = [event.name.replace("aten::add_", "aten::add") for event in profile.events()]
-    note(sorted(Counter(name for name in names if name.startswith("aten::")).items()))
+    counts = Counter(name for name in names if name.startswith("aten::"))
+    # It also copies such a gradient into a leaf's `grad`, and takes any other over.
+    num_copied = counts.pop("aten::new_empty_strided", 0)
+    counts.update({"aten::detach": num_copied, "aten::copy_": -num_copied, "aten::empty_strided": -num_copied})
+    note(sorted((+counts).items()))
 
 
 def anomaly_mode(model, note):
