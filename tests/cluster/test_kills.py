@@ -58,9 +58,8 @@ def test_a_rank_that_dies_inside_a_collective(cluster, tmp_path, fate):
 
     with pytest.raises(probe.LaunchError, match="crash at step 3: rank 1 died") as error:
         probe.ray.launch(train, 3, output=tmp_path / "run")
-    assert verdict(error.value.run) == ("crash", 3, [1]) and ("Segmentation" in str(error.value)) == (
-        fate == "segfault"
-    )
+    assert verdict(error.value.run) == ("crash", 3, [1])
+    assert f"died ({'SIGSEGV' if fate == 'segfault' else fate})" in str(error.value)
     assert rows(error.value.run, "SELECT step, op, input_numels FROM collectives WHERE rank = 1") == [
         (3, "all_reduce", [3])
     ]
