@@ -30,11 +30,13 @@ def test_the_double_keeps_the_rules():
             dist.barrier(host_group)
             dist.all_reduce(values)
             dist.send(values, 0, tag=1)
-            return None
+            # A process that ends takes its unfinished sends along.
+            return dist.barrier()
         work = dist.all_reduce(values, async_op=True)
         seen = [work.get_future().done(), work.wait(), work.is_completed(), values.tolist()]
         dist.barrier(host_group)
         dist.recv(values, 1, tag=2)
+        dist.barrier()
         return [*seen, values.sum().item()]
 
     assert run_ranks(train, 2, manner="nccl")[0] == [True, True, False, [1, 1], 4]

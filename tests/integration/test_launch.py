@@ -192,7 +192,7 @@ def test_a_rank_that_dies(tmp_path):
 
     error = launch_failing(train, tmp_path)
     assert verdict(error.run) == ("crash", 2, [1])
-    assert "Aborted" in str(error)
+    assert "died (SIGABRT)" in str(error)
     assert column(error.run, "SELECT max(step) FROM records WHERE rank = 1 AND role = 'updated'") == [1]
 
 
@@ -203,7 +203,7 @@ def test_a_proven_deadlock_ends_the_job_without_a_timeout(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_slow_rank_earns_a_warning_and_a_stuck_one_is_named_with_its_stack(tmp_path):
+def test_a_late_rank_earns_a_remark_and_a_stuck_one_is_named_with_its_stack(tmp_path):
     def nap():
         time.sleep(3.2)
 
@@ -221,7 +221,7 @@ def test_a_slow_rank_earns_a_warning_and_a_stuck_one_is_named_with_its_stack(tmp
     stuck, slow = error.run.findings
     assert (stuck.kind, stuck.severity, stuck.step, stuck.ranks) == ("hang", "error", 1, [1])
     assert any("in load_batch" in frame for frame in stuck.evidence["stack"])
-    assert (slow.severity, slow.step, slow.ranks) == ("warning", 0, [1]) and "in nap" in slow.message
+    assert (slow.severity, slow.step, slow.ranks) == ("info", 0, [1]) and "in nap" in slow.message
 
 
 LOCK = threading.Lock()

@@ -36,7 +36,7 @@ class CallHistory:
         if len(self._signatures) < MAX_REMEMBERED:
             self._signatures.add(signature)
         # The second step begins with a new transition on every rank.
-        is_first_turn = row["step"] != self._last_step and self._last_call not in self._followed
+        is_first_turn = self._last_step not in (None, row["step"]) and self._last_call not in self._followed
         if has_new_transition and not is_first_turn:
             self.last_changed_step = row["step"]
         if len(self._followed) < MAX_REMEMBERED:
