@@ -10,7 +10,6 @@ from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
 from probe.checks.nonfinite.gradient_boundary import first_spoilt_module
 from probe.checks.nonfinite.origin import STORED_ROLES, Origin, is_of_cheap_tier, may_lack_inputs
-from probe.storage.events import NotRecorded
 from probe.utils import formatting
 
 # By the role of a result, the roles of what it was computed from. For all others that is "input".
@@ -189,19 +188,11 @@ def _operator_place(origin: Origin, call: Row, rank: Rank) -> str:
     phase = None
     if record.phase == "backward":
         phase = f"backward of {arguments['node']}" if arguments.get("node") else "backward"
-    function = rank.functions.get(call["stack"])
-    # A compiled model shows none of its modules, so the function says more.
-    if inside and "." not in inside and function not in (None, "forward") and _is_compiled(rank):
-        inside += f", {function}"
-    inside = inside or function
+    inside = inside or rank.functions.get(call["stack"])
     where = formatting.place(arguments.get("entry", record.name), phase, inside, formatting.line(rank.source_of(call)))
     if record.phase == "user" and (destination := _destination(origin, rank)):
         return f"{where}, {destination}"
     return where
-
-
-def _is_compiled(rank: Rank) -> bool:
-    return any(isinstance(event, NotRecorded) and event.topic == "compiled" for _, event in rank.notices)
 
 
 def _destination(origin: Origin, rank: Rank) -> str | None:
