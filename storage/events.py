@@ -174,13 +174,114 @@ class ReplicaDeclaration(Event):
 
 @dataclass(frozen=True)
 class Trainable(Event):
-    """The parameters that want a gradient. It is written when they change."""
+    """The parameters that want a gradient. It is written when any of its fields changes."""
 
     kind = "trainable"
     names: frozenset[str]
+    # Those that want none, and that an optimizer holds all the same.
+    frozen: frozenset[str] = frozenset()
+    # The others are subsets of `names`. These get a gradient, and no optimizer holds them. None if that is not known.
+    unoptimized: frozenset[str] | None = None
+    in_eval_mode: frozenset[str] = frozenset()
+    at_zero_rate: frozenset[str] = frozenset()
+    low_precision: frozenset[str] = frozenset()
+    # How many of the optimizer's tensors belong to no model that runs.
+    num_strays: int = 0
 
     def to_json(self) -> str:
-        return json.dumps({"names": sorted(self.names)})
+        return json.dumps(vars(self), default=sorted)
+
+
+Sign = Literal[
+    "no update",
+    "zero learning rate",
+    "not cleared",
+    "listed twice",
+    "applied twice",
+    "clipped while scaled",
+    "weights reset",
+    "nothing loaded",
+    "load overwritten",
+    "load undone",
+    "tie lost",
+    "stale cast",
+    "received weights unused",
+    "eval mode",
+    "dropout in eval mode",
+    "probabilities as logits",
+    "broadcast",
+    "mean of means",
+]
+
+
+@dataclass(frozen=True)
+class Observation(Event):
+    """The rank has seen a sign of a silent error, from `first_step` on."""
+
+    kind = "observation"
+    sign: Sign
+    where: str
+    first_step: int
+    # Of parameters or modules.
+    names: tuple[str, ...] = ()
+    source: str | None = None
+    values: dict[str, int | float | str] = field(default_factory=dict)
+    # It takes back the one with the same sign and place.
+    is_withdrawn: bool = False
+
+
+@dataclass(frozen=True)
+class Accumulation(Event):
+    """How some gradients of a model came about, in one of its first updates. Their sketches stand end to end."""
+
+    kind = "accumulation"
+    model: str
+    # Of the update, among the model's.
+    number: int
+    first_step: int
+    names: tuple[str, ...]
+    source: str | None
+    has_one_call_site: bool
+    # By each backward pass.
+    added: tuple[tuple[float, ...], ...]
+    applied: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class OptimizerStart(Event):
+    """What an optimizer began with, at its first update or at the first after a load."""
+
+    kind = "optimizer_start"
+    update: str
+    step: int
+    source: str | None
+    # One of its parameters, and the hash of that before the update.
+    parameter: str
+    hash: int
+    # A digest of its hyperparameters and of its parameters' sizes.
+    settings: int
+    # Whether it remembered earlier updates before this one, and whether it does afterwards.
+    has_state: bool
+    keeps_state: bool
+    was_loaded: bool
+    # Its model has not been updated yet, or has been loaded since.
+    has_new_weights: bool
+    # The first group's learning rate: now, as it was loaded, and as its scheduler has it.
+    rate: float | None = None
+    loaded_rate: float | None = None
+    scheduled_rate: float | None = None
+    scheduler: str | None = None
+    is_schedule_at_start: bool = False
+
+
+@dataclass(frozen=True)
+class DataSource(Event):
+    """The job takes batches from this kind of sampler. `shuffles` is None where that is not known."""
+
+    kind = "data_source"
+    name: str
+    shuffles: bool | None = None
+    num_workers: int = 0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from probe.interop.msprobe import config as msprobe_config
+from probe.storage import rules
 from probe.utils import limits
 from probe.utils.errors import OptionError
 from probe.utils.logs import get_logger
@@ -79,6 +80,18 @@ _Globs = Annotated[tuple[_Glob, ...], pydantic.BeforeValidator(_one_or_many)]
 _Ranges = Annotated[Ranges, pydantic.PlainValidator(Ranges.from_option), pydantic.PlainSerializer(str)]
 _Count = Annotated[int, _Whole, pydantic.Field(ge=0, le=1 << 40)]
 _NumRanks = Annotated[int, _Whole, pydantic.Field(ge=1, le=1 << 20)]
+
+
+def _known_rule(selector: str) -> str:
+    name, _ = rules.split(selector)
+    if name not in (*rules.RULES, "all"):
+        raise ValueError(f"it names no rule. {suggest(name, rules.RULES).removesuffix('.')}")
+    return selector
+
+
+_Rules = Annotated[
+    tuple[Annotated[_Glob, pydantic.AfterValidator(_known_rule)], ...], pydantic.BeforeValidator(_one_or_many)
+]
 
 
 class Replicas(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -249,6 +262,8 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
     self_check: SelfCheck = SelfCheck()
     brake: bool = True
     replay: bool = True
+    silence: _Rules = ()
+    as_errors: _Rules = ()
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -51,7 +51,7 @@ def explain(problem: Mapping[str, Any], names: list[str], nested: NestedModels) 
     if option == "scope":
         return "scope takes two names, the first and the last module to record, as in ['blocks.2', 'blocks.5']."
     reason = problem["msg"].removeprefix("Value error, ")
-    return f"{option} can't be {shown}: {reason[0].lower()}{reason[1:]}."
+    return f"{option} can't be {shown}: {reason[0].lower()}{reason[1:]}{'' if reason.endswith('?') else '.'}"
 
 
 def _explain_unknown(location: tuple[Any, ...], names: list[str], nested: NestedModels) -> str:

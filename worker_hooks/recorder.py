@@ -11,7 +11,9 @@ from probe.worker_hooks.capture.cheap_tier import CheapTier
 from probe.worker_hooks.capture.communication import Communication
 from probe.worker_hooks.capture.device_poller import DevicePoller
 from probe.worker_hooks.capture.exceptions import Exceptions
+from probe.worker_hooks.capture.loop_events import LoopEvents
 from probe.worker_hooks.capture.memory import MemoryWatch
+from probe.worker_hooks.capture.observations import Observations
 from probe.worker_hooks.capture.overflow_dumper import OverflowDumper
 from probe.worker_hooks.capture.pytree import PytreeWalker
 from probe.worker_hooks.capture.scalars import ScalarLog
@@ -68,6 +70,8 @@ class Recorder:
         )
         self.overflows = OverflowDumper(policy, writer, dumper, diagnostics, capture.max_overflows)
         self.batches = BatchDumper(policy, reader, writer, dumper, clock, diagnostics, capture.keep_batches)
+        self.observations = Observations(journal, writer)
+        self.loop = LoopEvents(policy, threads, context, diagnostics, self.observations)
         self.scalars = ScalarLog(journal, reader, diagnostics)
         self.timer = timer = StepTimer(journal, clock)
         self.communication = Communication(

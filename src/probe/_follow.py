@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Hashable
+from typing import Any
 
 from probe import _run
 from probe.analysis.diagnosis import collect_garbage_rarely
@@ -19,11 +20,14 @@ PAUSE_FACTOR = 3
 START_TIMEOUT_S = 60.0
 
 
-def follow(path: str, attempt: int | None) -> _run.Run:
-    """Log the findings as they are made. Returns when the job has ended, or at Ctrl-C with the last run judged."""
+def follow(path: str, **options: Any) -> _run.Run:
+    """Log the findings as they are made. Returns when the job has ended, or at Ctrl-C with the last run judged.
+
+    `options` are those of `probe.open`.
+    """
     collect_garbage_rarely()
     logger.info("following the job. Ctrl-C gives the verdict so far")
-    run = _open_once_started(path, attempt)
+    run = _open_once_started(path, **options)
     last_judged = run
     seen: set[Hashable] = set()
     try:
@@ -32,17 +36,17 @@ def follow(path: str, attempt: int | None) -> _run.Run:
             _log_new(run.findings, seen)
             last_judged = run
             time.sleep(max(MIN_PAUSE_S, PAUSE_FACTOR * (time.monotonic() - started_s)))
-            run = _run.open(path, attempt=attempt)
+            run = _run.open(path, **options)
     except KeyboardInterrupt:
         return last_judged
     return run
 
 
-def _open_once_started(path: str, attempt: int | None) -> _run.Run:
+def _open_once_started(path: str, **options: Any) -> _run.Run:
     deadline_s = time.monotonic() + START_TIMEOUT_S
     while time.monotonic() < deadline_s:
         try:
-            run = _run.open(path, attempt=attempt)
+            run = _run.open(path, **options)
             if run._stored.ranks:
                 return run
         except OptionError:
@@ -50,7 +54,7 @@ def _open_once_started(path: str, attempt: int | None) -> _run.Run:
         except ProbeError:
             pass
         time.sleep(MIN_PAUSE_S)
-    return _run.open(path, attempt=attempt)
+    return _run.open(path, **options)
 
 
 def _is_running(run: _run.Run) -> bool:

@@ -17,6 +17,7 @@ from probe.analysis import offline
 from probe.analysis.check import Check
 from probe.analysis.diagnosis import Verdict
 from probe.analysis.finding import Finding, has_error, is_fault
+from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.checks import registry, user_checks
 from probe.checks.nonfinite import zoom
 from probe.report import text
@@ -28,6 +29,7 @@ from probe.storage.reader.tensor_index import SavedTensor, saved_tensors
 from probe.storage.remote import stores
 from probe.utils.errors import ProbeError
 from probe.utils.globs import matches
+from probe.worker_hooks.config import Capture
 
 # What `Run.tensor` gives when no role is asked for.
 _MAIN_ROLES = ("output", "value", "updated", "parameter", "initial", "buffer", "loss")
@@ -36,9 +38,16 @@ _MAIN_ROLES = ("output", "value", "updated", "parameter", "initial", "buffer", "
 class Run:
     """A finished, crashed or running job, as it was when opened. `probe.open` and `probe.ray.launch` make one."""
 
-    def __init__(self, stored_run: StoredRun, results: list[Any] | None = None, checks: Sequence[Check] = ()) -> None:
+    def __init__(
+        self,
+        stored_run: StoredRun,
+        results: list[Any] | None = None,
+        checks: Sequence[Check] = (),
+        rules: RuleOptions = NO_OPTIONS,
+    ) -> None:
         self._stored = stored_run
         self._checks = checks
+        self._rules = rules
         #: A folder, or a URI without its credentials and options.
         self.path: Any = getattr(stored_run.store, "source", stored_run.store.path)
         #: What `train_fn` returned, by rank. It is not stored, so an opened run has none.
@@ -150,7 +159,7 @@ class Run:
     def _verdicts(self) -> dict[str, Verdict]:
         """By world."""
         with reading("judging the run", self._stored.ranks):
-            return registry.judge_run(self._stored, self._checks)
+            return registry.judge_run(self._stored, self._checks, self._rules)
 
     @property
     def _zoomed(self) -> "Run | None":
@@ -209,19 +218,26 @@ class LaunchError(ProbeError):
 
 
 def open(
-    path: str | os.PathLike[str], *, attempt: int | None = None, checks: Sequence[Check | type[Check]] = ()
+    path: str | os.PathLike[str],
+    *,
+    attempt: int | None = None,
+    checks: Sequence[Check | type[Check]] = (),
+    silence: str | Sequence[str] = (),
+    as_errors: str | Sequence[str] = (),
 ) -> Run:
     """Open a run's latest attempt, the given one, or an msprobe dump. It needs no framework, and writes nothing.
 
     `checks` are your own `probe.Check`s. They run along with the built-in ones when the findings are first asked for.
+    `silence` and `as_errors` name rules about silent errors, and win over what the job was recorded with.
     """
     if not isinstance(path, str | os.PathLike):
         raise ProbeError(f"path must be a run's folder or URI, not a {type(path).__name__}.")
     own_checks = user_checks.validated(checks)
+    options = Capture.from_options({"silence": silence, "as_errors": as_errors})
     address = re.sub(rf"/{re.escape(layout.MANIFEST.name)}(?=$|\?)", "/", f"{os.fspath(path)}")
     if address == layout.MANIFEST.name:
         address = "."
     store = _import.opened(stores.at(address))
     if attempt is None:
         store = unranked.latest_start(store)
-    return Run(StoredRun(store, attempt), checks=own_checks)
+    return Run(StoredRun(store, attempt), checks=own_checks, rules=RuleOptions(options.silence, options.as_errors))

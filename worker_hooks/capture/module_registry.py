@@ -245,6 +245,12 @@ class ModuleRegistry(abc.ABC):
             return None
         return self.direct_tensors(module, "parameters").get(location.key)
 
+    def unwrapped(self, entry: ModuleEntry) -> ModuleEntry:
+        """The entry of the module inside a wrapper, and any other entry itself."""
+        if entry.model is not None and entry.site is entry.model.site:
+            return entry.model
+        return entry
+
     def _tensors(self, what: TensorKind, members: list[ModuleEntry]) -> Iterator[tuple[Site, Any]]:
         """A tensor that several modules share comes once, under its first name."""
         seen = set()

@@ -176,6 +176,7 @@ class Modules(abc.ABC):
                         random_state = self._rng_and_flags.before_model()
                         if self._passes is not None:
                             self._passes.begin(call, module, args, kwargs, random_state)
+                        recorder.loop.tell("before_model", entry, found)
                 else:
                     seq = outer.seq if outer else -1
                     call = Call(seq, site, phase, microbatch, 0)
@@ -258,6 +259,8 @@ class Modules(abc.ABC):
                     self._after_non_finite(entered, entered.inputs, outputs)
             elif entered.inputs is not None:
                 self.note_skipped()
+            if entered.random_state:
+                recorder.loop.tell("after_model", entered.entry, output, entered.random_state)
             if entered.random_state and error is None and policy.is_active:
                 self._rng_and_flags.after_model(call, entered.random_state)
             if entered.random_state and self._passes is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from probe.storage import events
 from probe.worker_hooks.calls import FORWARD, Call, Site
 from probe.worker_hooks.capture.cheap_tier import MAX_BUFFER_NUMEL, numel
-from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry
+from probe.worker_hooks.capture.module_registry import Location, ModuleEntry, ModuleRegistry
 from probe.worker_hooks.recorder import Recorder
 
 # A parameter or buffer, with its site.
@@ -23,6 +23,10 @@ class Parameters:
         self._registry = registry
         # Around reads during which nothing writes, so that a device may take many tensors at once.
         self.sharing_launches: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        # They get a gradient and are in no optimizer, so as a rule they are copies of master weights.
+        self.working_copies: list[Location] = []
+        # The last step in which weights are known to have been written outside an optimizer.
+        self.written_at: int | None = None
         self._recorded_models: weakref.WeakSet[ModuleEntry] = weakref.WeakSet()
         self._models_trained_aside: weakref.WeakSet[ModuleEntry] = weakref.WeakSet()
 
@@ -74,7 +78,13 @@ class Parameters:
         """Of this thread's models, those that this step reads even if no optimizer has them."""
         if not self.takes_turns:
             return self._registry.parameters()
-        return self._registry.tensors_of(self._recorder.cheap_tier.in_turn(self._registry.members()), "parameters")
+        in_turn = self._recorder.cheap_tier.in_turn(self._registry.members())
+        due = {site.number: (site, tensor) for site, tensor in self._registry.tensors_of(in_turn, "parameters")}
+        for location in self.working_copies:
+            tensor = self._registry.parameter_at(location)
+            if tensor is not None and location.entry.ownership.owner is self._recorder.threads.current:
+                due[location.site.number] = (location.site, tensor)
+        return due.values()
 
     def record_buffers(self, call: Call) -> None:
         """Of this thread's models."""

@@ -70,6 +70,9 @@ class StepClock:
         self._uncommitted_step = first_step
         self._last_early_commit = -1
         self._has_engine = False
+        # The loop itself does as an engine does.
+        self.moves_gradients = False
+        self._deferred_discards: list[_Mark] = []
         self.has_work = False
         self._is_training = False
         self._num_passes: dict[Hashable, int] = {}
@@ -150,8 +153,35 @@ class StepClock:
     @_on_stepping_thread
     def discard(self) -> None:
         """The gradients of the last backward pass are gone, and no update used them."""
-        if not self.is_manual and not self._updated and not self._has_engine:
+        if self._may_discard:
             self._end("discard", self._end_if_discarded)
+
+    @_on_stepping_thread
+    def defer_discard(self) -> None:
+        """As `discard`, unless `note_moved_gradients` follows. The step's number stays as it is until then."""
+        if self._may_discard:
+            with self._commit_lock:
+                self._deferred_discards.append(self._end_if_discarded or self._mark())
+            self.has_gradients = False
+            self._end_if_discarded = None
+
+    def commit_discards(self) -> None:
+        """Those that were deferred did end their steps. It never waits for a device."""
+        with self._commit_lock:
+            ends, self._deferred_discards = self._deferred_discards, []
+            for mark in ends:
+                self._commit("discard", mark)
+                self.step = self._uncommitted_step
+
+    def note_moved_gradients(self) -> None:
+        """The gradients that seemed discarded were microbatches, which the loop adds up in buffers of its own."""
+        self.moves_gradients = True
+        with self._commit_lock:
+            self._deferred_discards.clear()
+
+    @property
+    def _may_discard(self) -> bool:
+        return not (self.is_manual or self._updated or self._has_engine or self.moves_gradients)
 
     @_on_stepping_thread
     def before_update(self, optimizer: Hashable) -> None:
@@ -246,6 +276,7 @@ class StepClock:
     def commit_so_far(self, *, is_urgent: bool = True) -> None:
         """Let readers see the open step. Its end can then no longer be placed before this moment."""
         with self._commit_lock:
+            self.commit_discards()
             if not self._inference_ends:
                 step = self._uncommitted_step
                 self._last_early_commit = self._journal.next_seq()
@@ -308,6 +339,7 @@ class StepClock:
 
     def _end(self, ended_by: str, mark: _Mark | None = None) -> None:
         mark = mark or self._mark()
+        self.commit_discards()
         self.fetch(mark.seq)
         self._commit(ended_by, mark)
         self._begin(self._uncommitted_step)

@@ -65,6 +65,7 @@ class TrainingLoop(abc.ABC):
         self._threads.inherit(model.ownership for model in self._registry.models)
         if self._threads.is_stepping:
             self._end_step_if_over()
+        self._clock.commit_discards()
         if self._num_backwards > 1 and not self._recorder.journal.has_ended_step:
             self._warn_of_unseen_updates()
 

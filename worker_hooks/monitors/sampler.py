@@ -39,7 +39,7 @@ class MonitorSampler:
     """Measures each weight, input and attention at its first call in a monitored step.
 
     `built_in` declares the framework's own attention functions. `is_gathered_later` says whether a module's weight is
-    unsharded only inside its call, as under FSDP2.
+    unsharded only inside its call, as under FSDP2. With `notes_trainable`, it also writes the event `trainable`.
     """
 
     def __init__(
@@ -49,6 +49,8 @@ class MonitorSampler:
         arrays: Arrays,
         built_in: tuple[Attention, ...] = (),
         is_gathered_later: Callable[[Any], bool] = lambda module: False,
+        *,
+        notes_trainable: bool = False,
     ) -> None:
         assert recorder.capture.monitors is not None
         self._recorder = recorder
@@ -56,6 +58,7 @@ class MonitorSampler:
         self._arrays = arrays
         self._settings = recorder.capture.monitors
         self._is_gathered_later = is_gathered_later
+        self._notes_trainable = notes_trainable
         self._declared: tuple[Attention, ...] = ()
         self._unmatched: set[str] = set()
         if self._settings.attention is not None:
@@ -87,7 +90,7 @@ class MonitorSampler:
     def on_module(self, entry: ModuleEntry, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Measure a module that is being entered."""
         with self._guarded():
-            if self._recorder.policy.is_active and self._is_first("trainable"):
+            if self._notes_trainable and self._recorder.policy.is_active and self._is_first("trainable"):
                 self._note_trainable()
             if not self.is_due:
                 return

@@ -36,6 +36,7 @@ from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.hooks.process_groups import watch_new_groups
 from probe.worker_hooks.torch.hooks.training import Training
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
+from probe.worker_hooks.torch.observers import install as observers
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
 from probe.worker_hooks.torch.replay.self_check import SelfCheckHooks
 from probe.worker_hooks.torch.step_replay.replayer import Replayer
@@ -90,8 +91,8 @@ class Adapter:
         watch_clipping(recorder, patches)
         self._training.install(patches)
         modules.install(patches)
-        if recorder.policy.has_triggers:
-            watch_discards(recorder, parameters, optimizers, replayer, patches)
+        watch_discards(recorder, parameters, optimizers, replayer, patches)
+        observers.install(recorder, registry, parameters, patches)
         if recorder.policy.replays:
             replayer.wrapper_code = modules.wrapper_code
             modules.show_passes_to(replayer.passes)

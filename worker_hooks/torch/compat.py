@@ -40,6 +40,9 @@ try:
     without_torch_function = torch._C.DisableTorchFunction
     without_autocast = torch._C._DisableAutocast
     has_function_modes = torch._C._is_torch_function_mode_enabled
+    is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+    BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+    Dropout = torch.nn.modules.dropout._DropoutNd
     TOTAL_NORM = torch.nn.utils.clip_grad._get_total_norm
     CLIP_BY_NORM = torch.nn.utils.clip_grad._clip_grads_with_norm_
     # Functions to patch, each as its owner and its name.
@@ -217,6 +220,17 @@ def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
     if getattr(saved, "unpack_hook", True) is not None:
         return None
     return saved.data
+
+
+def output_shape(node: Any, index: int) -> tuple[int, ...] | None:
+    """Of one result of the operator behind an autograd node. None for a nested tensor."""
+    metadata = node._input_metadata[index]
+    return None if metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def has_unscaled(scaler: Any) -> bool:
+    """Whether a loss scaler has unscaled any optimizer's gradients since its last `update`."""
+    return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from probe.analysis import rule_options
 from probe.analysis.alignment.step_alignment import StepAligner
 from probe.analysis.check import Check
 from probe.analysis.check_runner import CheckRunner
 from probe.analysis.finding import Finding
 from probe.analysis.ingest.rank_updates import RankUpdate
 from probe.analysis.ranking import rank_findings
+from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.analysis.world import World
 from probe.storage.manifest import RankManifest
 from probe.utils import formatting
@@ -38,8 +40,11 @@ def collect_garbage_rarely() -> None:
 class Diagnosis:
     """Lines up the steps of one world's ranks, and hands each to every check."""
 
-    def __init__(self, built_in: Sequence[Check], from_user: Sequence[Check] = ()) -> None:
+    def __init__(
+        self, built_in: Sequence[Check], from_user: Sequence[Check] = (), rules: RuleOptions = NO_OPTIONS
+    ) -> None:
         self.world = World()
+        self._rules = rules
         # Every rank's steps before this one have been judged.
         self.judged_step = 0
         self._aligner = StepAligner(self.world.ranks)
@@ -86,7 +91,9 @@ class Diagnosis:
                 world.findings += findings
             else:
                 user_results.setdefault(runner.name, []).extend(findings)
-        return Verdict(rank_findings(list(itertools.chain(world.findings, *user_results.values()))), user_results)
+        recorded_with = RuleOptions.of_job(rank.config for rank in world.ranks.values())
+        built_in = rule_options.apply(world.findings, self._rules, recorded_with)
+        return Verdict(rank_findings(list(itertools.chain(built_in, *user_results.values()))), user_results)
 
     def _advance(self) -> None:
         """Judge the steps that all ranks have sent."""

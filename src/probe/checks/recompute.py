@@ -9,11 +9,14 @@ from probe.analysis.finding import Finding
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
+from probe.checks.silent.warning import warning
 from probe.utils import formatting
 
 # Some kernels never repeat bit for bit. So a rank is judged only once it has, in this many steps.
 MIN_EQUAL_STEPS = 2
 MAX_FINDINGS = 5
+# Relative to the tensor's size. Rounding in another order stays far below this.
+MIN_DISTANCE = 0.05
 
 
 class RecomputeEvidence(TypedDict):
@@ -25,12 +28,14 @@ class RecomputeEvidence(TypedDict):
 
 
 class Recomputes(Check):
-    """Finds the kind `silent_corruption`, once for each rank."""
+    """Finds the kind `silent_corruption` once for each rank, and `recompute_differs` where the two never were equal."""
 
     def __init__(self) -> None:
         self._num_equal_steps: Counter[int] = Counter()
         self._has_differed: set[int] = set()
         self._num_findings = 0
+        # By rank: the step, the record's name and role, and the distance.
+        self._never_equal: dict[int, tuple[int, str, str, float]] = {}
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
         for number, own in step.by_rank.items():
@@ -45,6 +50,24 @@ class Recomputes(Check):
             if self._num_equal_steps[number] >= MIN_EQUAL_STEPS and self._num_findings < MAX_FINDINGS:
                 self._num_findings += 1
                 yield _describe(different, own, self._num_equal_steps[number])
+            elif self._num_equal_steps[number] < MIN_EQUAL_STEPS and recomputes.distance > MIN_DISTANCE:
+                self._never_equal[number] = (own.number, different.name, different.role, recomputes.distance)
+
+    def provisional(self) -> Iterator[Finding]:
+        if not self._never_equal:
+            return
+        step, name, role, distance = min(self._never_equal.values())
+        yield warning(
+            "recompute_differs",
+            f"the recompute differs from its forward pass in or before {name}",
+            seen=f"activation checkpointing has computed its {role} again, and the two are {distance:.0%} apart",
+            why="the gradient belongs to another network than the one that made the loss",
+            fix="keep preserve_rng_state=True, draw only from torch's own generators, and change no state in the block",
+            step=step,
+            ranks=self._never_equal,
+            where=name,
+            evidence={"distance": distance},
+        )
 
 
 def _first_different(step: RankStep) -> Record | None:

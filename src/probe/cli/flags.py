@@ -20,6 +20,8 @@ Output = Annotated[str | None, Option("--output", "-o", help="A folder or URI fo
 Level = Annotated[str | None, Option(help="auto, step, module (default) or op.")]
 Task = Annotated[str | None, Option(help="statistics (default), tensor, overflow, structure, self_check or kernel.")]
 Globs = Annotated[list[str] | None, Option(help="A glob on names. May be repeated.")]
+Silence = Annotated[list[str] | None, Option(metavar="RULE", help="Leave out a rule's warnings. May be repeated.")]
+AsErrors = Annotated[list[str] | None, Option(metavar="RULE", help="Make a rule's warnings errors. May be repeated.")]
 KeepSteps = Annotated[int | None, Option(help="Store values of only the last N steps, and those around trouble.")]
 FirstStep = Annotated[int | None, Option(help="The number of the first step, for a resumed job.")]
 Monitors = Annotated[int | None, Option(metavar="N", help="Take the monitors' series at every N-th step.")]

@@ -20,7 +20,20 @@ from probe.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-_CAPTURE = ("level", "task", "steps", "ranks", "include", "exclude", "keep_steps", "first_step", "monitors", "config")
+_CAPTURE = (
+    "level",
+    "task",
+    "steps",
+    "ranks",
+    "include",
+    "exclude",
+    "keep_steps",
+    "first_step",
+    "monitors",
+    "silence",
+    "as_errors",
+    "config",
+)
 
 
 class RunScript(Exception):
@@ -49,6 +62,8 @@ def run(
     keep_steps: flags.KeepSteps = None,
     first_step: flags.FirstStep = None,
     monitors: flags.Monitors = None,
+    silence: flags.Silence = None,
+    as_errors: flags.AsErrors = None,
     config: flags.Config = None,
     framework: flags.Framework = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
@@ -122,6 +137,8 @@ def record(
     keep_steps: flags.KeepSteps = None,
     first_step: flags.FirstStep = None,
     monitors: flags.Monitors = None,
+    silence: flags.Silence = None,
+    as_errors: flags.AsErrors = None,
     config: flags.Config = None,
     framework: flags.Framework = None,
 ) -> None:

@@ -6,7 +6,7 @@ import importlib
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,6 +24,8 @@ def check(
     as_json: flags.AsJson = False,
     attempt: flags.Attempt = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch a running job until it ends.")] = False,
+    silence: flags.Silence = None,
+    as_errors: flags.AsErrors = None,
 ) -> None:
     """Diagnose a finished, crashed or running job from its files.
 
@@ -31,10 +33,12 @@ def check(
         probe check runs/a
         probe check --follow runs/a
         probe check dump_path --json
+        probe check runs/a --silence 'untrained:*.pooler' --as-errors all
     """
     from probe import _follow
 
-    run = _follow.follow(path, attempt) if follow else _open(path, attempt)
+    options: dict[str, Any] = {"attempt": attempt, "silence": silence or (), "as_errors": as_errors or ()}
+    run = _follow.follow(path, **options) if follow else _open(path, **options)
     _print_and_exit(run, as_json)
 
 
@@ -133,12 +137,12 @@ def _import_modules(names: list[str]) -> None:
             raise OptionError(f"can't import {name}: {error}. Give its dotted name, as in my_package.ops.") from None
 
 
-def _open(path: str, attempt: int | None) -> "Run":
+def _open(path: str, attempt: int | None, **options: Any) -> "Run":
     from probe import _run
     from probe.analysis.diagnosis import collect_garbage_rarely
 
     collect_garbage_rarely()
-    return _run.open(path, attempt=attempt)
+    return _run.open(path, attempt=attempt, **options)
 
 
 def _print_and_exit(judged: "Run | Comparison", as_json: bool) -> None:

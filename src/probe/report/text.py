@@ -40,7 +40,9 @@ def all_clear(findings: list[Finding], run: StoredRun) -> str | None:
         scope = f"what was recorded of {scope}"
     if len(run.worlds) > 1:
         scope += f" in {len(run.worlds)} worlds"
-    return f"no error found in {scope}{_how_far(run)}"
+    num_warnings = sum(finding.severity == "warning" for finding in findings)
+    result = f"{formatting.count(num_warnings, 'warning')} and no error" if num_warnings else "no error found"
+    return f"{result} in {scope}{_how_far(run)}"
 
 
 def all_alike(compared: "Compared", run: StoredRun) -> str | None:

@@ -41,7 +41,8 @@ def install(
         unobserved=lambda _: contextlib.nullcontext(),
         is_traced=compat.is_traced,
     )
-    sampler = MonitorSampler(recorder, registry, arrays, (Attention(function=compat.ATTENTION, mask="attn_mask"),))
+    attention = Attention(function=compat.ATTENTION, mask="attn_mask")
+    sampler = MonitorSampler(recorder, registry, arrays, (attention,), notes_trainable=True)
     cells.on_enter(sampler.on_module)
     patches.on_undo(sampler.unwrap_functions)
 

@@ -54,6 +54,9 @@ def _begin(recorder: Recorder, label: str, args: tuple[Any, ...], kwargs: dict[s
         stack = recorder.stacks.number(sys._getframe(3))  # the caller of `clip`
         site = recorder.policy.sites.get("clip", label)
         call = recorder.writer.begin(site, CLIP, recorder.clock.microbatch, stack, arguments)
+        if label != "total_norm":
+            limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+            recorder.loop.tell("on_clip", label, limit, stack)
         for _, tensor in tensors:
             _, packed = recorder.writer.record(call, "total_norm", "", tensor).stats
             if recorder.threads.is_stepping:

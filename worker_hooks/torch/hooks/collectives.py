@@ -155,6 +155,8 @@ class Collectives:
         is_root = arguments.get("root_rank") == group.rank()
         if op == "broadcast" and not is_root:
             inputs = []
+        if op in ("broadcast", "recv") and not inputs:
+            self._recorder.loop.tell("on_receive", outputs)
         if op in ("reduce", "gather") and not is_root:
             outputs = []
         if clock is not None and op in P2P_OPS:

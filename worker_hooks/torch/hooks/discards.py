@@ -22,11 +22,12 @@ def watch_discards(
 
     @compat.hidden_from_modes
     def before_clearing(owner: object) -> None:
+        recorder.loop.tell("before_zero_grad", owner)
         if not replayer.has_unseen_gradients or not replayer.is_due or recorder.context.is_isolated:
             return
         # Without an optimizer, the weights have been updated by hand.
         has_optimizer = clock.has_optimizer or isinstance(owner, torch.optim.Optimizer)
-        if not clock.has_gradients or not has_optimizer or optimizers.is_updating:
+        if not clock.has_gradients or not has_optimizer or optimizers.is_updating or clock.moves_gradients:
             return
         try:
             # After another forward pass, the records would fall into the next step.

@@ -23,6 +23,7 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.parameter_names import ParameterNames
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
+from probe.worker_hooks.torch.observers import observer
 from probe.worker_hooks.torch.step_replay.replayer import Replayer
 
 
@@ -41,6 +42,8 @@ class Update:
     is_skipped: bool
     # A closure makes the gradients inside the update, so they are read at its end.
     awaits_gradients: bool
+    has_closure: bool
+    models: list[ModuleEntry]
     # An optimizer may step other ones, and they are part of its update.
     depth: int = 1
 
@@ -68,6 +71,7 @@ class Optimizers:
         self._thread = _ThreadState()
         # The parameters that this step has recorded.
         self._recorded_ids: set[int] = set()
+        self._before_update: Callable[[], None] = lambda: None
         recorder.clock.on_step_begin(self._recorded_ids.clear)
 
     @property
@@ -80,6 +84,10 @@ class Optimizers:
         post_hook = register_optimizer_step_post_hook(compat.never_traced(self._after))
         patches.on_undo(post_hook.remove)
         self.watch_scaler(torch.amp.GradScaler, patches)
+
+    def on_update(self, listener: Callable[[], None]) -> None:
+        """Call `listener` before each update, while the step clock does not know of it yet."""
+        self._before_update = listener
 
     def watch_scaler(self, scaler_type: Any, patches: Patches) -> None:
         """Record the scale of this class of loss scaler, and the updates that it skips."""
@@ -129,6 +137,7 @@ class Optimizers:
         self._parameters.note_training(models)
         self._registry.note_update(optimizer)
         awaits_gradients = has_closure and not recorder.clock.has_gradients
+        self._before_update()
         recorder.clock.before_update(id(optimizer))
         kind = "skip" if is_skipped else "update"
         site = recorder.policy.sites.get(kind, f"{type(optimizer).__name__}.step")
@@ -138,14 +147,23 @@ class Optimizers:
             if recorder.policy.is_active:
                 parameters = self._parameter_names.resolve(optimizer)
                 call = self._record_inputs(optimizer, site, parameters, awaits_gradients)
-                self._look_for_trouble(call, models, parameters, is_skipped)
+                scaler = self._thread.scaler
+                self._look_for_trouble(
+                    call,
+                    observer.Update(
+                        optimizer, site.name, call.stack, parameters, models, scaler, is_skipped, has_closure
+                    ),
+                )
             else:
+                recorder.loop.note_gap()
                 recorder.coverage.miss(UPDATE_INPUT_SIGNALS)
         except Exception as error:
             recorder.diagnostics.fail("the inputs of updates", error, UPDATE_INPUT_SIGNALS)
         sites = {id(parameter): site for site, parameter in parameters}
         frame_id = next(iter(_step_frame_ids()), 0)
-        update = Update(id(optimizer), frame_id, call, context.call, sites, is_skipped, awaits_gradients)
+        update = Update(
+            id(optimizer), frame_id, call, context.call, sites, is_skipped, awaits_gradients, has_closure, models
+        )
         self._thread.update = update
         context.phase = OPTIMIZER
         context.may_run_closure = has_closure
@@ -173,14 +191,16 @@ class Optimizers:
             self._parameters.record_gradients(call, "grad", parameters)
         return call
 
-    def _look_for_trouble(
-        self, call: Call, models: list[ModuleEntry], parameters: list[Parameter], is_skipped: bool
-    ) -> None:
+    def _look_for_trouble(self, call: Call, update: observer.Update) -> None:
         """The last moment at which the weights are those of the forward pass."""
-        loss_scale = functools.partial(_scale_of, self._thread.scaler) if is_skipped else None
-        self._replayer.before_update(call, models, loss_scale=loss_scale)
-        if self._recorder.policy.is_cheap_tier and (is_skipped or not self._parameters.takes_turns):
-            self._parameters.record(call, "parameter", parameters)
+        recorder = self._recorder
+        loss_scale = functools.partial(_scale_of, update.scaler) if update.is_skipped else None
+        self._replayer.before_update(call, update.models, loss_scale=loss_scale)
+        recorder.loop.tell("before_update", update)
+        # Replicas that are synchronised after each update differ at its end, and must be compared here.
+        were_written = self._parameters.written_at == recorder.clock.step and not recorder.threads.is_lone_process
+        if recorder.policy.is_cheap_tier and (update.is_skipped or were_written or not self._parameters.takes_turns):
+            self._parameters.record(call, "parameter", update.parameters)
 
     def _leave(self, update: Update) -> None:
         context = self._recorder.context
@@ -231,6 +251,20 @@ class Optimizers:
             with self._parameters.sharing_launches():
                 self._record_state(update.call, optimizer, self._parameters.with_state_due(parameters))
             self._replayer.after_update(update.call, optimizer, parameters)
+        call = update.call
+        self._recorder.loop.tell(
+            "after_update",
+            observer.Update(
+                optimizer=optimizer,
+                name=call.site.name,
+                stack=call.stack,
+                parameters=parameters,
+                models=update.models,
+                scaler=self._thread.scaler,
+                is_skipped=update.is_skipped,
+                has_closure=update.has_closure,
+            ),
+        )
         self._recorded_ids.update(update.sites)
         if self._is_last(update):
             self._record_remaining(update.call)

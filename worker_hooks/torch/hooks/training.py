@@ -13,10 +13,12 @@ from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
+from probe.worker_hooks.torch.hooks.moved_gradients import MovedGradients
 from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.hooks.parameters import TorchParameters, gradient_of
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
+from probe.worker_hooks.torch.observers.observer import Backward
 from probe.worker_hooks.torch.step_replay.replayer import Replayer
 
 # Gradient accumulation is rarely longer. Past this, the updates are probably made where we don't see them.
@@ -48,6 +50,8 @@ class Training(TrainingLoop):
         self._sentinel: Location | None = None
         self._gradient_version = 0
         self._weight_hash: int | None = None
+        self._moved = MovedGradients(recorder)
+        optimizers.on_update(self._before_update)
         self._num_earlier_graphs = compat.num_compiled_graphs()
 
     def install(self, patches: Patches) -> None:
@@ -93,6 +97,8 @@ class Training(TrainingLoop):
 
     def finish(self) -> None:
         super().finish()
+        if self._threads.is_stepping:
+            self._recorder.loop.poll()
         self._check_for_compiled_regions()
 
     def _record_manual_update(self) -> None:
@@ -116,6 +122,7 @@ class Training(TrainingLoop):
         try:
             if compat.is_in_backward() or compat.is_being_traced() or compat.functorch_level() is not None:
                 return None, models
+            has_plain_graph = not creates_graph and not compat.compiles_backward()
             if is_training:
                 self._optimizers.note_backward()
                 models = self._claim_forwarded_models()
@@ -123,10 +130,17 @@ class Training(TrainingLoop):
                     self._end_step_if_over()
                 self._clock.backward()
                 self._parameters.before_backward()
-                self._replayer.before_backward(roots, keeps_nodes=not creates_graph and not compat.compiles_backward())
+                self._replayer.before_backward(roots, keeps_nodes=has_plain_graph)
             call = self._begin_backward(is_training)
             if recorder.policy.is_active and call.site.is_selected:
                 self._record_roots(call, roots, gradients, is_training)
+            if not is_training:
+                recorder.loop.tell("on_autograd_grad")
+                return call, models
+            if self._moved.is_undecided and self._threads.is_stepping:
+                self._moved.before_backward(call.stack)
+            own_models = list(filter(self._registry.is_trained_only_here, models))
+            recorder.loop.tell("before_backward", Backward(roots, own_models, call.stack, has_plain_graph))
             return call, models
         except Exception as error:
             recorder.diagnostics.fail("losses", error, ("loss", "gradients"))
@@ -150,6 +164,7 @@ class Training(TrainingLoop):
                 # A hook may have made an update meanwhile, on one of autograd's own threads.
                 self._registry.note_training(models)
                 self._replayer.after_backward()
+                self._recorder.loop.tell("after_backward")
                 if has_returned and (self._optimizers.is_updating or not self._clock.has_optimizer):
                     self._replayer.before_unseen_update(unless=self._is_update_ahead)
             if is_training and self._threads.is_stepping and self._clock.has_gradients:
@@ -173,6 +188,8 @@ class Training(TrainingLoop):
                 if parameter.is_leaf and parameter.grad is not None:
                     self._sentinel = location
                     self._gradient_version = parameter.grad._version
+                    if self._moved.is_undecided:
+                        self._moved.after_backward(parameter.grad)
                     break
             self._weight_hash = None
             if self._sentinel is not None and not self._clock.has_optimizer:
@@ -192,8 +209,21 @@ class Training(TrainingLoop):
         if self._were_weights_updated_by_hand():
             self._parameters.record_manual_update()
             self._clock.manual_update()
-        elif not is_untouched and self._are_gradients_cleared():
-            self._clock.discard()
+        elif not is_untouched and not self._clock.moves_gradients and self._are_gradients_cleared():
+            if self._moved.is_undecided and self._has_optimizer():
+                self._moved.on_cleared()
+            else:
+                self._clock.discard()
+
+    def _before_update(self) -> None:
+        if not self._moved.is_undecided or not self._threads.is_stepping:
+            return
+        location = self._sentinel
+        gradient = None
+        if location is not None and self._registry.is_trained_only_here(location.entry):
+            parameter = self._registry.parameter_at(location)
+            gradient = None if parameter is None else gradient_of(parameter)
+        self._moved.before_first_update(gradient)
 
     def _were_weights_updated_by_hand(self) -> bool:
         if self._weight_hash is None or self._clock.has_optimizer:

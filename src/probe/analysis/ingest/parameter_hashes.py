@@ -29,12 +29,15 @@ class _Arrangement(NamedTuple):
 
 
 class Reader:
-    """Of one batch's records, with encoded text and one chunk."""
+    """Of one batch's records and calls, with encoded text and one chunk. A discarded gradient does not count."""
 
-    def __init__(self, records: pa.Table) -> None:
+    def __init__(self, records: pa.Table, calls: pa.Table) -> None:
         self._roles = codes(records["role"], PARAMETER_ROLES)
         has_values = records["hash"].is_valid().to_numpy() & records["name"].is_valid().to_numpy()
         self._is_usable = (self._roles >= 0) & has_values
+        discards = calls["seq"].to_numpy()[codes(calls["kind"], ("discard",)) == 0]
+        if len(discards):
+            self._is_usable &= ~np.isin(records["call"].fill_null(-1).to_numpy(), discards)
         names = records["name"].combine_chunks()
         self._dictionary = names.dictionary
         self._names = names.indices.fill_null(0).to_numpy()

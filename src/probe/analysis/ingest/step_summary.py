@@ -1,17 +1,19 @@
 """A few numbers about one rank's step. A healthy step is judged by them alone, and its records stay packed."""
 
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from probe.analysis.ingest import parameter_hashes
+from probe.analysis.ingest import buffer_hashes, model_passes, parameter_hashes
+from probe.analysis.ingest.buffer_hashes import BufferHashes
 from probe.analysis.ingest.columns import codes
 from probe.analysis.ingest.magnitudes import Peaks, merge_peaks, peaks_of
+from probe.analysis.ingest.model_passes import ModelPasses
 from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES, ParameterHashes
+from probe.analysis.ingest.recompute_distance import recompute_distance
 from probe.analysis.state.records import COLUMNS, Columns
 from probe.storage.schema import Batch, with_encoded_text
 
@@ -71,6 +73,12 @@ class Recomputes(NamedTuple):
     num_read: int = 0
     # With bits that no record of a forward pass has, as far as that is in the same batch.
     num_unmatched: int = 0
+    # Of those, the largest distance to the nearest such record of the same tensor, relative to its size.
+    distance: float = 0.0
+
+    def union(self, other: "Recomputes") -> "Recomputes":
+        num_unmatched = self.num_unmatched + other.num_unmatched
+        return Recomputes(self.num_read + other.num_read, num_unmatched, max(self.distance, other.distance))
 
 
 class StepSummary(NamedTuple):
@@ -93,6 +101,8 @@ class StepSummary(NamedTuple):
     # Only under `monitors`.
     peaks: Peaks | None = None
     recomputes: Recomputes = Recomputes()
+    passes: ModelPasses = ModelPasses()
+    buffers: BufferHashes = buffer_hashes.NONE
 
 
 class Summarizer:
@@ -116,7 +126,9 @@ class Summarizer:
         self._is_loss = roles == INDEXED_ROLES.index("loss")
         self._phases = codes(records["phase"], ("forward", "recompute"))
         self._is_recomputed = (self._phases == 1) & self._is_read & (codes(records["kind"], ("module",)) == 0)
-        self._parameters = parameter_hashes.Reader(records)
+        self._parameters = parameter_hashes.Reader(records, calls)
+        self._buffers = buffer_hashes.Reader(records)
+        self._passes = model_passes.Reader(records, calls)
         self._call_seqs = calls["seq"].to_numpy()
         self._is_backward = codes(calls["name"], ("backward",)) == 0
 
@@ -151,6 +163,8 @@ class Summarizer:
             parameters=self._parameters.read(records),
             peaks=peaks_of(self._records[records]) if self._with_magnitudes else None,
             recomputes=self._recomputes(records),
+            passes=self._passes.read(records, calls),
+            buffers=self._buffers.read(records),
         )
 
     def _recomputes(self, records: slice) -> Recomputes:
@@ -159,7 +173,11 @@ class Summarizer:
             return Recomputes()
         hashes = self._hashes[records]
         is_matched = np.isin(hashes[is_recomputed], hashes[self._phases[records] == 0])
-        return Recomputes(len(is_matched), int(np.count_nonzero(~is_matched)))
+        if is_matched.all():
+            return Recomputes(len(is_matched))
+        unmatched = records.start + np.flatnonzero(is_recomputed)[~is_matched]
+        forward = records.start + np.flatnonzero((self._phases[records] == 0) & self._is_read[records])
+        return Recomputes(len(is_matched), len(unmatched), recompute_distance(self._records, unmatched, forward))
 
     @functools.cached_property
     def _hashes(self) -> NDArray[np.uint64]:
@@ -222,7 +240,9 @@ def merge(earlier: StepSummary, later: StepSummary) -> StepSummary:
         loss_seq=_earliest(earlier.loss_seq, later.loss_seq),
         parameters=parameter_hashes.merge(earlier.parameters, later.parameters),
         peaks=merge_peaks(earlier.peaks, later.peaks),
-        recomputes=Recomputes(*map(operator.add, earlier.recomputes, later.recomputes)),
+        recomputes=earlier.recomputes.union(later.recomputes),
+        passes=model_passes.merge(earlier.passes, later.passes),
+        buffers=buffer_hashes.merge(earlier.buffers, later.buffers),
     )
 
 

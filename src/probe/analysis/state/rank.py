@@ -191,7 +191,8 @@ class Rank(RankMetadata):
         peaks = rows.summary.peaks
         if peaks:
             peaks = peaks._replace(keys=self._interner.names(peaks.keys))
-        rows.summary = rows.summary._replace(parameters=parameters, peaks=peaks)
+        buffers = rows.summary.buffers._replace(names=self._interner.names(rows.summary.buffers.names))
+        rows.summary = rows.summary._replace(parameters=parameters, peaks=peaks, buffers=buffers)
         if step := self._step_for(rows.step):
             step.add(rows)
 

@@ -54,7 +54,9 @@ class Divergences(Check):
             divergence.follow(snapshots)
 
     def provisional(self) -> list[Finding]:
-        return [divergence.finding() for divergence in self._divergences]
+        is_complete = self.world.is_complete
+        real = [divergence for divergence in self._divergences if not divergence.is_synchronised(is_final=is_complete)]
+        return [divergence.finding() for divergence in real]
 
     def _judge_candidates(self, snapshots: Snapshots, step: GlobalStep) -> list[Diverged]:
         """Copies that started equal are judged once, when they first differ."""
@@ -127,7 +129,7 @@ def _compare(replicas: ReplicaSet, snapshots: Snapshots, step: GlobalStep) -> Di
         seen = [snapshot for snapshot in seen if snapshot.seq("parameter") is not None]
     if len(seen) < 2:
         return None
-    if num_versions(seen) == 1:
+    if num_versions(seen) <= 1:
         replicas.was_equal = True
         return None
     replicas.has_diverged = True

@@ -69,6 +69,8 @@ class Divergence:
         self._num_steps = 0
         self._is_apart = True
         self._was_made_equal = False
+        self._has_run_apart = False
+        self._is_first_step = first.step == first.of_culprit.step.rank.first_step
 
     def share_blame(self, diverged: DivergedSet) -> None:
         """With a set that diverged in the same step, for the same cause."""
@@ -102,10 +104,20 @@ class Divergence:
         is_apart = any(num_versions(seen) > 1 for seen in sets)
         if self._num_steps and self._is_apart and (not is_apart or all(map(_began_equal, sets))):
             self._was_made_equal = True
+        self._has_run_apart |= self._num_steps > 0 and not all(map(_began_equal, sets))
         self._is_apart = is_apart
         self._num_steps += 1
         if self._num_steps <= NUM_DENSE_STEPS or self._num_steps.bit_count() == 1:
             self._measure(sets)
+
+    def is_synchronised(self, *, is_final: bool) -> bool:
+        """Whether the loop makes the weights equal after each update, so that no forward pass has seen them apart.
+
+        Such a loop shows this in its second step, so until then nothing is said.
+        """
+        if self.cause.kind != "gradient" or self._has_run_apart:
+            return False
+        return self._num_steps > 1 or (self._is_first_step and not is_final)
 
     def finding(self) -> Finding:
         cause = self.cause

@@ -111,7 +111,7 @@ class ReplicaSets:
             if len(copies) < 2 or share_a_set(copies):
                 continue
             gradient = same[0].record("grad")
-            if gradient is not None and _is_telling(gradient):
+            if gradient is not None and is_telling(gradient):
                 self._join_equal_gradients(copies, gradient)
 
     def _join_equal_gradients(self, copies: list[ParameterCopy], gradient: Record) -> None:
@@ -209,13 +209,13 @@ def _equalises(call: CollectiveCall, record: Record) -> bool:
     return call.op in _EQUALISING and (call.op != "all_gather" or record.role == "output")
 
 
-def _is_telling(gradient: Record) -> bool:
+def is_telling(record: Record) -> bool:
     """Whether two ranks could not have come by these bits on their own, as they can by zeros or a count."""
-    if gradient.num_nan or gradient.num_inf or gradient.min is None:
+    if record.num_nan or record.num_inf or record.min is None:
         return False
-    if gradient.min == gradient.max and math.prod(gradient.shape) != 1:
+    if record.min == record.max and math.prod(record.shape) != 1:
         return False
-    return not all(map(_is_round, (gradient.min, gradient.max, gradient.mean)))
+    return not all(map(_is_round, (record.min, record.max, record.mean)))
 
 
 def _is_round(value: float) -> bool:

@@ -10,7 +10,8 @@ from probe.analysis.alignment.voting import group_by_value, minority, unless_all
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
-from probe.checks.replicas.snapshots import Snapshot
+from probe.checks.replicas.snapshots import Snapshot, compared_hashes, has_owners
+from probe.checks.silent import masks
 from probe.utils import formatting
 
 CauseKind = Literal[
@@ -20,6 +21,7 @@ CauseKind = Literal[
     "skip",
     "loss scale",
     "hyperparameter",
+    "random state",
     "gradient",
     "optimizer",
     "outside or optimizer",
@@ -78,8 +80,9 @@ class DivergedSet:
         return snapshot.copy.first.step if self.cause.kind == "start" else snapshot.step.number
 
     @property
-    def _hashes(self) -> dict[int, int]:
-        return {snapshot.copy.rank: snapshot.after for snapshot in self.snapshots}
+    def _hashes(self) -> dict[int, int | None]:
+        ranks = [snapshot.copy.rank for snapshot in self.snapshots]
+        return dict(zip(ranks, compared_hashes(self.snapshots), strict=True))
 
 
 def update_call(snapshot: Snapshot) -> Row | None:
@@ -90,12 +93,19 @@ def update_call(snapshot: Snapshot) -> Row | None:
 def find_root_cause(snapshots: list[Snapshot], step: GlobalStep, *, was_equal: bool) -> RootCause:
     """Goes through what an update depends on, in the order in which it comes about."""
     by_rank = {snapshot.copy.rank: snapshot for snapshot in snapshots}
+    if was_equal and has_owners(snapshots):
+        return RootCause(
+            "outside",
+            "only some of the ranks update it, and the others did not get their result before this step",
+            "send the updated weights from their owner to all ranks after each update",
+            tuple(snapshot.copy.rank for snapshot in snapshots if not snapshot.copy.is_trained),
+        )
     if len({snapshot.before for snapshot in snapshots} - {None}) > 1:
         return _before_update(snapshots, by_rank, was_equal)
     if cause := _skip(by_rank) or _loss_scale(by_rank, step) or _hyperparameter(by_rank, step):
         return cause
     if len({snapshot.grad for snapshot in snapshots}) > 1:
-        return _gradient(by_rank)
+        return _random_state(by_rank) or _gradient(by_rank)
     if any(snapshot.seq("parameter") is None for snapshot in snapshots):
         return RootCause(
             "outside or optimizer",
@@ -185,6 +195,21 @@ def _hyperparameter(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
             f"{label}, param_groups[{group}][{name!r}]",
         )
     return None
+
+
+def _random_state(by_rank: Snapshots) -> RootCause | None:
+    steps = [snapshot.step for snapshot in by_rank.values()]
+    if not masks.draw_apart(steps):
+        return None
+    module = masks.first_different_mask(steps)
+    explanation = "the ranks work on one batch together, and drew different random numbers"
+    if module is not None:
+        return RootCause("random state", f"{explanation}: the dropout masks of {module}", masks.FIX, detail=module)
+    local = {_local_gradient(snapshot) for snapshot in by_rank.values()}
+    if len(local) == 1 and None not in local:
+        return None
+    advice = f"{masks.FIX}; if each rank has only a part of this gradient, as in sequence parallelism, all-reduce it"
+    return RootCause("random state", f"{explanation}, such as dropout masks, and their gradients differ", advice)
 
 
 def _gradient(by_rank: Snapshots) -> RootCause:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, detached
+from probe.storage.events import Trainable
 from probe.storage.schema import DUMPED
 
 _FIRST_COLUMNS = ("step", "seq", "name", "module", "role", "shape", "placement", "min", "max", "num_inf", "hash")
@@ -85,9 +86,28 @@ def are_on_distinct_ranks(copies: list[ParameterCopy]) -> bool:
     return len({copy.rank for copy in copies}) == len(copies)
 
 
+def has_owners(snapshots: list[Snapshot]) -> bool:
+    """Whether some ranks update it and the others never do, as with a sharded optimizer."""
+    others = [snapshot for snapshot in snapshots if not snapshot.copy.is_trained]
+    return 0 < len(others) < len(snapshots) and all(map(_is_in_no_optimizer, others))
+
+
+def _is_in_no_optimizer(snapshot: Snapshot) -> bool:
+    trainable = snapshot.step.rank.latest(Trainable)
+    return trainable is not None and snapshot.copy.name in (trainable.unoptimized or ())
+
+
+def compared_hashes(snapshots: list[Snapshot]) -> list[int | None]:
+    """Those at the step's end. Where owners send their results on after that, those of the forward pass."""
+    if has_owners(snapshots):
+        return [snapshot.before for snapshot in snapshots]
+    return [snapshot.after for snapshot in snapshots]
+
+
 def num_versions(snapshots: list[Snapshot]) -> int:
-    """At the step's end."""
-    return len({snapshot.after for snapshot in snapshots})
+    if len({snapshot.after for snapshot in snapshots}) == 1:
+        return 1
+    return len(set(compared_hashes(snapshots)) - {None})
 
 
 class ParameterCopies:

@@ -1,0 +1,49 @@
+"""The hashes of a step's floating-point buffers, as the step leaves them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from probe.analysis.ingest.columns import codes
+
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+
+
+class BufferHashes(NamedTuple):
+    """In the order of their records. Of a name that comes twice, the last stands."""
+
+    names: tuple[str, ...]
+    hashes: NDArray[np.uint64]
+
+
+NONE = BufferHashes((), np.empty(0, np.uint64))
+
+
+class Reader:
+    """Of one batch's records, with encoded text and one chunk."""
+
+    def __init__(self, records: pa.Table) -> None:
+        is_usable = (codes(records["role"], ("buffer",)) == 0) & (codes(records["phase"], ("optimizer",)) == 0)
+        is_usable &= codes(records["dtype"], _FLOATS) >= 0
+        is_usable &= records["hash"].is_valid().to_numpy() & records["name"].is_valid().to_numpy()
+        self._positions = np.flatnonzero(is_usable)
+        chosen = records.select(["name", "hash"]).take(self._positions)
+        self._names = chosen["name"].cast(pa.string()).to_numpy()
+        self._hashes = chosen["hash"].to_numpy()
+
+    def read(self, rows: slice) -> BufferHashes:
+        """Of the step that has these rows."""
+        if not len(self._positions):
+            return NONE
+        start, stop = np.searchsorted(self._positions, (rows.start, rows.stop))
+        return BufferHashes(tuple(self._names[start:stop]), self._hashes[start:stop].copy())
+
+
+def merge(earlier: BufferHashes, later: BufferHashes) -> BufferHashes:
+    """Of a step that spans batches."""
+    if not later.names:
+        return earlier
+    by_name = dict(zip(earlier.names + later.names, [*earlier.hashes, *later.hashes], strict=True))
+    return BufferHashes(tuple(by_name), np.array(list(by_name.values()), np.uint64))

@@ -1,0 +1,146 @@
+"""The check for batches and random numbers that come again: in each epoch, or from each worker of a loader."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, TypedDict
+
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
+from probe.checks.silent.series import Cycle, CycleFinder, DuplicateFinder, Duplicates
+from probe.checks.silent.warning import warning
+from probe.storage.events import DataSource, OptimizerStart
+from probe.utils import formatting
+
+# Every rank runs the same loop, and each one that is followed takes memory.
+MAX_RANKS = 32
+MAX_MODELS = 4
+
+
+class RepeatEvidence(TypedDict):
+    """Of the kinds `repeated_batches` and `repeated_randomness`."""
+
+    cause: Literal["order", "workers", "seed"]
+    # After how many steps the values come again, or how many workers there are.
+    period: int
+
+
+class _Model:
+    """The series of one model on one rank."""
+
+    def __init__(self) -> None:
+        # A loop may well use one batch for several updates in a row.
+        self.order = CycleFinder(min_period=2)
+        self.random_states = CycleFinder(min_period=1)
+        self.duplicates = DuplicateFinder()
+
+
+class Repeats(Check):
+    """An order that a loader fixes on purpose is healthy, and so is one of tensors that the job keeps."""
+
+    def __init__(self) -> None:
+        self._models: dict[int, dict[str, _Model]] = {}
+        self._sources: dict[int, list[DataSource]] = defaultdict(list)
+
+    def update(self, step: GlobalStep) -> None:
+        for number, own in step.by_rank.items():
+            if number in self._models or (len(self._models) < MAX_RANKS and own.summary.passes.trained):
+                self._follow(own, self._models.setdefault(number, {}))
+            if len(self._sources) < MAX_RANKS or number in self._sources:
+                self._sources[number] += own.events_of(DataSource)
+
+    def provisional(self) -> Iterator[Finding]:
+        orders: dict[int, tuple[str, Cycle]] = {}
+        seeds: dict[int, tuple[str, Cycle]] = {}
+        workers: dict[int, tuple[str, Duplicates]] = {}
+        for number, models in self._models.items():
+            sources = self._sources.get(number, [])
+            for name, model in models.items():
+                seed = model.random_states.cycle
+                duplicates = model.duplicates.found
+                if duplicates and any(source.num_workers == duplicates.length for source in sources):
+                    workers.setdefault(number, (name, duplicates))
+                if model.order.cycle and not _is_fixed_on_purpose(sources):
+                    orders.setdefault(number, (name, model.order.cycle))
+                elif seed:
+                    seeds.setdefault(number, (name, seed))
+        if workers:
+            yield _describe_workers(workers)
+        if orders:
+            yield _describe_order(orders, self._sources.get(min(orders), []))
+        if seeds:
+            yield _describe_seed(seeds)
+
+    def _follow(self, step: RankStep, models: dict[str, _Model]) -> None:
+        # Another training, as in a sweep, rightly starts with the same data and seed.
+        if next(step.events_of(OptimizerStart), None):
+            for model in models.values():
+                model.order.forget()
+                model.random_states.forget()
+        for call in step.summary.passes.batches:
+            if call.name not in models and len(models) < MAX_MODELS:
+                models[call.name] = _Model()
+            if call.name not in models:
+                continue
+            model = models[call.name]
+            if call.inputs:
+                model.order.add(call.inputs, step.number)
+                model.duplicates.add(call.inputs, step.number)
+            if call.random_state:
+                model.random_states.add(call.random_state, step.number)
+
+
+def _is_fixed_on_purpose(sources: list[DataSource]) -> bool:
+    """A loader that shuffles is taken for the training's. An iterable dataset may be a stream that is read again."""
+    return bool(sources) and not any(source.shuffles for source in sources)
+
+
+def _describe_workers(by_rank: dict[int, tuple[str, Duplicates]]) -> Finding:
+    model, duplicates = min(by_rank.values(), key=lambda found: found[1].first_step)
+    return warning(
+        "repeated_batches",
+        f"the loader's workers repeat each other's batches for {model}",
+        seen=f"each batch comes {duplicates.length} times in a row, and a DataLoader has that many workers",
+        why="every worker makes the same data, so an epoch is mostly duplicates",
+        fix="split an IterableDataset by get_worker_info(), and seed each worker's own generators apart",
+        step=duplicates.first_step,
+        ranks=by_rank,
+        where=f"the input of {model}",
+        evidence=RepeatEvidence(cause="workers", period=duplicates.length),
+    )
+
+
+def _describe_order(by_rank: dict[int, tuple[str, Cycle]], sources: list[DataSource]) -> Finding:
+    model, cycle = min(by_rank.values(), key=lambda found: found[1].first_step)
+    seen = f"each input is bit-equal to the one {formatting.count(cycle.num_steps, 'step')} earlier"
+    fix = "shuffle anew in each epoch, and seed each generator once, before the loop"
+    if shuffling := [source.name for source in sources if source.shuffles]:
+        seen += f", though {shuffling[0]} is meant to shuffle"
+        fix = "call sampler.set_epoch(epoch) if it has that, and seed each generator once, before the loop"
+    return warning(
+        "repeated_batches",
+        f"every epoch repeats the same batches for {model}, in the same order",
+        seen=seen,
+        why="samples always meet the same others, and random augmentations never change",
+        fix=fix,
+        step=cycle.first_step,
+        ranks=by_rank,
+        where=f"the input of {model}",
+        evidence=RepeatEvidence(cause="order", period=cycle.num_steps),
+    )
+
+
+def _describe_seed(by_rank: dict[int, tuple[str, Cycle]]) -> Finding:
+    model, cycle = min(by_rank.values(), key=lambda found: found[1].first_step)
+    return warning(
+        "repeated_randomness",
+        f"{model} repeats the same random numbers",
+        seen=f"each pass finds the generator as it was {formatting.count(cycle.num_steps, 'step')} ago",
+        why="it is seeded again and again, so dropout masks and noise are not fresh",
+        fix="call manual_seed once, before the loop, and give an evaluation a generator of its own or fork_rng()",
+        step=cycle.first_step,
+        ranks=by_rank,
+        where=model,
+        evidence=RepeatEvidence(cause="seed", period=cycle.num_steps),
+    )

@@ -1,0 +1,91 @@
+"""The check for data-parallel ranks that train on the same batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from probe.analysis.check import Check
+from probe.analysis.finding import Finding
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
+from probe.checks.silent import parallelism
+from probe.checks.silent.warning import warning
+from probe.utils import formatting
+
+# With another batch in each. An input that never changes is a graph or a grid, and the ranks differ in what they ask.
+MIN_STEPS = 4
+MAX_SETS = 100_000
+
+
+class SameBatchesEvidence(TypedDict):
+    """Of the kind `same_batches`."""
+
+    # The ranks that have the same batches as each other.
+    sets: list[list[int]]
+
+
+@dataclass
+class _Run:
+    """The steps in a row in which one set of ranks has had one batch."""
+
+    first_step: int
+    model: str
+    batches: set[int] = field(default_factory=set)
+
+
+class SameBatches(Check):
+    """Ranks that exchange activations rightly share a batch."""
+
+    def __init__(self) -> None:
+        self._runs: dict[tuple[int, ...], _Run] = {}
+        # For the sets that have been judged: their run if it is a fault, and otherwise None.
+        self._judged: dict[tuple[int, ...], _Run | None] = {}
+
+    def update(self, step: GlobalStep) -> None:
+        if len(step.by_rank) < 2 or not any(own.summary.passes.trained for own in step.by_rank.values()):
+            return
+        runs = {}
+        for batch, numbers in parallelism.ranks_by_batch(step.by_rank).items():
+            ranks = tuple(numbers)
+            if ranks in self._judged or len(self._judged) >= MAX_SETS:
+                continue
+            model = step.by_rank[ranks[0]].summary.passes.batches[0].name
+            run = runs[ranks] = self._runs.get(ranks) or _Run(step.number, model)
+            run.batches.add(batch)
+            if len(run.batches) >= MIN_STEPS:
+                self._judged[ranks] = run if _are_data_parallel(ranks, step) else None
+        self._runs = runs
+
+    def provisional(self) -> Iterator[Finding]:
+        runs = {ranks: run for ranks, run in self._judged.items() if run is not None}
+        if not runs:
+            return
+        first_ranks, first = next(iter(runs.items()))
+        yield warning(
+            "same_batches",
+            f"data-parallel ranks train {first.model} on the same batches",
+            seen=f"{formatting.ranks(first_ranks)} average their gradients, and have identical inputs in every step",
+            why="they do one rank's work, and the global batch is that many copies of the same samples",
+            fix="give the loader a DistributedSampler, or shard or seed the data by rank",
+            step=first.first_step,
+            ranks={rank for ranks in runs for rank in ranks},
+            where=f"the input of {first.model}",
+            evidence=SameBatchesEvidence(sets=[list(ranks) for ranks in runs]),
+        )
+
+
+def _are_data_parallel(ranks: tuple[int, ...], step: GlobalStep) -> bool:
+    """Whether the first averages its gradients with another of them that holds the same parameters."""
+    own = step.by_rank[ranks[0]]
+    groups = parallelism.groups_of(own)
+    peers = {rank for group in groups.data_parallel for rank in group.members if rank != ranks[0]}
+    peers.intersection_update(ranks)
+    peers.difference_update(*(group.members for group in groups.model_parallel))
+    paths = _paths(own)
+    return any(_paths(step.by_rank[peer]) == paths for peer in peers)
+
+
+def _paths(step: RankStep) -> set[str]:
+    return set(map(formatting.without_model, step.rank.modules)) - {
+        name for name in step.rank.modules if "." not in name
+    }
