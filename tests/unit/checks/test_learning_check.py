@@ -1,4 +1,4 @@
-"""Trainable parameters that do not learn while others do."""
+"""Trainable parameters that do not learn."""
 
 import pytest
 from run_builder import only_finding, summary
@@ -56,8 +56,8 @@ def test_a_weight_that_learns_again_is_clean():
     assert job.open().findings == []
 
 
-def test_when_all_weights_stand_still_none_is_named():
-    assert stalling({"fc1.updated": UNCHANGED, "fc2.updated": UNCHANGED}).open().findings == []
+def test_when_all_weights_stand_still_the_model_is_named():
+    assert only_finding(stalling({"fc1.updated": UNCHANGED, "fc2.updated": UNCHANGED})).where == "Net"
 
 
 def test_a_weight_that_learns_on_another_rank_is_clean():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding
+from probe.analysis.ingest.magnitudes import Magnitudes
 from probe.analysis.ingest.parameter_hashes import GRAD, INITIAL, PARAMETER, UPDATED
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
@@ -187,8 +188,8 @@ class Learning(Check):
 
 
 def _states(step: RankStep, layout: Layout, own: NDArray[np.void], has_moved: NDArray[np.bool_]) -> NDArray[np.int8]:
-    """Later rules take the place of earlier ones."""
-    _, hashes, seqs = step.summary.parameters
+    """Later rules take the place of earlier ones. It also notes each gradient's largest share."""
+    names, hashes, seqs = step.summary.parameters
     is_updated = seqs[:, UPDATED] >= 0
     has_gradient = seqs[:, GRAD] >= 0
     is_monitored = step.magnitudes is not None
@@ -200,9 +201,13 @@ def _states(step: RankStep, layout: Layout, own: NDArray[np.void], has_moved: ND
         is_telling[:] = True
     states[is_updated & is_telling] = _State.NO_CHANGE
     states[has_moved] = _State.LEARNS
-    if is_monitored:
-        states[is_updated & _has_vanished(step, own)] = _State.VANISHED_GRADIENT
-    is_zero = is_updated & has_gradient & (hashes[:, GRAD] == 0)
+    is_zero = hashes[:, GRAD] == 0
+    if step.magnitudes is not None:
+        shares = _gradient_shares(step.magnitudes, names)
+        states[is_updated & (shares > 0) & (shares < VANISHED_BELOW * own["largest_share"])] = _State.VANISHED_GRADIENT
+        own["largest_share"] = np.maximum(shares, own["largest_share"])
+        is_zero |= shares == 0
+    is_zero &= is_updated & has_gradient
     states[is_zero] = np.where(~own["has_learnt"][is_zero] | is_monitored, _State.ZERO_GRADIENT, _State.UNKNOWN)
 
     # What moves with no gradient or optimizer is a moving average, or a copy of master weights.
@@ -215,15 +220,10 @@ def _states(step: RankStep, layout: Layout, own: NDArray[np.void], has_moved: ND
     return states
 
 
-def _has_vanished(step: RankStep, own: NDArray[np.void]) -> NDArray[np.bool_]:
-    """It also notes each gradient's largest share."""
-    assert step.magnitudes is not None
-    gradients = step.magnitudes.applied_gradients()
+def _gradient_shares(magnitudes: Magnitudes, names: tuple[str, ...]) -> NDArray[np.float64]:
+    gradients = magnitudes.applied_gradients()
     largest = max(gradients.values(), default=0.0) or 1.0
-    shares = np.array([gradients.get(name, 0.0) for name in step.summary.parameters.names]) / largest
-    has_vanished = (shares > 0) & (shares < VANISHED_BELOW * own["largest_share"])
-    own["largest_share"] = np.maximum(shares, own["largest_share"])
-    return has_vanished
+    return np.array([gradients.get(name, 0.0) for name in names]) / largest
 
 
 def _needs_look(table: NDArray[np.void]) -> NDArray[np.bool_]:
