@@ -49,4 +49,4 @@ class Coverage:
                 missed.update(signals)
         self._last_end = seq
         taken = [signal for signal in self._policy.signals_of(step) if signal not in missed]
-        self._journal.row("coverage", seq, step=step, signals=taken)
+        self._journal.add_coverage(seq, step, taken)

@@ -65,6 +65,7 @@ class SegmentDecoder:
             if self.damage is None:
                 self._read_frames(file)
             if to_the_end:
+                self._commit_ended_steps()
                 self._commits.append((_LAST_SEQ, self._open_step))
             if self._commits and (self._has_new_commit or to_the_end):
                 return self._take_committed()
@@ -88,11 +89,7 @@ class SegmentDecoder:
             if kind == "row":
                 self._rows[fields[0]].append(fields[1])
             elif kind == "commit":
-                seq, step, self._open_step = fields
-                self._has_new_commit = True
-                if self._commits:
-                    seq = max(seq, self._commits[-1][0])
-                self._commits.append((seq, step))
+                self._commit(*fields)
             elif kind == "series":
                 self._series_every = int(fields[0])
             elif kind == "begin":
@@ -101,6 +98,19 @@ class SegmentDecoder:
                 self._definitions[kind][fields[0]] = fields[1:]
         self._calls.append(frame.calls)
         self._records.append(frame.records)
+
+    def _commit(self, seq: int, step: int, next_step: int) -> None:
+        self._open_step = next_step
+        self._has_new_commit = True
+        if self._commits:
+            seq = max(seq, self._commits[-1][0])
+        self._commits.append((seq, step))
+
+    def _commit_ended_steps(self) -> None:
+        """Their commits were still waiting for a device. What came after a step's end is no part of it."""
+        for row in self._rows.get("steps", ()):
+            if row["step"] >= self._open_step:
+                self._commit(row["seq"], row["step"], row["step"] + 1)
 
     def _take_committed(self) -> Batch:
         commits = _Commits(*np.array(self._commits, dtype=np.int64).T)
@@ -115,7 +125,10 @@ class SegmentDecoder:
         if len(calls):
             batch["calls"] = _packed_table("calls", calls, self._call_columns(calls), commits)
         for table, pending in self._rows.items():
-            if rows := _take_rows(pending, commits):
+            rows = _take_rows(pending, commits)
+            if table == "coverage":
+                rows = _last_of_each_step(rows)
+            if rows:
                 batch[table] = pa.Table.from_pylist(rows, TABLES[table])
         if self._series_every and self._derives_series and "records" in batch:
             monitors = [derived_metrics.derive(batch["records"], self._series_every)]
@@ -202,6 +215,10 @@ def _take_rows(pending: list[dict[str, Any]], commits: _Commits) -> list[dict[st
         for row, step in zip(committed, steps.tolist(), strict=True):
             row.setdefault("step", step)
     return committed
+
+
+def _last_of_each_step(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return list({row["step"]: row for row in rows}.values())
 
 
 def _packed_table(table: str, packed: NDArray[Any], columns: dict[str, Any], commits: _Commits) -> pa.Table:

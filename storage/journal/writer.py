@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +42,17 @@ class _Frame(NamedTuple):
     defined: dict[str, set[int]]
 
 
+class _HeldCoverage(NamedTuple):
+    """A step's row of the table `coverage`, which is true only once the step's records are in the journal."""
+
+    # The step's rows lie after the first, and up to the second.
+    previous_end: int
+    end: int
+    step: int
+    signals: Sequence[str]
+    awaited: list[Any]
+
+
 class LateRecords(Protocol):
     """Records that a device is still computing."""
 
@@ -49,6 +61,9 @@ class LateRecords(Protocol):
 
     def has_collected(self, requested: list[Any], /) -> bool:
         """Whether all the records of an earlier `request` are in the journal."""
+
+    def has_lost(self, requested: list[Any], /) -> bool:
+        """Whether some of them will never come. Those count as collected, so that nothing waits for them."""
 
     def poll(self) -> None:
         """Start to copy what has been requested, and append what has arrived. A full launch queue blocks it."""
@@ -97,6 +112,10 @@ class Journal:
         self._wants_new_segment = False
         # Commits that wait for late records, each with what it waits for.
         self._held_commits: deque[tuple[Any, list[Any]]] = deque()
+        self._held_coverage: deque[_HeldCoverage] = deque()
+        self._last_covered_seq = -1
+        # A failed write has dropped records from before this one.
+        self._lost_until_seq = -1
         # Reentrant, since a signal handler or a finaliser may record while its thread is writing.
         self._lock = threading.RLock()
         self._writing = False
@@ -142,6 +161,7 @@ class Journal:
             awaited = self.late.request() if self.late else []
             self._held_commits.append((("commit", seq, step, next_step), awaited))
             self._release_commits(is_urgent)
+            self._release_coverage()
         self._open_step = next_step
         self.uncommitted_bytes = 0
 
@@ -152,6 +172,30 @@ class Journal:
             # In this order an interruption repeats a commit, which is harmless, and never drops one.
             self._entries.append(self._held_commits[0][0])
             self._held_commits.popleft()
+
+    def add_coverage(self, seq: int, step: int, signals: Sequence[str]) -> None:
+        """Add the row of the table `coverage` for the step that ends at `seq`.
+
+        The process may die while a device holds the step's records. Until they come, a row without signals stands in.
+        """
+        with self._lock:
+            awaited = self.late.request() if self.late else []
+            if awaited:
+                self.row("coverage", seq, step=step, signals=[])
+            self._held_coverage.append(_HeldCoverage(self._last_covered_seq, seq, step, signals, awaited))
+            self._last_covered_seq = seq
+            self._release_coverage()
+
+    def _release_coverage(self) -> None:
+        while self._held_coverage:
+            held = self._held_coverage[0]
+            if self.late and not self.late.has_collected(held.awaited):
+                return
+            is_whole = held.previous_end >= self._lost_until_seq
+            if self.late and self.late.has_lost(held.awaited):
+                is_whole = False
+            self.row("coverage", held.end, step=held.step, signals=held.signals if is_whole else [])
+            self._held_coverage.popleft()
 
     def end_step(self, seq: int, step: int, **columns: Any) -> None:
         """Add the step's row of the table `steps`, and commit the rows up to `seq`."""
@@ -172,13 +216,16 @@ class Journal:
                 self._wants_new_segment = True
             try:
                 self._writing = True
+                # In this order, no commit is written before the coverage that was due with it.
                 self._release_commits(is_urgent=False)
+                self._release_coverage()
                 if self._frame is not None:
                     self._write(self._frame)
                 while self._write_frame():
                     if max(len(self.records), len(self.calls)) < MAX_ROWS_PER_FRAME:
                         break
-                if self._wants_new_segment and self._size and not self._entries and not self._held_commits:
+                is_waiting = self._entries or self._held_commits or self._held_coverage
+                if self._wants_new_segment and self._size and not is_waiting:
                     self._end_segment()
                 for dictionary in (self.ports, self.layouts, self.arguments):
                     dictionary.expire()
@@ -249,6 +296,7 @@ class Journal:
         """Hooks may go on after the journal has given up, and their rows must not fill the memory."""
         del self.records[:], self.calls[:], self._entries[:]
         self._held_commits.clear()
+        self._held_coverage.clear()
 
     def _append(self, frame: bytes) -> None:
         assert self.files is not None
@@ -276,12 +324,21 @@ class Journal:
                 kept.append(entry)
             elif entry[1] in _COLLECTIVE_TABLES:
                 lost_collectives = True
+        if num_records:
+            self._withdraw_coverage(kept)
         num_lost = self._gap.num_records + num_records
         self._gap = dataclasses.replace(self._gap, num_records=num_lost, lost_collectives=lost_collectives)
         if len(kept) > MAX_KEPT_ENTRIES:
             self._closed = True
         else:
             self._entries[:0] = kept
+
+    def _withdraw_coverage(self, unwritten: list[Any]) -> None:
+        """Records are lost, and may belong to any step whose row of `coverage` is not in the file yet."""
+        self._lost_until_seq = self.next_seq()
+        for entry in (*unwritten, *self._entries):
+            if entry[:2] == ("row", "coverage"):
+                entry[2]["signals"] = []
 
     def _end_segment(self) -> None:
         descriptor = self._descriptor

@@ -56,6 +56,8 @@ class Page:
     unlaunched: list[tuple[int, torch.Tensor, LaunchPlan]] = field(default_factory=list)
     # Completes when the copy to the host has.
     event: Any = None
+    # The copy could not be started.
+    is_lost: bool = False
 
     def target(self, row: int) -> tuple[int, int]:
         """The addresses of a row's floats and of its integers."""
@@ -231,6 +233,9 @@ class DeviceReader:
         """Whether the statistics of all these pages have been handed on."""
         return not any(page.receivers for page in pages)
 
+    def has_lost(self, pages: list[Page]) -> bool:
+        return any(page.is_lost for page in pages)
+
     def _add_parts(self, pieces: list[Piece], future: StatsFuture) -> None:
         """Measure a tensor in several rows, whose statistics are combined on the host."""
         with compat.unobserved(), self.preserving_overflow_flag(pieces[0].tensor.device):
@@ -336,6 +341,7 @@ class DeviceReader:
         finally:
             if page.event is None:  # no commit may wait for it
                 self._in_flight.remove(page)
+                page.is_lost = True
                 page.receivers = []
 
     def _deliver_page(self, page: Page) -> None:

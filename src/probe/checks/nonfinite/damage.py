@@ -1,6 +1,6 @@
 """Decides which non-finite values are real damage. Most are not: masks, scratch space, a loss scaler's trials."""
 
-from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.rank_step import CUT, RankStep
 from probe.analysis.state.records import Record, column
 from probe.checks.nonfinite import imported
 from probe.storage.schema import DUMPED
@@ -139,5 +139,7 @@ def _is_broken_model_output(record: Record, step: RankStep) -> bool:
 def _was_trained_on(output: Record, step: RankStep) -> bool:
     """Then a finite loss and finite gradients show that the non-finite part was left out."""
     if "activation_gradients" not in step.signals:  # nothing can show that it was not
+        return True
+    if step.ended_by == CUT and step.summary.loss_seq is not None:  # its gradient's record may be lost
         return True
     return any(record.role == "grad_output" for record in step.having("call", output.call))
