@@ -261,6 +261,14 @@ ReplayCause = Literal["data or code", "precision", "compiler", "hardware"]
 
 
 @dataclass(frozen=True)
+class LayerTensor:
+    """What went into the operator that uses a module's weight, or came out of it."""
+
+    module: str
+    role: Literal["input", "output"]
+
+
+@dataclass(frozen=True)
 class Replay(Event):
     """Where a rank found its step's non-finite value, when it ran that step again."""
 
@@ -294,6 +302,9 @@ class Replay(Event):
     is_batch_saved: bool = False
     # The row of `calls` under which the operator's inputs are saved.
     call: int | None = None
+    # Of a forward fault that only the compiled graphs have shown, as far as their layers could be seen.
+    last_finite: LayerTensor | None = None
+    first_nonfinite: LayerTensor | None = None
 
 
 @dataclass(frozen=True)
