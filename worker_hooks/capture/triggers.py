@@ -71,6 +71,10 @@ class Triggers:
         """Among those that are not finite."""
         return any(record.is_float16 and record.role in _GRADIENT_ROLES for record in self._noted)
 
+    def has_broken_output(self, call: int) -> bool:
+        """As far as is known. A device's records come only later."""
+        return any(record.call == call and is_broken_output(record) for record in self._noted)
+
     def assess(
         self, *, is_applied: bool, is_scaled: bool, unused_calls: Container[int] = (), until_call: int = sys.maxsize
     ) -> Trigger | None:

@@ -214,6 +214,24 @@ def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
         saved = getattr(node, f"_raw_saved_{name}")
     except RuntimeError:  # an earlier backward pass has freed it
         return None
+    return _without_unpacking(saved)
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether it stands for a whole graph of AOTAutograd's."""
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def saved_by_compiled(node: Any) -> list[torch.Tensor | None]:
+    """As `saved_tensor`, for all tensors of such a node."""
+    try:
+        saved = node._raw_saved_tensors
+    except RuntimeError:
+        return []
+    return [*map(_without_unpacking, saved), *getattr(node, "_tensors_no_vc_check", ())]
+
+
+def _without_unpacking(saved: Any) -> torch.Tensor | None:
     if getattr(saved, "unpack_hook", True) is not None:
         return None
     return saved.data

@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import TorchReader, local_part
 from probe.worker_hooks.torch.step_replay.kept_arguments import CannotReplayError, KeptArguments
 from probe.worker_hooks.torch.step_replay.line_tracer import LineTracer
+from probe.worker_hooks.torch.step_replay.saved_activations import SavedSlot
 
 MAX_PASSES = 256
 MAX_HOST_BYTES = 64_000_000
@@ -81,13 +83,20 @@ class KeptPass:
     used_slots: set[str] = field(default_factory=set)
     # Of its outputs, by slot. None for one that was too large to keep.
     gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    # Whether each tensor that its compiled graphs saved held a NaN. Only if its output was known at once to hold one.
+    broken_saved: dict[SavedSlot, bool] = field(default_factory=dict)
 
 
 class KeptPasses:
     """Only those of the thread that ends the steps are kept. Past a limit, the oldest go first."""
 
     def __init__(
-        self, recorder: Recorder, registry: TorchModuleRegistry, reader: TorchReader, lines: LineTracer
+        self,
+        recorder: Recorder,
+        registry: TorchModuleRegistry,
+        reader: TorchReader,
+        lines: LineTracer,
+        on_broken_output: Callable[[KeptPass, list[Any]], None],
     ) -> None:
         # By the `seq` of the call, in order.
         self.by_seq: dict[int, KeptPass] = {}
@@ -97,6 +106,7 @@ class KeptPasses:
         self._registry = registry
         self._reader = reader
         self._lines = lines
+        self._on_broken_output = on_broken_output
         self._max_bytes = MAX_HOST_BYTES
         self._num_bytes = 0
         self._lock = threading.RLock()
@@ -149,11 +159,14 @@ class KeptPasses:
         kept.weight_version = weight_version(kept.module())
         if not kept.nodes:
             return
-        for slot, tensor in self._recorder.pytree.value(output)[0]:
+        outputs, _ = self._recorder.pytree.value(output)
+        for slot, tensor in outputs:
             # Autograd refuses to rebase some views, which the job may never use.
             with contextlib.suppress(RuntimeError):
                 if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
                     kept.slots[tensor.grad_fn._sequence_nr(), tensor.output_nr] = slot
+        if self._recorder.triggers.has_broken_output(call.seq):
+            self._on_broken_output(kept, [tensor for _, tensor in outputs])
         self._lines.start()
 
     def note_used(self, edges: set[Edge]) -> None:

@@ -21,10 +21,11 @@ from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.step_replay.fsdp import Unsharder
 from probe.worker_hooks.torch.step_replay.kept_arguments import CannotReplayError
 from probe.worker_hooks.torch.step_replay.kept_passes import AUTOCAST_DEVICES, KeptPass, weight_version
+from probe.worker_hooks.torch.step_replay.layer_modes import LayerNamesMode
 from probe.worker_hooks.torch.step_replay.line_tracer import Position
 from probe.worker_hooks.torch.step_replay.modes import Float32Mode, GuardMode, OriginMode, Place
 from probe.worker_hooks.torch.step_replay.module_state import ModuleState
-from probe.worker_hooks.torch.step_replay.origins import Inspector, Origin, floats_in
+from probe.worker_hooks.torch.step_replay.origins import Fingerprint, Inspector, Origin
 
 # These wrappers compute nothing, and keep state from pass to pass.
 _BYPASSED = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "OptimizedModule")
@@ -52,7 +53,7 @@ class ModelReplay:
         self._registry = registry
         self._inspector = inspector
         self._wrapper_code = wrapper_code
-        self._kept = kept
+        self.kept = kept
         if isinstance(kept.arguments, str):
             raise CannotReplayError(kept.arguments)
         self._arguments = kept.arguments
@@ -96,7 +97,16 @@ class ModelReplay:
         with compat.compile_stance("force_eager"):
             return self._run(self._model, mode, judge, with_backward=False)
 
+    def name_layers(self) -> dict[Fingerprint, str]:
+        """The modules of the forward pass, by the weights that their operators are given."""
+        mode = LayerNamesMode(self._inspector, self._locate, self._model.parameters())
+        self.run_forward(mode, lambda outputs: None)
+        return mode.layers()
+
     def is_finite_when_compiled(self, *, with_backward: bool) -> bool:
+        return bool(self.run_compiled(None, self._is_unbroken, with_backward=with_backward))
+
+    def run_compiled(self, mode: GuardMode | None, judge: Judge, *, with_backward: bool = False) -> Any:
         """With the graphs that the job has, and no new one."""
         assert self._first_run is not None
         if self._first_run.has_written_to_job or self._first_run.has_own_generator:
@@ -108,13 +118,21 @@ class ModelReplay:
             if (compiled := compat.compiled_like(wrapper, self._model)) is not None:
                 model = compiled
         with compat.compile_stance("fail_on_recompile"):
-            return bool(self._run(model, None, self._is_unbroken, with_backward=with_backward))
+            return self._run(model, mode, judge, with_backward=with_backward, is_compiled=True)
 
     @calls_the_job
-    def _run(self, call: Callable[..., Any], mode: GuardMode | None, judge: Judge, *, with_backward: bool) -> Any:
-        kept = self._kept
+    def _run(
+        self,
+        call: Callable[..., Any],
+        mode: GuardMode | None,
+        judge: Judge,
+        *,
+        with_backward: bool,
+        is_compiled: bool = False,
+    ) -> Any:
+        kept = self.kept
         # Without gradients it takes far less memory. A compiled graph needs them as they were.
-        is_grad_enabled = with_backward or (mode is None and kept.is_grad_enabled)
+        is_grad_enabled = with_backward or (is_compiled and kept.is_grad_enabled)
         state = ModuleState(self._model)
         unsharder = Unsharder(self._model)
         with state.preserved(), torch.set_grad_enabled(is_grad_enabled), _checkpoints_without_reentry():
@@ -142,7 +160,7 @@ class ModelReplay:
             raise CannotReplayError("its backward pass accumulates into main_grad")
         roots = []
         gradients = []
-        for slot, gradient in (dict.fromkeys(sorted(self._kept.used_slots)) | self._kept.gradients).items():
+        for slot, gradient in (dict.fromkeys(sorted(self.kept.used_slots)) | self.kept.gradients).items():
             output = outputs.get(slot)
             if not isinstance(output, torch.Tensor) or not output.requires_grad:
                 raise CannotReplayError("the model has returned something else this time")
@@ -172,11 +190,7 @@ class ModelReplay:
             mode.label([tensor], "stored", site.name)
 
     def _is_unbroken(self, tensors: Any) -> bool:
-        for tensor in floats_in(tensors):
-            values = self._inspector.values(tensor)
-            if values.is_broken or (values.dtype == "float16" and not values.is_finite):
-                return False
-        return True
+        return not self._inspector.is_any_damaged(tensors)
 
     def _input_device(self) -> torch.device | None:
         """DDP moves the inputs to its device."""
@@ -188,7 +202,7 @@ class ModelReplay:
     @contextlib.contextmanager
     def _autocast(self, *, is_enabled: bool) -> Iterator[None]:
         """The cache is emptied, so that no cast without a graph is left for the job."""
-        kept = self._kept
+        kept = self.kept
         with contextlib.ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()

@@ -191,7 +191,7 @@ class OriginMode(GuardMode):
     ) -> Origin:
         """`copies` hold, by id, what was in the arguments that the operator has written to."""
         inputs = [
-            (tensor, self._inspector.values(copies.get(id(tensor), tensor))) for tensor in _read(operator, *arguments)
+            (tensor, self._inspector.values(copies.get(id(tensor), tensor))) for tensor in read_by(operator, *arguments)
         ]
         origin = self._worst(inputs, operator)
         if origin is None or (origin.is_mask and values.is_broken):
@@ -245,7 +245,8 @@ def _written(operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, An
     return []
 
 
-def _read(operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def read_by(operator: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The arguments that can hold a NaN, and whose values it uses."""
     if operator.name == "aten.lift_fresh" or operator.name.endswith("_like"):
         return []
     unread = set(operator.overwritten)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map
 
-from probe.storage.events import ReplayCause, ReplayOutcome, ReplayPart
+from probe.storage.events import LayerTensor, ReplayCause, ReplayOutcome, ReplayPart
 from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.arguments import tensors_in, written_by
@@ -15,6 +15,14 @@ from probe.worker_hooks.torch.reader import TorchReader, dtype_name, local_part
 from probe.worker_hooks.torch.step_replay.line_tracer import Position
 
 MAX_SAMPLES = 64
+
+
+class Fingerprint(NamedTuple):
+    """Is equal for tensors with the same bits in the same order, whatever their shapes."""
+
+    dtype: str | None
+    numel: int
+    hash: int
 
 
 class Values(NamedTuple):
@@ -32,6 +40,19 @@ class Values(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return not self.is_broken and not self.statistics.num_neg_inf
+
+    @property
+    def is_damaged(self) -> bool:
+        """In float16 a -inf counts too, since it is more often an overflow than a mask."""
+        return self.is_broken or (self.dtype == "float16" and not self.is_finite)
+
+    @property
+    def is_read(self) -> bool:
+        return not self.is_finite or not math.isnan(self.statistics.min)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.dtype, self.numel, self.statistics.hash)
 
 
 class OperatorCall(NamedTuple):
@@ -62,6 +83,8 @@ class Origin:
     call: OperatorCall | None = None
     # It is a -inf that was put there on purpose.
     is_mask: bool = False
+    last_finite: LayerTensor | None = None
+    first_nonfinite: LayerTensor | None = None
 
     @property
     def is_made_here(self) -> bool:
@@ -81,6 +104,9 @@ class Inspector:
 
     def are_finite(self, tensors: Any) -> bool:
         return all(self.values(tensor).is_finite for tensor in floats_in(tensors))
+
+    def is_any_damaged(self, tensors: Any) -> bool:
+        return any(self.values(tensor).is_damaged for tensor in floats_in(tensors))
 
     def bad_samples(self, tensor: torch.Tensor, batch_size: int | None) -> tuple[int, ...] | None:
         """None if its first dim is not the batch. Empty if no sample stands out."""

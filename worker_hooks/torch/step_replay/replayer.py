@@ -25,6 +25,7 @@ from probe.worker_hooks.torch.step_replay.line_tracer import LineTracer
 from probe.worker_hooks.torch.step_replay.loss_graph import LossGraphs
 from probe.worker_hooks.torch.step_replay.model_replay import ModelReplay
 from probe.worker_hooks.torch.step_replay.origins import Inspector, Origin
+from probe.worker_hooks.torch.step_replay.saved_activations import saved_activations
 from probe.worker_hooks.torch.step_replay.search import MAX_UNSUSPECTED_PASSES, Result, Search, reason_for
 from probe.worker_hooks.torch.step_replay.spike_samples import Outliers, find_outliers
 from probe.worker_hooks.torch.step_replay.update_replay import replay_update
@@ -49,10 +50,12 @@ class Replayer:
         self._inspector = Inspector(reader)
         self._lines = LineTracer(recorder.stacks)
         self._loss_graphs = LossGraphs(self._lines)
-        self.passes = KeptPasses(recorder, registry, reader, self._lines)
+        self.passes = KeptPasses(recorder, registry, reader, self._lines, self._read_saved)
         # Of the wrapper around each module's call, by whose frames a replay tells the module that it is in.
         self.wrapper_code: Any = None
         self._replays_left: float = MAX_REPLAYS
+        # Counted apart, since a model's output may hold a harmless NaN at every step.
+        self._saved_reads_left: float = MAX_REPLAYS
         # A non-finite gradient has been applied, so the next steps would only show the same again.
         self._is_damaged = False
         # A backward pass has run since the last look.
@@ -150,6 +153,17 @@ class Replayer:
         self._loss_graphs.clear()
         self.passes.release(self.passes.all())
 
+    def _read_saved(self, kept: KeptPass, outputs: list[Any]) -> None:
+        """The backward pass is about to free the only trace of a fault that may never come again."""
+        if self._is_damaged or self._saved_reads_left < 1 or not compat.num_compiled_graphs():
+            return
+        if any(earlier.broken_saved for earlier in self.passes.all()):
+            return
+        self._saved_reads_left -= 1
+        with compat.unobserved():
+            for slot, tensor in saved_activations(outputs, kept.nodes.start).items():
+                kept.broken_saved[slot] = self._inspector.values(tensor).is_damaged
+
     def _was_spoilt(self, sites: set[int]) -> bool:
         """Some parameters hold infinities on purpose."""
         is_known = sites <= self._spoilt_sites
@@ -174,6 +188,7 @@ class Replayer:
         self._loss_graphs.clear()
         self._recorder.spikes.forget()
         self._replays_left = min(self._replays_left + 1 / STEPS_PER_REPLAY, MAX_REPLAYS)
+        self._saved_reads_left = min(self._saved_reads_left + 1 / STEPS_PER_REPLAY, MAX_REPLAYS)
 
     def _next_steps_passes(self) -> list[KeptPass]:
         """Those after the last backward pass, in a step whose gradients were not applied."""

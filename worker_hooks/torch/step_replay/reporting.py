@@ -51,6 +51,8 @@ def report(recorder: Recorder, origin: Origin, kept: KeptPass | None, seq: int, 
         samples=origin.samples or (),
         is_batch_saved=is_batch_saved,
         call=_save_operator(recorder, origin),
+        last_finite=origin.last_finite,
+        first_nonfinite=origin.first_nonfinite,
     )
     recorder.journal.event(event, seq)
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from probe.storage.events import ReplayPart
 from probe.utils import formatting
+from probe.utils.logs import get_logger
 from probe.worker_hooks.capture.triggers import Trigger, is_broken_output
 from probe.worker_hooks.signal_handlers import is_interruption
 from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.step_replay import compiled_bounds
 from probe.worker_hooks.torch.step_replay.kept_arguments import CannotReplayError, KeptArguments
 from probe.worker_hooks.torch.step_replay.kept_passes import KeptPass
 from probe.worker_hooks.torch.step_replay.loss_graph import LossNode
@@ -15,6 +17,8 @@ from probe.worker_hooks.torch.step_replay.loss_origin import LossOrigins
 from probe.worker_hooks.torch.step_replay.model_replay import ModelReplay
 from probe.worker_hooks.torch.step_replay.origins import Inspector, Origin
 from probe.worker_hooks.torch.step_replay.peers import NeedsPeersError
+
+logger = get_logger(__name__)
 
 # Of the passes whose own records show nothing.
 MAX_UNSUSPECTED_PASSES = 16
@@ -136,7 +140,10 @@ class Search:
     def _explain(self, replay: ModelReplay, part: ReplayPart) -> Origin:
         origin = replay.find_origin(with_backward=part == "backward")
         if origin is None:
-            return _without_origin(replay, part, may_run_compiled=True)
+            origin = _without_origin(replay, part, may_run_compiled=True)
+            if part == "forward":
+                self._add_bounds(origin, replay)
+            return origin
         self._add_cause(origin)
         if origin.cause == "data or code" and part == "forward":
             try:
@@ -152,6 +159,14 @@ class Search:
             return _without_origin(replay, part, may_run_compiled=False)
         self._add_cause(origin)
         return origin
+
+    def _add_bounds(self, origin: Origin, replay: ModelReplay) -> None:
+        """The cause stands without them."""
+        try:
+            compiled_bounds.add_bounds(origin, replay, self._inspector)
+        except Exception as error:
+            reason = reason_for(error)
+            logger.debug(f"the layers of the compiled model were not looked at, for {reason}")
 
     def _add_cause(self, origin: Origin) -> None:
         if origin.is_made_here:

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypedDict
 
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.rank import Rank
-from probe.checks.nonfinite import explanation
+from probe.checks.nonfinite import compiled_layers, explanation
 from probe.checks.nonfinite.explanation import Explanation
 from probe.checks.nonfinite.origin import Origin
 from probe.storage.events import Replay, ReplayCause, ReplayOutcome
@@ -44,6 +44,9 @@ class ReplayEvidence(TypedDict):
     is_batch_saved: bool
     # The row of `calls` that has the operator's saved inputs.
     call: int | None
+    # The layers of a compiled model between which the value appeared, if eager mode did not show it.
+    last_finite: str | None
+    first_nonfinite: str | None
 
 
 class Replayed(NamedTuple):
@@ -76,10 +79,11 @@ def choose(origin: Origin, ranks: dict[int, Rank]) -> Replayed | None:
 
 def refine(explained: Explanation, replayed: Replayed, origin: Origin, rank: Rank) -> Explanation:
     event = replayed.event
-    details = list(explained.details)
     if replayed.names_operator:
         explained = _in_operator(explained, event, origin, rank)
-        details = list(explained.details)
+    else:
+        explained = compiled_layers.narrow(explained, event, origin.record, rank)
+    details = list(explained.details)
     if batch := _batch_text(event):
         details[0] += f", {batch}" if event.samples else f"; {batch}"
     if line := _cause_line(event):
@@ -108,6 +112,8 @@ def evidence_of(replayed: Replayed) -> ReplayEvidence:
         samples=list(event.samples),
         is_batch_saved=event.is_batch_saved,
         call=event.call,
+        last_finite=event.last_finite.module if event.last_finite else None,
+        first_nonfinite=event.first_nonfinite.module if event.first_nonfinite else None,
     )
 
 
