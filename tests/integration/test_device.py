@@ -170,6 +170,17 @@ def test_late_records_trigger_a_replay(record, monkeypatch, fault):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py has the real thing")
+@pytest.mark.parametrize(("fault", "layer"), [("miscompiled", "Model.blocks.1.down"), ("transient", None)])
+def test_late_records_name_a_compiled_layer_only_if_the_fault_comes_again(record, monkeypatch, fault, layer):
+    plan = overflow_injection.Plan(0, fault=fault, compiled="whole")
+    pretend(monkeypatch, "operators")
+    monkeypatch.setattr(device_reader, "enqueued_so_far", SlowEvent)
+    run = record(lambda: overflow_injection.train(plan), level="auto")
+    assert overflow_injection.score(plan, run) == (layer is not None, True), str(run)
+    assert run.findings[0].evidence["replay"]["first_nonfinite"] == layer
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py has the real thing")
 @pytest.mark.parametrize("shared_launch", ["works", "fails"])
 def test_the_short_path_writes_the_same_records(record_ranks, shared_launch):
     def train():
