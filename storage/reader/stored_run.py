@@ -126,10 +126,9 @@ def _latest_manifest(stores: list[Store], keys: RankFiles) -> RankManifest:
 
 def _logged_ending(rank: StoredRank) -> Ending | None:
     fatal = _read_log(rank, layout.FATAL_ERROR)
-    terminated = _read_log(rank, layout.TERMINATED)
     if fatal:
         return fatal_errors.fatal_ending(fatal)
-    if terminated:
+    if terminated := _read_log(rank, layout.TERMINATED):
         return fatal_errors.ending_by("SIGTERM", terminated)
     return None if fatal is None else fatal_errors.ending_by("SIGKILL", "")
 

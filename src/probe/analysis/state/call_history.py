@@ -7,6 +7,11 @@ from probe.analysis.ingest.rank_updates import Row
 MAX_REMEMBERED = 100_000
 
 
+def distance(rank: int, row: Row) -> int:
+    """From the sender to the receiver, of a send or receive that `rank` has issued to a known peer."""
+    return row["peer"] - rank if row["op"] == "send" else rank - row["peer"]
+
+
 class CallHistory:
     """When ranks disagree, the one whose sequence of collectives has just changed is the likely culprit."""
 
@@ -15,7 +20,7 @@ class CallHistory:
         self.last_changed_step = -1
         # Each operation that it has called, with the source line.
         self.call_sites: set[tuple[str, str | None]] = set()
-        # From the sender to the receiver, of each send and receive that it has issued.
+        # The `distance` of each send and receive that it has issued.
         self.distances: set[int] = set()
         self._transitions: set[tuple[Hashable, Hashable]] = set()
         self._signatures: set[int] = set()
@@ -45,5 +50,5 @@ class CallHistory:
         self._last_step = row["step"]
         self.call_sites.add((row["op"], source))
         if row["peer"] is not None:
-            self.distances.add(row["peer"] - rank if row["op"] == "send" else rank - row["peer"])
+            self.distances.add(distance(rank, row))
         return has_new_transition or has_new_signature

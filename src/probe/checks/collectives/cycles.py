@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from probe.analysis.alignment.matching import absent_from
 from probe.analysis.alignment.voting import minority
+from probe.analysis.state.call_history import distance
 from probe.analysis.state.collective_call import CollectiveCall, Match, first_step
 from probe.analysis.state.rank import Rank
 
@@ -48,15 +49,9 @@ def _with_wrong_peer(calls: Match, cycle: set[int], ranks: dict[int, Rank]) -> l
     for number in sorted(cycle):
         call = calls[number]
         is_awaited = (number, "recv" if call.op == "send" else "send") in awaited
-        if call.is_p2p and call.peer is not None and is_awaited and num_users[_distance(call)] == 1:
+        if call.is_p2p and call.peer is not None and is_awaited and num_users[distance(call.rank, call.row)] == 1:
             suspects.append(call)
     return [suspects[0].rank] if len(suspects) == 1 and waiting_for_it(suspects[0], calls) else []
-
-
-def _distance(call: CollectiveCall) -> int:
-    """From the sender to the receiver."""
-    assert call.peer is not None
-    return call.peer - call.rank if call.op == "send" else call.rank - call.peer
 
 
 def _unlike(calls: Match, cycle: set[int], ranks: dict[int, Rank]) -> list[int]:

@@ -191,8 +191,10 @@ def _shortened(path: list[Record]) -> list[Record]:
 
 def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) -> Spread:
     others = sorted({record.rank for record in damage} - set(origin.ranks))
-    call = carrier.find(origin, rank, [step.by_rank[number] for number in others if number in step.by_rank])
-    through = call.title if call and others else None
+    through = None
+    if others:
+        call = carrier.find(origin, rank, [step.by_rank[number] for number in others if number in step.by_rank])
+        through = call.title if call else None
     own_step = step.by_rank.get(rank.number) or next(iter(step.by_rank.values()))
     updated = Counter(bool(record.num_bad) for record in own_step.having("role", "updated"))
     num_damaged = updated[True]
