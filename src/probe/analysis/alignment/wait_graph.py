@@ -32,6 +32,15 @@ class Wait:
     queued: Set[int] = _NOBODY
 
 
+class _Peers(NamedTuple):
+    """A collective's ranks all miss the same ones, so their waits share these sets."""
+
+    absent: set[int]
+    queued: set[int]
+    absent_or_queued: set[int]
+    disagreement: Disagreement | None
+
+
 class _Frozen:
     """The ranks that are supposed never to move again."""
 
@@ -69,7 +78,7 @@ class WaitGraph:
     def __init__(self, ranks: dict[int, Rank]) -> None:
         self.ranks = ranks
         self._queued = {number: _queued_by(rank) for number, rank in ranks.items()}
-        self._by_match: dict[int, tuple[set[int], set[int], Disagreement | None]] = {}
+        self._by_match: dict[int, _Peers] = {}
         self._of_hosts: dict[int, list[Wait]] = {}
         self._of_devices: dict[int, list[Wait]] = {}
         self.waits: dict[int, list[Wait]] = {}
@@ -98,14 +107,16 @@ class WaitGraph:
         return first
 
     def _wait_in(self, call: CollectiveCall, is_on_device: bool) -> Wait:
-        match = call.match
-        if id(match) not in self._by_match or call.is_p2p:  # a collective's ranks all miss the same ones
-            queued = {number for number, other in match.items() if other.seq in self._queued[number]}
-            self._by_match[id(match)] = (absent_from(call), queued, disagreement(match) if len(match) > 1 else None)
-        needs, queued, found = self._by_match[id(match)]
-        queued = queued - {call.rank} if is_on_device else set()
-        if queued:
-            needs = needs | queued
+        peers = self._peers_of(call)
+        found = peers.disagreement
+        needs = peers.absent
+        queued: Set[int] = _NOBODY
+        if is_on_device:
+            needs = peers.absent_or_queued
+            queued = peers.queued
+            if call.rank in queued:
+                queued = queued - {call.rank}
+                needs = peers.absent | queued
         if call.op == "recv" and call.peer is None:
             return Wait(call, needs, is_flexible=True)
         if found and found.aspect != "reduce op":
@@ -114,6 +125,15 @@ class WaitGraph:
         if call.op in ("broadcast", "scatter") and root in needs:
             return Wait(call, needs if found else {root}, False, is_on_device, queued & {root})
         return Wait(call, needs, call.op in _ROOTED and root != call.rank, is_on_device, queued)
+
+    def _peers_of(self, call: CollectiveCall) -> _Peers:
+        match = call.match
+        if id(match) not in self._by_match or call.is_p2p:
+            absent = absent_from(call)
+            queued = {number for number, other in match.items() if other.seq in self._queued[number]}
+            found = disagreement(match) if len(match) > 1 else None
+            self._by_match[id(match)] = _Peers(absent, queued, absent | queued, found)
+        return self._by_match[id(match)]
 
     def _find_stuck(self) -> dict[int, Wait]:
         """The largest sets of hosts and devices that each wait on one of them, or on a rank that has ended."""
