@@ -93,6 +93,8 @@ class Memory(Event):
     """In bytes. It is written at first, and then when the peak has risen or the room has shrunk."""
 
     kind = "memory"
+    # With less than this share of `total` available, memory counts as having run out.
+    LOW_SHARE: ClassVar[float] = 0.1
     place: Literal["host", "device"]
     used: int
     available: int

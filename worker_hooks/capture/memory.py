@@ -18,8 +18,6 @@ from probe.worker_hooks.threads import Threads
 # A row is written when the peak has risen by both of these, so a run of any length has a few hundred at most.
 MIN_RISE_BYTES = 32 << 20
 MIN_RISE_SHARE = 0.02
-# Or when the room that is left has halved, below this share of all.
-LOW_SHARE = 0.1
 DEVICE_EVERY_S = 1.0
 
 
@@ -59,7 +57,8 @@ class _Series:
 
 def _is_news(usage: Usage, written: Usage) -> bool:
     has_risen = usage.used - written.used >= max(MIN_RISE_BYTES, MIN_RISE_SHARE * written.used)
-    return has_risen or usage.available < min(written.available // 2, LOW_SHARE * usage.total)
+    is_low = usage.available < events.Memory.LOW_SHARE * usage.total
+    return has_risen or (is_low and usage.available < written.available // 2)
 
 
 class MemoryWatch:

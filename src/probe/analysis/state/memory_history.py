@@ -8,8 +8,6 @@ from probe.storage.events import Memory
 NUM_KEPT = 32
 # The first steps allocate gradients, optimizer state and caches.
 NUM_WARM_UP_STEPS = 2
-# With less than this share left, memory counts as having run out.
-LOW_SHARE = 0.1
 
 
 class Sample(NamedTuple):
@@ -32,4 +30,7 @@ class MemoryHistory:
 
     @property
     def is_low(self) -> bool:
-        return bool(self.recent) and self.recent[-1].memory.available < LOW_SHARE * self.recent[-1].memory.total
+        if not self.recent:
+            return False
+        memory = self.recent[-1].memory
+        return memory.available < Memory.LOW_SHARE * memory.total
