@@ -1,9 +1,9 @@
 """Makes the policy read less when hooks keep failing, or when recording takes nearly all of the training's time."""
 
 from collections import deque
+from types import FrameType
 
 from probe.storage.journal.writer import Journal
-from probe.worker_hooks import kernels
 from probe.worker_hooks.diagnostics import Diagnostics
 from probe.worker_hooks.own_code import is_recording
 from probe.worker_hooks.policy import Policy
@@ -38,10 +38,10 @@ class Brake:
         self._failures_before = 0
         self._rows_before = 0
 
-    def sample(self) -> None:
+    def sample(self, frames: dict[int, FrameType]) -> None:
         """Look where the stepping thread is. It runs on the background thread, so the hooks pay nothing for it."""
         if self._limits_cost and self._num_steps >= NUM_SPARED_STEPS:
-            self._samples.append(is_recording(kernels.current_frames().get(self._threads.stepping_ident)))
+            self._samples.append(is_recording(frames.get(self._threads.stepping_ident)))
 
     def forget_samples(self) -> None:
         """They have been taken during work that is bounded by other means."""

@@ -334,9 +334,7 @@ class Session:
         """Runs on the flusher's thread, at each of its turns."""
         num_rows = self.recorder.journal.num_rows + self.recorder.scalars.num_rows
         self._join_if_known(or_as_lone_process=num_rows > MAX_ROWS_WITHOUT_RANK)
-        self.recorder.brake.sample()
-        self._stalls.check()
-        self.recorder.memory.sample_host()
+        self._watch_threads()
         self._write_heartbeat()
         reply = self._flusher.reply
         if len(reply.steps_of_findings) > self._num_steps_of_findings:
@@ -346,6 +344,13 @@ class Session:
             self.recorder.batches.save()
         if reply.stop_as:
             self.end(reply.stop_as)
+
+    def _watch_threads(self) -> None:
+        """The frames keep the job's variables alive, so they are held no longer than this."""
+        frames = stacks.frames_of_other_threads()
+        self.recorder.brake.sample(frames)
+        self._stalls.check(frames)
+        self.recorder.memory.sample_host(frames)
 
     def _write_heartbeat(self) -> None:
         """A reader on another host has no other way to tell a quiet rank from a lost one."""

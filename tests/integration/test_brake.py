@@ -35,7 +35,7 @@ def test_failing_operator_hooks_leave_the_modules(tmp_path, monkeypatch, has_bra
 
 def sample_in_each_step(monkeypatch, is_in_probe):
     monkeypatch.setattr(brake, "is_recording", lambda _: is_in_probe)
-    return lambda _: [session.current.recorder.brake.sample() for _ in range(brake.NUM_SAMPLES)]
+    return lambda _: [session.current.recorder.brake.sample({}) for _ in range(brake.NUM_SAMPLES)]
 
 
 def test_a_cost_that_stays_goes_down_one_notch_a_step(record, monkeypatch):

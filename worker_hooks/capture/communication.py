@@ -16,7 +16,7 @@ from probe.worker_hooks.calls import Call, CallContext
 from probe.worker_hooks.capture.cheap_tier import CheapTier
 from probe.worker_hooks.capture.device_queue import DeviceQueue, Enqueued
 from probe.worker_hooks.capture.pytree import SlotTensors
-from probe.worker_hooks.capture.stacks import Stacks, caller_of_library, frames_of_other_threads, position
+from probe.worker_hooks.capture.stacks import Stacks, caller_of_library, position
 from probe.worker_hooks.capture.step_clock import StepClock
 from probe.worker_hooks.capture.timings import HOST, Clock, Moment, StepTimer
 from probe.worker_hooks.coverage import Coverage, Signals
@@ -233,9 +233,8 @@ class Communication:
         finally:
             self.end_wait(wait)
 
-    def blocked(self) -> list[Pending]:
-        """The calls that a thread is waiting in."""
-        frames = frames_of_other_threads()
+    def blocked(self, frames: dict[int, FrameType]) -> list[Pending]:
+        """The calls that a thread is waiting in. `frames` are the innermost ones of the other threads."""
         blocked = []
         for pending in list(self.pending.values()):
             has_not_moved = pending.issued_at and pending.issued_at == position(frames.get(pending.thread))

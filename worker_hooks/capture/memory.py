@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Literal, NamedTuple
 
 import psutil
 
 from probe.storage import events
 from probe.storage.journal.writer import Journal
-from probe.worker_hooks import kernels
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.threads import Threads
 
@@ -73,9 +73,9 @@ class MemoryWatch:
         self._device = _Series(journal, "device")
         self._device_read_at = -DEVICE_EVERY_S
 
-    def sample_host(self) -> None:
+    def sample_host(self, frames: dict[int, FrameType]) -> None:
         with contextlib.suppress(OSError, psutil.Error):
-            self._host.add(host_usage(self._process, self._cgroup), self._source)
+            self._host.add(host_usage(self._process, self._cgroup), lambda: self._source(frames))
 
     def sample_device(self, read: Callable[[], Usage | None], *, is_urgent: bool = False) -> None:
         now = time.monotonic()
@@ -85,9 +85,9 @@ class MemoryWatch:
         if usage := read():
             self._device.add(usage)
 
-    def _source(self) -> str | None:
-        frames = stacks.walk(kernels.current_frames().get(self._threads.stepping_ident))
-        return self._stacks.describe_frames(frames)[1]
+    def _source(self, frames: dict[int, FrameType]) -> str | None:
+        stack = stacks.walk(frames.get(self._threads.stepping_ident))
+        return self._stacks.describe_frames(stack)[1]
 
 
 def limiting_cgroup(membership: Path, root: Path) -> Path | None:

@@ -52,8 +52,8 @@ class StallWatch:
         # Of the last report on this stall: how long the rank had been quiet, and the calls that it waited for.
         self._reported: tuple[float, list[int]] | None = None
 
-    def check(self) -> None:
-        """Journal a stall if a report is due, or the end of one that was reported."""
+    def check(self, frames: dict[int, FrameType]) -> None:
+        """Journal a stall if a report is due, or the end of one that was reported. `frames` are the other threads'."""
         now = time.monotonic()
         progress = (self._clock.step, self._communication.num_events, self._communication.queue.num_events)
         if progress != self._progress:
@@ -62,7 +62,7 @@ class StallWatch:
             self._report_resume()
             return
 
-        frame = kernels.current_frames().get(self._training_thread)
+        frame = frames.get(self._training_thread)
         position = (stacks.position(frame), self._journal.num_rows)
         if position != self._position:
             self._position = position
@@ -70,23 +70,26 @@ class StallWatch:
 
         quiet_s = now - self._progress_at
         still_s = now - self._moved_at
-        blocked, device = self._waits(frame)
+        blocked, device = self._waits(frame, frames)
         calls = [pending.call.seq for pending in blocked] + (device.waits_in if device else [])
         if self._is_due(quiet_s, still_s, calls):
             self._reported = (quiet_s, calls)
-            self.report()
+            self._report(events.Stall, frame, frames)
             # Others may be waiting for this rank, so the collectives that it has issued can't stay out of sight.
             if self._communication.num_events or quiet_s >= self._timeout_s:
                 self._clock.commit_now()
 
-    def report(self, event_type: type[events.Stall] = events.Stall) -> None:
+    def report(self, event_type: type[events.Stall]) -> None:
         """Journal the training thread's stack, and the collectives that the rank is waiting for."""
-        now = time.monotonic()
+        # That thread itself may be the caller.
         frame = kernels.current_frames().get(self._training_thread)
-        blocked, device = self._waits(frame)
+        self._report(event_type, frame, stacks.frames_of_other_threads())
+
+    def _report(self, event_type: type[events.Stall], frame: FrameType | None, frames: dict[int, FrameType]) -> None:
+        now = time.monotonic()
+        blocked, device = self._waits(frame, frames)
         on_device = device.waits_in if device else []
-        frames = stacks.walk(frame)
-        texts, source = self._stacks.describe_frames(frames)
+        texts, source = self._stacks.describe_frames(stacks.walk(frame))
         blocked_calls = [pending.call.seq for pending in blocked]
         # If only the device waits, the training thread's next calls line up behind that one.
         blocked_threads = {pending.thread for pending in blocked} or {self._training_thread}
@@ -96,7 +99,7 @@ class StallWatch:
                 still_s=round(now - self._moved_at, 2),
                 blocked_in=blocked_calls or on_device,
                 is_on_device=bool(on_device and not blocked),
-                other_threads=self._other_threads(blocked_threads),
+                other_threads=self._other_threads(blocked_threads, frames),
                 source=source,
                 frames=texts,
                 device=device,
@@ -109,10 +112,12 @@ class StallWatch:
             self._journal.event(events.Resume())
             self._clock.commit_so_far()
 
-    def _waits(self, frame: FrameType | None) -> tuple[list[Pending], events.DevicePosition | None]:
+    def _waits(
+        self, frame: FrameType | None, frames: dict[int, FrameType]
+    ) -> tuple[list[Pending], events.DevicePosition | None]:
         """The calls that a thread can't leave until they have ended, and where the device stands."""
         device = self._communication.queue.position(is_host_waiting=is_waiting_for_device(frame))
-        blocked = self._communication.blocked()
+        blocked = self._communication.blocked(frames)
         return [pending for pending in blocked if device is None or not _may_await_room(pending)], device
 
     def _is_due(self, quiet_s: float, still_s: float, calls: list[int]) -> bool:
@@ -126,9 +131,8 @@ class StallWatch:
         reaches_timeout = reported_s < timeout_s <= quiet_s or still_when_reported_s < timeout_s <= still_s
         return quiet_s >= 2 * reported_s or reaches_timeout or calls != reported_calls
 
-    def _other_threads(self, blocked_threads: set[int]) -> list[str]:
+    def _other_threads(self, blocked_threads: set[int], innermost_frames: dict[int, FrameType]) -> list[str]:
         """The threads that might yet issue what a peer is waiting for."""
-        innermost_frames = stacks.frames_of_other_threads()
         names = []
         for thread in threading.enumerate():
             if thread.ident in blocked_threads or not self._belongs_to_job(thread):
