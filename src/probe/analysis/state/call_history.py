@@ -7,9 +7,9 @@ from probe.analysis.ingest.rank_updates import Row
 MAX_REMEMBERED = 100_000
 
 
-def distance(rank: int, row: Row) -> int:
-    """From the sender to the receiver, of a send or receive that `rank` has issued to a known peer."""
-    return row["peer"] - rank if row["op"] == "send" else rank - row["peer"]
+def distance(op: str, rank: int, peer: int) -> int:
+    """From the sender to the receiver, of a send or receive that `rank` has issued."""
+    return peer - rank if op == "send" else rank - peer
 
 
 class CallHistory:
@@ -50,5 +50,5 @@ class CallHistory:
         self._last_step = row["step"]
         self.call_sites.add((row["op"], source))
         if row["peer"] is not None:
-            self.distances.add(distance(rank, row))
+            self.distances.add(distance(row["op"], rank, row["peer"]))
         return has_new_transition or has_new_signature

@@ -49,7 +49,9 @@ def _with_wrong_peer(calls: Match, cycle: set[int], ranks: dict[int, Rank]) -> l
     for number in sorted(cycle):
         call = calls[number]
         is_awaited = (number, "recv" if call.op == "send" else "send") in awaited
-        if call.is_p2p and call.peer is not None and is_awaited and num_users[distance(call.rank, call.row)] == 1:
+        if not call.is_p2p or call.peer is None or not is_awaited:
+            continue
+        if num_users[distance(call.op, call.rank, call.peer)] == 1:
             suspects.append(call)
     return [suspects[0].rank] if len(suspects) == 1 and waiting_for_it(suspects[0], calls) else []
 
