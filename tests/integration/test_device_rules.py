@@ -3,6 +3,7 @@
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import device_double
 import fault_injection
@@ -126,17 +127,18 @@ STOPS = [fault for fault, expected in stop_injection.FAULTS.items() if expected.
 def stops():
     """They run side by side, since their ranks mostly sleep."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
-        yield {
-            fault: pool.submit(
-                stop_injection.judge, stop_injection.make_plan(seed, fault), tempfile.mkdtemp(dir=folder)
-            )
-            for seed, fault in enumerate(STOPS)
-        }
+        results = {}
+        for seed, fault in enumerate(STOPS):
+            for manner in device_double.MANNERS:
+                plan = replace(stop_injection.make_plan(seed, fault), manner=manner)
+                results[fault, manner] = pool.submit(stop_injection.judge, plan, tempfile.mkdtemp(dir=folder))
+        yield results
 
 
+@on_each_back_end
 @pytest.mark.parametrize("fault", STOPS)
-def test_a_hang_or_a_kill(stops, fault):
-    wrong, _, run = stops[fault].result()
+def test_a_hang_or_a_kill(stops, fault, manner):
+    wrong, _, run = stops[fault, manner].result()
     assert wrong is None, str(run)
 
 
