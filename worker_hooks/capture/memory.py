@@ -5,21 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Literal, NamedTuple
 
 import psutil
 
 from probe.storage import events
 from probe.storage.journal.writer import Journal
-from probe.worker_hooks import kernels
 from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.threads import Threads
 
 # A row is written when the peak has risen by both of these, so a run of any length has a few hundred at most.
 MIN_RISE_BYTES = 32 << 20
 MIN_RISE_SHARE = 0.02
-# Or when the room that is left has halved, below this share of all.
-LOW_SHARE = 0.1
 DEVICE_EVERY_S = 1.0
 
 
@@ -59,7 +57,8 @@ class _Series:
 
 def _is_news(usage: Usage, written: Usage) -> bool:
     has_risen = usage.used - written.used >= max(MIN_RISE_BYTES, MIN_RISE_SHARE * written.used)
-    return has_risen or usage.available < min(written.available // 2, LOW_SHARE * usage.total)
+    is_low = usage.available < events.Memory.LOW_SHARE * usage.total
+    return has_risen or (is_low and usage.available < written.available // 2)
 
 
 class MemoryWatch:
@@ -74,9 +73,9 @@ class MemoryWatch:
         self._device = _Series(journal, "device")
         self._device_read_at = -DEVICE_EVERY_S
 
-    def sample_host(self) -> None:
+    def sample_host(self, frames: dict[int, FrameType]) -> None:
         with contextlib.suppress(OSError, psutil.Error):
-            self._host.add(host_usage(self._process, self._cgroup), self._source)
+            self._host.add(host_usage(self._process, self._cgroup), lambda: self._source(frames))
 
     def sample_device(self, read: Callable[[], Usage | None], *, is_urgent: bool = False) -> None:
         now = time.monotonic()
@@ -86,9 +85,9 @@ class MemoryWatch:
         if usage := read():
             self._device.add(usage)
 
-    def _source(self) -> str | None:
-        frames = stacks.walk(kernels.current_frames().get(self._threads.stepping_ident))
-        return self._stacks.describe_frames(frames)[1]
+    def _source(self, frames: dict[int, FrameType]) -> str | None:
+        stack = stacks.walk(frames.get(self._threads.stepping_ident))
+        return self._stacks.describe_frames(stack)[1]
 
 
 def limiting_cgroup(membership: Path, root: Path) -> Path | None:
