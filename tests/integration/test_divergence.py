@@ -208,9 +208,9 @@ def test_join_shifts_step_numbers_and_raises_no_alarm(record_ranks):
     def train():
         model = DDP(seeded())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        for _ in range(3):
+        for first in (0, 10, 20):
             with model.join():
-                loop(model, 2 + rank(), optimizer=optimizer)
+                loop(model, 2 + rank(), optimizer=optimizer, data=lambda step, first=first: batch(first + step))
 
     assert record_ranks(train, 3).findings == []
 
@@ -279,4 +279,5 @@ def test_dropout_outside_the_sharded_region_needs_one_seed(record_ranks, is_seed
         assert run.ok
     else:
         assert verdict(run) == ("divergence", 0, [0, 1])
-        assert run.findings[0].where == "TensorParallel.norm.weight"
+        assert run.findings[0].where == "TensorParallel.norm.weight (TensorParallel.dropout)"
+        assert run.findings[0].evidence["cause"] == "random state"

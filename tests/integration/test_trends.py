@@ -82,11 +82,12 @@ def test_a_layer_that_is_in_no_optimizer_and_one_that_gets_no_gradient(record):
         model = small_llama()
         model.spare = torch.nn.Linear(2, 2)
         model.model.norm.requires_grad_(False)
+        model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: output.detach())
         learn(model, 5, parameters=[weight for name, weight in model.named_parameters() if "layers.1.mlp" not in name])
 
     run = record(train, monitors=True)
-    assert found(run) == [("untrained", 0, [0], f"{LAYERS}.1.mlp"), ("untrained", 0, [0], "LlamaForCausalLM.spare")]
-    assert [finding.evidence["cause"] for finding in run.findings] == ["no optimizer", "no gradient"]
+    assert found(run) == [("untrained", 0, [0], f"{LAYERS}.{name}") for name in ("0.mlp.up_proj", "1.mlp")]
+    assert [finding.evidence["cause"] for finding in run.findings] == ["no gradient", "no optimizer"]
 
 
 @pytest.mark.parametrize("cause", ["zero gradient", slow("no change")])

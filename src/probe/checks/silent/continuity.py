@@ -56,9 +56,10 @@ class Continuity(Check):
                 self._trainings.add(own)
 
     def provisional(self) -> Iterator[Finding]:
-        rebuilt = [restart for restart in self._restarts if _is_rebuilt(restart)]
+        restarts = [restart for restart in self._restarts if not _is_side_branch(restart)]
+        rebuilt = [restart for restart in restarts if _is_rebuilt(restart)]
         found = [self._rebuilt(rebuilt)] if len(rebuilt) >= MIN_REBUILDS else []
-        for restart in self._restarts:
+        for restart in restarts:
             found += filter(None, (rule(restart) for rule in (self._weights, self._state, self._schedule, self._data)))
         yield from {finding.kind: finding for finding in reversed(found)}.values()
 
@@ -177,6 +178,13 @@ def _match(start: OptimizerStart, trainings: list[Training]) -> tuple[Origin | N
         return origin, None
     twins = [training for training in trainings if training.start.hash == start.hash]
     return None, next((twin for twin in twins if len(set(twin.hashes)) >= MIN_UPDATES), None)
+
+
+def _is_side_branch(restart: _Restart) -> bool:
+    """Whether a copy is trained for a while, and the training that it was taken from goes on."""
+    if restart.origin is None or restart.origin.training.attempt is not None:
+        return False
+    return restart.origin.training.steps[-1] > restart.training.start.step
 
 
 def _has_lost_state(start: OptimizerStart, origin: Origin) -> bool:
