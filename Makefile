@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-long differential soak alarms accuracy stops detection install install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -107,6 +107,10 @@ alarms: install
 
 accuracy: install
 	$(BIN)/python benchmarks/accuracy.py
+
+silent-errors: install
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/silent -r benchmarks/silent/requirements.txt
+	PYTHONPATH=$(VENV)/silent $(BIN)/python benchmarks/silent_errors.py
 
 stops: install
 	$(BIN)/python benchmarks/stops.py

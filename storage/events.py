@@ -202,7 +202,9 @@ Sign = Literal[
     "applied twice",
     "clipped while scaled",
     "weights reset",
+    "step count lost",
     "nothing loaded",
+    "empty load",
     "load overwritten",
     "load undone",
     "tie lost",
@@ -213,6 +215,7 @@ Sign = Literal[
     "probabilities as logits",
     "broadcast",
     "mean of means",
+    "labels are inputs",
 ]
 
 
@@ -224,7 +227,7 @@ class Observation(Event):
     sign: Sign
     where: str
     first_step: int
-    # Of parameters or modules.
+    # Of parameters, modules or a checkpoint's keys.
     names: tuple[str, ...] = ()
     source: str | None = None
     values: dict[str, int | float | str] = field(default_factory=dict)

@@ -29,6 +29,7 @@ Rule = Literal[
     "double_softmax",
     "broadcast_loss",
     "uneven_token_weights",
+    "labels_not_shifted",
 ]
 RULES: tuple[Rule, ...] = get_args(Rule)
 

@@ -1,5 +1,6 @@
 """A bad step is run again in place. The verdict has its operator, samples and cause, and the job notices nothing."""
 
+import gc
 import json
 import os
 import time
@@ -268,6 +269,28 @@ def test_a_spike_names_its_sample(record):
     assert (spike.kind, spike.severity, spike.step, spike.evidence["samples"]) == ("spike", "warning", 25, [4])
     assert np.array_equal(run.batch()["input.0"], data(25))
     assert run.results == [train()]
+
+
+def test_a_leap_after_a_rollout_is_an_info(record):
+    def train():
+        model = seeded(lambda: nn.Linear(8, 64))
+
+        def roll_out(step):
+            with torch.no_grad():
+                return step == 25 and model(batch(99))
+
+        loop(model, 28, data=lambda step: batch(step) * (1 + 10 * (step == 25)), before=roll_out)
+
+    assert [(finding.kind, finding.severity) for finding in record(train, level="auto").findings] == [("spike", "info")]
+
+
+def test_the_first_loss_of_a_new_model_is_no_spike(record):
+    def sweep():
+        for scale in (1, 10):
+            loop(nn.Linear(8, 64), 20, data=lambda step, scale=scale: batch(step) * scale)
+            gc.collect()
+
+    assert record(sweep, level="auto").findings == []
 
 
 @pytest.mark.slow

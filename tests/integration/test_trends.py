@@ -86,7 +86,7 @@ def test_a_layer_that_is_in_no_optimizer_and_one_that_gets_no_gradient(record):
         learn(model, 5, parameters=[weight for name, weight in model.named_parameters() if "layers.1.mlp" not in name])
 
     run = record(train, monitors=True)
-    assert found(run) == [("untrained", 0, [0], f"{LAYERS}.{name}") for name in ("0.mlp.up_proj", "1.mlp")]
+    assert found(run) == [("untrained", 0, [0], f"{LAYERS}.{name}") for name in ("0.mlp.up_proj.weight", "1.mlp")]
     assert [finding.evidence["cause"] for finding in run.findings] == ["no gradient", "no optimizer"]
 
 

@@ -15,3 +15,8 @@ def test_optimizers_that_come_and_go_do_not_hide_a_spike():
         assert update(trigger, "main", 1 + step % 2 / 64) is None
         assert update(trigger, f"inner {step}", 100.0) is None
     assert update(trigger, "main", 5.0) == Leap("loss", 5.0, 1 + 1 / 128, 7)
+
+
+def test_a_loss_that_can_be_negative_is_not_judged():
+    trigger = SpikeTrigger(is_on=True)
+    assert [update(trigger, "critic", loss) for loss in [-2, -2.01] * 10 + [1.0]] == [None] * 21

@@ -42,6 +42,11 @@ class SpikeTrigger:
     def forget(self) -> None:
         self._pending.clear()
 
+    def restart(self, optimizer: Hashable) -> None:
+        """A new training has taken the name of an earlier one."""
+        for metric in MIN_FACTORS:
+            self._histories.pop((optimizer, metric), None)
+
     def assess(self, optimizer: Hashable) -> Leap | None:
         """Judge what has been noted since the last update. Each optimizer has a history of its own."""
         highest: dict[str, tuple[float, int]] = {}
@@ -60,7 +65,8 @@ class SpikeTrigger:
         leap = None
         for metric, value in values.items():
             history = self._histories.pop((optimizer, metric), [])
-            usual = usual_if_spike(value, history, MIN_FACTORS[metric])
+            # A factor means nothing for a loss that can be negative, such as a critic's or a policy's.
+            usual = usual_if_spike(value, history, MIN_FACTORS[metric]) if min(history, default=0) >= 0 else None
             if usual is not None and leap is None:
                 leap = Leap(metric, value, usual, backward_call)
             self._histories[optimizer, metric] = [*history[1 - NUM_REMEMBERED :], value]

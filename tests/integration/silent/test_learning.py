@@ -204,3 +204,18 @@ def test_idle_experts_targets_teachers_and_unused_parameters_are_healthy(record,
             optimizer.step()
 
     assert alarms(record(train, level=level)) == []
+
+
+def test_a_float32_weight_that_its_optimizer_fails_to_write(record):
+    def train(faulty):
+        # The first bias gets a gradient that is only rounding.
+        model = seeded(lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 4)))
+        model[0].bias.data.fill_(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        start = model[2].weight.detach().clone()
+        if faulty:
+            optimizer.register_step_post_hook(lambda *_: model[2].weight.data.copy_(start))
+        fit(model, optimizer, 21)
+
+    finding = only_alarm(record, train, level="auto")
+    assert facts(finding) == ("untrained", 0, "Sequential.2.weight") and finding.evidence["cause"] == "no change"

@@ -106,3 +106,15 @@ def test_a_mean_of_the_microbatches_means(record, level, mean):
     finding = only_alarm(record, train, level=level)
     assert facts(finding) == ("uneven_token_weights", 0, "the cross_entropy of Net")
     assert "2 to 6 tokens" in finding.message
+
+
+def test_labels_that_are_not_shifted(record):
+    def train(faulty):
+        model = seeded(lambda: nn.Sequential(nn.Embedding(12, 8), nn.Linear(8, 12)))
+        tokens = torch.randint(12, (4, 6))
+        labels = tokens[:, :-1] if faulty else tokens[:, 1:]
+        F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), labels.flatten()).backward()
+        adam(model).step()
+
+    finding = only_alarm(record, train, level="auto")
+    assert facts(finding) == ("labels_not_shifted", 0, "the cross_entropy of Sequential")

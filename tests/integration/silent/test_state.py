@@ -75,6 +75,16 @@ def test_a_schedule_that_starts_over_needs_no_record_of_the_earlier_run(record):
     assert facts(finding) == ("schedule_restarted", 0, "AdamW.step")
 
 
+def test_moments_that_are_loaded_without_their_count(record):
+    def train(faulty):
+        state = Job().train(3).state()
+        state["optimizer"]["state"][2]["step"] *= not faulty
+        Job().load(state).train(2)
+
+    finding = only_alarm(record, train, level="auto")
+    assert (finding.kind, finding.step) == ("optimizer_state_lost", 3) and "fc2.weight" in finding.message
+
+
 def test_a_rerun_a_sweep_and_a_second_phase_are_healthy(new_folder):
     def train():
         Job().train(8)
@@ -135,17 +145,20 @@ def test_loaded_weights_that_are_initialised_again(record):
     assert facts(finding) == ("weights_overwritten", 0, "Net") and finding.evidence["names"] == ["Net.fc1.weight"]
 
 
-def test_a_load_that_matches_no_key(record):
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_a_load_that_matches_no_key(record, is_empty):
     def train(faulty):
         saved = seeded().state_dict()
         model = Net()
-        model.load_state_dict({f"module.{key}": value for key, value in saved.items()}, strict=False)
+        prefixed = {f"module.{key}": value for key, value in saved.items()}
+        model.load_state_dict({} if is_empty else prefixed, strict=False)
         if not faulty:
             model.load_state_dict(saved)
         fit(model, adam(model), 2)
 
     finding = only_alarm(record, train, level="auto")
-    assert facts(finding) == ("weights_not_loaded", 0, "Net") and "module.fc1.weight" in finding.message
+    assert facts(finding) == ("weights_not_loaded", 0, "Net")
+    assert ("is empty" if is_empty else "module.fc1.weight") in finding.message
 
 
 def test_master_weights_from_before_a_load(record):

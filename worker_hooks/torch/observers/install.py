@@ -28,9 +28,11 @@ from probe.worker_hooks.torch.observers.observer import Loaded, Observer
 from probe.worker_hooks.torch.observers.optimizer_start import OptimizerStartObserver
 from probe.worker_hooks.torch.observers.received_weights import ReceivedWeightsObserver
 from probe.worker_hooks.torch.observers.scaled_clip import ScaledClipObserver
+from probe.worker_hooks.torch.observers.step_counts import StepCountObserver
 from probe.worker_hooks.torch.observers.ties import TieObserver
 from probe.worker_hooks.torch.observers.token_weights import TokenWeightObserver
 from probe.worker_hooks.torch.observers.trainables import TrainableObserver
+from probe.worker_hooks.torch.observers.unshifted_labels import UnshiftedLabelObserver
 from probe.worker_hooks.torch.observers.weight_resets import WeightResetObserver
 
 _EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
@@ -45,6 +47,8 @@ _WITHOUT_HOOKS = (
     OptimizerStartObserver,
     ReceivedWeightsObserver,
     ScaledClipObserver,
+    StepCountObserver,
+    UnshiftedLabelObserver,
 )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from probe.storage import events
 from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.observations import Reading
 from probe.worker_hooks.capture.pytree import SlotTensors
@@ -22,6 +23,7 @@ MAX_LOADS = 16
 STEPS_PER_LOAD = 100
 # Libraries load a large model a layer at a time, and those loads come before any step.
 MAX_LOADS_AT_START = 10_000
+MAX_KEYS = 3
 
 
 @dataclass
@@ -32,7 +34,9 @@ class _Load:
     source: str | None = None
     # By the parameter's key: its id, and its loaded value.
     weights: dict[str, tuple[int, Reading]] = field(default_factory=dict)
-    unmatched_key: str | None = None
+    # It has loaded nothing.
+    is_void: bool = False
+    unmatched_keys: list[str] = field(default_factory=list)
     # One parameter's key, and its value before the load.
     sample: tuple[str, Reading] | None = None
     received_shapes: set[tuple[int, ...] | None] = field(default_factory=set)
@@ -73,10 +77,10 @@ class LoadObserver(Observer):
         load.source = self._source(loaded.stack)
         load.sample = self._sample_before
         missing = set(loaded.missing_keys)
-        has_loaded_before = earlier is not None and earlier.unmatched_key is None and not earlier.has_run
-        if len(loaded.unexpected_keys) >= loaded.num_keys > 0 and missing and not has_loaded_before:
-            load.unmatched_key = loaded.unexpected_keys[0]
-            return
+        load.unmatched_keys = loaded.unexpected_keys[:MAX_KEYS]
+        # A checkpoint may come in parts, of which not all are for this module.
+        has_loaded_before = earlier is not None and not earlier.is_void and not earlier.has_run
+        load.is_void = len(loaded.unexpected_keys) >= loaded.num_keys and bool(missing) and not has_loaded_before
         with self._parameters.sharing_launches():
             for key, parameter in _parameters_of(module).items():
                 if key not in missing:
@@ -125,8 +129,9 @@ class LoadObserver(Observer):
         return self._num_loads < MAX_LOADS + num_steps / STEPS_PER_LOAD
 
     def _compare_with_loaded(self, name: str, module: nn.Module, load: _Load) -> None:
-        if load.unmatched_key is not None:
-            self._observations.report("nothing loaded", name, load.step, source=load.source, key=load.unmatched_key)
+        if load.is_void:
+            sign: events.Sign = "nothing loaded" if load.unmatched_keys else "empty load"
+            self._observations.report(sign, name, load.step, names=load.unmatched_keys, source=load.source)
             return
         pairs = {}
         with self._parameters.sharing_launches():

@@ -15,10 +15,10 @@ from probe.storage import events
 from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.observations import Reading
 from probe.worker_hooks.recorder import Recorder
-from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.observers.learning_rate import SchedulerSearch, rate_of
 from probe.worker_hooks.torch.observers.observer import Loaded, Observer, PerObject, Update, sample_of
+from probe.worker_hooks.torch.observers.step_counts import count_of
 
 MAX_STARTS = 64
 _NOT_SETTINGS = ("params", "param_names", "lr", "initial_lr")
@@ -119,11 +119,8 @@ def _has_state(update: Update) -> bool:
 def _remembers(entries: Any) -> bool:
     if not isinstance(entries, dict):
         return False
-    count = entries.get("step")
-    if type(count) is torch.Tensor and count.is_cpu and count.numel() == 1:
-        with compat.unobserved():
-            count = float(count)
-    if isinstance(count, int | float):
+    count = count_of(entries)
+    if count is not None:
         return count > 0
     return any(isinstance(value, torch.Tensor) for value in entries.values())
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -62,6 +63,7 @@ class Replayer:
         self.has_unseen_gradients = False
         self._has_late_records = False
         self._spoilt_sites: set[int] = set()
+        self._updated_models: weakref.WeakSet[ModuleEntry] = weakref.WeakSet()
         self._number = next(_numbers)
         if recorder.policy.has_triggers:
             recorder.clock.before_step_end(self._before_step_end)
@@ -113,6 +115,9 @@ class Replayer:
             return
         self._is_damaged = trigger is not None and trigger.has_bad_gradients
         names = frozenset(model.site.name for model in models)
+        if not self._updated_models.issuperset(models):
+            self._updated_models.update(models)
+            self._recorder.spikes.restart((call.site.name, names))
         leap = self._recorder.spikes.assess((call.site.name, names))
         if leap is not None and trigger is None:
             self._explain_spike(leap)

@@ -1,6 +1,7 @@
 """The check for parameters that are trainable and run, and do not learn."""
 
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, TypedDict
@@ -25,6 +26,8 @@ MIN_STEPS_IDLE = 20
 MIN_STEPS_AT_END = 3
 # Of the size that its gradient has had, with both taken relative to the whole model's.
 VANISHED_BELOW = 1e-6
+# Of the model's largest gradient. That of a bias before a normalization is rounding alone.
+NOISE_BELOW = 1e-3
 MAX_PARAMETERS_LISTED = 200
 
 Cause = Literal["no optimizer", "no gradient", "zero gradient", "vanished gradient", "no change"]
@@ -72,8 +75,8 @@ _COLUMNS = [
     ("state", np.int8),
     ("num_idle", np.int64),
     ("idle_since", np.int64),
-    # While it was idle, as of the last look.
-    ("has_run", bool),
+    # A look at the records has shown that it runs, or that its gradient is more than noise.
+    ("is_confirmed", bool),
     # Of its gradient, relative to the model's largest.
     ("largest_share", np.float32),
 ]
@@ -105,14 +108,14 @@ class Learning(Check):
         tables = {number: self._table.of_rank(number) for number in self._table.by_rank}
         is_followed = np.zeros(len(self._table.names), bool)
         is_idle = np.ones(len(self._table.names), bool)
-        has_run = np.zeros(len(self._table.names), bool)
+        is_confirmed = np.zeros(len(self._table.names), bool)
         for table in tables.values():
             is_known = table["state"] != _State.UNKNOWN
             is_followed |= is_known
             is_idle &= ~is_known | self._is_idle(table)
-            has_run |= is_known & (table["has_run"] | ~_needs_look(table))
+            is_confirmed |= is_known & table["is_confirmed"]
         rows_by_cause: dict[tuple[Cause, bool], list[int]] = defaultdict(list)
-        for row in np.flatnonzero(is_followed & is_idle & has_run).tolist():
+        for row in np.flatnonzero(is_followed & is_idle & is_confirmed).tolist():
             first = next(table[row] for table in tables.values() if table[row]["state"] != _State.UNKNOWN)
             rows_by_cause[_CAUSES[first["state"]], bool(first["has_learnt"])].append(row)
         followed = [self._table.names[row] for row in np.flatnonzero(is_followed)]
@@ -146,7 +149,7 @@ class Learning(Check):
         is_idle = is_known & (states != _State.LEARNS)
         begins = is_idle & (own["num_idle"] == 0)
         own["idle_since"][begins] = step.number
-        own["has_run"][begins] = False
+        own["is_confirmed"][begins] = False
         own["num_idle"] = np.where(is_known, (own["num_idle"] + 1) * is_idle, own["num_idle"] * layout.is_trainable)
         own["state"] = np.where(is_known, states, own["state"] * layout.is_trainable)
         own["has_learnt"] |= is_known & ~is_idle
@@ -154,7 +157,7 @@ class Learning(Check):
         own["hash"][is_read] = after[is_read]
         own["has_hash"] |= is_read | is_first
         if is_idle.any():
-            _look_whether_they_ran(step, trainable, own, is_idle)
+            _confirm(step, trainable, layout, own, is_idle)
         table[layout.rows] = own
 
     def _describe(
@@ -195,10 +198,8 @@ def _states(step: RankStep, layout: Layout, own: NDArray[np.void], has_moved: ND
     is_monitored = step.magnitudes is not None
     states = np.zeros(len(own), np.int8)
 
-    # In float32, the bias before a normalization rightly stands still, and so does a model that has converged.
-    is_telling = layout.is_low_precision | is_monitored
-    if not own["has_learnt"].any() and not has_moved[is_updated].any():
-        is_telling[:] = True
+    # In float32, a model that has converged rightly stands still.
+    is_telling = layout.is_low_precision | is_monitored | ~own["has_learnt"]
     states[is_updated & is_telling] = _State.NO_CHANGE
     states[has_moved] = _State.LEARNS
     is_zero = hashes[:, GRAD] == 0
@@ -226,27 +227,27 @@ def _gradient_shares(magnitudes: Magnitudes, names: tuple[str, ...]) -> NDArray[
     return np.array([gradients.get(name, 0.0) for name in names]) / largest
 
 
-def _needs_look(table: NDArray[np.void]) -> NDArray[np.bool_]:
-    """An expert that is not chosen has no gradient either."""
-    return (table["state"] == _State.NO_GRADIENT) | (table["state"] == _State.ZERO_GRADIENT)
-
-
-def _look_whether_they_ran(
-    step: RankStep, trainable: Trainable, own: NDArray[np.void], is_idle: NDArray[np.bool_]
+def _confirm(
+    step: RankStep, trainable: Trainable, layout: Layout, own: NDArray[np.void], is_idle: NDArray[np.bool_]
 ) -> None:
-    """That takes the step's records, so it is done only at the start, and then ever more rarely."""
-    is_candidate = is_idle & _needs_look(own)
+    """That may take the step's records, so it is done only at the start, and then ever more rarely."""
+    # An expert that is not chosen has no gradient either.
+    may_not_run = is_idle & ((own["state"] == _State.NO_GRADIENT) | (own["state"] == _State.ZERO_GRADIENT))
+    may_be_noise = is_idle & (own["state"] == _State.NO_CHANGE) & ~layout.is_low_precision
+    own["is_confirmed"] |= is_idle & ~may_not_run & ~may_be_noise
     count = own["num_idle"]
-    is_due = ~own["has_learnt"] & (count <= MIN_STEPS_AT_END)
-    is_due |= (count >= MIN_STEPS_IDLE // 2) & (count & (count - 1) == 0)
-    if not (is_candidate & is_due).any():
-        return
+    is_due = (count >= MIN_STEPS_IDLE // 2) & (count & (count - 1) == 0)
     names = step.summary.parameters.names
-    rows = np.flatnonzero(is_candidate)
-    running = in_idle_modules({names[row] for row in rows}, trainable.names, called_modules(step))
-    has_run = np.array([names[row] in running for row in rows])
-    # Otherwise a module without a record may have run all the same.
-    if "modules" in step.signals and "activations" in step.signals:
-        own["has_run"][rows] = has_run
-    else:
-        own["has_run"][rows] |= has_run
+    if (may_be_noise & is_due).any():
+        sizes = {
+            record.name: record.norm / math.sqrt(record.numel) for record in step.having("role", "grad") if record.norm
+        }
+        floor = NOISE_BELOW * max(sizes.values(), default=0)
+        own["is_confirmed"][may_be_noise] = [sizes.get(names[row], 0) > floor for row in np.flatnonzero(may_be_noise)]
+    if (may_not_run & (is_due | (~own["has_learnt"] & (count <= MIN_STEPS_AT_END)))).any():
+        idle = [names[row] for row in np.flatnonzero(may_not_run)]
+        running = in_idle_modules(set(idle), trainable.names, called_modules(step))
+        # Without these signals, a module that has no record may have run all the same.
+        if step.signals >= {"modules", "activations"}:
+            own["is_confirmed"][may_not_run] = False
+        own["is_confirmed"][may_not_run] |= np.array([name in running for name in idle])

@@ -69,9 +69,23 @@ WORDINGS: dict[Sign, Wording] = {
     "nothing loaded": Wording(
         "weights_not_loaded",
         "load_state_dict has loaded nothing into {where}",
-        "no key of the checkpoint, such as {key}, matches the model's, and strict=False hides that",
+        "no key of the checkpoint, such as {names}, matches the model's, and strict=False hides that",
         "the model runs on the weights that it had before",
         "strip or add the prefix that a wrapper has put on the keys, and load with strict=True",
+    ),
+    "empty load": Wording(
+        "weights_not_loaded",
+        "load_state_dict has loaded nothing into {where}",
+        "the checkpoint is empty, and strict=False hides the missing keys",
+        "the model runs on the weights that it had before",
+        "look at the keys that are saved: a filter may have dropped them all",
+    ),
+    "step count lost": Wording(
+        "optimizer_state_lost",
+        "{where} has lost its step count",
+        "it has moments for {names}, and its count of their updates is 0",
+        "the bias correction is wrong, so the updates have the wrong size",
+        "advance the count of every parameter and group, and save and load it with the moments",
     ),
     "load overwritten": Wording(
         "weights_overwritten",
@@ -142,6 +156,13 @@ WORDINGS: dict[Sign, Wording] = {
         "the microbatches of one update had {fewest:.0f} to {most:.0f} tokens, and their mean losses counted alike",
         "this mean of means favours short microbatches, and changes with the number of accumulation steps",
         'take reduction="sum", and divide by the number of tokens in the whole update',
+    ),
+    "labels are inputs": Wording(
+        "labels_not_shifted",
+        "the labels of {where} are not shifted",
+        "its targets are the same tokens, in the same places, as those that the model has embedded",
+        "the model learns to copy its input, and the loss falls almost to 0",
+        "let each position predict the next token: drop the last input and the first label",
     ),
 }
 # They are added to `seen` where the observation has their values.

@@ -10,6 +10,7 @@ from probe.analysis.check import Check
 from probe.analysis.finding import Finding, revised
 from probe.analysis.ingest.magnitudes import FORWARD_ROLES, Layer, Magnitudes
 from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
 from probe.checks.training import metrics
 from probe.checks.training.metrics import Metric
 from probe.storage import events
@@ -147,17 +148,27 @@ def _describe_noticed(step: GlobalStep, noticed: dict[int, events.Spike]) -> Fin
     advice = "look at that rank's batch of this step"
     if len(culprits) == len(step.by_rank) > 1 and not event.samples:
         advice = _ALL_AT_ONCE
+    details = [f"its {metrics.label_of(event.metric)} is {event.value:.4g}, and had been about {event.usual:.4g}"]
+    is_routine = event.metric == "loss" and all(_follows_rollout(step.by_rank[rank]) for rank in noticed)
+    if is_routine:
+        details.append("the model has just run without training, as for a rollout, and new data may well explain it")
     return Finding.create(
         "spike",
-        "warning",
+        "info" if is_routine else "warning",
         f"spike at step {number} on {formatting.ranks(culprits)}, in {where}",
-        details=[f"its {metrics.label_of(event.metric)} is {event.value:.4g}, and had been about {event.usual:.4g}"],
+        details=details,
         advice=advice,
         step=number,
         ranks=culprits,
         where=where,
         evidence=SpikeEvidence(figure=event.metric, value=event.value, usual=event.usual),
     )
+
+
+def _follows_rollout(step: RankStep) -> bool:
+    passes = step.summary.passes
+    trained = {call.name for call in passes.calls if call.seq in passes.trained}
+    return any(call.name in trained and call.seq not in passes.trained for call in passes.calls)
 
 
 def _with_samples(finding: Finding, noticed: dict[int, events.Spike]) -> Finding:
