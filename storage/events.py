@@ -210,6 +210,7 @@ Sign = Literal[
     "tie lost",
     "stale cast",
     "received weights unused",
+    "seeded again",
     "eval mode",
     "dropout in eval mode",
     "probabilities as logits",

@@ -262,7 +262,8 @@ class Modules(abc.ABC):
             if entered.random_state:
                 recorder.loop.tell("after_model", entered.entry, output, entered.random_state)
             if entered.random_state and error is None and policy.is_active:
-                self._rng_and_flags.after_model(call, entered.random_state)
+                is_training = self.is_grad_enabled()
+                self._rng_and_flags.after_model(entered.entry, call, entered.random_state, is_training=is_training)
             if entered.random_state and self._passes is not None:
                 self._passes.end(call, output, has_returned=error is None)
         except Exception as failure:

@@ -13,7 +13,7 @@ from probe.checks.silent import earlier_attempts
 from probe.checks.silent.continuity import Continuity
 from probe.storage.reader.stored_run import StoredRun
 
-# `Crashes`, `Learning`, `KeptEqual` and `Masks` look at what those before them have found. Otherwise the order only
+# `Crashes`, `Observed`, `KeptEqual` and `Masks` look at what those before them have found. Otherwise the order only
 # breaks ties.
 BUILT_IN = (
     "collectives.hangs:Hangs",
@@ -23,13 +23,13 @@ BUILT_IN = (
     "training.spikes:Spikes",
     "training.outliers:Outliers",
     "training.attention_collapse:AttentionCollapse",
-    "silent.observed:Observed",
     "silent.learning:Learning",
     "silent.frozen:FrozenWeights",
     "silent.accumulation:Accumulations",
     "silent.continuity:Continuity",
     "silent.same_batches:SameBatches",
     "silent.repeats:Repeats",
+    "silent.observed:Observed",
     "self_check:SelfCheckResults",
     "replicas.divergence:Divergences",
     "replicas.kept_equal:KeptEqual",

@@ -77,15 +77,16 @@ def test_a_generator_that_is_seeded_again_in_each_epoch(record):
     assert facts(finding) == ("repeated_batches", 4, "the input of Net") and finding.evidence["period"] == 4
 
 
-def test_dropout_masks_that_repeat_after_each_evaluation(record):
+@pytest.mark.parametrize("draws", ["model", "loop"])
+def test_random_numbers_that_repeat_after_each_evaluation(record, draws):
     def batches(faulty):
         for step in range(16):
-            yield batch(step)
+            yield batch(step) + (torch.randn(8) if draws == "loop" else 0)
             if faulty and step % 4 == 3:
                 torch.manual_seed(7)
 
     def train(faulty):
-        train_on(batches(faulty), seeded(lambda: nn.Sequential(Net(), nn.Dropout())))
+        train_on(batches(faulty), seeded(lambda: nn.Sequential(Net(), nn.Dropout(0.5 if draws == "model" else 0))))
 
     assert facts(only_alarm(record, train, level="auto")) == ("repeated_randomness", 8, "Sequential")
 

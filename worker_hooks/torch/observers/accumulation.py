@@ -133,7 +133,7 @@ class AccumulationObserver(Observer):
             first_step=window.first_step,
             names=tuple(sample.site.name for sample in window.samples),
             source=self._source(window.stacks[0]),
-            has_one_call_site=len(set(window.stacks)) == 1,
+            has_one_call_site=len(set(map(self._source, window.stacks))) == 1,
         )
         num_passes = len(window.stacks)
 

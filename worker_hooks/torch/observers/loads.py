@@ -23,6 +23,7 @@ MAX_LOADS = 16
 STEPS_PER_LOAD = 100
 # Libraries load a large model a layer at a time, and those loads come before any step.
 MAX_LOADS_AT_START = 10_000
+MAX_STEPS_FOLLOWED = 16
 MAX_KEYS = 3
 
 
@@ -100,6 +101,8 @@ class LoadObserver(Observer):
             elif member is not None and load.has_foreign_update:
                 self._loads.pop(module)
                 self._compare_with_unloaded(member.site.name, module, load)
+            elif self._clock.step > load.step + MAX_STEPS_FOLLOWED:
+                self._loads.pop(module)
 
     def after_update(self, update: Update) -> None:
         if not self._loads or update.is_skipped:
@@ -144,11 +147,15 @@ class LoadObserver(Observer):
 
     def _judge_overwritten(self, name: str, load: _Load, pairs: dict[str, tuple[Reading, Reading]]) -> None:
         names = []
+        # Training may have left the loaded values much like those that the same seed gives again.
+        unloaded = load.sample[1].statistics if load.sample else None
         for parameter, (loaded, used) in pairs.items():
             before = loaded.statistics
             after = used.statistics
             is_comparable = used.is_like(loaded) and loaded.meta.shape not in load.received_shapes
-            if before and after and is_comparable and is_replaced(before, after):
+            if not (before and after and is_comparable) or before.hash == after.hash:
+                continue
+            if is_replaced(before, after) or (unloaded and unloaded.hash == after.hash):
                 names.append(parameter)
         if names:
             self._observations.report("load overwritten", name, load.step, names=names, source=load.source)

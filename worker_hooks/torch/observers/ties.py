@@ -28,9 +28,8 @@ class _Place(NamedTuple):
     @property
     def parameter(self) -> Any:
         module = self.module()
-        if module is None:
-            return None
-        return dict(vars(module).get("_parameters", {}).items()).get(self.key)
+        parameters = None if module is None else vars(module).get("_parameters")
+        return parameters.get(self.key) if isinstance(parameters, dict) else None
 
 
 class TieObserver(Observer):

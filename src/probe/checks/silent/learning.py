@@ -44,7 +44,8 @@ _WORDING: dict[Cause, tuple[str, str]] = {
     ),
     "zero gradient": (
         "gets a gradient of zero",
-        "look for dead activations, a zero gate or underflow behind it, and a zero_grad before the update",
+        "look for dead activations, a zero gate or underflow behind it, and a zero_grad before the update; "
+        "if it is meant to be frozen, set requires_grad=False, since weight decay moves it otherwise",
     ),
     "vanished gradient": ("has lost nearly all of its gradient", "look for saturated activations behind it"),
     "no change": (

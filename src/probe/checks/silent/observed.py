@@ -42,10 +42,16 @@ class Observed(Check):
     def provisional(self) -> Iterator[Finding]:
         by_sign: dict[Sign, list[Finding]] = defaultdict(list)
         for (sign, _), by_rank in self._standing.items():
-            if by_rank and (sign != "received weights unused" or self._is_trained_elsewhere(by_rank)):
+            if by_rank and self._holds(sign, by_rank):
                 by_sign[sign].append(_describe(by_rank))
         for findings in by_sign.values():
             yield from findings[:MAX_FINDINGS_PER_SIGN]
+
+    def _holds(self, sign: Sign, by_rank: dict[int, Observation]) -> bool:
+        if sign == "received weights unused":
+            return self._is_trained_elsewhere(by_rank)
+        # Batches that repeat are the same fault.
+        return sign != "seeded again" or not any(finding.kind == "repeated_batches" for finding in self.world.findings)
 
     def _is_trained_elsewhere(self, by_rank: dict[int, Observation]) -> bool:
         paths = {formatting.without_model(name) for observation in by_rank.values() for name in observation.names}

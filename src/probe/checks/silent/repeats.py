@@ -1,4 +1,4 @@
-"""The check for batches and random numbers that come again: in each epoch, or from each worker of a loader."""
+"""The check for batches that come again: in each epoch, or from each worker of a loader."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from probe.analysis.check import Check
 from probe.analysis.finding import Finding
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
-from probe.checks.silent.series import Cycle, CycleFinder, DuplicateFinder, Duplicates
 from probe.checks.silent.warning import warning
 from probe.storage.events import DataSource, OptimizerStart
 from probe.utils import formatting
+from probe.utils.series import Cycle, CycleFinder, DuplicateFinder, Duplicates
 
 # Every rank runs the same loop, and each one that is followed takes memory.
 MAX_RANKS = 32
@@ -19,9 +19,9 @@ MAX_MODELS = 4
 
 
 class RepeatEvidence(TypedDict):
-    """Of the kinds `repeated_batches` and `repeated_randomness`."""
+    """Of the kind `repeated_batches`."""
 
-    cause: Literal["order", "workers", "seed"]
+    cause: Literal["order", "workers"]
     # After how many steps the values come again, or how many workers there are.
     period: int
 
@@ -32,7 +32,6 @@ class _Model:
     def __init__(self) -> None:
         # A loop may well use one batch for several updates in a row.
         self.order = CycleFinder(min_period=2)
-        self.random_states = CycleFinder(min_period=1)
         self.duplicates = DuplicateFinder()
 
 
@@ -52,32 +51,25 @@ class Repeats(Check):
 
     def provisional(self) -> Iterator[Finding]:
         orders: dict[int, tuple[str, Cycle]] = {}
-        seeds: dict[int, tuple[str, Cycle]] = {}
         workers: dict[int, tuple[str, Duplicates]] = {}
         for number, models in self._models.items():
             sources = self._sources.get(number, [])
             for name, model in models.items():
-                seed = model.random_states.cycle
                 duplicates = model.duplicates.found
                 if duplicates and any(source.num_workers == duplicates.length for source in sources):
                     workers.setdefault(number, (name, duplicates))
                 if model.order.cycle and not _is_fixed_on_purpose(sources):
                     orders.setdefault(number, (name, model.order.cycle))
-                elif seed:
-                    seeds.setdefault(number, (name, seed))
         if workers:
             yield _describe_workers(workers)
         if orders:
             yield _describe_order(orders, self._sources.get(min(orders), []))
-        if seeds:
-            yield _describe_seed(seeds)
 
     def _follow(self, step: RankStep, models: dict[str, _Model]) -> None:
         # Another training, as in a sweep, rightly starts with the same data and seed.
         if next(step.events_of(OptimizerStart), None):
             for model in models.values():
                 model.order.forget()
-                model.random_states.forget()
         for call in step.summary.passes.batches:
             if call.name not in models and len(models) < MAX_MODELS:
                 models[call.name] = _Model()
@@ -87,8 +79,6 @@ class Repeats(Check):
             if call.inputs:
                 model.order.add(call.inputs, step.number)
                 model.duplicates.add(call.inputs, step.number)
-            if call.random_state:
-                model.random_states.add(call.random_state, step.number)
 
 
 def _is_fixed_on_purpose(sources: list[DataSource]) -> bool:
@@ -128,19 +118,4 @@ def _describe_order(by_rank: dict[int, tuple[str, Cycle]], sources: list[DataSou
         ranks=by_rank,
         where=f"the input of {model}",
         evidence=RepeatEvidence(cause="order", period=cycle.num_steps),
-    )
-
-
-def _describe_seed(by_rank: dict[int, tuple[str, Cycle]]) -> Finding:
-    model, cycle = min(by_rank.values(), key=lambda found: found[1].first_step)
-    return warning(
-        "repeated_randomness",
-        f"{model} repeats the same random numbers",
-        seen=f"each pass finds the generator as it was {formatting.count(cycle.num_steps, 'step')} ago",
-        why="it is seeded again and again, so dropout masks and noise are not fresh",
-        fix="call manual_seed once, before the loop, and give an evaluation a generator of its own or fork_rng()",
-        step=cycle.first_step,
-        ranks=by_rank,
-        where=model,
-        evidence=RepeatEvidence(cause="seed", period=cycle.num_steps),
     )

@@ -122,6 +122,13 @@ WORDINGS: dict[Sign, Wording] = {
         "what it computes comes from old weights",
         "look for a load that overwrites the new weights, or for a buffer that is never copied into the model",
     ),
+    "seeded again": Wording(
+        "repeated_randomness",
+        "the training of {where} repeats the same random numbers",
+        "the generator's state before a pass comes round again, with a period of {period} in steps",
+        "it is seeded again and again, so dropout masks, noise and shuffling are not fresh",
+        "call manual_seed once, before the loop, and give an evaluation a generator of its own or fork_rng()",
+    ),
     "eval mode": Wording(
         "training_in_eval_mode",
         "{where} is trained in eval mode",
