@@ -38,6 +38,22 @@ def test_data_parallel_ranks_with_the_same_batches(record_ranks, kind):
     assert facts(finding) == ("same_batches", 0, "the input of Net") and finding.ranks == [0, 1]
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_ranks_that_gather_a_batch_and_each_take_a_part_are_healthy(record_ranks, dropout):
+    def train():
+        model = DistributedDataParallel(seeded(lambda: nn.Sequential(Net(), nn.Dropout(dropout))))
+        torch.manual_seed(dist.get_rank())
+        optimizer = adam(model)
+        for step in range(5):
+            parts = [torch.empty(6, 8) for _ in range(2)]
+            dist.all_gather(parts, batch(step))
+            optimizer.zero_grad()
+            model(torch.cat(parts)).chunk(2)[dist.get_rank()].square().mean().backward()
+            optimizer.step()
+
+    assert alarms(record_ranks(train, 2, level="auto")) == []
+
+
 def test_only_the_data_parallel_ranks_of_a_mesh_need_their_own_batches(record_ranks):
     def train(faulty):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))

@@ -75,17 +75,28 @@ class SameBatches(Check):
 
 
 def _are_data_parallel(ranks: tuple[int, ...], step: GlobalStep) -> bool:
-    """Whether the first averages its gradients with another of them that holds the same parameters."""
+    """Whether the first averages its gradients with another of them that does the same work."""
     own = step.by_rank[ranks[0]]
     groups = parallelism.groups_of(own)
     peers = {rank for group in groups.data_parallel for rank in group.members if rank != ranks[0]}
     peers.intersection_update(ranks)
     peers.difference_update(*(group.members for group in groups.model_parallel))
-    paths = _paths(own)
-    return any(_paths(step.by_rank[peer]) == paths for peer in peers)
+    return any(_does_same_work(own, step.by_rank[peer]) for peer in peers)
+
+
+def _does_same_work(step: RankStep, other: RankStep) -> bool:
+    """Ranks may gather a batch and each take the loss of its own part. Only dropout explains other losses."""
+    if _paths(step) != _paths(other):
+        return False
+    first, second = (own.summary.passes.batches[0] for own in (step, other))
+    if first.random_state == second.random_state:
+        return _first_loss(step) == _first_loss(other)
+    return not any(call.op == "all_gather" and call.seq < first.seq for call in step.collectives.values())
+
+
+def _first_loss(step: RankStep) -> int | None:
+    return next((record.hash for record in step.having("role", "loss")), None)
 
 
 def _paths(step: RankStep) -> set[str]:
-    return set(map(formatting.without_model, step.rank.modules)) - {
-        name for name in step.rank.modules if "." not in name
-    }
+    return {formatting.without_model(name) for name in step.rank.modules if "." in name}
