@@ -134,6 +134,8 @@ class Learning(Check):
         names, hashes, seqs = step.summary.parameters
         layout = self._table.layout(names, trainable)
         table = self._table.of_rank(step.rank.number)
+        if step.magnitudes is None and _note_if_all_learn(step, layout, table):
+            return
         own = table[layout.rows]
         is_updated = seqs[:, UPDATED] >= 0
         has_before = seqs[:, PARAMETER] >= 0
@@ -189,6 +191,19 @@ class Learning(Check):
             where=where,
             evidence=LearningEvidence(cause=cause, parameters=names[:MAX_PARAMETERS_LISTED]),
         )
+
+
+def _note_if_all_learn(step: RankStep, layout: Layout, table: NDArray[np.void]) -> bool:
+    """A short path for the usual step, in which all have learnt before and move again."""
+    _, hashes, seqs = step.summary.parameters
+    rows = layout.rows[layout.is_trainable]
+    after = hashes[layout.is_trainable, UPDATED]
+    if table["num_idle"].any() or not table["has_learnt"][rows].all() or (after == table["hash"][rows]).any():
+        return False
+    if (seqs[layout.is_trainable, UPDATED] < 0).any():
+        return False
+    table["hash"][rows] = after
+    return True
 
 
 def _states(step: RankStep, layout: Layout, own: NDArray[np.void], has_moved: NDArray[np.bool_]) -> NDArray[np.int8]:
