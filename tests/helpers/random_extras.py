@@ -7,11 +7,13 @@ import inspect
 import io
 import pickle
 import signal
+import sys
 import threading
 import weakref
 from collections import Counter
 
 import torch
+import torch.nn.functional as F
 from random_models import WIDTH, build
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -275,6 +277,49 @@ def raise_from_signals(model, note):
     note((num_lost, signal.signal(signal.SIGALRM, earlier) is handler, torch.is_grad_enabled()))
 
 
+def save_and_load(model, note):
+    note(repr(model.load_state_dict(copy.deepcopy(model.state_dict()))))
+    other = build(["tied", "layer norm"])
+    optimizer = torch.optim.AdamW(other.parameters())
+    _small_step(other, optimizer)
+    saved = copy.deepcopy((other.state_dict(), optimizer.state_dict()))
+    note(repr(other.load_state_dict({}, strict=False)))
+    with note.errors("a load"):
+        other.load_state_dict({"unknown": ones()})
+    other.load_state_dict(state_dict=saved[0], assign=True)
+    optimizer = torch.optim.AdamW(other.parameters())
+    with note.errors("an optimizer's load"):
+        optimizer.load_state_dict(saved[1])
+    _small_step(other, optimizer)
+    note(list(other.parameters()))
+    references = [weakref.ref(other), weakref.ref(optimizer)]
+    del other, optimizer
+    gc.collect()
+    note([reference() is None for reference in references])
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return F.dropout(super().forward(x), 0.5)
+
+
+def make_silent_errors(model, note):
+    """Those that probe looks into more closely."""
+    small = nn.Sequential(nn.Embedding(WIDTH, WIDTH), Noisy(WIDTH, WIDTH), nn.Softmax(-1))
+    optimizer = torch.optim.Adam(small.parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step < 2)
+    tokens = torch.arange(6).view(2, 3) % WIDTH
+    with torch.autocast("cpu"):
+        for _ in range(11):
+            for length in (1, 3):
+                F.cross_entropy(small(tokens[:, :length]).flatten(0, 1), tokens[:, :length].flatten()).backward()
+            optimizer.step()
+            scheduler.step()
+            with torch.no_grad():
+                note(small.eval()(tokens))
+    note((list(small.parameters()), sys.getprofile()))
+
+
 # Context managers around the whole training.
 SURROUNDINGS = {
     function.__name__: function
@@ -289,5 +334,6 @@ INTERLUDES = {
     for function in (
         *(evaluate, copy_and_pickle, inspect_torch, transforms, gradient_penalty, wrong_shape, overwritten_weights),
         *(convert, load_in_workers, drop_a_model, drop_a_bad_batch, drop_a_bad_gradient, raise_from_signals),
+        *(save_and_load, make_silent_errors),
     )
 }
