@@ -213,7 +213,8 @@ class Job:
         self.strikes("stuck loader")
         next_batch(batches)
         time.sleep(self.delay_s("data loading"))
-        return torch.randn(round(NUM_ROWS * (1 + self.delay_s("longer inputs") / STEP_S)), WIDTH)
+        x = torch.randn(round(NUM_ROWS * (1 + self.delay_s("longer inputs") / STEP_S)), WIDTH)
+        return x + self.rank if self.plan.layout in _DATA_PARALLEL else x
 
     def passes(self, x):
         if self.plan.layout != "pipeline":

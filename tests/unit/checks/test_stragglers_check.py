@@ -28,6 +28,12 @@ def test_it_must_be_last_in_nine_of_ten_steps(punctual_steps, num_findings):
     assert len(diagnose(ranks)) == num_findings
 
 
+@pytest.mark.parametrize(("delays_s", "num_findings"), [((0.03, 0.08, 0.07, 0.0, 0.09), 1), ((0.03, 0.04, 0.2), 0)])
+def test_a_noisy_lead_counts_by_its_median(delays_s, num_findings):
+    ranks = timed_all_reduces(lambda rank, step: delays_s[step % len(delays_s)] * (rank == 2), num_steps=60)
+    assert len(diagnose(ranks)) == num_findings
+
+
 def test_the_ranks_of_a_slow_host_are_one_finding():
     (finding,) = diagnose(timed_all_reduces(lambda rank, step: 0.3 * (rank >= 6), num_ranks=8))
     assert finding.ranks == [6, 7]

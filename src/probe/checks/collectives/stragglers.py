@@ -31,7 +31,9 @@ class _Rule(NamedTuple):
 
 
 _FAR_BEHIND = _Rule(10, 9, 0.05, 0.2)
-_BEHIND = _Rule(30, 21, 0.01, 0.05)
+# Waits are noisy, so a steady lead need reach its full size only in half of the steps.
+_BEHIND = _Rule(30, 21, 0.01, 0.025)
+_TYPICALLY_BEHIND = _Rule(30, 15, 0.01, 0.05)
 _IN_TURNS = _Rule(30, 24, 0.02, 0.05)
 # Ranks that share cores take turns at being late too, and that reads as compute.
 MIN_COMPUTE_IN_TURNS_S = 0.05
@@ -103,8 +105,9 @@ class Stragglers(Check):
         arrivals = list(self._arrivals[group])
         for rule in (_FAR_BEHIND, _BEHIND):
             window = _window(arrivals, rule)
-            counts = Counter(rank for arrival in window for rank in arrival.late)
-            steady = {rank for rank, count in counts.items() if count >= rule.min_steps_late}
+            steady = _often_late(window, rule)
+            if steady and rule is _BEHIND:
+                steady &= _often_late(_window(arrivals, _TYPICALLY_BEHIND), _TYPICALLY_BEHIND)
             if culprits := steady - self._reported:
                 self._reported |= culprits
                 yield self._describe(group, members, window, culprits, rotates=False)
@@ -155,6 +158,11 @@ def _window(arrivals: list[_Arrival], rule: _Rule) -> list[_Arrival]:
     if len(arrivals) < rule.num_steps:
         return []
     return [arrival._replace(late=rule.late_in(arrival)) for arrival in arrivals[-rule.num_steps :]]
+
+
+def _often_late(window: list[_Arrival], rule: _Rule) -> set[int]:
+    counts = Counter(rank for arrival in window for rank in arrival.late)
+    return {rank for rank, count in counts.items() if count >= rule.min_steps_late}
 
 
 def _take_turns(window: list[_Arrival]) -> bool:
