@@ -301,8 +301,10 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
             # An unknown name is reported first.
             problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             if not problem["loc"]:
-                # It comes from `_check`, and is an OptionError already.
-                raise problem["ctx"]["error"] from None
+                # It comes from `_check`, and is an OptionError that begins with the option's name.
+                refusal = problem["ctx"]["error"]
+                is_about_file = bool(from_file) and str(refusal).split()[0] not in given
+                raise (OptionError(f"{path}: {refusal}") if is_about_file else refusal) from None
             if problem["loc"][0] in given:
                 names = [*cls.model_fields, "config", *other_names]
                 raise OptionError(explain(problem, names, _NESTED)) from None

@@ -101,7 +101,9 @@ def test_a_submitted_job_whose_far_rank_is_killed(hosts):
 
 def test_a_script_that_a_host_lacks(hosts):
     head, _ = hosts
-    (head.disk / "code/train.py").write_text("import jobs\njobs.loop()")
+    (head.disk / "code/train.py").write_text(
+        "import jobs\njobs.loop(jobs.nn.parallel.DistributedDataParallel(jobs.seeded()))"
+    )
     command = ["probe", "run", "-n", "3", "--address", HEAD, "--resource", "slot=1"]
     assert "no error found in 3 ranks" in head.run(*command, "--working-dir", "code", "code/train.py")
     assert "use --working-dir" in head.start(*command, "code/train.py").communicate()[0]

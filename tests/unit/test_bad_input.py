@@ -237,3 +237,12 @@ def test_a_pipe_is_neither_waited_for_nor_replaced(tmp_path, run):
     assert "a pipe" in refusal(attach, tmp_path / "run", config=pipe)
     assert "a pipe" in command("query", run, "SELECT 1", "-o", pipe).stderr
     assert pipe.is_fifo()
+
+
+def test_an_option_without_its_task_is_refused_with_the_file_that_has_it(tmp_path):
+    path = tmp_path / "probe.yaml"
+    path.write_text("kernels: {data: statistics}")
+    with pytest.raises(probe.ProbeError, match=r"probe\.yaml: kernels has no effect"):
+        Capture.from_options({"config": path})
+    with pytest.raises(probe.ProbeError, match=r"^kernels has no effect"):
+        Capture.from_options({"config": path, "kernels": {"data": "statistics"}})

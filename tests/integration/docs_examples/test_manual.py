@@ -58,6 +58,7 @@ def train():
     for step in range(3):
         model(torch.rand(2, 4) - int(step == 2)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
         if dist.is_initialized():
             dist.barrier()
 """
