@@ -8,15 +8,17 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
+import real_gpu
 
-def at_levels_module_and_op(seeds):
+
+def at_levels_module_and_op(seeds, manner):
     import fault_injection
 
     counts = Counter()
     for seed in seeds:
         plan = fault_injection.make_plan(seed)
         with tempfile.TemporaryDirectory() as folder:
-            wrong, run = fault_injection.judge(plan, folder)
+            wrong, run = fault_injection.judge(plan, folder, manner)
             is_warned = not plan.fault and any(finding.severity == "warning" for finding in run.findings)
             if wrong or is_warned:
                 print(f"{wrong or 'warning'}: {plan}\n{run}\n", flush=True)
@@ -29,14 +31,14 @@ def at_levels_module_and_op(seeds):
     return not counts["faulty, wrong"] + counts["healthy, wrong"]
 
 
-def at_level_auto(seeds, backend):
+def at_level_auto(seeds, backend, manner):
     import overflow_injection
 
     counts = Counter()
     for seed in seeds:
         plan = overflow_injection.make_plan(seed, backend)
         with tempfile.TemporaryDirectory() as folder:
-            is_placed, is_explained, run = overflow_injection.judge(plan, folder)
+            is_placed, is_explained, run = overflow_injection.judge(plan, folder, manner=manner)
             if not (is_placed and is_explained):
                 print(f"placed: {is_placed}, explained: {is_explained}: {plan}\n{run}\n", flush=True)
         if plan.fault:
@@ -55,10 +57,11 @@ def main():
     parser.add_argument("--auto-runs", type=int, default=150, help="a third of them are healthy")
     parser.add_argument("--backend", default="inductor", help="of torch.compile")
     parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--gpu", action="store_const", const=real_gpu.MANNER, dest="manner")
     options = parser.parse_args()
     first = options.first_seed
-    is_right = at_levels_module_and_op(range(first, first + options.runs))
-    is_right &= at_level_auto(range(first, first + options.auto_runs), options.backend)
+    is_right = at_levels_module_and_op(range(first, first + options.runs), options.manner)
+    is_right &= at_level_auto(range(first, first + options.auto_runs), options.backend, options.manner)
     return int(not is_right)
 
 

@@ -1,10 +1,10 @@
 """On one GPU: the kernel beside `torch.sum`, and the step time of a Llama of 1.1B parameters in bf16."""
 
 import argparse
-import contextlib
 import statistics
 import tempfile
 import time
+from typing import NamedTuple
 
 import torch
 from contenders import TOOLS
@@ -13,7 +13,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from probe.worker_hooks.torch.reader import TorchReader
 
 LENGTH = 2048
-NUM_WARM_UP_STEPS = 2
+# probe searches the heap in a job's first steps.
+NUM_WARM_UP_STEPS = 5
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "vocab_size": 32000}
 
 
@@ -57,15 +58,17 @@ def time_kernel():
     print(f"256 elements: {1e6 * on_device_s:.1f} us on the device, {1e6 * on_host_s:.1f} us on the host", flush=True)
 
 
-def make_training(is_compiled):
+def make_training(compiled):
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = LlamaConfig(num_attention_heads=32, num_key_value_heads=4, use_cache=False, **SIZES)
         model = LlamaForCausalLM(config).bfloat16()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    if is_compiled:
+    if compiled == "blocks":
         for layer in model.model.layers:
-            layer.compile()
+            layer.compile(dynamic=False)
+    elif compiled == "whole":
+        model.compile(dynamic=False)
 
     def train(num_steps, batch):
         for _ in range(num_steps):
@@ -77,48 +80,53 @@ def make_training(is_compiled):
     return train
 
 
-def step_s(train, tool, num_steps, batch):
-    """The mean time of a step under a tool, once its first steps are over."""
-    with tempfile.TemporaryDirectory() as folder, TOOLS[tool](None, folder) if tool else contextlib.nullcontext():
-        train(NUM_WARM_UP_STEPS, batch)
-        torch.cuda.synchronize()
-        started_s = time.perf_counter()
+class Block(NamedTuple):
+    step_s: float
+    peak_mb: float
+
+
+def time_block(train, level, num_steps, batch):
+    """By the device's clock, so that the host keeps its lead from the first steps."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    with tempfile.TemporaryDirectory() as folder, TOOLS[f"probe, level {level}" if level else "unprobed"](None, folder):
+        train(NUM_WARM_UP_STEPS if level else 1, batch)
+        torch.cuda.reset_peak_memory_stats()
+        start.record()
         train(num_steps, batch)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - started_s) / num_steps
+        end.record()
+        end.synchronize()
+    return Block(start.elapsed_time(end) / 1000 / num_steps, torch.cuda.max_memory_allocated() / 1e6)
 
 
-def time_steps(batches, levels, num_steps, num_rounds, is_compiled):
-    train = make_training(is_compiled)
-    tools = [f"probe, level {level}" for level in levels]
-    for batch in batches:
-        step_s(train, "probe, level op", 2, batch)  # kernels are compiled once, and cached on disk
-        bases = [step_s(train, None, num_steps, batch)]
-        ratios = {tool: [] for tool in tools}
-        for tool in tools * num_rounds:
-            if tool.endswith("level op") and ratios[tool]:  # it is slow, and far above the noise
-                continue
-            own_s = step_s(train, tool, num_steps, batch)
-            bases.append(step_s(train, None, num_steps, batch))
-            ratios[tool].append(own_s / statistics.mean(bases[-2:]))
-        print(
-            f"\n| {batch} x {LENGTH}: {1000 * statistics.median(bases):.0f} ms a step | wall time (range) |\n|---|---|"
-        )
-        for tool, found in ratios.items():
-            print(f"| {tool} | {statistics.median(found):.3f} ({min(found):.3f} to {max(found):.3f}) |", flush=True)
+def time_steps(train, batch, levels, num_steps, num_rounds):
+    """Each probed block lies between two unprobed ones."""
+    train(2, batch)
+    bases = [time_block(train, None, num_steps, batch)]
+    print(f"\n| {batch} x {LENGTH} | unprobed step | wall time (range) | extra MB on the device |\n|---|---|---|---|")
+    for level in levels:
+        ratios = []
+        for _ in range(num_rounds):
+            own = time_block(train, level, num_steps, batch)
+            bases.append(time_block(train, None, num_steps, batch))
+            ratios.append(own.step_s / statistics.mean(base.step_s for base in bases[-2:]))
+        base_ms = 1000 * statistics.median(base.step_s for base in bases)
+        times = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        print(f"| {level} | {base_ms:.1f} ms | {times} | {own.peak_mb - bases[-1].peak_mb:.0f} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[8, 2])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--levels", nargs="+", default=["auto", "step", "module", "op"])
-    parser.add_argument("--compile", action="store_true", help="block by block")
+    parser.add_argument("--compile", nargs="?", const="blocks", choices=["blocks", "whole"])
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     time_kernel()
-    time_steps(options.batches, options.levels, options.steps, options.rounds, options.compile)
+    train = make_training(options.compile)
+    for batch in options.batches:
+        time_steps(train, batch, options.levels, options.steps, options.rounds)
 
 
 if __name__ == "__main__":

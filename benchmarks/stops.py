@@ -6,12 +6,14 @@ import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 # The fork server finds modules only through this variable.
 os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
+import real_gpu
 import stop_injection
 
 MAX_DELAY_S = 10
@@ -31,9 +33,12 @@ def main():
     parser.add_argument("--healthy", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=2, help="at a time; their ranks mostly sleep")
+    parser.add_argument("--gpu", action="store_true", help="with NCCL, in place of the double")
     options = parser.parse_args()
     faults = [*itertools.islice(itertools.cycle(stop_injection.FAULTS), options.faults), *[None] * options.healthy]
     plans = map(stop_injection.make_plan, itertools.count(options.first_seed), faults)
+    if options.gpu:
+        plans = [replace(plan, manner=real_gpu.MANNER) for plan in plans]
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(judge, plans))
     num_right = 0

@@ -1,12 +1,14 @@
 """What only a real GPU can show. CI has none, so run these on a machine that does."""
 
-import os
+import json
 import time
 
 import pytest
+import real_gpu
 import torch
 import torch.distributed as dist
 from jobs import batch, column, llama, loop, only_error, rank, rows, seeded, verdict
+from recording import events_of
 from tensor_stats import assert_agree, on_host
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -16,7 +18,7 @@ from probe.worker_hooks.kernels.statistics import Statistics
 from probe.worker_hooks.torch.reader import TorchReader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-LEVELS = ["step", "module", "op"]
+LEVELS = ["step", "auto", "module", "op"]
 
 
 def on_gpu(step):
@@ -80,7 +82,7 @@ def test_the_training_is_unchanged(record, level, setup):
     assert column(run, "SELECT DISTINCT step FROM records WHERE role = 'grad' ORDER BY 1") == list(range(6))
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", ["step", "module", "op"])
 def test_without_replays_the_host_never_waits_for_the_device(record, level):
     def before(step):
         if step == 3:
@@ -120,6 +122,12 @@ def test_a_bad_step_is_replayed_and_leaves_the_job_as_it_was(record, backend):
 class Log(torch.nn.Module):
     def forward(self, x):
         return (x + 100).log()
+
+
+def test_the_driver_tells_of_the_gpus_health(record):
+    run = record(lambda: loop(seeded().cuda(), data=on_gpu), level="auto")
+    health = [json.loads(event["data"]) for event in events_of(run) if event["kind"] == "device_health"]
+    assert (health[0]["device"], health[0]["uuid"]) == ("cuda:0", f"GPU-{torch.cuda.get_device_properties(0).uuid}")
 
 
 def test_a_tensor_is_read_on_the_stream_that_made_it(record):
@@ -200,8 +208,7 @@ def test_a_failed_device_keeps_the_steps_before(new_folder):
 
 
 def nccl():
-    """A group of ranks that share one GPU. NCCL allows that if it takes them for different hosts."""
-    os.environ |= {"NCCL_HOSTID": f"host-{rank()}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    real_gpu.share_among_ranks(rank())
     torch.cuda.set_device(0)
     group = dist.new_group(backend="nccl")
     dist.all_reduce(torch.ones(1, device="cuda"), group=group)

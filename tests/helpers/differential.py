@@ -1,6 +1,6 @@
 """Runs random programs bare and at each level, and tells where they differ.
 
-python tests/helpers/differential.py [--first SEED] [--programs COUNT] [SEED ...]
+python tests/helpers/differential.py [--first SEED] [--programs COUNT] [--gpu] [SEED ...]
 """
 
 import argparse
@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import random_programs
+import real_gpu
 from forked import also_preload, run_ranks
 from recording import events_of
 
@@ -24,18 +25,19 @@ import probe
 LEVELS = ("step", "auto", "module", "op")
 
 
-def harm(program, levels=LEVELS, run=random_programs.run):
+def harm(program, levels=LEVELS, run=random_programs.run, manner=None):
     """How the program is harmed, or a hook fails, at the first such level.
 
     Its runs share their processes, which takes half the time. Only if they differ does each get new ones.
     """
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Exception):
-        by_rank = run_ranks(functools.partial(_run_at_each, run, program, levels, folder), program.num_ranks)
+        job = functools.partial(_run_at_each, run, program, levels, folder)
+        by_rank = run_ranks(job, program.num_ranks, manner=manner)
         bare, *probed = zip(*by_rank, strict=True)
         runs = [probe.open(Path(folder, level)) for level in levels]
         if probed == [bare] * len(levels) and not any(map(_first_failure, runs)):
             return None
-    return _harm_in_new_processes(run, program, levels)
+    return _harm_in_new_processes(run, program, levels, manner)
 
 
 def _run_at_each(run, program, levels, folder):
@@ -53,14 +55,14 @@ def _options(program, level):
     return {"level": level, "replay": not program.would_notice_a_replay}
 
 
-def _harm_in_new_processes(run, program, levels):
+def _harm_in_new_processes(run, program, levels, manner):
     job = functools.partial(run, program)
-    bare = run_ranks(job, program.num_ranks)
+    bare = run_ranks(job, program.num_ranks, manner=manner)
     for level in levels:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "run")
             try:
-                probed = run_ranks(job, program.num_ranks, output, **_options(program, level))
+                probed = run_ranks(job, program.num_ranks, output, manner=manner, **_options(program, level))
                 problem = _first_difference(bare, probed) or _first_failure(probe.open(output))
             except Exception as error:
                 problem = repr(error)
@@ -94,16 +96,19 @@ def main():
     parser.add_argument("seeds", type=int, nargs="*")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--programs", type=int, default=1000)
+    parser.add_argument("--gpu", action="store_const", const=real_gpu.MANNER, dest="manner")
     options = parser.parse_args()
     programs = list(
         map(random_programs.generate, options.seeds or range(options.first, options.first + options.programs))
     )
     # The fork server finds modules only through this variable.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    also_preload("warm_up")
+    if options.manner is None:  # compiling starts CUDA, which does not survive a fork
+        also_preload("warm_up")
     num_harmed = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for program, found in zip(programs, pool.map(harm, programs), strict=True):
+        harms = pool.map(functools.partial(harm, manner=options.manner), programs)
+        for program, found in zip(programs, harms, strict=True):
             if program.seed % 50 == 49:
                 print(f"up to seed {program.seed}: {num_harmed} harmed", flush=True)
             if found:

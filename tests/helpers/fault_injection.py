@@ -1,6 +1,5 @@
 """Seeded jobs in four parallel layouts, with a fault planted at random: its kind, rank, step and module."""
 
-import ctypes
 import random
 from dataclasses import dataclass
 
@@ -173,7 +172,7 @@ def train(plan):
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
         example = torch.ones(3, WIDTH, requires_grad=True)
-        stage = PipelineStage(model, rank, plan.num_ranks, torch.device("cpu"), example, example)
+        stage = PipelineStage(model, rank, plan.num_ranks, example.device, example, example)
         schedule = ScheduleGPipe(stage, n_microbatches=2, loss_fn=nn.functional.mse_loss)
     data = torch.Generator().manual_seed(plan.seed + (rank if plan.layout in ("ddp", "fsdp2") else 0))
     for step in range(NUM_STEPS):  # noqa: B007
@@ -187,7 +186,7 @@ def train(plan):
         if strikes("nan weight"):
             _local(target.weight.data).view(-1)[0] = torch.nan
         if strikes("flipped bit"):
-            ctypes.c_uint32.from_address(target.weight.data_ptr()).value ^= 1 << 3
+            target.weight.data.view(torch.int32).view(-1)[0] ^= 1 << 3
         if strikes("learning rate"):
             optimizer.param_groups[0]["lr"] /= 2
         optimizer.zero_grad()

@@ -1,6 +1,6 @@
 """Real multi-process jobs under `probe.attach`, forked from a process that has already imported torch.
 
-Their back end is gloo, or with a `manner` the double of a device's.
+Their back end is gloo. With a `manner` it is the double of a device's, or NCCL on a real GPU.
 """
 
 import contextlib
@@ -16,11 +16,14 @@ import traceback
 from pathlib import Path
 
 import device_double
+import real_gpu
 from ray import cloudpickle
 from recording import events_of
 
 import probe
 
+# Inductor asks for a GPU as it is imported. If CUDA itself answered, no forked rank could use one.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = [
     "functorch.compile",
@@ -62,8 +65,12 @@ def _rank_main(pickled, rank, num_ranks, folder, output, manner, timeout_s, pick
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=timeout_s)
+    backend = "gloo"
+    if manner == real_gpu.MANNER:
+        backend = real_gpu.install(rank)
+    elif manner and num_ranks:
+        backend = device_double.install(manner)
     if num_ranks:
-        backend = device_double.install(manner) if manner else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", timeout, num_ranks, rank)
     try:
         with probe.attach(output, **pickle.loads(pickled_options)) if output else contextlib.nullcontext():
@@ -77,7 +84,7 @@ def _rank_main(pickled, rank, num_ranks, folder, output, manner, timeout_s, pick
 @contextlib.contextmanager
 def started_ranks(train_fn, num_ranks, output, *, manner=None, timeout_s=PATIENCE_S, **capture):
     """The ranks' processes, and the files that their results go to. Leaving kills them."""
-    if manner:
+    if manner in device_double.MANNERS:
         device_double.build()
     with tempfile.TemporaryDirectory() as folder:
         arguments = (num_ranks, folder, output, manner, timeout_s, cloudpickle.dumps(capture))

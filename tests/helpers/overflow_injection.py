@@ -191,7 +191,7 @@ def _pipeline_step(model, plan):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
     example = torch.ones(BATCH_SIZE, WIDTH, requires_grad=True)
-    stage = PipelineStage(model, rank(), plan.num_ranks, torch.device("cpu"), example, example)
+    stage = PipelineStage(model, rank(), plan.num_ranks, example.device, example, example)
     schedule = ScheduleGPipe(stage, n_microbatches=plan.num_microbatches, loss_fn=loss_of)
 
     def run(x, controls):
@@ -264,7 +264,7 @@ def score(plan, run):
     return is_dated and place in first.where, is_dated and has_cause and (operator or "") in first.where
 
 
-def judge(plan, folder, level="auto"):
-    run_plan(plan, folder, level=level)
+def judge(plan, folder, level="auto", manner=None):
+    run_plan(plan, folder, level=level, manner=manner)
     run = probe.open(folder)
     return *score(plan, run), run

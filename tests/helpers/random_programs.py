@@ -126,6 +126,8 @@ def run(program):
     gc.collect()
     note([reference() is None for reference in references], "dead")
     note(torch.get_rng_state(), "random state")
+    if torch.cuda.is_initialized():
+        note(torch.cuda.get_rng_state(), "the GPU's random state")
     note((random.random(), torch.is_grad_enabled()), "global state")
     return list(note)
 

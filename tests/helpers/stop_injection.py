@@ -60,7 +60,7 @@ def fail():
 
 
 def hoard(held):
-    held.append(torch.ones(10_000_000)), time.sleep(0.3)
+    held.append(torch.ones(10_000_000, device="cpu")), time.sleep(0.3)
 
 
 def segfault():

@@ -34,14 +34,22 @@ class Unsharder:
             if torch.is_grad_enabled() and whole.requires_grad:
                 self.leaves.append(whole)
             _set(parameter, whole)
-        return state._cast_forward_inputs(args, kwargs)
+        policy = state._mp_policy
+        return _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
 
     def _after(self, state: Any, parameters: list[Any], _: nn.Module, args: Any, output: Any) -> Any:
         # A recompute of a part of the block does not enter the block again.
         if not torch.is_grad_enabled():
             for parameter in parameters:
                 _set(parameter, parameter.sharded_param)
-        return state._cast_output_dtype(output)
+        return _cast(output, state._mp_policy.output_dtype)
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    from torch.distributed.fsdp._fully_shard._fsdp_common import _cast_fp_tensor
+    from torch.distributed.utils import _apply_to_tensors
+
+    return value if dtype is None else _apply_to_tensors(functools.partial(_cast_fp_tensor, dtype), value)
 
 
 def _parameters_by_module(state: Any) -> dict[int, list[Any]]:
