@@ -13,13 +13,15 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 import killing
 
 # Under a launch, each kill costs the start of a Ray.
-VICTIMS = ["attached rank"] * 7 + ["launched rank", "coordinator", "driver"]
+VICTIMS = ["attached rank"] * 6 + ["watcher", "launched rank", "coordinator", "driver"]
 
 
 def kill(victim, chance, folder):
     number, delay_s = chance.randrange(killing.NUM_RANKS), chance.uniform(0, 1.5)
     if victim == "attached rank":
         run = killing.kill_attached_rank(folder, number, delay_s)
+    elif victim == "watcher":
+        run = killing.kill_watcher(folder, delay_s)
     else:
         run = killing.kill_in_launch(folder, number if victim == "launched rank" else victim, delay_s)
     killing.assert_no_step_is_lost(run, folder)

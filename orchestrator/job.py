@@ -24,9 +24,9 @@ from probe.storage.remote.stores import Store
 from probe.utils.errors import OptionError
 from probe.worker_hooks import framework
 from probe.worker_hooks.config import Capture, check_choice, suggest
+from probe.worker_hooks.live_config import MAX_HANG_TIMEOUT_S
 
 DEVICES = ("auto", "cpu", "cuda", "npu")
-MAX_HANG_TIMEOUT_S = 1e8
 
 
 def _own_import_path() -> list[str]:

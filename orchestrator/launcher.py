@@ -12,13 +12,14 @@ from ray import cloudpickle
 from probe.analysis.diagnosis import Verdict
 from probe.analysis.finding import Finding
 from probe.checks import stored_results
+from probe.live.notifier import Notifier
+from probe.live.status import Status
+from probe.live.watchdog import Reason, Watchdog
 from probe.orchestrator import placement, rank_output
 from probe.orchestrator.console import Console
-from probe.orchestrator.coordinator import Coordinator, Status
+from probe.orchestrator.coordinator import Coordinator
 from probe.orchestrator.file_receiver import FileReceiver
 from probe.orchestrator.job import NO_CHECKS, Job, PickledChecks
-from probe.orchestrator.notifier import Notifier
-from probe.orchestrator.watchdog import Reason, Watchdog
 from probe.orchestrator.worker_group import WorkerGroup, last_line
 from probe.storage import layout, manifest
 from probe.storage.manifest import Ending, State
@@ -102,7 +103,8 @@ class Launcher:
         # On this node, so that losing a rank's host never takes these actors along.
         on_this_node = placement.on_node(_this_node())
         coordinator_class = ray.remote(Coordinator).options(**on_this_node)
-        self._coordinator = coordinator_class.remote(self._checks.pickled, tuple(self._job.import_path))
+        with_curves = self._notifier is not None and self._job.capture.has_curves
+        self._coordinator = coordinator_class.remote(self._checks.pickled, tuple(self._job.import_path), with_curves)
         group.assign_ranks(self._launcher_folder)
         if not all(location.sees_launcher_folder for location in group.locations):
             receiver_class = ray.remote(FileReceiver).options(max_restarts=-1, **on_this_node)
@@ -159,6 +161,8 @@ class Launcher:
             logger.warning("the coordinator is lost (%s). The ranks go on, and are judged at the end", last_line(error))
             return False
         self._status_request = None
+        if self._notifier is not None:
+            self._notifier.update(self._status)
         return True
 
     def _finish(self, reason: Reason | None) -> None:

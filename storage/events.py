@@ -278,6 +278,8 @@ class OptimizerStart(Event):
     scheduled_rate: float | None = None
     scheduler: str | None = None
     is_schedule_at_start: bool = False
+    # Before this one, where the optimizer counts them on the host.
+    num_updates: int | None = None
 
 
 @dataclass(frozen=True)

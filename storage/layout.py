@@ -21,6 +21,8 @@ LOG_STREAMS = ("stdout", "stderr")
 # The logs that SIGTERM and a fatal error write a stack to.
 TERMINATED = "terminated"
 FATAL_ERROR = "fatal"
+# Holds the ending of a Ray actor between two calls, and is empty during one.
+IDLE = "idle"
 
 
 def attempt_folder(attempt: int) -> Path:

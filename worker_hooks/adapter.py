@@ -1,11 +1,14 @@
 """The interface between a session and the hooks of one framework."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.framework import RankInfo, Reader
 from probe.worker_hooks.recorder import Recorder
+
+Guard = Callable[[], AbstractContextManager[None]]
 
 
 class Adapter(Protocol):
@@ -20,6 +23,9 @@ class Adapter(Protocol):
 
     def install(self, recorder: Recorder) -> None:
         """Put the hooks in place."""
+
+    def guard_checkpoints(self, guard: Guard) -> None:
+        """After `install`: write each checkpoint inside `guard`, which may wait or raise."""
 
     def finish(self) -> None:
         """Record what the end of the job shows. Called only when the training code has returned."""

@@ -17,6 +17,7 @@ from probe.utils.logs import get_logger
 from probe.utils.ranges import Ranges
 from probe.worker_hooks.config_errors import check_choice, explain, suggest
 from probe.worker_hooks.config_files import read_mapping
+from probe.worker_hooks.live_config import Live, Prometheus, Webhook
 
 __all__ = [
     "Attention",
@@ -27,6 +28,7 @@ __all__ = [
     "SelfCheck",
     "Shards",
     "check_choice",
+    "has_option",
     "output_of",
     "suggest",
 ]
@@ -234,7 +236,7 @@ def _expand_shards(value: Any) -> Any:
 _Task = Literal["statistics", "tensor", "overflow", "structure", "self_check", "kernel"]
 
 
-class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
+class Capture(Live, frozen=True):
     """The options that say what a process records. docs/options.md describes each one."""
 
     level: Annotated[Literal["step", "auto", "module", "op"], _Word] = "module"
@@ -282,6 +284,8 @@ class Capture(pydantic.BaseModel, extra="forbid", frozen=True):
                 raise OptionError(f'{option} has no effect without task="{task}". Set that too.')
         if self.monitors and self.task == "structure":
             raise OptionError('monitors need values, and task="structure" reads none. Leave one of them out.')
+        if not self.live and self.needing_a_watcher:
+            raise OptionError(f"{self.needing_a_watcher[0]} has no effect with live=False. Leave one of them out.")
         # Each rank stores them in its manifest, which has a limit too.
         if len(json.dumps(self.model_dump(mode="json"), indent=2)) > limits.MAX_CHARACTERS:
             raise OptionError(f"the configuration can't be used: {limits.TOO_LONG}.")
@@ -336,7 +340,14 @@ _NESTED: dict[str, type[pydantic.BaseModel]] = {
     "monitors": Monitors,
     "attention": Attention,
     "self_check": SelfCheck,
+    "webhook": Webhook,
+    "prometheus": Prometheus,
 }
+
+
+def has_option(path: Any, name: str) -> bool:
+    """Whether the file at `path`, if there is one, sets this option."""
+    return name in Capture._read_file(path)
 
 
 def output_of(given: Any, options: Mapping[str, Any]) -> Any:

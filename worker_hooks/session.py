@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import uuid
+from collections.abc import Callable
 from importlib import metadata
 
 from probe.storage import events, manifest, processes, unranked
@@ -23,7 +24,7 @@ from probe.worker_hooks.capture.stalls import StallWatch
 from probe.worker_hooks.capture.triggers import NUM_DETAILED_STEPS
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.framework import RankInfo
-from probe.worker_hooks.output.flusher import Flusher, Sink
+from probe.worker_hooks.output.flusher import CoordinatorReply, Flusher, Sink
 from probe.worker_hooks.output.rank_output import RankOutput
 from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.recorder import Recorder
@@ -48,6 +49,7 @@ class Session:
     """Owns a framework's adapter, the recorder that it feeds, and the thread that gets the rows out.
 
     The process joins the run once it knows its rank. Until then, its rows go to an `unranked` run.
+    With `only_if_training`, it is no rank unless it has a process group or trains, whatever its variables say.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class Session:
         device: str | None = None,
         hang_timeout_s: float | None = None,
         sink: Sink | None = None,
+        orders: Callable[[], CoordinatorReply] = CoordinatorReply,
+        only_if_training: bool = False,
     ) -> None:
         self.adapter: Adapter = framework.load(framework_name, "adapter").Adapter()
         self.recorder = recorder = Recorder(
@@ -70,6 +74,7 @@ class Session:
             flush=self._flush,
         )
         self._output = output
+        self._only_if_training = only_if_training
         self._device = device
         self._hang_timeout_s = hang_timeout_s
         self._rank_info: RankInfo | None = None
@@ -79,7 +84,9 @@ class Session:
         self._stalls = StallWatch(
             recorder.journal, recorder.clock, recorder.communication, recorder.stacks, hang_timeout_s
         )
-        self._flusher = Flusher(recorder.journal, recorder.clock, recorder.diagnostics, capture, sink, self._check)
+        self._flusher = Flusher(
+            recorder.journal, recorder.clock, recorder.diagnostics, capture, sink, self._check, orders
+        )
         self._signal_handlers = SignalHandlers()
         self._join_lock = threading.RLock()
         self._end_lock = threading.Lock()
@@ -87,14 +94,23 @@ class Session:
         self._has_withdrawn = False
         self._num_steps_of_findings = 0
 
+    @property
+    def files(self) -> RankFiles | None:
+        """None until this process has joined the run."""
+        return self._files
+
+    @property
+    def world_size(self) -> int:
+        return (self._rank_info or _LONE_PROCESS).world_size
+
     def start(self) -> None:
         """Install the hooks. Raises OSError if the run can't be written."""
         global current
         rank_info = self._find_rank()
-        if rank_info is None:
-            self._open_unranked()
-        else:
+        if rank_info is not None:
             self._join(rank_info)
+        elif not self._only_if_training:
+            self._open_unranked()
         self.recorder.clock.on_step_begin(self._after_step)
         try:
             self.adapter.install(self.recorder)
@@ -109,14 +125,16 @@ class Session:
         self.recorder.poller.start()
         self._signal_handlers.install()
 
-    def close(self, error: BaseException | None = None) -> Ending:
-        """Called by the training thread when its code has returned or raised."""
+    def close(self, error: BaseException | None = None, *, is_stopped: bool = False) -> Ending:
+        """Called by the training thread when its code has returned or raised, perhaps since it was told to stop."""
         try:
-            return self._close(error)
+            if self._only_if_training and not self.recorder.clock.is_training and self._find_rank() is None:
+                self.withdraw()
+            return self._close(error, is_stopped)
         finally:
             self._signal_handlers.uninstall()
 
-    def _close(self, error: BaseException | None) -> Ending:
+    def _close(self, error: BaseException | None, is_stopped: bool) -> Ending:
         global current
         if self._has_withdrawn:
             return Ending(state="returned")
@@ -137,6 +155,8 @@ class Session:
             current = None
         if error is None:
             return self.end("returned")
+        if is_stopped:
+            return self.end("stopped")
         if isinstance(error, KeyboardInterrupt):
             return self.end("interrupted")
         return self.end("raised", **self._describe_crash(error))
@@ -178,6 +198,14 @@ class Session:
                     self._remove_unranked()
                     self._signal_handlers.is_deferring = False
             return self._ending
+
+    def ending_after(self, error: BaseException | None) -> Ending:
+        """How this rank counts as having ended, if it is killed before it is given more work. Its rows are written."""
+        self._fetch_late_rows()
+        self._flush()
+        if error is None:
+            return Ending(state="stopped", time_ns=time.time_ns())
+        return Ending.model_validate({"state": "raised", "time_ns": time.time_ns(), **self._describe_crash(error)})
 
     def _describe_crash(self, error: BaseException) -> dict[str, object]:
         """The fields of an `Ending`. Libraries wrap errors in their own, and the first one tells where it happened."""
@@ -259,7 +287,8 @@ class Session:
         self.recorder.poll_devices()
 
     def _find_rank(self) -> RankInfo | None:
-        return self._rank_info or self.adapter.rank_info() or _rank_from_environment()
+        known = self._rank_info or self.adapter.rank_info()
+        return known if self._only_if_training else known or _rank_from_environment()
 
     def _new_manifest(self, rank_info: RankInfo) -> RankManifest:
         own_versions = {"probe": metadata.version("rankprobe"), "python": platform.python_version()}
@@ -325,7 +354,8 @@ class Session:
 
     def _after_step(self) -> None:
         journal = self.recorder.journal
-        self._join_if_known(or_as_lone_process=journal.has_ended_step)
+        may_be_idle = self._only_if_training and not self.recorder.clock.is_training
+        self._join_if_known(or_as_lone_process=journal.has_ended_step and not may_be_idle)
         journal.flush(may_roll=True)
         if journal.write_error:
             self.recorder.diagnostics.warn("journal", f"records are being lost, for {journal.write_error}")

@@ -1,10 +1,15 @@
-"""The user's checks under `attach`. There is no coordinator, so the last rank to finish runs them on the files."""
+"""The user's checks under `attach`. If the watcher has not run them, the last rank to finish does."""
+
+import contextlib
+
+import cloudpickle
 
 from probe.analysis import offline
 from probe.analysis.check import name_of
 from probe.analysis.diagnosis import Diagnosis
 from probe.analysis.finding import is_news
 from probe.checks import stored_results, user_checks
+from probe.live.attached_rank import AttachedRank
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import RankManifest
 from probe.storage.reader.stored_run import StoredRun
@@ -23,10 +28,14 @@ _DONE = ".done"
 class CheckedOutput(RankOutput):
     """A rank's output, which also notes in the run that checks are due. No rank ever waits for another."""
 
-    def __init__(self, output: RankOutput, store: Store, checks: object) -> None:
+    def __init__(self, output: RankOutput, store: Store, checks: object, live: AttachedRank) -> None:
         self._output = output
         self._store = store
         self._checks = user_checks.validated(checks)
+        self._live = live
+        # One that can't be pickled runs at the end.
+        with contextlib.suppress(Exception):
+            live.run_checks(cloudpickle.dumps(self._checks))
         self._files: RankFiles | None = None
         self._world_size = 0
 
@@ -52,7 +61,7 @@ class CheckedOutput(RankOutput):
         if self._files is None or error_type in (KeyboardInterrupt, GeneratorExit):
             return
         try:
-            if self._claim_as_last(self._files):
+            if self._claim_as_last(self._files) and not self._live.await_check_results():
                 self._run_checks(self._files)
         except Exception as error:
             logger.warning("the checks have not run (%s)", formatting.error_summary(error))
@@ -68,7 +77,7 @@ class CheckedOutput(RankOutput):
         ranks = StoredRun(self._store, files.attempt).worlds[files.world]
         verdict = offline.judge(ranks, Diagnosis([], self._checks))
         for finding in list(filter(is_news, verdict.findings))[:MAX_FINDINGS_LOGGED]:
-            logger.warning("%s", finding.headline)
+            self._live.tell(finding)
         if verdict.user_results:
             stored_results.write(
                 self._store, stored_results.folder_of(files.attempt, files.world), verdict.user_results

@@ -16,9 +16,9 @@ from probe import _import, _pages
 from probe.analysis import offline
 from probe.analysis.check import Check
 from probe.analysis.diagnosis import Verdict
-from probe.analysis.finding import Finding, has_error, is_fault
+from probe.analysis.finding import Finding, by_severity, has_error, is_fault
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
-from probe.checks import registry, user_checks
+from probe.checks import registry, restarts, user_checks
 from probe.checks.nonfinite import zoom
 from probe.report import text
 from probe.report.progress import reading
@@ -44,7 +44,10 @@ class Run:
         results: list[Any] | None = None,
         checks: Sequence[Check] = (),
         rules: RuleOptions = NO_OPTIONS,
+        *,
+        resumes: bool = False,
     ) -> None:
+        self._resumes = resumes
         self._stored = stored_run
         self._checks = checks
         self._rules = rules
@@ -58,6 +61,7 @@ class Run:
     def findings(self) -> list[Finding]:
         """Errors first, and the root cause at index 0."""
         findings = offline.findings_of(self._stored, self._verdicts)
+        findings = by_severity(findings + restarts.findings(self._stored, resumes=self._resumes))
         if zoomed := self._zoomed:
             return zoom.merge(findings, zoomed.findings)
         return findings
@@ -159,7 +163,7 @@ class Run:
     def _verdicts(self) -> dict[str, Verdict]:
         """By world."""
         with reading("judging the run", self._stored.ranks):
-            return registry.judge_run(self._stored, self._checks, self._rules)
+            return registry.judge_run(self._stored, self._checks, self._rules, resumes=self._resumes)
 
     @property
     def _zoomed(self) -> "Run | None":
@@ -234,10 +238,14 @@ def open(
         raise ProbeError(f"path must be a run's folder or URI, not a {type(path).__name__}.")
     own_checks = user_checks.validated(checks)
     options = Capture.from_options({"silence": silence, "as_errors": as_errors})
+    return Run(stored_at(path, attempt), checks=own_checks, rules=RuleOptions(options.silence, options.as_errors))
+
+
+def stored_at(path: str | os.PathLike[str], attempt: int | None) -> StoredRun:
     address = re.sub(rf"/{re.escape(layout.MANIFEST.name)}(?=$|\?)", "/", f"{os.fspath(path)}")
     if address == layout.MANIFEST.name:
         address = "."
     store = _import.opened(stores.at(address))
     if attempt is None:
         store = unranked.latest_start(store)
-    return Run(StoredRun(store, attempt), checks=own_checks, rules=RuleOptions(options.silence, options.as_errors))
+    return StoredRun(store, attempt)

@@ -7,7 +7,6 @@ import multiprocessing.util
 import os
 import random
 import shlex
-import sys
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -182,7 +181,7 @@ class PrecisionDebugger:
         PrecisionDebugger._is_paused = False
         if recording is None:
             return
-        error = _error_that_ended_script()
+        error = _attach.error_that_ended_script()
         if error is None:
             recording.close()
         else:
@@ -197,13 +196,6 @@ def _output_in(dump_path: object) -> Path:
     if os.path.isdir(folder) and any(folder.glob("step*")) and not (folder / layout.MANIFEST).exists():
         return folder / "probe"
     return folder
-
-
-def _error_that_ended_script() -> BaseException | None:
-    """The interpreter keeps the last error. At an interactive prompt, that has ended nothing."""
-    if hasattr(sys, "ps1"):
-        return None
-    return getattr(sys, "last_value", None)
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:

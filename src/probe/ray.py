@@ -15,6 +15,8 @@ from probe.analysis.check import Check
 from probe.analysis.finding import Finding, findings_table
 from probe.checks import stored_results, user_checks
 from probe.checks.nonfinite import zoom as zoom_analysis
+from probe.live.notifier import Notifier
+from probe.live.outlets import Outlets
 from probe.report import text
 from probe.storage import layout, manifest
 from probe.storage.parquet import parts
@@ -36,6 +38,7 @@ logger = get_logger(__name__)
 
 # About 8 GB of records. The end of a job does not wait for more to be read.
 MAX_SEGMENTS_DRAWN = 2000
+DEFAULT_HANG_TIMEOUT_S = 1800
 
 
 def launch(
@@ -49,7 +52,7 @@ def launch(
     address: str | None = None,
     resources_per_rank: Mapping[str, float] | None = None,
     runtime_env: Mapping[str, Any] | None = None,
-    hang_timeout: float | None = 1800,
+    hang_timeout: float | None = DEFAULT_HANG_TIMEOUT_S,
     on_error: str = "continue",
     on_finding: Callable[[Finding], object] | None = None,
     zoom: bool | Mapping[str, Any] = False,
@@ -78,13 +81,17 @@ def launch(
     """
     options = Capture.from_options(capture, inspect.signature(launch).parameters)
     output = output_of(output, capture)
+    # A file of options may set these two, where the arguments are left as they are.
+    if hang_timeout == DEFAULT_HANG_TIMEOUT_S and options.hang_timeout is not None:
+        hang_timeout = options.hang_timeout
+    if on_error == "continue":
+        on_error = options.on_error
     for name, value in (("num_ranks", num_ranks), ("hang_timeout", hang_timeout), ("resources", resources_per_rank)):
         limits.check_size(name, value)
     store = manifest.check_output(_default_output() if output is None else output, may_hold_run=False)
     # Only now, since these import Ray.
     from probe.orchestrator import cluster, job
     from probe.orchestrator.launcher import Launcher
-    from probe.orchestrator.notifier import Notifier
     from probe.orchestrator.zoom import second_run
 
     if not (on_finding is None or callable(on_finding)):
@@ -111,8 +118,11 @@ def launch(
     own_checks = user_checks.validated(checks)
     pickled_checks = job.pickle_checks(own_checks)
 
-    notifier = Notifier(on_finding)
-    with cluster.connected(address, job.check_runtime_env(runtime_env)) as actor_options:
+    with (
+        cluster.connected(address, job.check_runtime_env(runtime_env)) as actor_options,
+        contextlib.closing(Outlets(options, str(store))) as outlets,
+    ):
+        notifier = Notifier(on_finding, outlets)
         first = dataclasses.replace(first, actor_options=actor_options)
         launched = Launcher(first, notifier, pickled_checks).run()
         run = _run_of(first.store, launched, own_checks)

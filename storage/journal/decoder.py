@@ -41,10 +41,11 @@ class SegmentDecoder:
 
     def __init__(self, *, derives_series: bool = True) -> None:
         self.damage: str | None = None
+        # Where the next frame starts.
+        self.offset = 0
         self.unread_bytes = 0
         self._derives_series = derives_series
         self._series_every = 0
-        self._offset = 0
         # By dictionary and number, the values that it stands for.
         self._definitions: dict[str, dict[int, list[Any]]] = {
             name: {0: [None] * len(columns)} for name, columns in frames.DICTIONARIES.items()
@@ -75,14 +76,14 @@ class SegmentDecoder:
             return {}
 
     def _read_frames(self, file: BinaryIO) -> None:
-        file.seek(self._offset)
+        file.seek(self.offset)
         try:
             for frame in frames.read(file):
                 self._add(frame)
         except DamagedFileError as error:
             self.damage = str(error)
-        self._offset = file.tell()
-        self.unread_bytes = file.seek(0, os.SEEK_END) - self._offset
+        self.offset = file.tell()
+        self.unread_bytes = file.seek(0, os.SEEK_END) - self.offset
 
     def _add(self, frame: frames.Frame) -> None:
         for kind, *fields in frame.entries:

@@ -24,6 +24,7 @@ def infer_endings(ranks: _Ranks, logged_ending: _LoggedEnding, spooled: set[int]
     silent = _settle_local_ranks(running, logged_ending)
     _mark_ended_with_launcher(list(ranks.values()))
     _settle_silent_ranks(silent, ranks, logged_ending)
+    _mark_ended_for_stop(list(ranks.values()))
     for number, rank in running.items():
         is_gone = rank.ending.state != "running" or number in silent
         if is_gone and rank.spool and number not in spooled:
@@ -59,6 +60,14 @@ def _mark_ended_with_launcher(ranks: list[RankManifest]) -> None:
     for rank in ranks:
         if rank.ending.state in _FAILED and rank.ending.time_ns >= since_ns:
             rank.ending = Ending(state="interrupted", error=LAUNCHER_KILLED, time_ns=rank.ending.time_ns)
+
+
+def _mark_ended_for_stop(ranks: list[RankManifest]) -> None:
+    """Once one rank has followed the order to stop, torchrun ends the others, which may not have read it yet."""
+    if any(rank.ending.state == "stopped" and rank.launcher is None for rank in ranks):
+        for rank in ranks:
+            if rank.ending.cause == "terminated":
+                rank.ending = Ending(state="stopped", time_ns=rank.ending.time_ns)
 
 
 def _settle_silent_ranks(silent: _Ranks, ranks: _Ranks, logged_ending: _LoggedEnding) -> None:

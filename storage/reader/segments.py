@@ -1,5 +1,6 @@
 """Finds and reads one rank's segments, wherever each is by now: in a part or a journal, in the run or in a spool."""
 
+import bisect
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -80,31 +81,37 @@ class Segments:
         # Called for each segment that a pass over all of them reads.
         self.on_progress: Callable[[], None] | None = None
 
+    def take_listing_of(self, earlier: "Segments") -> None:
+        """Of an earlier look at the same rank, so that no part's index is read twice."""
+        self._parts = earlier._parts
+
     def __iter__(self) -> Iterator[Segment]:
         return self.select(_EVERYTHING)
 
-    def select(self, wanted: Wanted) -> Iterator[Segment]:
-        """All segments in order, and whatever is damaged or missing. A segment may have more than is wanted."""
+    def select(self, wanted: Wanted = _EVERYTHING, start: int = 0, stop: int | None = None) -> Iterator[Segment]:
+        """The segments in order, and whatever is damaged or missing. A segment may have more than is wanted."""
         try:
             sources = self.sources()
         except OSError as error:
             yield Segment(None, damage=[f"its files in {self._stores[0]} can't be listed: {error}"])
             return
         # None after a part with a damaged index, which may hold any number of segments.
-        next_number: int | None = 0
+        next_number: int | None = start
         for source in sources:
+            if source.end <= start or (stop is not None and source.first >= stop):
+                continue
             if next_number is not None and source.first > next_number:
                 yield self._missing(next_number)
             if isinstance(source, Part) and source.contents is None:
                 yield from self._salvage(source)
                 next_number = None
                 continue
-            next_number = source.end
-            for number in range(source.first, source.end):
+            next_number = source.end if stop is None else min(source.end, stop)
+            for number in range(max(source.first, start), next_number):
                 yield self.read(number, wanted)
                 if self.on_progress:
                     self.on_progress()
-        if next_number is not None and next_number < self._expected:
+        if next_number is not None and next_number < (self._expected if stop is None else stop):
             yield self._missing(next_number)
 
     def sources(self) -> list[Part | JournalSegment]:
@@ -121,6 +128,34 @@ class Segments:
                 sources.append(part)
         return sources
 
+    def growing(self, at_least: int) -> int:
+        """The segment that a running rank is writing, or will begin next. All before it are whole."""
+        self._list_journals()
+        newest = max(self._journals, default=-1)
+        if newest >= at_least:
+            return newest
+        sources = self.sources()
+        if not sources:
+            return at_least
+        last = sources[-1]
+        return max(at_least, last.end if isinstance(last, Part) else last.first)
+
+    def journal_from(self, number: int, offset: int) -> bytes:
+        """What a segment's journal has from `offset` on, as last listed. Raises OSError."""
+        if number not in self._journals:
+            raise FileNotFoundError("it does not exist")
+        return max((self._join_pieces(copy, offset) for copy in self._journals[number]), key=len)
+
+    def read_finished(self, number: int) -> Segment:
+        """As `read`, of a segment that need not have been listed."""
+        try:
+            self._list_journals()
+            if number not in self._journals:
+                self._list_files()
+        except OSError as error:
+            return Segment(None, damage=[f"its files in {self._stores[0]} can't be listed: {error}"])
+        return self.read(number)
+
     def count(self) -> int:
         """How many segments there are, with any that are missing in between. 0 if they can't be listed."""
         try:
@@ -129,11 +164,13 @@ class Segments:
             return 0
 
     def read(self, number: int, wanted: Wanted = _EVERYTHING) -> Segment:
-        """Read one segment. That of a running rank may move after a listing, so a failure gets a second try."""
+        """Read one segment. It may move after a listing, even just after the rank's end, so a failure gets a retry."""
         segment = self._read(number, wanted)
-        if segment.damage and not self._is_finished:
+        is_in_journal = segment.number is None or number in self._journals
+        if segment.damage and (is_in_journal or not self._is_finished):
             try:
-                self._parts.clear()
+                if not is_in_journal:
+                    self._parts.clear()
                 self._list_files()
             except OSError:
                 return segment
@@ -142,11 +179,14 @@ class Segments:
 
     def _list_files(self) -> None:
         # Journals are listed first: a segment that is compacted meanwhile then shows up in a part.
+        self._list_journals()
+        for store in reversed(self._stores):
+            self._list_parts(store)
+
+    def _list_journals(self) -> None:
         self._journals = {}
         for store in self._stores:
             self._list_journal(store)
-        for store in reversed(self._stores):
-            self._list_parts(store)
 
     def _list_journal(self, store: Store) -> None:
         pieces: dict[int, dict[int, str]] = {}
@@ -208,14 +248,16 @@ class Segments:
             segment.damage.append(f"{name} is cut short")
         return segment
 
-    def _join_pieces(self, copy: _JournalCopy) -> bytes:
+    def _join_pieces(self, copy: _JournalCopy, start: int = 0) -> bytes:
         """Pieces may overlap, where an upload was repeated."""
+        offsets = sorted(copy.names_by_offset)
         content = bytearray()
-        for offset, name in sorted(copy.names_by_offset.items()):
-            if offset > len(content):
+        for offset in offsets[max(0, bisect.bisect_right(offsets, start) - 1) :]:
+            position = start + len(content)
+            if offset > position:
                 raise OSError(f"the piece before byte {offset} is missing")
-            piece = copy.store.read(self._keys.folder("journal") / name, MAX_JOURNAL_BYTES - offset)
-            content += piece[len(content) - offset :]
+            key = self._keys.folder("journal") / copy.names_by_offset[offset]
+            content += copy.store.read(key, MAX_JOURNAL_BYTES - offset, position - offset)
         return bytes(content)
 
     def _salvage(self, part: Part) -> Iterator[Segment]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
+import pydantic
+
 from probe.storage import attempts, fatal_errors, layout, manifest
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest
@@ -27,6 +29,10 @@ class StoredRank:
     manifest: RankManifest
     # If so, `manifest` is a blank one, and how the rank has ended is unknown.
     is_manifest_damaged: bool = False
+
+    @property
+    def is_running(self) -> bool:
+        return self.manifest.ending.state == "running" and not self.is_manifest_damaged
 
     @cached_property
     def segments(self) -> Segments:
@@ -128,6 +134,8 @@ def _logged_ending(rank: StoredRank) -> Ending | None:
     fatal = _read_log(rank, layout.FATAL_ERROR)
     if fatal:
         return fatal_errors.fatal_ending(fatal)
+    with contextlib.suppress(pydantic.ValidationError):
+        return Ending.model_validate_json(_read_log(rank, layout.IDLE) or "")
     if terminated := _read_log(rank, layout.TERMINATED):
         return fatal_errors.ending_by("SIGTERM", terminated)
     return None if fatal is None else fatal_errors.ending_by("SIGKILL", "")

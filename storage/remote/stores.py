@@ -59,18 +59,19 @@ class Store(ABC):
 
     def spool(self, name: str) -> Path:
         """Where files wait on a host that can't write here directly. A manifest can choose only among this run's."""
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        parent = os.environ.get("PROBE_SPOOL") or os.path.join(cache, "probe")
+        parent = os.environ.get("PROBE_SPOOL") or paths.cache_folder()
         run_digest = hashlib.sha256(os.fsencode(str(self))).hexdigest()[:16]
         if not re.fullmatch("[0-9a-f]{32}", name):
             name = "unknown"
         return Path(parent, run_digest, name).absolute()
 
-    def read(self, key: Path, max_bytes: int) -> bytes:
-        """A file's content. One that is larger than `max_bytes` counts as damaged, and is not read."""
+    def read(self, key: Path, max_bytes: int, start: int = 0) -> bytes:
+        """A file's content from `start` on. One larger than `max_bytes` counts as damaged, and is not read."""
         with self.open(key) as file:
             if file.size() > max_bytes:
                 raise DamagedFileError(f"{self.name(key)} is larger than the limit of {max_bytes >> 20} MiB")
+            if start:
+                file.seek(min(start, file.size()))
             return file.read()
 
     @abstractmethod

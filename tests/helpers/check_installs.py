@@ -35,6 +35,7 @@ def install(requirement, folder):
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-c", INSPECT, folder=folder)
+    assert (packages / "rankprobe.pth").exists()
     print(f"ok: {requirement}")
 
 

@@ -52,7 +52,7 @@ def _run_at_each(run, program, levels, folder):
 
 
 def _options(program, level):
-    return {"level": level, "replay": not program.would_notice_a_replay}
+    return {"level": level, "live": True, "replay": not program.would_notice_a_replay}
 
 
 def _harm_in_new_processes(run, program, levels, manner):

@@ -73,7 +73,11 @@ def _rank_main(pickled, rank, num_ranks, folder, output, manner, timeout_s, pick
     if num_ranks:
         dist.init_process_group(backend, f"file://{folder}/store", timeout, num_ranks, rank)
     try:
-        with probe.attach(output, **pickle.loads(pickled_options)) if output else contextlib.nullcontext():
+        with (
+            probe.attach(output, **{"live": False} | pickle.loads(pickled_options))
+            if output
+            else contextlib.nullcontext()
+        ):
             result = pickle.loads(pickled)()
     except Exception as error:
         result = error

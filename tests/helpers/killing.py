@@ -12,6 +12,8 @@ from forked import run_ranks
 from jobs import loop, rank, rows, seeded
 
 import probe
+from probe.storage import orders
+from probe.storage.remote.stores import Folder
 
 NUM_RANKS = 2
 STEPS = """
@@ -72,6 +74,18 @@ def coordinator_below(process):
     return max(found, key=psutil.Process.create_time)
 
 
+def watcher_of(run):
+    """It is no child of the job. It is known by the variable WATCHED_RUN, which the test sets in the job."""
+    deadline = time.monotonic() + 60
+    while True:
+        for process in psutil.process_iter(["cmdline", "environ"]):
+            is_watcher = "probe.live.watcher" in " ".join(process.info["cmdline"] or ())
+            if is_watcher and (process.info["environ"] or {}).get("WATCHED_RUN") == str(run):
+                return process
+        assert time.monotonic() < deadline, "no watcher has started"
+        time.sleep(0.1)
+
+
 @contextlib.contextmanager
 def meanwhile(folder, act):
     """`act` runs once the job is training."""
@@ -84,6 +98,31 @@ def meanwhile(folder, act):
 def kill_attached_rank(folder, number, delay_s):
     with meanwhile(folder, lambda: (time.sleep(delay_s), rank_process(folder, number).kill())):
         run_ranks(lambda: train(folder), NUM_RANKS, folder / "run", may_fail=True)
+    return probe.open(folder / "run")
+
+
+def kill_watcher(folder, delay_s):
+    """The job goes on, and ends once a new watcher has judged more steps."""
+
+    def job():
+        os.environ["WATCHED_RUN"] = str(folder)
+        train(folder)
+
+    def act():
+        try:
+            watcher = watcher_of(folder)
+            time.sleep(delay_s)
+            watcher.kill()
+            awaited, deadline = max(finished_steps(folder)) + 50, time.monotonic() + 60
+            while not (last := orders.read(Folder(folder / "run"), 0, "default")) or last.judged_step < awaited:
+                assert time.monotonic() < deadline, "no new watcher has taken over"
+                time.sleep(0.1)
+        finally:
+            Path(folder, "enough").touch()
+
+    with meanwhile(folder, act):
+        run_ranks(job, NUM_RANKS, folder / "run", live=True)
+    assert orders.read(Folder(folder / "run"), 0, "default").is_final
     return probe.open(folder / "run")
 
 

@@ -27,6 +27,7 @@ def record(new_folder):
 
     def record(train_fn, *, raises=None, **capture):
         folder = new_folder()
+        capture.setdefault("live", False)  # the test judges the run itself
         with pytest.raises(raises) if raises else contextlib.nullcontext(), probe.attach(folder, **capture):
             result = train_fn()
         return _opened(folder, [None if raises else result])

@@ -4,9 +4,9 @@ import os
 import sys
 
 from probe.analysis.finding import Finding
+from probe.live.notifier import Notifier
 from probe.orchestrator import ray_output
 from probe.orchestrator.console import Console
-from probe.orchestrator.notifier import Notifier
 from probe.storage.layout import DEFAULT_WORLD, RankFiles
 
 

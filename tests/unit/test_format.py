@@ -43,7 +43,7 @@ FROM records
 )
 def test_format_1(attempt, found, counts, checksum):
     run = probe.open(ROOT, attempt=attempt)
-    assert verdict(run) == found and len(run.findings) == 1
+    assert verdict(run) == found and [finding.kind for finding in run.findings[1:]] == ["restart"] * attempt
     assert [run.sql(f"SELECT * FROM {table}").num_rows for table in TABLES] == counts
     assert rows(run, CHECKSUM) == [checksum]
     assert run.tensor("sharded", rank=1).tolist() == [2.0, 3.0]
@@ -66,7 +66,7 @@ def test_format_2_has_all_its_rows(attempt, counts, checksum):
 
 def test_format_2_has_the_findings_of_its_check():
     run = probe.open(ROOT.with_name("format-2"))
-    overflow, own = run.findings
+    overflow, own, _restart = run.findings
     assert (overflow.kind, overflow.step, overflow.ranks) == ("overflow", 3, [1])
     assert own == probe.Finding("kl", "warning", 3, [1], "", None, "kl is 3\ntry: lower the rate", {"kl": 3})
     killed = probe.open(ROOT.with_name("format-2"), attempt=0)
@@ -82,7 +82,7 @@ def test_format_1_has_the_newer_tables_empty_and_is_not_changed_by_reading(tmp_p
     root = shutil.copytree(ROOT, tmp_path / "run")
     run = probe.open(root, attempt=attempt)
     assert rows(run, "SELECT name, value FROM scalars") == rows(run, "SELECT signals FROM coverage") == []
-    assert len(run.findings) == 1
+    assert len(run.findings) == 1 + attempt
     assert contents(root) == contents(ROOT)
 
 

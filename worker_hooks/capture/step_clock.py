@@ -119,6 +119,11 @@ class StepClock:
         return bool(self._known)
 
     @property
+    def is_training(self) -> bool:
+        """Whether a backward pass or an update has been seen, or `probe.step`."""
+        return self._is_training
+
+    @property
     def may_have_ended(self) -> bool:
         """Whether a model has run since the last backward pass. A discard then ends the step before that."""
         return self._end_if_discarded is not None

@@ -7,6 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import communication
 
+from probe.worker_hooks.adapter import Guard
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.framework import TORCH_LAYERS, RankInfo
 from probe.worker_hooks.import_hooks import when_imported
@@ -67,6 +68,9 @@ class Adapter:
         if recorder.capture.level == "op":
             mode = Operators(recorder, cells, training, self_check).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
+
+    def guard_checkpoints(self, guard: Guard) -> None:
+        """MindSpore's are not guarded."""
 
     def finish(self) -> None:
         self._training.finish()

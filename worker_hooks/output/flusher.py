@@ -26,6 +26,8 @@ from probe.worker_hooks.diagnostics import Diagnostics
 INTERVAL_S = 0.25
 # A step with more rows than this is committed in parts, so that it never has to be held whole.
 MAX_UNCOMMITTED_BYTES = 8 << 20
+# Past this, rows are thinned out whether or not the watcher has seen them.
+MAX_SEGMENTS_HELD = 64
 
 
 class CoordinatorReply(NamedTuple):
@@ -67,12 +69,14 @@ class Flusher:
         capture: Capture,
         sink: Sink | None,
         check: Callable[[], None],
+        orders: Callable[[], CoordinatorReply],
     ) -> None:
         self._journal = journal
         self._clock = clock
         self._diagnostics = diagnostics
         self._sink = sink
         self._check = check
+        self._orders = orders
         self._retention: Retention | None = None
         self._max_segments = compactor.MAX_SEGMENTS_PER_PART
         if capture.keep_steps:
@@ -92,9 +96,9 @@ class Flusher:
 
     @property
     def reply(self) -> CoordinatorReply:
-        """The coordinator's latest, or an empty one if there is no coordinator."""
+        """The coordinator's latest, or without one the watcher's."""
         if self._sink is None:
-            return CoordinatorReply()
+            return self._orders()
         return self._sink.reply
 
     def start(self) -> None:
@@ -167,7 +171,8 @@ class Flusher:
         judged_step = self._clock.step
         if must_finish:
             judged_step -= 1  # closing has begun one more
-        if reply.judged_step is not None:
+        is_watcher_behind = self._sink is None and len(self._finished) > MAX_SEGMENTS_HELD
+        if reply.judged_step is not None and not is_watcher_behind:
             judged_step = min(judged_step, reply.judged_step)
 
         self._compactor = self._compactor or compactor.Compactor(files, max_segments=self._max_segments)

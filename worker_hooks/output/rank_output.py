@@ -57,9 +57,10 @@ class RayContext(NamedTuple):
 class AttachedRankOutput(RankOutput):
     """The output of a rank that probe has not launched, which must find its attempt and world in the run itself."""
 
-    def __init__(self, store: Store, world: str | None, ray_context: RayContext | None) -> None:
+    def __init__(self, store: Store, world: str | None, ray_context: RayContext | None, *, is_automatic: bool) -> None:
         self._store = store
         self._world = world
+        self._is_automatic = is_automatic
         self._ray_context = ray_context
         self._upload_thread: UploadThread | None = None
         self._files: RankFiles | None = None
@@ -100,6 +101,10 @@ class AttachedRankOutput(RankOutput):
         ray_context = self._ray_context
         job = ray_context.job if ray_context else _slurm_job()
         may_be_renamed = self._world is None and ray_context is not None and ray_context.has_many_groups
+        if self._is_automatic:
+            # A helper that trains on its own is no restart of the job, and must not hide it.
+            job = job or "PROBE_OUTPUT"
+            may_be_renamed |= rank_info.world_size == 1
         return attempts.Origin(_group_key(rank_info), job, self._world or layout.DEFAULT_WORLD, may_be_renamed)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from probe.worker_hooks import kernels
+from probe.worker_hooks.adapter import Guard
 from probe.worker_hooks.framework import RankInfo, TensorMeta
 from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.patches import Patches
@@ -20,6 +21,7 @@ from probe.worker_hooks.torch.ascend import Ascend
 from probe.worker_hooks.torch.device.device_writer import DeviceWriter
 from probe.worker_hooks.torch.device.watch import DeviceWatch
 from probe.worker_hooks.torch.hooks import monitors
+from probe.worker_hooks.torch.hooks.checkpoints import guard_checkpoints
 from probe.worker_hooks.torch.hooks.clipping import watch_clipping
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
@@ -160,6 +162,9 @@ class Adapter:
         )
         if writers is not None:
             recorder.writer.use_fast_path(*writers)
+
+    def guard_checkpoints(self, guard: Guard) -> None:
+        guard_checkpoints(guard, self._patches)
 
     def finish(self) -> None:
         self._training.finish()

@@ -9,7 +9,7 @@ from probe.analysis import rule_options
 from probe.analysis.alignment.step_alignment import StepAligner
 from probe.analysis.check import Check
 from probe.analysis.check_runner import CheckRunner
-from probe.analysis.finding import Finding
+from probe.analysis.finding import Finding, revised
 from probe.analysis.ingest.rank_updates import RankUpdate
 from probe.analysis.ranking import rank_findings
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
@@ -44,7 +44,7 @@ class Diagnosis:
         self, built_in: Sequence[Check], from_user: Sequence[Check] = (), rules: RuleOptions = NO_OPTIONS
     ) -> None:
         self.world = World()
-        self._rules = rules
+        self.rules = rules
         # Every rank's steps before this one have been judged.
         self.judged_step = 0
         self._aligner = StepAligner(self.world.ranks)
@@ -54,6 +54,14 @@ class Diagnosis:
     def describe(self, number: int, manifest: RankManifest) -> None:
         """Introduce a rank, or tell how it has ended."""
         self._aligner.queue_changed(self.world.describe(number, manifest))
+
+    def add_built_in(self, checks: Sequence[Check]) -> None:
+        """They see only the steps from now on."""
+        self._runners += [CheckRunner(check, self.world, is_built_in=True) for check in checks]
+
+    def expect_no_more_ranks(self) -> None:
+        self.world.expect_no_more_ranks()
+        self._advance()
 
     def add(self, number: int, update: RankUpdate) -> None:
         rank = self.world.ranks[number]
@@ -92,8 +100,9 @@ class Diagnosis:
             else:
                 user_results.setdefault(runner.name, []).extend(findings)
         recorded_with = RuleOptions.of_job(rank.config for rank in world.ranks.values())
-        built_in = rule_options.apply(world.findings, self._rules, recorded_with)
-        return Verdict(rank_findings(list(itertools.chain(built_in, *user_results.values()))), user_results)
+        built_in = rule_options.apply(world.findings, self.rules, recorded_with)
+        ranked = rank_findings(list(itertools.chain(built_in, *user_results.values())))
+        return Verdict([_with_both_steps(finding, world.step_offset) for finding in ranked], user_results)
 
     def _advance(self) -> None:
         """Judge the steps that all ranks have sent."""
@@ -105,3 +114,12 @@ class Diagnosis:
             self.judged_step = step.number + 1
             for number in step.by_rank:
                 self.world.ranks[number].finish_judging()
+
+
+def _with_both_steps(finding: Finding, offset: int) -> Finding:
+    """A resumed job's own log counts from the start of the training."""
+    if not offset or finding.step is None or "optimizer_step" in finding.evidence:
+        return finding
+    step = finding.step + offset
+    line = f"by the count of the optimizer, which had made updates before this recording, that is step {step}"
+    return revised(finding, details=[*finding.details, line], evidence=finding.evidence | {"optimizer_step": step})

@@ -10,6 +10,7 @@ from probe.analysis.state.interning import Interner
 from probe.analysis.state.rank import NewCalls, Rank
 from probe.analysis.state.spill import Spill
 from probe.storage.manifest import RankManifest
+from probe.storage.reader.stored_run import StoredRun
 
 
 class World:
@@ -24,12 +25,20 @@ class World:
         self.unfinished_matches: list[Match] = []
         # What the built-in checks have said, unranked. While a verdict is being made, only those asked so far.
         self.findings: list[Finding] = []
+        # How far the count of a resumed job's optimizer is ahead of the steps' numbers.
+        self.step_offset = 0
+        # The run and this world's name in it, where it is read from files.
+        self.stored_in: tuple[StoredRun, str] | None = None
         self._matcher = Matcher()
         self._interner = Interner()
         self._cache = TableCache()
         self._spill = Spill()
         self._expects_more_ranks = True
         self._wait_graph: WaitGraph | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A store's address may hold credentials."""
+        return vars(self) | {"stored_in": None}
 
     @property
     def has_all_ranks(self) -> bool:

@@ -1,16 +1,15 @@
 """The list of built-in checks, and the diagnosis that runs them."""
 
-import functools
 import pkgutil
+import time
 from collections.abc import Sequence
 
-from probe.analysis import offline
+from probe.analysis import offline, saved_state
 from probe.analysis.check import Check, name_of
 from probe.analysis.diagnosis import Diagnosis, Verdict
+from probe.analysis.feeder import Feeder
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.checks import stored_results, user_checks
-from probe.checks.silent import earlier_attempts
-from probe.checks.silent.continuity import Continuity
 from probe.storage.reader.stored_run import StoredRun
 
 # `Crashes`, `Observed`, `KeptEqual` and `Masks` look at what those before them have found. Otherwise the order only
@@ -52,20 +51,40 @@ def built_in_checks() -> list[Check]:
 
 
 def new_diagnosis(from_user: Sequence[Check] = ()) -> Diagnosis:
-    """For a live job."""
     return Diagnosis(built_in_checks(), from_user)
 
 
-def judge_run(run: StoredRun, from_user: Sequence[Check] = (), rules: RuleOptions = NO_OPTIONS) -> dict[str, Verdict]:
+def feeder_of(run: StoredRun, world: str, from_user: Sequence[Check] = (), *, resumes: bool) -> Feeder:
+    """With `resumes`, it goes on from a saved state if there is one. The user's checks have none."""
+    saved = saved_state.load(run, world) if resumes and not from_user else None
+    feeder = saved or Feeder(new_diagnosis(from_user))
+    feeder.diagnosis.world.stored_in = (run, world)
+    return feeder
+
+
+def judge_run(
+    run: StoredRun, from_user: Sequence[Check] = (), rules: RuleOptions = NO_OPTIONS, *, resumes: bool = False
+) -> dict[str, Verdict]:
     """By world. What the job's own checks have found stands, unless a check of the same name is given again."""
-    names = set(map(name_of, from_user))
     verdicts = {}
-    for world, ranks in run.worlds.items():
-        stored = stored_results.read(run.store, stored_results.folder_of(run.attempt, world), except_for=names)
+    for world in run.worlds:
         own = user_checks.copies(from_user) if len(run.worlds) > 1 else from_user
-        built_in = built_in_checks()
-        for check in built_in:
-            if isinstance(check, Continuity):
-                check.earlier_attempts = functools.partial(earlier_attempts.trainings, run, world)
-        verdicts[world] = offline.judge(ranks, Diagnosis([*built_in, *stored], own, rules))
+        feeder = feeder_of(run, world, own, resumes=resumes)
+        verdicts[world] = final_verdict(run, world, feeder, own, rules, saves=resumes and not own)
     return verdicts
+
+
+def final_verdict(
+    run: StoredRun, world: str, feeder: Feeder, from_user: Sequence[Check], rules: RuleOptions, *, saves: bool
+) -> Verdict:
+    """Feed the rest. `from_user` are the checks that the feeder has."""
+    started_s = time.monotonic()
+
+    def before_finish() -> None:
+        if saves and time.monotonic() - started_s >= saved_state.MIN_WORK_S:
+            saved_state.save(run, world, feeder)
+        folder = stored_results.folder_of(run.attempt, world)
+        feeder.diagnosis.add_built_in(stored_results.read(run.store, folder, except_for=set(map(name_of, from_user))))
+
+    feeder.diagnosis.rules = rules
+    return offline.judge_rest(run.worlds[world], feeder, before_finish)

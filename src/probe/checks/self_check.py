@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypedDict
 
 from probe.analysis.check import Check
@@ -88,7 +89,7 @@ class SelfCheckResults(Check):
 
     def __init__(self) -> None:
         # By operator, check and rank.
-        self._tallies: dict[str, dict[str, dict[int, _Tally]]] = defaultdict(lambda: defaultdict(dict))
+        self._tallies: dict[str, dict[str, dict[int, _Tally]]] = defaultdict(partial(defaultdict, dict))
         # By operator, the first step in which its result was replaced.
         self._altered: dict[str, int] = {}
         self._altered_ranks: set[int] = set()

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 from collections.abc import Sequence
 
 from probe.analysis.check import Check, name_of
@@ -33,6 +34,14 @@ def copies(checks: Sequence[Check]) -> list[Check]:
             f"the checks can't be copied for each world of this run ({formatting.error_summary(error)}). "
             "Create locks, open files and connections when update is first called."
         ) from None
+
+
+def unpickled(pickled: bytes | None) -> list[Check] | None:
+    """None if they can't be loaded in this process. Hangs must still be found, and the job runs these at its end."""
+    try:
+        return [] if pickled is None else pickle.loads(pickled)
+    except Exception:
+        return None
 
 
 def _instance(given: object) -> Check:

@@ -25,5 +25,8 @@ AsErrors = Annotated[list[str] | None, Option(metavar="RULE", help="Make a rule'
 KeepSteps = Annotated[int | None, Option(help="Store values of only the last N steps, and those around trouble.")]
 FirstStep = Annotated[int | None, Option(help="The number of the first step, for a resumed job.")]
 Monitors = Annotated[int | None, Option(metavar="N", help="Take the monitors' series at every N-th step.")]
+Webhook = Annotated[str | None, Option(metavar="URL", help="Post each finding there, as JSON or for Slack.")]
+TensorBoard = Annotated[str | None, Option(metavar="FOLDER", help="Write curves and findings there, live.")]
+Prometheus = Annotated[str | None, Option(metavar="PORT", help="Offer metrics on [HOST:]PORT, or in a .prom file.")]
 Framework = Annotated[str | None, Option(help="torch or mindspore. By default the one at hand.")]
 Config = Annotated[Path | None, Option(help="A TOML, YAML or JSON file of capture options, or msprobe's config.json.")]

@@ -32,6 +32,9 @@ _CAPTURE = (
     "monitors",
     "silence",
     "as_errors",
+    "webhook",
+    "tensorboard",
+    "prometheus",
     "config",
 )
 
@@ -64,6 +67,9 @@ def run(
     monitors: flags.Monitors = None,
     silence: flags.Silence = None,
     as_errors: flags.AsErrors = None,
+    webhook: flags.Webhook = None,
+    tensorboard: flags.TensorBoard = None,
+    prometheus: flags.Prometheus = None,
     config: flags.Config = None,
     framework: flags.Framework = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
@@ -139,12 +145,17 @@ def record(
     monitors: flags.Monitors = None,
     silence: flags.Silence = None,
     as_errors: flags.AsErrors = None,
+    webhook: flags.Webhook = None,
+    tensorboard: flags.TensorBoard = None,
+    prometheus: flags.Prometheus = None,
     config: flags.Config = None,
     framework: flags.Framework = None,
+    hang_timeout: Annotated[float | None, typer.Option(help="Seconds until a long wait ends the job.")] = None,
+    on_error: Annotated[str | None, typer.Option(help="continue (default) or stop.")] = None,
 ) -> None:
     """Record a script in this process, as under torchrun.
 
-    The word "record" may be left out. The exit code is the script's own.
+    The word "record" may be left out. The exit code is the script's own, unless probe is asked to stop the job.
 
     Examples:
         torchrun --nproc-per-node 8 -m probe train.py --lr 0.1
@@ -155,7 +166,7 @@ def record(
     from probe.worker_hooks.framework import FRAMEWORKS
 
     _check_script(script, is_module, Path())
-    capture = _capture_options(context)
+    capture = _capture_options(context, "hang_timeout", "on_error")
     name = script if is_module else Path(script).stem
     settings = _attach.checked(output_of(output, capture) or Path("probe-runs", name), world, capture)
     if _is_first_rank():
@@ -170,10 +181,10 @@ def _is_first_rank() -> bool:
     return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 
 
-def _capture_options(context: typer.Context) -> dict[str, Any]:
+def _capture_options(context: typer.Context, *more: str) -> dict[str, Any]:
     """Those that were given, so that the others can come from a configuration file."""
     options = {}
-    for name in _CAPTURE:
+    for name in (*_CAPTURE, *more):
         value = context.params[name]
         if value not in (None, (), []):
             options[name] = value

@@ -24,10 +24,20 @@ def check(
     as_json: flags.AsJson = False,
     attempt: flags.Attempt = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch a running job until it ends.")] = False,
+    wait: Annotated[
+        float | None,
+        typer.Option(min=0, help="With --follow: seconds to wait for a start or restart (60)."),
+    ] = None,
+    json_lines: Annotated[bool, typer.Option("--json-lines", help="With --follow: one JSON object a line.")] = False,
     silence: flags.Silence = None,
     as_errors: flags.AsErrors = None,
+    webhook: flags.Webhook = None,
+    tensorboard: flags.TensorBoard = None,
+    prometheus: flags.Prometheus = None,
 ) -> None:
     """Diagnose a finished, crashed or running job from its files.
+
+    Of a long run, it reads only what is new since the last check.
 
     Examples:
         probe check runs/a
@@ -35,11 +45,16 @@ def check(
         probe check dump_path --json
         probe check runs/a --silence 'untrained:*.pooler' --as-errors all
     """
-    from probe import _follow
+    rules: dict[str, Any] = {"silence": silence or (), "as_errors": as_errors or ()}
+    outlets = {"webhook": webhook, "tensorboard": tensorboard, "prometheus": prometheus}
+    if follow:
+        from probe.cli import following
 
-    options: dict[str, Any] = {"attempt": attempt, "silence": silence or (), "as_errors": as_errors or ()}
-    run = _follow.follow(path, **options) if follow else _open(path, **options)
-    _print_and_exit(run, as_json)
+        raise typer.Exit(exit_code(following.follow(path, attempt, rules | outlets, wait, as_json, json_lines)))
+    only_for_follow = outlets | {"wait": wait, "json-lines": json_lines or None}
+    if given := [name for name, value in only_for_follow.items() if value is not None]:
+        raise OptionError(f"--{given[0]} is for a running job. Give --follow too.")
+    _print_and_exit(_open(path, attempt, **rules), as_json)
 
 
 def compare(
@@ -142,7 +157,9 @@ def _open(path: str, attempt: int | None, **options: Any) -> "Run":
     from probe.analysis.diagnosis import collect_garbage_rarely
 
     collect_garbage_rarely()
-    return _run.open(path, attempt=attempt, **options)
+    run = _run.open(path, attempt=attempt, **options)
+    run._resumes = True
+    return run
 
 
 def _print_and_exit(judged: "Run | Comparison", as_json: bool) -> None:

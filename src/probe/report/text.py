@@ -85,10 +85,10 @@ def _how_far(run: StoredRun) -> str:
     return ""
 
 
-def as_json(findings: list[Finding]) -> str:
+def as_json(findings: list[Finding], indent: int | None = 2) -> str:
     """What `--json` prints."""
     entries = [dataclasses.asdict(finding) for finding in findings]
-    return json.dumps({"ok": not has_error(findings), "findings": entries}, indent=2)
+    return json.dumps({"ok": not has_error(findings), "findings": entries}, indent=indent)
 
 
 def failure(findings: list[Finding], verdict_text: str) -> str:

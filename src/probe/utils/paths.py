@@ -42,3 +42,8 @@ def file_to_write(given: str | os.PathLike[str]) -> Path:
     if os.path.exists(path) and not os.path.isfile(path):
         raise OptionError(f"can't write {path}: it is a folder, a pipe or a device. Give the name of a plain file.")
     return path
+
+
+def cache_folder() -> Path:
+    """probe's own, for this user on this host."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "probe")

@@ -66,7 +66,7 @@ def test_a_restart_that_leaves_a_part_out(new_folder, tmp_path, part):
     expected = [(PARTS | {"model": "weights_not_loaded"})[part]] if part else []
     assert [finding.kind for finding in alarms(run)] == expected, str(run)
     if part in PARTS:
-        assert run.findings[0].evidence == {"earlier_attempt": 0, "earlier_step": 4}
+        assert run.findings[0].evidence.items() >= {"earlier_attempt": 0, "earlier_step": 4}.items()
 
 
 def test_a_schedule_that_starts_over_needs_no_record_of_the_earlier_run(record):

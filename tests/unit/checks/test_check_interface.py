@@ -172,7 +172,7 @@ def test_a_check_whose_signal_is_never_taken_says_so():
 def test_a_built_in_check_that_raises_costs_only_its_own_findings(monkeypatch, check_type, method):
     monkeypatch.setattr(check_type, method, lambda *args: 1 / 0)
     run = probe.open(FORMAT_1)
-    *others, failure = run.findings
+    *others, failure, _restart = run.findings
     assert not run.ok and "no error found" not in str(run)
     assert (failure.kind, failure.where) == ("check_failed", check_type.__name__)
     assert "ZeroDivisionError" in failure.headline and "1 / 0" in failure.evidence["traceback"]

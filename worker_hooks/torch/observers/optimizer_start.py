@@ -99,6 +99,7 @@ class OptimizerStartObserver(Observer):
             parameter=site.name,
             settings=_digest(update),
             has_state=_has_state(update),
+            num_updates=_num_updates(optimizer.state.get(parameter)),
             was_loaded=state.was_loaded,
             has_new_weights=not any(model in self._trained_models for model in update.models),
             rate=rate_of(optimizer.param_groups[0]),
@@ -114,6 +115,11 @@ def _has_state(update: Update) -> bool:
     """Whether it remembers any update of its present parameters."""
     states = {id(parameter): entries for parameter, entries in update.optimizer.state.items()}
     return any(_remembers(states.get(id(parameter))) for _, parameter in update.parameters)
+
+
+def _num_updates(entries: Any) -> int | None:
+    count = count_of(entries) if isinstance(entries, dict) else None
+    return None if count is None else int(count)
 
 
 def _remembers(entries: Any) -> bool:

@@ -1,5 +1,6 @@
 """Which collective calls a rank has made before, and in which order."""
 
+import zlib
 from collections.abc import Hashable
 
 from probe.analysis.ingest.rank_updates import Row
@@ -32,7 +33,8 @@ class CallHistory:
         """Returns whether the call is new: after the one before it, or with these arguments."""
         call = (row["op"], row["group"], row["peer"], row["tag"], source)
         numels = str(row["input_numels"] or row["output_numels"])
-        signature = hash((call, row["dtype"], row["reduce_op"], row["root"], numels))
+        # Unlike `hash`, it is the same in the process that goes on from a saved state.
+        signature = zlib.crc32(ascii((call, row["dtype"], row["reduce_op"], row["root"], numels)).encode())
         transition = (self._last_call, call)
         has_new_signature = signature not in self._signatures
         has_new_transition = transition not in self._transitions

@@ -22,6 +22,9 @@ class TableCache:
         self._tables: OrderedDict[Hashable, tuple[Batch, int]] = OrderedDict()
         self._num_bytes = 0
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return TableCache, ()
+
     def get(self, key: Hashable, unpack: Callable[[], Batch]) -> Batch:
         if key not in self._tables:
             tables = unpack()

@@ -40,7 +40,14 @@ class Spilled(NamedTuple):
     num_bytes: int
 
     def load(self) -> Any:
-        return pickle.loads(os.pread(self.file.descriptor, self.num_bytes, self.offset))
+        return pickle.loads(self._content())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the value itself, which may stand wherever this does."""
+        return pickle.loads, (self._content(),)
+
+    def _content(self) -> bytes:
+        return os.pread(self.file.descriptor, self.num_bytes, self.offset)
 
 
 class Spill:
@@ -48,6 +55,9 @@ class Spill:
 
     def __init__(self) -> None:
         self._file: weakref.ref[_File] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spill, ()
 
     def store(self, value: T) -> Spilled | T:
         """Where the disk is full or can't be written, the value stays in memory, and the verdict is the same."""

@@ -1,5 +1,6 @@
 """The check for ranks that keep their peers waiting in step after step. It compares waits, so clocks need not agree."""
 
+import functools
 import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -65,7 +66,7 @@ class Stragglers(Check):
         self._has_reported_turns = False
         self._last_end_ns: dict[int, int] = {}
         self._untimed: deque[GlobalStep] = deque()
-        self._arrivals: dict[Group, deque[_Arrival]] = defaultdict(lambda: deque(maxlen=_BEHIND.num_steps))
+        self._arrivals: dict[Group, deque[_Arrival]] = defaultdict(functools.partial(deque, maxlen=_BEHIND.num_steps))
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
         untimed = self._untimed

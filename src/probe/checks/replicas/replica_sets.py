@@ -9,6 +9,7 @@ import numpy as np
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.identity_cache import IdentityCache
 from probe.analysis.state.rank_metadata import RankMetadata
 from probe.analysis.state.records import Record
 from probe.checks.replicas.infer_sharding import ForwardUse
@@ -34,9 +35,10 @@ class ReplicaSets:
         self._declared: dict[tuple[int, str], Hashable] = {}
         self._declared_by = ""
         self._num_declarations: Counter[Hashable] = Counter()
+        self._models: dict[Hashable, int] = {}
         # Ranks share these objects, so what follows from one is worked out once, by its id.
-        self._model_keys: dict[int, tuple[ReplicaDeclaration, int]] = {}
-        self._meshes: dict[int, tuple[int, dict[int, int]]] = {}
+        self._model_keys: dict[int, tuple[ReplicaDeclaration, int]] = IdentityCache()
+        self._meshes: dict[int, tuple[int, dict[int, int]]] = IdentityCache()
 
     def add_declarations(self, step: GlobalStep) -> None:
         for number, own in step.by_rank.items():
@@ -59,7 +61,8 @@ class ReplicaSets:
     def _add_declaration(self, rank: int, declaration: ReplicaDeclaration) -> None:
         if id(declaration) not in self._model_keys:
             paths = tuple(map(formatting.without_model, declaration.equal))
-            self._model_keys[id(declaration)] = (declaration, hash((declaration.members, paths)))
+            model = self._models.setdefault((declaration.members, paths), len(self._models))
+            self._model_keys[id(declaration)] = (declaration, model)
         _, model = self._model_keys[id(declaration)]
         self._declared_by = declaration.by
         self._num_declarations[rank, model] += 1

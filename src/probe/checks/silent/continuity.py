@@ -1,12 +1,13 @@
 """The check that a job which goes on from trained weights also goes on with its optimizer, schedule and data."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding
 from probe.analysis.state.global_step import GlobalStep
+from probe.checks.silent import earlier_attempts
 from probe.checks.silent.trainings import NUM_FIRST_BATCHES, Origin, Training, Trainings, origin_of
 from probe.checks.silent.warning import warning
 from probe.storage.events import OptimizerStart
@@ -36,8 +37,6 @@ class Continuity(Check):
     """It follows the weights of the lowest rank. Where those match no recorded update, only a load can tell."""
 
     def __init__(self) -> None:
-        # Given a rank, the trainings of each attempt before this one.
-        self.earlier_attempts: Callable[[int], Iterator[list[Training]]] = lambda rank: iter(())
         self._lead: int | None = None
         self._trainings = Trainings()
         self._restarts: list[_Restart] = []
@@ -67,8 +66,10 @@ class Continuity(Check):
         earlier = self._trainings.all
         origin, twin = _match(start, earlier)
         is_first = not any(training.steps for training in earlier)
-        if is_first:
-            for trainings in self.earlier_attempts(rank):
+        if not earlier and start.num_updates:
+            self.world.step_offset = max(0, start.num_updates - start.step)
+        if is_first and self.world.stored_in:
+            for trainings in earlier_attempts.trainings(*self.world.stored_in, rank):
                 origin, twin = _match(start, trainings)
                 if origin or twin:
                     break

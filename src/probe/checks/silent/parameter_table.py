@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from probe.analysis.state.identity_cache import IdentityCache
 from probe.storage.events import Trainable
 
 MAX_LAYOUTS = 512
@@ -32,7 +33,7 @@ class ParameterTable:
         self._dtype = np.dtype(columns)
         self._rows: dict[str, int] = {}
         # Ranks share these objects, so they are known by their ids, and kept alive here.
-        self._layouts: dict[tuple[int, int], tuple[Layout, object, object]] = {}
+        self._layouts: dict[tuple[int, int], tuple[Layout, object, object]] = IdentityCache()
 
     def layout(self, names: tuple[str, ...], trainable: Trainable) -> Layout:
         key = (id(names), id(trainable))

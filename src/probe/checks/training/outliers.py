@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -41,7 +42,7 @@ class Outliers(Check):
 
     def __init__(self) -> None:
         self._reported: set[int] = set()
-        self._history: dict[tuple[int, Metric], deque[_Distance]] = defaultdict(lambda: deque(maxlen=NUM_STEPS))
+        self._history: dict[tuple[int, Metric], deque[_Distance]] = defaultdict(partial(deque, maxlen=NUM_STEPS))
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
         by_layers: dict[tuple[str, ...], dict[int, Magnitudes]] = defaultdict(dict)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -55,7 +56,7 @@ class Spikes(Check):
     """Finds the kind `spike`."""
 
     def __init__(self) -> None:
-        self._history: dict[int, deque[Magnitudes]] = defaultdict(lambda: deque(maxlen=NUM_REMEMBERED))
+        self._history: dict[int, deque[Magnitudes]] = defaultdict(partial(deque, maxlen=NUM_REMEMBERED))
         self._last_spike_step: int | None = None
         self._findings: list[Finding] = []
         self._later_steps: list[int] = []

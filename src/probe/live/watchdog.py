@@ -3,7 +3,7 @@
 import enum
 
 from probe.analysis.finding import is_fault
-from probe.orchestrator.coordinator import Status
+from probe.live.status import Status
 
 # Longer than a rank needs to take back a stall that has just cleared.
 DEADLOCK_HOLDS_FOR_S = 1.5

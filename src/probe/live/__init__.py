@@ -1,0 +1,1 @@
+"""Judging a job while it runs, and telling people."""
