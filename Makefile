@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -92,6 +92,9 @@ bench-gpu: install
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
+
+bench-watch: install
+	$(BIN)/python benchmarks/watching.py
 
 bench-long: install
 	$(BIN)/python benchmarks/long_run.py

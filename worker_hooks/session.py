@@ -34,6 +34,8 @@ logger = get_logger(__name__)
 
 # The session that is recording this process.
 current: "Session | None" = None
+# In a forked child, the parent's. Its hooks are off, but still in place.
+_inherited: "list[Session]" = []
 
 # After this many rows, a process that has joined no process group is taken for a lone one.
 MAX_ROWS_WITHOUT_RANK = 100_000
@@ -106,6 +108,8 @@ class Session:
     def start(self) -> None:
         """Install the hooks. Raises OSError if the run can't be written."""
         global current
+        while _inherited:
+            _inherited.pop()._uninstall_in_child()
         rank_info = self._find_rank()
         if rank_info is not None:
             self._join(rank_info)
@@ -117,6 +121,7 @@ class Session:
         except BaseException:
             self.adapter.uninstall()
             self._remove_unranked()
+            self._note_failed_start()
             raise
         # After the adapter's, which may take more records.
         self.recorder.clock.before_step_end(self._fetch_late_rows)
@@ -206,6 +211,19 @@ class Session:
         if error is None:
             return Ending(state="stopped", time_ns=time.time_ns())
         return Ending.model_validate({"state": "raised", "time_ns": time.time_ns(), **self._describe_crash(error)})
+
+    def _note_failed_start(self) -> None:
+        """The job may go on, and a manifest that says `running` would later read as a crash."""
+        if self._files is not None and self._manifest is not None:
+            self._manifest.ending = Ending(state="stopped", time_ns=time.time_ns())
+            self._manifest.unwritten = "probe could not install its hooks"
+            with contextlib.suppress(OSError):
+                manifest.write_rank(self._files, self._manifest)
+            self._output.close()
+
+    def _uninstall_in_child(self) -> None:
+        self.adapter.uninstall()
+        self._signal_handlers.uninstall()
 
     def _describe_crash(self, error: BaseException) -> dict[str, object]:
         """The fields of an `Ending`. Libraries wrap errors in their own, and the first one tells where it happened."""
@@ -428,6 +446,7 @@ def _turn_off_in_child() -> None:
     if current is not None:
         current.recorder.policy.turn_off()
         current._signal_handlers.is_deferring = False
+        _inherited.append(current)
         current = None
 
 

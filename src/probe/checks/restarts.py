@@ -85,9 +85,9 @@ def causes_of(findings: list[Finding]) -> list[Cause]:
         for entry in consequences if isinstance(consequences, list) else ():
             # A pattern, since a user's check may put anything under this key.
             match entry:
-                case {"kind": "crash" | "hang", "message": str(message)}:
+                case {"kind": "crash" | "hang"}:
                     with contextlib.suppress(pydantic.ValidationError):
-                        causes.append(Cause.model_validate(entry | {"headline": message.partition("\n")[0]}))
+                        causes.append(Cause.model_validate(entry))
     return causes[:MAX_CAUSES]
 
 

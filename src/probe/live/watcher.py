@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Hashable
-from multiprocessing.connection import Connection
+from pathlib import Path
 
 from probe.analysis.diagnosis import collect_garbage_rarely
 from probe.analysis.finding import Finding
 from probe.live import notifier
-from probe.live.assignment import CAUGHT_UP, LEAVING, Assignment
+from probe.live.assignment import CAUGHT_UP, LEAVING, TOLD, Assignment
+from probe.live.channel import Channel
 from probe.live.watch import Watch
 
 NICENESS = 10
@@ -28,9 +30,12 @@ def main(descriptor: int) -> None:
     """`descriptor` is the socket to rank 0."""
     with contextlib.suppress(OSError):
         os.nice(NICENESS)
+        # If the host runs out of memory, this process goes first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     collect_garbage_rarely()
-    rank_0 = _Rank0(Connection(descriptor))
-    assignment = rank_0.assignment()
+    channel = Channel(socket.socket(fileno=descriptor))
+    assignment = channel.receive(None)
+    rank_0 = _Rank0(channel)
     if assignment is not None:
         with contextlib.closing(Watch(assignment, rank_0.tell, gives_orders=True)) as watch:
             _follow(watch, assignment, rank_0)
@@ -51,59 +56,54 @@ def _follow(watch: Watch, assignment: Assignment, rank_0: "_Rank0") -> None:
             progress = latest
             progress_at_s = started_s
         if has_rank_0_ended:
-            rank_0.send(CAUGHT_UP)
+            rank_0.tell_caught_up()
         is_hopeless = watch.has_failure_settled or not watch.can_read
         if started_s - progress_at_s > (LINGER_AFTER_FAILURE_S if is_hopeless else LINGER_S):
             return
-        is_awaited = assignment.options.on_error == "stop" or rank_0.is_leaving
+        is_awaited = assignment.options.on_error == "stop" or rank_0.is_waiting
         # Under half a core, unless it can't keep up. A longer pause makes a look cheaper for each step.
         rank_0.pause(max(SHORT_PAUSE_S if is_awaited else MIN_PAUSE_S, min(time.monotonic() - started_s, MAX_PAUSE_S)))
 
 
 class _Rank0:
-    """The watcher's end of the socket."""
+    """The watcher's view of rank 0."""
 
-    def __init__(self, connection: Connection) -> None:
-        self.is_leaving = False
-        self._connection = connection
-        self._num_unanswered = 0
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._has_left = False
+        self._is_unanswered = False
+        self._has_sent_caught_up = False
 
-    def assignment(self) -> Assignment | None:
-        with contextlib.suppress(EOFError, OSError):
-            return self._connection.recv()
-        return None
+    @property
+    def is_waiting(self) -> bool:
+        """For the verdict, after its block."""
+        return self._has_left and not self._channel.is_closed
 
     def tell(self, finding: Finding, seen: set[Hashable]) -> None:
         # Nothing more is sent to a rank that is stuck, since a full socket would block.
-        is_sent = not self._num_unanswered and self.send((finding, seen))
-        self._num_unanswered += is_sent
+        if self._is_unanswered or not self._channel.send((finding, seen)):
+            notifier.log(finding)
+            return
+        self._is_unanswered = True
         deadline_s = time.monotonic() + ANSWER_TIMEOUT_S
-        while is_sent and self._num_unanswered and time.monotonic() < deadline_s and not self._connection.closed:
+        while self._is_unanswered and time.monotonic() < deadline_s and not self._channel.is_closed:
             self._receive(deadline_s - time.monotonic())
-        if not is_sent or self._num_unanswered:
+        if self._is_unanswered:
             notifier.log(finding)
 
-    def send(self, message: object) -> bool:
-        with contextlib.suppress(OSError):
-            self._connection.send(message)
-            return True
-        return False
+    def tell_caught_up(self) -> None:
+        if not self._has_sent_caught_up:
+            self._has_sent_caught_up = True
+            self._channel.send(CAUGHT_UP)
 
     def pause(self, seconds: float) -> None:
         """It ends early when rank 0 leaves its block."""
-        if self._connection.closed:
+        if self._channel.is_closed:
             time.sleep(seconds)
         else:
             self._receive(seconds)
 
     def _receive(self, timeout_s: float) -> None:
-        try:
-            if not self._connection.poll(timeout_s):
-                return
-            if self._connection.recv() == LEAVING:
-                self.is_leaving = True
-            else:
-                self._num_unanswered -= 1
-        except (EOFError, OSError):
-            self._connection.close()
-            self.is_leaving = False
+        message = self._channel.receive(timeout_s)
+        self._has_left |= message == LEAVING
+        self._is_unanswered &= message != TOLD

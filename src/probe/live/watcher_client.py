@@ -1,18 +1,20 @@
 """Rank 0's side of the watcher: starts it, starts it again if it dies, and passes its findings on in the job."""
 
 import contextlib
-import multiprocessing
 import os
 import queue
+import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
-from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from probe.live.assignment import CAUGHT_UP, LEAVING, TOLD, Assignment
+from probe.live.channel import Channel
 from probe.storage import orders
 from probe.utils import formatting
 from probe.utils.logs import get_logger
@@ -43,7 +45,7 @@ class WatcherClient:
     def __init__(self, assignment: Assignment, on_finding: Callable[[Any], object] | None, *, is_urgent: bool) -> None:
         self._assignment = assignment
         self._callbacks = _Callbacks(on_finding) if on_finding else None
-        self._connection: Connection | None = None
+        self._channel: Channel | None = None
         self._start_at_s: float | None = time.monotonic() + (0 if is_urgent else START_AFTER_S)
         self._started_at_s: float | None = None
         self._num_young_deaths = 0
@@ -59,7 +61,8 @@ class WatcherClient:
 
     def close(self, *, waits: bool, has_failed: bool) -> None:
         """Rank 0's files are complete. The peers of a failed rank may be waiting for it to go."""
-        self.serve()
+        if waits:
+            self.serve()
         self._is_leaving = True
         await_peers_s = 0 if has_failed else AWAIT_PEERS_S
         if waits and self._started_at_s is None:
@@ -73,18 +76,21 @@ class WatcherClient:
     def abandon(self) -> None:
         """The watcher goes on by itself."""
         self._start_at_s = None
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
 
     def _start(self) -> None:
         self._start_at_s = None
+        # A frozen program's executable is the job itself.
+        if getattr(sys, "frozen", False) or not sys.executable:
+            return
         self._started_at_s = time.monotonic()
-        ours, theirs = multiprocessing.Pipe()
-        self._connection = ours
         environment = {name: value for name, value in os.environ.items() if name != "PROBE_OUTPUT"}
         path = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
         try:
+            ours, theirs = socket.socketpair()
+            self._channel = Channel(ours)
             with theirs:
                 subprocess.run(
                     [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *path],
@@ -94,31 +100,24 @@ class WatcherClient:
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
-            ours.send(self._assignment)
-        except (OSError, RuntimeError, TypeError) as error:
+            self._channel.send(self._assignment)
+        except (OSError, RuntimeError) as error:
             self._on_loss(formatting.error_summary(error))
 
     def _receive(self, timeout_s: float) -> bool:
         """Returns whether a message has come."""
-        connection = self._connection
-        try:
-            if connection is None or not connection.poll(timeout_s):
-                return False
-            message = connection.recv()
-        except (EOFError, OSError):
-            self._on_loss("it has died")
+        channel = self._channel
+        if channel is None:
             return False
-        if message == CAUGHT_UP:
-            self._caught_up_at_s = self._caught_up_at_s or time.monotonic()
-        else:
+        message = channel.receive(timeout_s)
+        if channel.is_closed:
+            self._on_loss("it has died")
+        elif message == CAUGHT_UP:
+            self._caught_up_at_s = time.monotonic()
+        elif message is not None:
             self._tell(*message)
-            self._send(TOLD)
-        return True
-
-    def _send(self, message: str) -> None:
-        with contextlib.suppress(OSError):
-            if self._connection is not None:
-                self._connection.send(message)
+            channel.send(TOLD)
+        return message is not None
 
     def _tell(self, finding: "Finding", seen: set[Hashable]) -> None:
         from probe.live import notifier
@@ -143,9 +142,10 @@ class WatcherClient:
             logger.warning("the job is still recorded, but no longer judged live: the watcher is lost (%s)", reason)
 
     def _await_verdict(self, await_peers_s: float) -> None:
-        self._send(LEAVING)
+        if self._channel is not None:
+            self._channel.send(LEAVING)
         deadline_s = time.monotonic() + AWAIT_VERDICT_S
-        while self._connection is not None and time.monotonic() < deadline_s:
+        while self._channel is not None and time.monotonic() < deadline_s:
             if self._caught_up_at_s is not None and time.monotonic() - self._caught_up_at_s >= await_peers_s:
                 return
             self._receive(0.05)
@@ -154,7 +154,9 @@ class WatcherClient:
         from probe.live.watch import Watch
 
         deadline_s = time.monotonic() + await_peers_s
-        with contextlib.closing(Watch(self._assignment, self._tell, gives_orders=False)) as watch:
+        watch = Watch(self._assignment, self._tell, gives_orders=False)
+        # The job may have asked numpy to raise.
+        with contextlib.closing(watch), np.errstate(all="ignore"):
             watch.turn()
             while not watch.is_over and not watch.has_failure_settled and time.monotonic() < deadline_s:
                 time.sleep(0.05)

@@ -1,10 +1,12 @@
 """Each example finds its fault. `make wheel-check` runs the README's, and MindSpore's suite its own."""
 
+import os
 import re
 import runpy
 import sys
 
 import pytest
+import webhooks
 from commands import command, program, torchrun
 from jobs import column, only_error, verdict
 from manual import CHECKOUT
@@ -52,6 +54,31 @@ def test_from_msprobe():
         "overflow at step 1: a NaN first appeared on rank 0 in aten.div"
         in command("check", "probe-runs/dump_path").stdout
     )
+
+
+def alert(name, **variables):
+    done = program(CHECKOUT / f"examples/alerts/to_{name}.py", through=[sys.executable], env=os.environ | variables)
+    assert done.returncode == 0 and "failed" not in done.stderr, done
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "words"),
+    [
+        ("logging", "findings.log", b"overflow at step 30"),
+        ("tensorboard", "logs/probe/events.*", b"findings/overflow"),
+        ("prometheus", "probe.prom", b'severity="error",world="default"} 1.0'),
+        ("wandb", "wandb/offline-run-*/*.wandb", b"overflow at step 30"),
+    ],
+)
+def test_an_alert_in_a_file(tmp_path, name, pattern, words):
+    alert(name, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=str(tmp_path))
+    assert words in next(tmp_path.glob(pattern)).read_bytes()
+
+
+def test_an_alert_by_webhook():
+    with webhooks.server() as (url, bodies):
+        alert("webhook", ALERT_URL=url, no_proxy="127.0.0.1")
+    assert bodies.get_nowait()["finding"]["step"] == 30
 
 
 def assert_judged(path, num_steps, fault, expected, place):

@@ -6,6 +6,7 @@ The script takes the logarithm of a negative number in step 2, and each command 
 import ast
 import contextlib
 import json
+import os
 import re
 import runpy
 import shlex
@@ -93,7 +94,8 @@ def originals(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def workplace(originals, address, tmp_path):
+def workplace(originals, address, tmp_path, monkeypatch):
+    monkeypatch.setattr("probe._follow.DEFAULT_WAIT_S", 0)
     shutil.copytree(originals, tmp_path, dirs_exist_ok=True)
 
 
@@ -294,7 +296,11 @@ train_fn = lambda: runpy.run_path({str(tmp_path / "train.py")!r}) and None
 @pytest.mark.parametrize("text", manual.blocks("toml", PAGES), ids=lambda text: text[:20])
 def test_a_file(text):
     Path("file.toml").write_text(text)
-    if text.startswith("["):
+    if "on_error" in text:
+        variables = {"PROBE_OUTPUT": "runs/new", "PROBE_CONFIG": "file.toml"}
+        done = program("train.py", through=[sys.executable], env=os.environ | variables)
+        assert done.returncode == 1 and "stopped: overflow at step 2" in done.stderr and any(Path("logs").iterdir())
+    elif text.startswith("["):
         with probe.attach("runs/new", config="file.toml"):
             runpy.run_path("train.py")
         assert_overflow(probe.open("runs/new"), [0])

@@ -1,0 +1,56 @@
+"""The socket between rank 0 and its watcher."""
+
+import pickle
+import select
+import socket
+import struct
+from typing import Any
+
+_LENGTH = struct.Struct("!Q")
+# A job may have asked to die of SIGPIPE, which `multiprocessing.connection` would raise in it.
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Channel:
+    """Once the other side is gone, it is closed, and carries nothing."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.is_closed = False
+        self._socket = end
+        end.settimeout(None)
+
+    def send(self, message: object) -> bool:
+        content = pickle.dumps(message)
+        try:
+            self._socket.sendall(_LENGTH.pack(len(content)) + content, _NO_SIGNAL)
+        except OSError:
+            return False
+        return True
+
+    def receive(self, timeout_s: float | None) -> Any:
+        """None if nothing has come."""
+        if self.is_closed:
+            return None
+        ready = select.poll()
+        ready.register(self._socket, select.POLLIN)
+        if not ready.poll(None if timeout_s is None else max(0, 1000 * timeout_s)):
+            return None
+        try:
+            (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+            return pickle.loads(self._read(length))
+        except (EOFError, OSError):
+            self.close()
+            return None
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._socket.close()
+
+    def _read(self, num_bytes: int) -> bytes:
+        content = bytearray()
+        while len(content) < num_bytes:
+            piece = self._socket.recv(num_bytes - len(content))
+            if not piece:
+                raise EOFError
+            content += piece
+        return bytes(content)
