@@ -18,12 +18,14 @@ def unprobed(model, folder):
     yield contextlib.nullcontext
 
 
-def with_probe(**capture):
+def with_probe(live=False, **capture):
+    """The watcher is a process of its own, and has its own benchmark."""
+
     @contextlib.contextmanager
     def tool(model, folder):
         import probe
 
-        with probe.attach(folder, **capture):
+        with probe.attach(folder, live=live, **capture):
             yield contextlib.nullcontext
 
     return tool

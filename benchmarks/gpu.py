@@ -4,12 +4,13 @@ import argparse
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
-from contenders import TOOLS
 from transformers import LlamaConfig, LlamaForCausalLM
 
+import probe
 from probe.worker_hooks.torch.reader import TorchReader
 
 LENGTH = 2048
@@ -88,7 +89,7 @@ class Block(NamedTuple):
 def time_block(train, level, num_steps, batch):
     """By the device's clock, so that the host keeps its lead from the first steps."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    with tempfile.TemporaryDirectory() as folder, TOOLS[f"probe, level {level}" if level else "unprobed"](None, folder):
+    with tempfile.TemporaryDirectory() as folder, probe.attach(folder, level=level) if level else nullcontext():
         train(NUM_WARM_UP_STEPS if level else 1, batch)
         torch.cuda.reset_peak_memory_stats()
         start.record()

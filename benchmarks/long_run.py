@@ -1,4 +1,4 @@
-"""A job of 200,000 steps: time, bytes and memory along the way, for the recorder and for `probe check`."""
+"""A job of 200,000 steps: time, bytes and memory along the way, for the recorder, the watcher and `probe check`."""
 
 import argparse
 import os
@@ -9,8 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
+
 import psutil
 import torch
+from killing import watcher_of
 from torch import nn
 
 import probe
@@ -66,6 +69,7 @@ def train(folder, num_steps, level):
     """Yields the metrics of each part. The run is checked as it stands, while the job waits."""
     job, process, run = Job(num_steps, folder), psutil.Process(), Path(folder, "run")
     steps_per_part = num_steps // NUM_PARTS
+    os.environ |= {"WATCHED_RUN": str(run), "XDG_CACHE_HOME": folder}
     with probe.attach(run, level=level):
         for end in range(steps_per_part, num_steps + 1, steps_per_part):
             started_s, written = time.process_time(), process.io_counters().write_chars
@@ -75,6 +79,7 @@ def train(folder, num_steps, level):
                 "ms a step": 1000 * (time.process_time() - started_s) / steps_per_part,
                 "kB written a step": (process.io_counters().write_chars - written) / steps_per_part / 1000,
                 "MB resident": process.memory_info().rss / 1e6,
+                "MB resident in the watcher": watcher_of(run).memory_info().rss / 1e6,
             }
             if end in (2 * steps_per_part, num_steps // 2, num_steps):
                 metrics |= check(run, end)
@@ -89,7 +94,10 @@ def check(run, num_steps):
         "usage = resource.getrusage(resource.RUSAGE_CHILDREN); print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)"
     )
     command = [sys.executable, "-c", measure, sys.executable, "-m", "probe", "check", run]
-    cpu_s, peak_kb = map(float, subprocess.check_output(command).split())
+    # With an empty cache, so that it reads the whole run.
+    with tempfile.TemporaryDirectory() as cache:
+        output = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": cache})
+    cpu_s, peak_kb = map(float, output.split())
     return {"check: ms a step": 1000 * cpu_s / num_steps, "check: peak MB": peak_kb / 1000}
 
 

@@ -84,7 +84,12 @@ class Session:
         self._manifest: RankManifest | None = None
         self._unranked: tuple[RankFiles, RankManifest] | None = None
         self._stalls = StallWatch(
-            recorder.journal, recorder.clock, recorder.communication, recorder.stacks, hang_timeout_s
+            recorder.journal,
+            recorder.clock,
+            recorder.communication,
+            recorder.stacks,
+            hang_timeout_s,
+            is_launched=sink is not None,
         )
         self._flusher = Flusher(
             recorder.journal, recorder.clock, recorder.diagnostics, capture, sink, self._check, orders

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import webhooks
 from commands import PROBE, command
-from forked import started_ranks
+from forked import run_ranks, started_ranks
 from jobs import batch, column, loop, rank, seeded, verdict
 from killing import watcher_of
 from torch.nn.parallel import DistributedDataParallel
@@ -143,6 +143,29 @@ def test_hang_timeout_ends_a_hang_and_the_files_still_show_it(new_folder, stuck)
 
     assert exit_codes(train, 3, folder := new_folder(), hang_timeout=4) == [1, 1, 1]
     assert verdict(probe.open(folder)) == ("hang", 1, [1])
+
+
+@pytest.mark.slow
+def test_a_call_that_a_thread_from_before_the_block_will_make_is_no_deadlock(new_folder):
+    def train():
+        def send_late():
+            is_due.wait()
+            time.sleep(6)
+            dist.send(batch(0), 1)
+
+        is_due = threading.Event()
+        if rank() == 0:
+            threading.Thread(target=send_late).start()
+        with probe.attach(folder, hang_timeout=60):
+            loop()
+            is_due.set()
+            if rank() == 1:
+                dist.recv(batch(0), 0)
+            dist.barrier()
+        return "finished"
+
+    folder = new_folder()
+    assert run_ranks(train, 2) == ["finished"] * 2
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 from commands import command
 from journals import write_step
+from run_builder import RunBuilder
 from simulated_training import NAN, OTHER_BITS, Training
 
 import probe
@@ -136,6 +137,25 @@ def test_a_rank_that_turns_up_after_it_was_given_up_is_judged_from_its_start(tmp
     Job(tmp_path / "run", 1, 2).train(5)
     status = follower.look(StoredRun(Folder(tmp_path / "run")))
     assert (status.judged_step, status.num_records, status.findings) == (5, 10, [])
+
+
+@pytest.mark.parametrize(("earlier_s", "now_s", "is_told"), [(None, 8, True), (16, 32, False), (16, 64, True)])
+def test_a_wait_like_one_that_the_job_came_through_is_not_told(monkeypatch, earlier_s, now_s, is_told):
+    monkeypatch.setattr("probe.live.world_follower.DEADLOCK_HOLDS_FOR_S", 0)
+    job = RunBuilder(2)
+    busy, waiting = job.ranks
+    if earlier_s:
+        waiting.stall(call := waiting.issue("all_reduce"), for_s=earlier_s)
+        waiting.complete(call), busy.collective("all_reduce")
+    waiting.end_step(), busy.end_step()
+    waiting.stall(waiting.issue("all_reduce"), for_s=now_s), busy.stall(for_s=now_s)
+    follower = WorldFollower("default")
+    status = follower.look(StoredRun(Folder(job.write())))
+
+    def has_warning(findings):
+        return any((finding.kind, finding.severity) == ("hang", "warning") for finding in findings)
+
+    assert has_warning(status.findings) and has_warning(follower.certain(status)) == is_told
 
 
 FIRST_CHECK = """

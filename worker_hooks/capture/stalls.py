@@ -36,6 +36,8 @@ class StallWatch:
         communication: Communication,
         known_stacks: stacks.Stacks,
         hang_timeout_s: float | None,
+        *,
+        is_launched: bool,
     ) -> None:
         self._journal = journal
         self._clock = clock
@@ -44,7 +46,8 @@ class StallWatch:
         self._timeout_s = hang_timeout_s or math.inf
         self._training_thread = threading.get_ident()
         self._earlier_threads: set[int | None] = set()
-        if hang_timeout_s:
+        # Under `attach` they may be the job's own.
+        if is_launched:
             self._earlier_threads = {thread.ident for thread in threading.enumerate()}
         self._progress: object = None
         self._position: object = None

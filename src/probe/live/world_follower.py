@@ -19,6 +19,8 @@ from probe.storage.reader.stored_run import StoredRun
 AWAIT_RANKS_S = 60.0
 # A state is saved each time that this much work has gone into it.
 SAVE_AFTER_S = 60.0
+# A rank reports its wait each time that it has doubled, so this is two reports later.
+USUAL_WAIT_FACTOR = 3
 
 
 class WorldFollower:
@@ -72,7 +74,17 @@ class WorldFollower:
             held_back.add("hang")
         if status.failed_ranks and not self.has_failure_settled(status):
             held_back |= {"crash", "hang"}
-        return [finding for finding in status.findings if finding.kind not in held_back]
+        findings = [finding for finding in status.findings if finding.kind not in held_back]
+        if self._is_wait_usual():
+            return [finding for finding in findings if (finding.kind, finding.severity) != ("hang", "warning")]
+        return findings
+
+    def _is_wait_usual(self) -> bool:
+        """Whether the job has come through a wait like this one. Nobody wants an alert at each evaluation."""
+        assert self._feeder is not None
+        ranks = self._feeder.diagnosis.world.ranks.values()
+        waited_s = max((rank.stall.quiet_s for rank in ranks if rank.stall and rank.stall.blocked_in), default=0)
+        return waited_s < USUAL_WAIT_FACTOR * max((rank.longest_wait_s for rank in ranks), default=0)
 
     def has_failure_settled(self, status: Status) -> bool:
         """Whether a rank has failed, and the others have shown what they do about it."""

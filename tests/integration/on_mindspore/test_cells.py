@@ -329,3 +329,10 @@ def test_pytorch_code_on_mindspore(new_folder, tmp_path):
         (role,) for role in ("local_grad", "parameter", "grad", "updated", "state")
     ]
     assert rows(run, "SELECT count(*) FROM records WHERE name = 'Sequential.1' AND role = 'grad_input'") == [(3,)]
+
+
+def test_the_variable_records_an_unchanged_script(new_folder, monkeypatch):
+    monkeypatch.setenv("PROBE_OUTPUT", str(folder := new_folder()))
+    done = python(sys.executable, ["-c", GRAPH_MODE.replace("ms.GRAPH_MODE", "ms.PYNATIVE_MODE")])
+    assert done.returncode == 0 and "probe: overflow at step 2" in done.stderr, done.stderr
+    assert verdict(checked(probe.open(folder)))[:3] == ("overflow", 2, [0])

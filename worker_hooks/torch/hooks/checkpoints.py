@@ -9,6 +9,7 @@ import torch
 
 from probe.worker_hooks.adapter import Guard
 from probe.worker_hooks.import_hooks import when_imported
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.torch import compat
 
@@ -18,6 +19,7 @@ def guard_checkpoints(guard: Guard, patches: Patches) -> None:
     distributed_saves: list[None] = []
 
     @contextlib.contextmanager
+    @calls_the_job
     def guard_distributed() -> Iterator[None]:
         with guard():
             distributed_saves.append(None)
@@ -32,6 +34,7 @@ def guard_checkpoints(guard: Guard, patches: Patches) -> None:
     open_writer = torch.serialization._open_zipfile_writer
 
     @contextlib.contextmanager
+    @calls_the_job
     def open_guarded_writer(target: Any) -> Iterator[Any]:
         with contextlib.nullcontext() if is_part_of_distributed(target) else guard(), open_writer(target) as writer:
             yield writer
