@@ -28,7 +28,8 @@ class Retention:
         self._last_nonfinite_step: dict[str, int] = {}
         # The steps at which a tensor stopped being finite.
         self._onsets: set[int] = set()
-        self._last_step_with_records = first_step
+        # The last two steps that had records. One may go on in the next segment.
+        self._previous_step = self._last_step = first_step
 
     @property
     def drops_rows(self) -> bool:
@@ -79,12 +80,13 @@ class Retention:
         for step, name in zip(damaged["step"].to_pylist(), all_names, strict=True):
             names_by_step.setdefault(step, []).append(name)
         for step in steps:
+            if step != self._last_step:
+                self._previous_step, self._last_step = self._last_step, step
             names = names_by_step.get(step, [])
             if len(self._onsets) < MAX_ONSETS and any(map(self._was_finite_before, names)):
                 self._onsets.add(step)
                 self.keep_around([step])
             self._last_nonfinite_step |= dict.fromkeys(names, step)
-            self._last_step_with_records = step
 
     def _was_finite_before(self, name: str) -> bool:
-        return self._last_nonfinite_step.get(name, -1) < self._last_step_with_records
+        return self._last_nonfinite_step.get(name, -1) < self._previous_step

@@ -49,6 +49,9 @@ class Part(NamedTuple):
             return self.first + 1
         return self.first + self.contents.num_segments
 
+    def is_settled(self, run: Store) -> bool:
+        return self.contents is not None and self.store.path == run.path
+
 
 class JournalSegment(NamedTuple):
     """A segment that is not in a part yet."""
@@ -82,8 +85,8 @@ class Segments:
         self.on_progress: Callable[[], None] | None = None
 
     def take_listing_of(self, earlier: "Segments") -> None:
-        """Of an earlier look at the same rank, so that no part's index is read twice."""
-        self._parts = earlier._parts
+        """Of an earlier look at the same rank, so that no part's index is read twice. One in a spool will move."""
+        self._parts = {first: part for first, part in earlier._parts.items() if part.is_settled(self._stores[0])}
 
     def __iter__(self) -> Iterator[Segment]:
         return self.select(_EVERYTHING)

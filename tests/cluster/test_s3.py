@@ -74,6 +74,13 @@ def test_ranks_attach_and_a_restart_is_a_new_attempt(s3):
     assert str(probe.open(uri)) == "no error found in 3 ranks\nrun: s3://runs/attached (attempt 1; it also has 0)"
 
 
+def test_the_watcher_stops_a_job_through_the_store(s3):
+    uri = s3.uri("watched")
+    with pytest.raises(SystemExit, match="overflow at step 2"), probe.attach(uri, on_error="stop"):
+        loop(num_steps=1000, data=lambda step: batch(step) / (step != 2), before=lambda _: time.sleep(0.1))
+    assert verdict(probe.open(uri)) == ("overflow", 2, [0])
+
+
 def test_a_running_job_is_read_from_elsewhere(s3, record, monkeypatch, tmp_path):
     expected = rows(record(lambda: loop(num_steps=30)), ALL)
 

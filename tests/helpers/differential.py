@@ -52,7 +52,9 @@ def _run_at_each(run, program, levels, folder):
 
 
 def _options(program, level):
-    return {"level": level, "live": True, "replay": not program.would_notice_a_replay}
+    options = {"level": level, "live": True, "replay": not program.would_notice_a_replay}
+    # These programs are over before a watcher would start, unless an option needs one.
+    return options | ({"on_finding": repr} if program.seed % 20 == 0 else {})
 
 
 def _harm_in_new_processes(run, program, levels, manner):

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 
+import pyarrow as pa
 import pytest
 from jobs import column, rows
 from journals import SIGNALS, write_run, write_step
@@ -17,6 +18,7 @@ from probe.storage.parquet import compactor, recovery
 from probe.storage.parquet.retention import Retention
 from probe.storage.remote.stores import Folder
 from probe.storage.remote.uploader import Uploader
+from probe.storage.schema import TABLES
 
 
 def assert_whole(root):
@@ -102,3 +104,15 @@ def test_a_failed_write_drops_scalars_and_keeps_the_journal_open(tmp_path, monke
         num_records=int(loses_a_step),
         lost_collectives=loses_a_step,
     )
+
+
+def test_a_step_that_goes_on_in_the_next_segment_is_no_new_trouble():
+    def records(*rows):
+        columns = [{"step": step, "name": name, "role": "updated", "num_nan": 1, "num_inf": 0} for step, name in rows]
+        return {"records": pa.Table.from_pylist(columns, TABLES["records"])}
+
+    retention = Retention(1, 0)
+    retention.look_at(records(*((step, name) for step in range(20, 50) for name in "ab"), (50, "a")))
+    retention.look_at(records((50, "b"), (51, "a"), (51, "b")))
+    kept = retention.select(records(*((step, "a") for step in range(10, 52))), judged_step=52)
+    assert kept["records"]["step"].to_pylist() == [*range(12, 23), 51]

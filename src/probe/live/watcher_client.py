@@ -86,9 +86,9 @@ class WatcherClient:
         if getattr(sys, "frozen", False) or not sys.executable:
             return
         self._started_at_s = time.monotonic()
-        environment = {name: value for name, value in os.environ.items() if name != "PROBE_OUTPUT"}
         path = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
         try:
+            environment = {name: value for name, value in os.environ.items() if name != "PROBE_OUTPUT"}
             ours, theirs = socket.socketpair()
             self._channel = Channel(ours)
             with theirs:
@@ -101,7 +101,7 @@ class WatcherClient:
                     start_new_session=True,
                 )
             self._channel.send(self._assignment)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, KeyError) as error:  # the job may be changing its variables
             self._on_loss(formatting.error_summary(error))
 
     def _receive(self, timeout_s: float) -> bool:

@@ -115,6 +115,20 @@ def test_lightning(fault):
     assert_judged("probe-runs/lightning_fit", steps_done(done), fault, ("overflow", 4, [1]), "lightning_fit.py:32")
 
 
+@pytest.mark.parametrize(
+    ("script", "expected"), [("hf_trainer.py", ("overflow", 2, [1])), ("lightning_fit.py", ("overflow", 4, [1]))]
+)
+def test_a_framework_with_only_the_variable(monkeypatch, script, expected):
+    monkeypatch.setenv("PROBE_OUTPUT", "run")
+    if script == "hf_trainer.py":
+        done = torchrun("--nproc-per-node=2", FRAMEWORKS / script, "--fault")
+    else:
+        done = program(FRAMEWORKS / script, "--fault", through=[sys.executable])
+    run = probe.open("run")
+    assert verdict(run) == expected and run._stored.attempts == [0] and list(run._stored.worlds) == ["default"]
+    assert f"probe: overflow at step {expected[1]}" in done.stderr
+
+
 @with_and_without
 def test_ray_train(output_of, fault):
     output_of("frameworks/ray_train.py", "run", *fault)
