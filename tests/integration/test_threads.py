@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from jobs import Net, batch, column, fingerprint, loop, rows, seeded, verdict
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 STEPS = "SELECT ended_by FROM steps WHERE ended_by <> 'exit' ORDER BY step"
 
@@ -113,3 +114,24 @@ while time.monotonic() < deadline:
     assert frames[0].f_code.co_name == "_bootstrap"
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_a_pass_that_ran_while_another_thread_had_the_steps_is_not_taken_for_loss_code(record):
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.append(str(func))
+            return func(*args, **kwargs or {})
+
+    def train():
+        model, other = seeded(), seeded()
+        seeded()(batch(0))
+        side = threading.Thread(target=lambda: (other(batch(0)).sum().backward(), has_trained.set(), may_end.wait()))
+        side.start(), has_trained.wait()
+        loss = model(batch(0)).sum()
+        may_end.set(), side.join()
+        with Names():
+            loss.backward()
+
+    names, has_trained, may_end = [], threading.Event(), threading.Event()
+    record(train, level="auto")
+    assert "aten.mm.default" in names and "aten.copy_.default" not in names

@@ -87,6 +87,12 @@ class KeptPass:
     broken_saved: dict[SavedSlot, bool] = field(default_factory=dict)
 
 
+class _Missed(threading.local):
+    """Where this thread's last pass began that was not kept, because another thread had the steps."""
+
+    node = 0
+
+
 class KeptPasses:
     """Only those of the thread that ends the steps are kept. Past a limit, the oldest go first."""
 
@@ -109,17 +115,27 @@ class KeptPasses:
         self._on_broken_output = on_broken_output
         self._max_bytes = MAX_HOST_BYTES
         self._num_bytes = 0
+        self._missed = _Missed()
         self._lock = threading.RLock()
 
     def all(self) -> list[KeptPass]:
         """A copy, since the thread that has just handed the steps over may still add or release one."""
         return list(self.by_seq.values())
 
+    def own_nodes(self) -> list[range]:
+        """Of this thread's passes, back to one that was missed. That one's nodes must not be taken for loss code."""
+        thread = threading.get_ident()
+        own = [kept.nodes for kept in self.all() if kept.nodes and kept.thread == thread]
+        return [nodes for nodes in own if nodes.start >= self._missed.node]
+
     def begin(
         self, call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], random_state: dict[str, Any]
     ) -> None:
         self._lines.stop()
-        if not self._recorder.threads.is_stepping or not self._is_plain_call():
+        if not self._recorder.threads.is_stepping:
+            self._missed.node = compat.sequence_number()
+            return
+        if not self._is_plain_call():
             return
         arguments = self._keep_arguments(module, args, kwargs)
         autocast = {

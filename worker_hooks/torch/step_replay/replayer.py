@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -82,8 +81,7 @@ class Replayer:
         if not self.is_due:
             return
         self.has_unseen_gradients = self._has_late_records = True
-        thread = threading.get_ident()
-        models = [kept.nodes for kept in self.passes.all() if kept.nodes and kept.thread == thread]
+        models = self.passes.own_nodes()
         if models and keeps_nodes:
             self.passes.note_used(self._loss_graphs.watch(roots, models))
 
