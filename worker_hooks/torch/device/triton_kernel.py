@@ -82,31 +82,23 @@ def _as_float(word, VALUE: tl.constexpr):
 
 
 @triton.jit
-def _load_words(first, lane_stride, is_inside, BITS: tl.constexpr, IS_PACKED: tl.constexpr):
-    """The bits of each tile's 16 elements. Packed ones of 16 bits come in pairs."""
-    words = ()
+def _load_lanes(first, lane_stride, is_inside, BITS: tl.constexpr, IS_PACKED: tl.constexpr):
+    """The bits of each tile's 16 elements."""
+    lanes = ()
     if IS_PACKED:
+        words = first.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4)[None, :]
         for part in tl.static_range(BITS.primitive_bitwidth // 8):
-            pointers = first.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(4 * part, 4 * part + 4)[None, :]
-            four = tl.load(tl.multiple_of(pointers, (16, 16)), is_inside[:, None], 0)
+            four = tl.load(tl.multiple_of(words + 4 * part, (16, 16)), is_inside[:, None], 0)
             even, odd = tl.split(tl.reshape(four, (four.shape[0], 2, 2)))
             a, c = tl.split(even)
             b, d = tl.split(odd)
-            words += (a, b, c, d)
+            if tl.uint16 == BITS:
+                lanes += (a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16, c & 0xFFFF, c >> 16, d & 0xFFFF, d >> 16)
+            else:
+                lanes += (a, b, c, d)
     else:
         for lane in tl.static_range(16):
-            words += (tl.load(first + lane * lane_stride, is_inside, 0).to(tl.uint32),)
-    return words
-
-
-@triton.jit
-def _lanes(words, BITS: tl.constexpr, IS_PACKED: tl.constexpr):
-    """One word for each element."""
-    lanes = words
-    if IS_PACKED and tl.uint16 == BITS:
-        lanes = ()
-        for pair in tl.static_range(8):
-            lanes += (words[pair] & 0xFFFF, words[pair] >> 16)
+            lanes += (tl.load(first + lane * lane_stride, is_inside, 0).to(tl.uint32),)
     return lanes
 
 
@@ -158,15 +150,11 @@ def _try_in_float32(
     low, high, total, squares, zeros = zero + float("inf"), zero - float("inf"), zero, zero, zero
     hashes = tl.zeros((THREADS,), tl.uint64)
     sketch = (zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
-    tile = start + tl.arange(0, THREADS)
-    offset, position, _along = _locate(tile, first_position, box, IS_DENSE)
-    loaded = _load_words(data + offset, lane_stride, tile < stop, BITS, IS_PACKED)
     while start < stop:
-        is_inside, seed, words = tile < stop, _seed(position), _lanes(loaded, BITS, IS_PACKED)
-        # The next tile is on its way while this one is added.
-        tile += THREADS
-        offset, position, _along = _locate(tile, first_position, box, IS_DENSE)
-        loaded = _load_words(data + offset, lane_stride, tile < stop, BITS, IS_PACKED)
+        tile = start + tl.arange(0, THREADS)
+        offset, position, _ = _locate(tile, first_position, box, IS_DENSE)
+        is_inside, seed = tile < stop, _seed(position)
+        words = _load_lanes(data + offset, lane_stride, is_inside, BITS, IS_PACKED)
         signed, new_low, new_high, new_zeros, tile_total, tile_squares = (), low, high, zeros, zero, zero
         for lane in tl.static_range(16):
             key = (seed | 1) * (_mix(_constant(seed, lane + 1)) | 1)

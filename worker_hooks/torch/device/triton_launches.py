@@ -14,7 +14,7 @@ from probe.worker_hooks.torch.device.tiling import LaunchPlan, Tiling, tile
 
 MAX_PLANS = 20_000
 # Enough to fill every multiprocessor once. More would only queue up at the row's atomics.
-PROGRAMS_PER_MULTIPROCESSOR = 6
+PROGRAMS_PER_MULTIPROCESSOR = 7
 # Bounds the length of a sum in float32.
 MAX_TILES_PER_THREAD = 64
 
