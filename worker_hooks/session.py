@@ -388,6 +388,7 @@ class Session:
         num_rows = self.recorder.journal.num_rows + self.recorder.scalars.num_rows
         self._join_if_known(or_as_lone_process=num_rows > MAX_ROWS_WITHOUT_RANK)
         self._watch_threads()
+        self.recorder.memory.sample_host()
         self._write_heartbeat()
         reply = self._flusher.reply
         if len(reply.steps_of_findings) > self._num_steps_of_findings:
@@ -399,11 +400,10 @@ class Session:
             self.end(reply.stop_as)
 
     def _watch_threads(self) -> None:
-        """The frames keep the job's variables alive, so they are held no longer than this."""
+        """The frames keep the job's variables alive, so no file is read while they are held: the job runs meanwhile."""
         frames = stacks.frames_of_other_threads()
         self.recorder.brake.sample(frames)
         self._stalls.check(frames)
-        self.recorder.memory.sample_host(frames)
 
     def _write_heartbeat(self) -> None:
         """A reader on another host has no other way to tell a quiet rank from a lost one."""

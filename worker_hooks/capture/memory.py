@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
 from typing import Literal, NamedTuple
 
 import psutil
@@ -73,9 +72,9 @@ class MemoryWatch:
         self._device = _Series(journal, "device")
         self._device_read_at = -DEVICE_EVERY_S
 
-    def sample_host(self, frames: dict[int, FrameType]) -> None:
+    def sample_host(self) -> None:
         with contextlib.suppress(OSError, psutil.Error):
-            self._host.add(host_usage(self._process, self._cgroup), lambda: self._source(frames))
+            self._host.add(host_usage(self._process, self._cgroup), self._source)
 
     def sample_device(self, read: Callable[[], Usage | None], *, is_urgent: bool = False) -> None:
         now = time.monotonic()
@@ -85,8 +84,8 @@ class MemoryWatch:
         if usage := read():
             self._device.add(usage)
 
-    def _source(self, frames: dict[int, FrameType]) -> str | None:
-        stack = stacks.walk(frames.get(self._threads.stepping_ident))
+    def _source(self) -> str | None:
+        stack = stacks.walk(stacks.frames_of_other_threads().get(self._threads.stepping_ident))
         return self._stacks.describe_frames(stack)[1]
 
 
