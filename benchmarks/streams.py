@@ -19,8 +19,8 @@ NUM_RECORDED, FAULTY = 4, 3
 FAULTS = ("overflow", "divergence")
 
 
-def record(folder, num_steps, fault):
-    """The deep Llama at level module. The fault is in the last step but one."""
+def record(folder, num_steps, fault, level):
+    """The deep Llama. The fault is in the last step but one."""
     import forked
 
     forked.PATIENCE_S += num_steps
@@ -45,7 +45,7 @@ def record(folder, num_steps, fault):
             optimizer.zero_grad()
 
     if not folder.exists():
-        forked.run_ranks(train, NUM_RECORDED, folder)
+        forked.run_ranks(train, NUM_RECORDED, folder, level=level)
     return probe.open(folder)._stored
 
 

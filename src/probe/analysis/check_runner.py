@@ -4,12 +4,14 @@ import json
 import operator
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from probe.analysis.check import Check, name_of
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import CHECK_FAILED, SEVERITIES, Finding, revised
 from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.reduced_step import ReducedStep
 from probe.analysis.world import World
 from probe.storage.manifest import redact
 from probe.utils import formatting
@@ -37,6 +39,16 @@ class CheckRunner:
     def update(self, step: GlobalStep) -> None:
         if self._failure is None:
             self._call(lambda: self._update(step), step.number, self._keep)
+
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        check = self._check
+        if self._failure is None and isinstance(check, CohortCheck):
+            self._call(lambda: check.copy_ranks(sources), None)
+
+    def needs_all_ranks(self, step: ReducedStep) -> bool:
+        if self._failure is not None:
+            return False
+        return not self.is_built_in or (isinstance(self._check, CohortCheck) and self._check.needs_all_ranks(step))
 
     def findings(self, *, is_complete: bool) -> list[Finding]:
         """All that it has to say by now."""

@@ -2,10 +2,11 @@
 
 import gc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from probe.analysis import rule_options
+from probe.analysis.alignment.matching import Matcher
 from probe.analysis.alignment.step_alignment import StepAligner
 from probe.analysis.check import Check
 from probe.analysis.check_runner import CheckRunner
@@ -13,6 +14,9 @@ from probe.analysis.finding import Finding, revised
 from probe.analysis.ingest.rank_updates import RankUpdate
 from probe.analysis.ranking import rank_findings
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
+from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.reduced_step import ReducedStep
+from probe.analysis.state.timings import Timing
 from probe.analysis.world import World
 from probe.storage.manifest import RankManifest
 from probe.utils import formatting
@@ -41,10 +45,10 @@ class Diagnosis:
     """Lines up the steps of one world's ranks, and hands each to every check."""
 
     def __init__(
-        self, built_in: Sequence[Check], from_user: Sequence[Check] = (), rules: RuleOptions = NO_OPTIONS
+        self, built_in: Sequence[Check], from_user: Sequence[Check] = (), min_ranks_for_cohorts: int | None = None
     ) -> None:
-        self.world = World()
-        self.rules = rules
+        self.world = World(min_ranks_for_cohorts)
+        self.rules = NO_OPTIONS
         # Every rank's steps before this one have been judged.
         self.judged_step = 0
         self._aligner = StepAligner(self.world.ranks)
@@ -69,6 +73,8 @@ class Diagnosis:
         is_trusted = not rank.has_lost_collectives
         try:
             new_calls = rank.add(update)
+            for row in update.rows.get("timings", ()):
+                self.world.timings.add(row["step"], [(number, Timing.of_row(row))])
         except Exception as error:
             self.note_bad_rows(number, error)
         else:
@@ -76,6 +82,28 @@ class Diagnosis:
             rank.trim_long_steps()
         self._aligner.queue_changed(rank)
         self._advance()
+
+    def can_judge_reduced(self, step: ReducedStep) -> bool:
+        """Whether all ranks' earlier steps have been judged, and no check needs more of this one."""
+        world = self.world
+        if not (world.has_all_ranks and self._aligner.awaits_all and world.are_collectives_in_step):
+            return False
+        return not any(runner.needs_all_ranks(step) for runner in self._runners)
+
+    def judge_reduced(self, step: ReducedStep, updates: Mapping[int, list[RankUpdate]]) -> None:
+        """`updates` are those of the representatives, and of the ranks with something to tell."""
+        # The other ranks' calls will never come.
+        matcher = Matcher()
+        by_rank = {}
+        for number, rank in self.world.ranks.items():
+            if number not in updates:
+                rank.skip(step.number)
+                continue
+            for update in updates[number]:
+                list(matcher.add(rank.add(update)))
+            rank.start_judging()
+            by_rank[number] = rank.judged[-1]
+        self._judge(GlobalStep(dict(sorted(by_rank.items())), step))
 
     def note_bad_rows(self, number: int, error: Exception) -> None:
         """The files may be anyone's, and hold values that no recorder writes."""
@@ -107,13 +135,23 @@ class Diagnosis:
     def _advance(self) -> None:
         """Judge the steps that all ranks have sent."""
         while step := self._aligner.next(has_all_ranks=self.world.has_all_ranks):
-            # What follows the last update is a step of its own, and as a rule holds nothing.
-            if not all(own.is_last and own.is_empty for own in step.by_rank.values()):
-                for runner in self._runners:
-                    runner.update(step)
-            self.judged_step = step.number + 1
-            for number in step.by_rank:
-                self.world.ranks[number].finish_judging()
+            self._judge(step)
+
+    def _judge(self, step: GlobalStep) -> None:
+        # What follows the last update is a step of its own, and as a rule holds nothing.
+        if not all(own.is_last and own.is_empty for own in step.by_rank.values()):
+            self._split_cohorts(step)
+            for runner in self._runners:
+                runner.update(step)
+        self.judged_step = step.number + 1
+        self.world.timings.note_judged(step.number)
+        for number in step.by_rank:
+            self.world.ranks[number].finish_judging()
+
+    def _split_cohorts(self, step: GlobalStep) -> None:
+        if step.reduced is None and (sources := self.world.cohorts.split(step.by_rank, self.world.ranks)):
+            for runner in self._runners:
+                runner.copy_ranks(sources)
 
 
 def _with_both_steps(finding: Finding, offset: int) -> Finding:

@@ -5,10 +5,12 @@ from probe.analysis.alignment.matching import Matcher
 from probe.analysis.alignment.wait_graph import WaitGraph
 from probe.analysis.finding import Finding
 from probe.analysis.state.chunks import TableCache
+from probe.analysis.state.cohorts import Cohorts
 from probe.analysis.state.collective_call import Match
 from probe.analysis.state.interning import Interner
 from probe.analysis.state.rank import NewCalls, Rank
 from probe.analysis.state.spill import Spill
+from probe.analysis.state.timings import Timings
 from probe.storage.manifest import RankManifest
 from probe.storage.reader.stored_run import StoredRun
 
@@ -16,11 +18,13 @@ from probe.storage.reader.stored_run import StoredRun
 class World:
     """What a check can know besides the step in hand. A rank that hangs ends no step, so hangs are judged from this."""
 
-    def __init__(self) -> None:
+    def __init__(self, min_ranks_for_cohorts: int | None = None) -> None:
         self.ranks: dict[int, Rank] = {}
         self.size = 0
         self.num_records = 0
         self.agreement = AgreementTracker()
+        self.cohorts = Cohorts(min_ranks_for_cohorts)
+        self.timings = Timings()
         # The matches that some rank never joined. They are known once the world is complete.
         self.unfinished_matches: list[Match] = []
         # What the built-in checks have said, unranked. While a verdict is being made, only those asked so far.
@@ -53,6 +57,11 @@ class World:
     def has_returned(self) -> bool:
         """Whether the job has run to its end on every rank."""
         return self.is_complete and {rank.state for rank in self.ranks.values()} == {"returned"}
+
+    @property
+    def are_collectives_in_step(self) -> bool:
+        """Whether the next step's can be matched among themselves."""
+        return self.agreement.is_clear and not self._matcher.has_open_transfers
 
     @property
     def wait_graph(self) -> WaitGraph:

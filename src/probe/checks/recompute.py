@@ -38,6 +38,8 @@ class Recomputes(Check):
         self._never_equal: dict[int, tuple[int, str, str, float]] = {}
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
+        if step.reduced:
+            self._count_represented(step)
         for number, own in step.by_rank.items():
             recomputes = own.summary.recomputes
             if not recomputes.num_read or number in self._has_differed or "activations" not in own.signals:
@@ -52,6 +54,13 @@ class Recomputes(Check):
                 yield _describe(different, own, self._num_equal_steps[number])
             elif self._num_equal_steps[number] < MIN_EQUAL_STEPS and recomputes.distance > MIN_DISTANCE:
                 self._never_equal[number] = (own.number, different.name, different.role, recomputes.distance)
+
+    def _count_represented(self, step: GlobalStep) -> None:
+        """A rank whose rows were not fetched has recomputed if its representative has, and with the same result."""
+        cohorts = self.world.cohorts
+        for number, own in cohorts.representatives(step.by_rank).items():
+            if own.summary.recomputes.num_read and "activations" in own.signals:
+                self._num_equal_steps.update(rank for rank in cohorts.members(number) if rank not in step.by_rank)
 
     def provisional(self) -> Iterator[Finding]:
         if not self._never_equal:

@@ -50,8 +50,8 @@ def built_in_checks() -> list[Check]:
     return [pkgutil.resolve_name(f"{__package__}.{name}")() for name in BUILT_IN]
 
 
-def new_diagnosis(from_user: Sequence[Check] = ()) -> Diagnosis:
-    return Diagnosis(built_in_checks(), from_user)
+def new_diagnosis(from_user: Sequence[Check] = (), min_ranks_for_cohorts: int | None = None) -> Diagnosis:
+    return Diagnosis(built_in_checks(), from_user, min_ranks_for_cohorts)
 
 
 def feeder_of(run: StoredRun, world: str, from_user: Sequence[Check] = (), *, resumes: bool) -> Feeder:

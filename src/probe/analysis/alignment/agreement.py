@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from probe.analysis.alignment.voting import minority, unless_all
+from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.collective_call import CollectiveCall, Group, Match
 
 # For these, it is the output whose size all members must agree on.
@@ -16,11 +17,12 @@ def _operation(call: CollectiveCall) -> Hashable:
     return "transfer" if call.is_p2p else call.op
 
 
-def _sizes(call: CollectiveCall) -> Hashable:
-    if call.op == "all_to_all":
+def agreed_sizes(row: Row) -> Hashable:
+    """Those of a call that its peers' calls must have too."""
+    if row["op"] == "all_to_all":
         return None
-    column = "output_numels" if call.op in _SIZED_BY_OUTPUT else "input_numels"
-    return tuple(call.row[column] or ())
+    column = "output_numels" if row["op"] in _SIZED_BY_OUTPUT else "input_numels"
+    return tuple(row[column] or ())
 
 
 def _gathered_size(call: CollectiveCall) -> Hashable:
@@ -29,7 +31,7 @@ def _gathered_size(call: CollectiveCall) -> Hashable:
 
 _ASPECTS: dict[str, Callable[[CollectiveCall], Hashable]] = {
     "operation": _operation,
-    "size": _sizes,
+    "size": lambda call: agreed_sizes(call.row),
     "dtype": lambda call: call.row["dtype"],
     "reduce op": lambda call: call.row["reduce_op"],
     "root": lambda call: call.row["root"],
@@ -108,6 +110,10 @@ class AgreementTracker:
         self.mismatches: dict[Group, Mismatch] = {}
         self._desyncs: dict[Group, Match] = {}
         self._was_in_step: set[Group] = set()
+
+    @property
+    def is_clear(self) -> bool:
+        return not self.mismatches and not self._desyncs
 
     def add(self, match: Match) -> None:
         first = next(iter(match.values()))

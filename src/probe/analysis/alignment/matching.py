@@ -30,6 +30,10 @@ class Matcher:
             if match:
                 yield match
 
+    @property
+    def has_open_transfers(self) -> bool:
+        return bool(self._transfers)
+
     def open_matches(self) -> list[Match]:
         matches = list(self._collectives.values())
         for waiting in self._transfers.values():

@@ -22,6 +22,11 @@ class StepAligner:
         self._awaited: set[int] = set()
         self._overfull: set[int] = set()
 
+    @property
+    def awaits_all(self) -> bool:
+        """No step is queued, and every rank may send another."""
+        return len(self._awaited) == len(self._ranks)
+
     def queue_changed(self, rank: Rank) -> None:
         self._awaited.discard(rank.number)
         self._overfull.discard(rank.number)

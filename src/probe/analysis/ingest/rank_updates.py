@@ -50,6 +50,8 @@ class RankUpdate:
     rows: dict[str, list[Row]]
     steps: list[StepRows]
     num_records: int
+    # By group, how many collectives the rank had made before. Only where the steps before may have been reduced.
+    counts_before: dict[str, int] | None = None
 
 
 def pack(

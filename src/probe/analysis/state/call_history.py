@@ -50,7 +50,11 @@ class CallHistory:
             self._followed.add(self._last_call)
         self._last_call = call
         self._last_step = row["step"]
+        self.add_site(rank, row, source)
+        return has_new_transition or has_new_signature
+
+    def add_site(self, rank: int, row: Row, source: str | None) -> None:
+        """For a call whose place in the sequence has been judged elsewhere."""
         self.call_sites.add((row["op"], source))
         if row["peer"] is not None:
             self.distances.add(distance(row["op"], rank, row["peer"]))
-        return has_new_transition or has_new_signature

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.reduced_step import ReducedStep
 from probe.analysis.state.spill import MAX_ITEMS_IN_MEMORY
 from probe.storage.schema import PARTITION, TABLES
 
@@ -18,8 +19,10 @@ _SCALARS = TABLES["scalars"].append(_RANK)
 class GlobalStep:
     """The ranks' steps that belong together, since they exchange gradients with each other."""
 
-    def __init__(self, by_rank: dict[int, RankStep]) -> None:
+    def __init__(self, by_rank: dict[int, RankStep], reduced: ReducedStep | None = None) -> None:
         self.by_rank = by_rank
+        # If so, `by_rank` has only the representatives, and ranks with something to tell. No user's check gets one.
+        self.reduced = reduced
         #: Where ranks count differently, as after `join()`, the lowest of their numbers.
         self.number = min(step.number for step in by_rank.values())
         # The engine lets go of these after a step, and a check may keep this object for longer.
@@ -55,7 +58,7 @@ class GlobalStep:
         if not signals:
             return self
         covered = {rank: step for rank, step in self.by_rank.items() if step.signals.issuperset(signals)}
-        return GlobalStep(covered) if covered else None
+        return GlobalStep(covered, self.reduced) if covered else None
 
     def __repr__(self) -> str:
         return f"GlobalStep(number={self.number}, num_ranks={len(self.by_rank)})"

@@ -77,6 +77,7 @@ class Rank(RankMetadata):
         self._spill = spill
         self._open: dict[int, RankStep] = {}
         self._last_closed = -1
+        self._has_skipped = False
         self._threads_by_stack: dict[int, events.BackgroundThread] = {}
         self._counts: Counter[Group] = Counter()
         self._usual_signals: frozenset[str] = frozenset()
@@ -84,6 +85,9 @@ class Rank(RankMetadata):
     def add(self, update: RankUpdate) -> NewCalls:
         rows = update.rows
         self._add_lookups(rows)
+        if self._has_skipped and update.counts_before is not None:
+            self._has_skipped = False
+            self._counts = Counter({self._group(name): count for name, count in update.counts_before.items()})
         for step_rows in update.steps:
             self._add_step_rows(step_rows)
         for row in rows.get("monitors", ()):
@@ -96,12 +100,16 @@ class Rank(RankMetadata):
                 step.recorded_signals = self._interner.signals(row["signals"])
         for row in rows.get("steps", ()):
             self._close_step(row["step"], row["ended_by"], row["time_ns"])
-        if "timings" in rows:
-            by_number = {step.number: step for step in self.steps()}
-            for row in rows["timings"]:
-                if row["step"] in by_number:
-                    by_number[row["step"]].timing = row
         return new_calls
+
+    def skip(self, number: int) -> None:
+        """A reduced step has been judged without its rows."""
+        self._last_closed = number
+        self.last_step = number + 1
+        self._has_skipped = True
+        while self.judged:
+            for call in self.judged.pop().collectives.values():
+                call.unlink()
 
     @property
     def num_collectives_in_step(self) -> int:
@@ -240,12 +248,12 @@ class Rank(RankMetadata):
     def _issue(self, row: Row) -> CollectiveCall:
         thread = self._threads_by_stack.get(row["stack"])
         source = thread.source if thread else self.sources.get(row["stack"])
-        group = self.groups.get(row["group"]) or self._interner.group(row["group"], [])
         after_stall = None
         if self.stall and not self.stall.blocked_in:
             after_stall = self.stall
-        is_novel = self.history.add(self.number, row, source)
-        call = CollectiveCall(self.number, row, group, source, is_novel, after_stall, self.history.last_changed_step)
+        is_novel, last_changed_step = self._place_in_history(row, source)
+        group = self._group(row["group"])
+        call = CollectiveCall(self.number, row, group, source, is_novel, after_stall, last_changed_step)
         if thread is not None:
             call.thread = thread.name
         elif self.raised and self.raised[-1].next_call is None:
@@ -256,6 +264,16 @@ class Rank(RankMetadata):
             del self.unfinished[next(iter(self.unfinished))]
         self.stall = None
         return call
+
+    def _place_in_history(self, row: Row, source: str | None) -> tuple[bool, int]:
+        """Where steps may be reduced, only the rank's own splitter sees all its calls, and the row has its answer."""
+        if "history" in row:
+            self.history.add_site(self.number, row, source)
+            return row.pop("history")
+        return self.history.add(self.number, row, source), self.history.last_changed_step
+
+    def _group(self, name: str) -> Group:
+        return self.groups.get(name) or self._interner.group(name, [])
 
     def _complete(self, row: Row) -> CollectiveCall:
         call = self.unfinished.pop(row["call"])

@@ -58,8 +58,6 @@ class RankStep:
         self.scalars: SpillList[Row] = SpillList(spill)
         # By module and metric, the last value that the attention monitor took.
         self.monitors: dict[tuple[str, str], float] = {}
-        # Its row of the table `timings`. A device's comes a few steps late.
-        self.timing: Row | None = None
         # As the table `coverage` has them.
         self.recorded_signals: frozenset[str] | None = None
         # Those that earlier steps of this rank took and this one did not, as under `probe.pause()`.

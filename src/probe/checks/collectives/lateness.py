@@ -2,9 +2,12 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from probe.analysis.state.collective_call import Group
 from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.timings import Timing
 
 Cause = Literal["garbage collection", "data loading", "longer inputs", "compute"]
 
@@ -45,51 +48,52 @@ class Lateness(NamedTuple):
     cause: Cause | None
 
 
-def late_ranks(members: list[RankStep], min_lead_s: float) -> dict[int, Lateness]:
+def peers_by_group(steps: Iterable[RankStep]) -> dict[Group, list[list[int]]]:
     """Only ranks with the same parameters are compared, since the stages of a pipeline differ by design."""
-    by_role: dict[tuple[str, ...], list[RankStep]] = defaultdict(list)
-    for own in members:
-        by_role[own.summary.parameters.names].append(own)
-    late: dict[int, Lateness] = {}
-    for peers in by_role.values():
-        if len(peers) > 1:
-            late |= _late_among(peers, min_lead_s)
-    return late
+    by_group: dict[Group, dict[tuple[str, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for own in steps:
+        for group in own.counts:
+            by_group[group][own.summary.parameters.names].append(own.rank.number)
+    peers = {}
+    for group, by_role in by_group.items():
+        if sum(map(len, by_role.values())) == len(group.members) > 1:
+            peers[group] = [ranks for ranks in by_role.values() if len(ranks) > 1]
+    return peers
 
 
-def _late_among(peers: list[RankStep], min_lead_s: float) -> dict[int, Lateness]:
+def late_by_timings(timings: dict[int, Timing], min_lead_s: float) -> dict[int, Lateness]:
+    """Of peers."""
+    leads_s = _leads_s({rank: timing.waited_s for rank, timing in timings.items()}, min_lead_s)
+    if not leads_s:
+        return {}
+    punctual = [timing for rank, timing in timings.items() if rank not in leads_s]
+    usual = Timing(*map(statistics.median, zip(*punctual, strict=True)))
+    return {rank: Lateness(lead_s, _cause(timings[rank], usual, lead_s)) for rank, lead_s in leads_s.items()}
+
+
+def late_by_calls(peers: list[RankStep], min_lead_s: float) -> dict[int, Lateness]:
+    """For a run without the table `timings`."""
+    leads_s = _leads_s({own.rank.number: _longest_wait_s(own) for own in peers}, min_lead_s)
+    return {rank: Lateness(lead_s, None) for rank, lead_s in leads_s.items()}
+
+
+def _leads_s(waits_s: dict[int, float], min_lead_s: float) -> dict[int, float]:
     """The last to arrive waits the least."""
-    timings = [own.timing for own in peers if own.timing]
-    is_timed = len(timings) == len(peers)
-    waits_s = [timing["waited_s"] or 0.0 for timing in timings] if is_timed else list(map(_longest_wait_s, peers))
-    typical_s = max(waits_s) if len(peers) == 2 else statistics.median_low(waits_s)
-    leads_s = {index: typical_s - own_s for index, own_s in enumerate(waits_s) if typical_s - own_s >= min_lead_s}
-    if not leads_s or not is_timed:
-        return {peers[index].rank.number: Lateness(lead_s, None) for index, lead_s in leads_s.items()}
-    punctual = [timing for index, timing in enumerate(timings) if index not in leads_s]
-    usual = {
-        column: statistics.median(timing[column] or 0 for timing in punctual)
-        for column in ("gc_s", "between_passes_s", "input_numel")
-    }
-    late = {}
-    for index, lead_s in leads_s.items():
-        own = {column: timings[index][column] or 0 for column in usual}
-        late[peers[index].rank.number] = Lateness(lead_s, _cause(own, usual, lead_s))
-    return late
+    typical_s = max(waits_s.values()) if len(waits_s) == 2 else statistics.median_low(waits_s.values())
+    return {rank: typical_s - own_s for rank, own_s in waits_s.items() if typical_s - own_s >= min_lead_s}
 
 
-def _cause(own: dict[str, float], usual: dict[str, float], lead_s: float) -> Cause:
+def _cause(own: Timing, usual: Timing, lead_s: float) -> Cause:
     """A collection may run anywhere, so it is asked for first."""
-    if own["gc_s"] - usual["gc_s"] >= MIN_SHARE_OF_LEAD * lead_s:
+    if own.gc_s - usual.gc_s >= MIN_SHARE_OF_LEAD * lead_s:
         return "garbage collection"
-    if own["between_passes_s"] - usual["between_passes_s"] >= MIN_SHARE_OF_LEAD * lead_s:
+    if own.between_passes_s - usual.between_passes_s >= MIN_SHARE_OF_LEAD * lead_s:
         return "data loading"
-    if own["input_numel"] > MIN_LONGER * usual["input_numel"] > 0:
+    if own.input_numel > MIN_LONGER * usual.input_numel > 0:
         return "longer inputs"
     return "compute"
 
 
 def _longest_wait_s(own: RankStep) -> float:
-    """For a run without the table `timings`."""
     calls = (call for call in own.collectives.values() if call.completion and call.completion["step"] == own.number)
     return max((call.duration_s for call in calls if call.row["group_seq"]), default=0.0)

@@ -10,9 +10,9 @@ from probe.analysis.check import Check
 from probe.analysis.finding import Finding
 from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.global_step import GlobalStep
-from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.timings import Timing
 from probe.checks import device_health
-from probe.checks.collectives.lateness import CAUSES, Cause, Lateness, late_ranks
+from probe.checks.collectives.lateness import CAUSES, Cause, Lateness, late_by_calls, late_by_timings, peers_by_group
 from probe.utils import formatting
 
 # A device's times come this many steps late at most.
@@ -67,42 +67,56 @@ class Stragglers(Check):
         self._last_end_ns: dict[int, int] = {}
         self._untimed: deque[GlobalStep] = deque()
         self._arrivals: dict[Group, deque[_Arrival]] = defaultdict(functools.partial(deque, maxlen=_BEHIND.num_steps))
+        # Of the last step that had all ranks. A reduced one is taken to use the same groups.
+        self._peers: dict[Group, list[list[int]]] = {}
+        self._longest_calls: dict[Group, CollectiveCall] = {}
 
     def update(self, step: GlobalStep) -> Iterator[Finding]:
         untimed = self._untimed
         untimed.append(step)
-        while len(untimed) > MAX_LAG or (untimed and all(own.timing for own in untimed[0].by_rank.values())):
+        while len(untimed) > MAX_LAG or (untimed and self._is_timed(untimed[0])):
             yield from self._judge_step(untimed.popleft())
 
     def finish(self) -> Iterator[Finding]:
         while self._untimed:
             yield from self._judge_step(self._untimed.popleft())
 
+    def _is_timed(self, step: GlobalStep) -> bool:
+        return len(self._timings(step)) == len(step.reduced.end_times_ns if step.reduced else step.by_rank)
+
+    def _timings(self, step: GlobalStep) -> dict[int, Timing]:
+        of_step = self.world.timings.of_step
+        if step.reduced:
+            return of_step(step.number)
+        return {rank: timing for rank, own in step.by_rank.items() if (timing := of_step(own.number).get(rank))}
+
     def _judge_step(self, step: GlobalStep) -> Iterator[Finding]:
+        if step.reduced is None:
+            self._peers = peers_by_group(step.by_rank.values())
+            self._longest_calls = {}
+        self._longest_calls |= _longest_calls(step)
         step_s = self._duration_s(step)
         if step_s is None:
             return
-        by_group: dict[Group, list[RankStep]] = defaultdict(list)
-        for own in step.by_rank.values():
-            for group in own.counts:
-                by_group[group].append(own)
-        for group, members in by_group.items():
-            if len(members) == len(group.members) > 1:
-                self._arrivals[group].append(_Arrival(step.number, step_s, late_ranks(members, _BEHIND.min_lead_s)))
-                if self._arrivals[group][-1].late:
-                    yield from self._judge_group(group, members)
+        timings = self._timings(step)
+        for group, all_peers in self._peers.items():
+            late: dict[int, Lateness] = {}
+            for peers in all_peers:
+                late |= _late_among(peers, timings, step)
+            self._arrivals[group].append(_Arrival(step.number, step_s, late))
+            if late:
+                yield from self._judge_group(group)
 
     def _duration_s(self, step: GlobalStep) -> float | None:
-        durations_s = []
-        for number, own in step.by_rank.items():
-            if own.time_ns is None:
-                continue
-            if number in self._last_end_ns:
-                durations_s.append((own.time_ns - self._last_end_ns[number]) / 1e9)
-            self._last_end_ns[number] = own.time_ns
-        return statistics.median(durations_s) if durations_s else None
+        ends_ns = {number: own.time_ns for number, own in step.by_rank.items() if own.time_ns is not None}
+        if step.reduced:
+            ends_ns = step.reduced.end_times_ns
+        last_ns = self._last_end_ns
+        durations_ns = [end_ns - last_ns[number] for number, end_ns in ends_ns.items() if number in last_ns]
+        last_ns |= ends_ns
+        return statistics.median(durations_ns) / 1e9 if durations_ns else None
 
-    def _judge_group(self, group: Group, members: list[RankStep]) -> Iterator[Finding]:
+    def _judge_group(self, group: Group) -> Iterator[Finding]:
         arrivals = list(self._arrivals[group])
         for rule in (_FAR_BEHIND, _BEHIND):
             window = _window(arrivals, rule)
@@ -111,22 +125,20 @@ class Stragglers(Check):
                 steady &= _often_late(_window(arrivals, _TYPICALLY_BEHIND), _TYPICALLY_BEHIND)
             if culprits := steady - self._reported:
                 self._reported |= culprits
-                yield self._describe(group, members, window, culprits, rotates=False)
+                yield self._describe(group, window, culprits, rotates=False)
         window = _window(arrivals, _IN_TURNS)
         culprits = {rank for arrival in window for rank in arrival.late}
         if not self._has_reported_turns and culprits.isdisjoint(self._reported) and _take_turns(window):
             self._has_reported_turns = True
-            yield self._describe(group, members, window, culprits, rotates=True)
+            yield self._describe(group, window, culprits, rotates=True)
 
-    def _describe(
-        self, group: Group, members: list[RankStep], window: list[_Arrival], culprits: set[int], *, rotates: bool
-    ) -> Finding:
+    def _describe(self, group: Group, window: list[_Arrival], culprits: set[int], *, rotates: bool) -> Finding:
         late_steps = [arrival for arrival in window if not culprits.isdisjoint(arrival.late)]
         seen = [lateness for arrival in late_steps for rank, lateness in arrival.late.items() if rank in culprits]
         lead_s = statistics.median(lateness.lead_s for lateness in seen)
         step_s = statistics.median(arrival.step_s for arrival in late_steps)
         cause = _main_cause(seen)
-        awaited = _longest_call(group, members)
+        awaited = self._longest_calls[group]
         if rotates:
             who = f"{formatting.ranks(culprits)} take turns at being the last"
         else:
@@ -180,6 +192,19 @@ def _main_cause(seen: Sequence[Lateness]) -> Cause | None:
     return cause if 2 * count > len(seen) else None
 
 
-def _longest_call(group: Group, members: list[RankStep]) -> CollectiveCall:
-    calls = (call for own in members for call in own.collectives.values() if call.group is group and not call.is_p2p)
-    return max(calls, key=lambda call: call.duration_s)
+def _late_among(peers: list[int], timings: dict[int, Timing], step: GlobalStep) -> dict[int, Lateness]:
+    own = {rank: timings[rank] for rank in peers if rank in timings}
+    if len(own) == len(peers):
+        return late_by_timings(own, _BEHIND.min_lead_s)
+    if step.reduced:
+        return {}
+    return late_by_calls([step.by_rank[rank] for rank in peers], _BEHIND.min_lead_s)
+
+
+def _longest_calls(step: GlobalStep) -> dict[Group, CollectiveCall]:
+    longest: dict[Group, CollectiveCall] = {}
+    for own in step.by_rank.values():
+        for call in own.collectives.values():
+            if not call.is_p2p and call.duration_s > longest.setdefault(call.group, call).duration_s:
+                longest[call.group] = call
+    return longest

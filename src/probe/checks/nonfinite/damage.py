@@ -25,10 +25,18 @@ class DamageDetector:
     """Of one rank. Some tensors hold infinities from the start, so only a growing number of them is damage."""
 
     def __init__(self) -> None:
-        self._known_names: set[str] = set()
+        self._known_names: frozenset[str] = frozenset()
         # Of each parameter, state and buffer that had any: its non-finite elements when last read, and its signal.
         self._counts: dict[TensorKey, int] = {}
         self._signals: dict[TensorKey, str] = {}
+
+    def copy(self) -> "DamageDetector":
+        """For a rank that has had the same tensors until now."""
+        other = DamageDetector()
+        other._known_names = self._known_names
+        other._counts = dict(self._counts)
+        other._signals = dict(self._signals)
+        return other
 
     def first_damage(self, step: RankStep) -> Record | None:
         """To be called for each step, in order."""
@@ -74,7 +82,7 @@ class DamageDetector:
         for record in step.having("role", *_SIGNAL_OF_ROLE):
             if record.name not in self._known_names:
                 first_seqs.setdefault((record.name, record.slot), record.seq)
-        self._known_names.update(name for name, _ in first_seqs)
+        self._known_names |= {name for name, _ in first_seqs}
         return first_seqs
 
     def _forget_healed(self, step: RankStep, still_nonfinite: dict[TensorKey, int]) -> None:

@@ -3,10 +3,10 @@
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding, revised
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
@@ -46,7 +46,7 @@ class SkipStreak:
     is_unrelated_to_scale: bool = False
 
 
-class Overflows(Check):
+class Overflows(CohortCheck):
     """Finds the kind `overflow`: damage at once, and a loss scaler that never recovers once that is certain."""
 
     def start(self, world: World) -> None:
@@ -66,8 +66,13 @@ class Overflows(Check):
         self._doubtful: Finding | None = None
         self._has_told_of_sample = False
 
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        for rank, source in sources.items():
+            if rank not in self._detectors and source in self._detectors:
+                self._detectors[rank] = self._detectors[source].copy()
+
     def update(self, step: GlobalStep) -> Iterator[Finding]:
-        for own in step.by_rank.values():
+        for own in self.world.cohorts.representatives(step.by_rank).values():
             self._growth.learn(own)
         damage, unapplied = self._classify(step)
         if damage and not self._is_damaged and len(self._reported_places) < MAX_FINDINGS:
@@ -114,7 +119,7 @@ class Overflows(Check):
     def _classify(self, step: GlobalStep) -> tuple[list[Record], list[Record]]:
         """The ranks' first damage, or else their non-finite gradients that were not applied."""
         steps = step.by_rank.values()
-        damaged = filter(None, (self._detectors[own.rank.number].first_damage(own) for own in steps))
+        damaged = filter(None, (self._detectors[own.rank.number].first_damage(own) for own in self._followed(step)))
         # Damage that is known goes on, as a rule on every rank, and one of them is proof enough.
         damage = list(itertools.islice(damaged, 1 if self._is_damaged else None))
         saturated = self._saturations.first(steps)
@@ -125,6 +130,17 @@ class Overflows(Check):
         if saturated and step.by_rank[saturated[0].rank].ended_by in ("skip", "discard"):
             return [], saturated
         return saturated, []
+
+    def _followed(self, step: GlobalStep) -> list[RankStep]:
+        """A rank that another stands for is followed from its first non-finite value on."""
+        leads = self.world.cohorts.leads
+        nonfinite = {number for number, own in step.by_rank.items() if own.summary.num_nonfinite}
+        self.copy_ranks({number: leads[number] for number in nonfinite & leads.keys()})
+        return [
+            own
+            for number, own in step.by_rank.items()
+            if number not in leads or number in nonfinite or number in self._detectors
+        ]
 
     def _origins(self, damage: list[Record], step: GlobalStep) -> list[Origin]:
         if not damage[0].num_bad:  # saturated, so there is nothing to follow

@@ -1,10 +1,11 @@
 """The check that compares replicas bit for bit, step by step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding, Severity
 from probe.analysis.state.global_step import GlobalStep
+from probe.analysis.state.rank_step import RankStep
 from probe.checks.replicas.history import Divergence
 from probe.checks.replicas.infer_sharding import infer_replicas
 from probe.checks.replicas.replica_sets import ReplicaSets
@@ -19,7 +20,7 @@ Snapshots = dict[ParameterCopy, Snapshot]
 Diverged = tuple[Severity, DivergedSet]
 
 
-class Divergences(Check):
+class Divergences(CohortCheck):
     """Finds the kind `divergence`: the first replicas that differ, with all that followed from it."""
 
     def __init__(self) -> None:
@@ -27,23 +28,30 @@ class Divergences(Check):
         self._replicas = ReplicaSets()
         self._divergences: list[Divergence] = []
 
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        self._replicas.copy_ranks(sources, self._copies.copy_ranks(sources))
+
     def update(self, step: GlobalStep) -> None:
         if len(step.by_rank) < 2:
             return
-        self._replicas.add_declarations(step)
+        cohorts = self.world.cohorts
+        steps = cohorts.representatives(step.by_rank)
+        self._replicas.add_declarations(steps)
         # A last step that was cut short may show one rank before its update and another after.
-        whole = {number: own for number, own in step.by_rank.items() if not own.is_last and own.ended_by != "inference"}
+        whole = {number: own for number, own in steps.items() if not own.is_last and own.ended_by != "inference"}
         if not whole:
             return
         step = GlobalStep(whole)
         snapshots: Snapshots = {}
-        for own in whole.values():
-            snapshots.update((snapshot.copy, snapshot) for snapshot in self._copies.take_snapshots(own))
+        for number, own in whole.items():
+            taken = self._copies.take_snapshots(own, cohorts.members(number))
+            snapshots.update((snapshot.copy, snapshot) for snapshot in taken)
         self._replicas.learn(step, list(snapshots.values()))
 
         found: list[Diverged] = []
+        everyone = cohorts.stand_ins(whole)
         for replicas in self._replicas.sets:
-            if diverged := _compare(replicas, snapshots, step):
+            if diverged := _compare(replicas, snapshots, everyone):
                 found.append(("error", diverged))
         found += self._judge_candidates(snapshots, step)
         found.sort(key=lambda entry: (entry[0] != "error", CAUSE_ORDER.index(entry[1].cause.kind)))
@@ -105,14 +113,15 @@ class Divergences(Check):
         inference = infer_replicas([snapshot.copy for snapshot in seen], step, self._copies)
         if inference is None:
             return None
-        return inference.severity, DivergedSet(seen, inference.basis, find_root_cause(seen, step, was_equal=True))
+        cause = find_root_cause(seen, self.world.cohorts.stand_ins(step.by_rank), was_equal=True)
+        return inference.severity, DivergedSet(seen, inference.basis, cause)
 
     def _divergence_for(self, severity: Severity, diverged: DivergedSet, of_this_step: list[Divergence]) -> Divergence:
         for divergence in of_this_step:
             if divergence.severity == severity and divergence.cause.kind == diverged.cause.kind:
                 divergence.share_blame(diverged)
                 return divergence
-        ranks = {snapshot.copy.rank for snapshot in diverged.snapshots}
+        ranks = diverged.ranks
         for divergence in self._divergences:
             # An error is never filed under a warning.
             if divergence.ranks & ranks and (divergence.severity == "error" or severity != "error"):
@@ -121,7 +130,7 @@ class Divergences(Check):
         return self._divergences[-1]
 
 
-def _compare(replicas: ReplicaSet, snapshots: Snapshots, step: GlobalStep) -> DivergedSet | None:
+def _compare(replicas: ReplicaSet, snapshots: Snapshots, everyone: dict[int, RankStep]) -> DivergedSet | None:
     if replicas.has_diverged:
         return None
     seen = [snapshots[copy] for copy in replicas.copies if copy in snapshots and not copy.is_exempt]
@@ -135,7 +144,7 @@ def _compare(replicas: ReplicaSet, snapshots: Snapshots, step: GlobalStep) -> Di
     replicas.has_diverged = True
     if _has_overflowed(seen):
         return None
-    return DivergedSet(seen, replicas.basis, find_root_cause(seen, step, was_equal=replicas.was_equal))
+    return DivergedSet(seen, replicas.basis, find_root_cause(seen, everyone, was_equal=replicas.was_equal))
 
 
 def _has_overflowed(snapshots: list[Snapshot]) -> bool:

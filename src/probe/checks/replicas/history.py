@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from probe.analysis.finding import Finding, Severity
 from probe.analysis.state.rank_step import RankStep
-from probe.checks.replicas.root_cause import CauseKind, DivergedSet, update_call
+from probe.checks.replicas.root_cause import CauseKind, DivergedSet, per_rank, update_call
 from probe.checks.replicas.snapshots import ParameterCopy, Snapshot, num_versions
 from probe.utils import formatting
 
@@ -62,7 +62,7 @@ class Divergence:
         self._source = None
         if self.cause.kind not in ("start", "outside"):
             self._source = first.of_culprit.step.rank.source_of(update_call(first.of_culprit))
-        self._seqs = {snapshot.copy.rank: self._seq_of_cause(snapshot) for snapshot in first.snapshots}
+        self._seqs = per_rank(first.snapshots, self._seq_of_cause)
         self._sets: list[list[ParameterCopy]] = []
         self._listed: list[DivergedParameters] = []
         self._distances: list[Distance] = []
@@ -79,7 +79,7 @@ class Divergence:
 
     def add(self, diverged: DivergedSet) -> None:
         copies = [snapshot.copy for snapshot in diverged.snapshots]
-        self.ranks.update(copy.rank for copy in copies)
+        self.ranks |= diverged.ranks
         self._sets.append(copies)
         if len(self._listed) < MAX_SETS_LISTED:
             self._listed.append(

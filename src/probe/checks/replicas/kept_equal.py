@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.analysis.alignment.voting import group_by_value, minority
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding
 from probe.analysis.ingest.parameter_hashes import PARAMETER, UPDATED
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
+from probe.analysis.state.reduced_step import ReducedStep
 from probe.checks.replicas.history import DivergedParameters, DivergenceEvidence
 from probe.checks.replicas.replica_sets import is_telling
 from probe.storage.events import Trainable
@@ -42,7 +43,7 @@ class _Diverged:
     was_made_equal: bool = False
 
 
-class KeptEqual(Check):
+class KeptEqual(CohortCheck):
     """Finds the kind `divergence` in what no optimizer updates. Running statistics differ from their first step on."""
 
     def __init__(self) -> None:
@@ -50,21 +51,28 @@ class KeptEqual(Check):
         self._sets: dict[str, list[_Set]] = {}
         self._diverged: list[_Diverged] = []
 
+    def needs_all_ranks(self, step: ReducedStep) -> bool:
+        return any(self._sets.get(name) != [] for name in step.unequal_buffers)
+
     def update(self, step: GlobalStep) -> None:
         steps = {number: own for number, own in step.by_rank.items() if own.ended_by == "update"}
         if len(steps) < 2 or any(own.nonfinite_as("loss", "grad") for own in steps.values()):
             return
         # Most ranks hold the same bits, and are unpacked once.
         unpacked: dict[tuple[object, ...], dict[str, int]] = {}
-        by_rank = {}
-        for number, own in steps.items():
+        by_step = {}
+        for own in steps.values():
             names, hashes = _unoptimized(own)
             key = (names, hashes.tobytes())
             if key not in unpacked:
                 unpacked[key] = dict(zip(names, hashes.tolist(), strict=True))
-            by_rank[number] = unpacked[key]
+            by_step[own] = unpacked[key]
+        if step.reduced:
+            steps = self.world.cohorts.stand_ins(steps)
+        by_rank = {number: by_step[own] for number, own in steps.items()}
         for name in {name: None for hashes in unpacked.values() for name in hashes}:
-            if self._sets.get(name) != []:
+            values = {hashes.get(name) for hashes in unpacked.values()}
+            if not self._is_unchanged(name, values):
                 self._follow(name, {number: own[name] for number, own in by_rank.items() if name in own}, steps)
         for tensor in self._diverged:
             now = [by_rank.get(number, {}).get(tensor.name) for number in tensor.hashes]
@@ -78,6 +86,15 @@ class KeptEqual(Check):
             if finding.kind == "divergence" and finding.step is not None and finding.step <= first.step:
                 return
         yield _describe(self._diverged)
+
+    def _is_unchanged(self, name: str, values: set[int | None]) -> bool:
+        """Whether a look at each rank would tell nothing new."""
+        sets = self._sets.get(name)
+        if sets is None:
+            return False
+        if len(values) > 1:
+            return not sets
+        return all(known.hash in values or known.num_values >= MIN_EQUAL_VALUES for known in sets)
 
     def _follow(self, name: str, hashes: dict[int, int], steps: dict[int, RankStep]) -> None:
         if name not in self._sets:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.identity_cache import IdentityCache
 from probe.analysis.state.rank_metadata import RankMetadata
+from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
 from probe.checks.replicas.infer_sharding import ForwardUse
 from probe.checks.replicas.snapshots import ParameterCopy, ReplicaSet, Snapshot, are_on_distinct_ranks, share_a_set
@@ -34,14 +35,27 @@ class ReplicaSets:
         # By rank and name, until that copy is seen: the key that joins it to its peers, or None for a local one.
         self._declared: dict[tuple[int, str], Hashable] = {}
         self._declared_by = ""
-        self._num_declarations: Counter[Hashable] = Counter()
+        self._num_declarations: Counter[tuple[int, int]] = Counter()
         self._models: dict[Hashable, int] = {}
         # Ranks share these objects, so what follows from one is worked out once, by its id.
         self._model_keys: dict[int, tuple[ReplicaDeclaration, int]] = IdentityCache()
         self._meshes: dict[int, tuple[int, dict[int, int]]] = IdentityCache()
 
-    def add_declarations(self, step: GlobalStep) -> None:
-        for number, own in step.by_rank.items():
+    def copy_ranks(self, sources: Mapping[int, int], clones: Mapping[ParameterCopy, list[ParameterCopy]]) -> None:
+        """Each clone is in all that its original is in."""
+        for copies in (*(replicas.copies for replicas in self.sets), *self.candidates):
+            copies += [clone for copy in copies for clone in clones.get(copy, ())]
+            copies.sort(key=lambda copy: copy.rank)
+        ranks_by_source = defaultdict(list)
+        for rank, source in sources.items():
+            ranks_by_source[source].append(rank)
+        for (source, name), key in list(self._declared.items()):
+            self._declared |= {(rank, name): key for rank in ranks_by_source[source]}
+        for (source, model), count in list(self._num_declarations.items()):
+            self._num_declarations.update({(rank, model): count for rank in ranks_by_source[source]})
+
+    def add_declarations(self, steps: Mapping[int, RankStep]) -> None:
+        for number, own in steps.items():
             for declaration in own.events_of(ReplicaDeclaration):
                 self._add_declaration(number, declaration)
 

@@ -1,14 +1,13 @@
 """Why a set of replicas diverged, and which ranks are to blame."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, NamedTuple, get_args
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from probe.analysis.alignment.voting import group_by_value, minority, unless_all
 from probe.analysis.ingest.rank_updates import Row
-from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
 from probe.checks.replicas.snapshots import Snapshot, compared_hashes, has_owners
 from probe.checks.silent import masks
@@ -31,8 +30,11 @@ CAUSE_ORDER: tuple[CauseKind, ...] = get_args(CauseKind)
 MAX_VALUES_SHOWN = 4
 _LABELS = {"lr": "learning rate"}
 
-# By rank.
+T = TypeVar("T")
+
+# By rank. A representative's is there for each rank that it stands for.
 Snapshots = dict[int, Snapshot]
+Steps = Mapping[int, RankStep]
 
 
 class RootCause(NamedTuple):
@@ -67,12 +69,16 @@ class DivergedSet:
         return minority(hashes) or unless_all(list(self.cause.suspects), hashes) or sorted(hashes)
 
     @property
+    def ranks(self) -> set[int]:
+        return set(self._hashes)
+
+    @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(snapshot.copy.name for snapshot in self.snapshots))
 
     @property
     def of_culprit(self) -> Snapshot:
-        return next(snapshot for snapshot in self.snapshots if snapshot.copy.rank == self.culprits[0])
+        return next(snapshot for snapshot in self.snapshots if self.culprits[0] in snapshot.ranks)
 
     @property
     def step(self) -> int:
@@ -81,8 +87,16 @@ class DivergedSet:
 
     @property
     def _hashes(self) -> dict[int, int | None]:
-        ranks = [snapshot.copy.rank for snapshot in self.snapshots]
-        return dict(zip(ranks, compared_hashes(self.snapshots), strict=True))
+        hashes = dict(zip(self.snapshots, compared_hashes(self.snapshots), strict=True))
+        return per_rank(self.snapshots, hashes.__getitem__)
+
+
+def per_rank(snapshots: Iterable[Snapshot], value_of: Callable[[Snapshot], T]) -> dict[int, T]:
+    """A representative's value holds for all that it stands for."""
+    values: dict[int, T] = {}
+    for snapshot in dict.fromkeys(snapshots):
+        values |= dict.fromkeys(snapshot.ranks, value_of(snapshot))
+    return values
 
 
 def update_call(snapshot: Snapshot) -> Row | None:
@@ -90,19 +104,19 @@ def update_call(snapshot: Snapshot) -> Row | None:
     return snapshot.step.call(record.call) if record else None
 
 
-def find_root_cause(snapshots: list[Snapshot], step: GlobalStep, *, was_equal: bool) -> RootCause:
+def find_root_cause(snapshots: list[Snapshot], everyone: Steps, *, was_equal: bool) -> RootCause:
     """Goes through what an update depends on, in the order in which it comes about."""
-    by_rank = {snapshot.copy.rank: snapshot for snapshot in snapshots}
+    by_rank = per_rank(snapshots, lambda snapshot: snapshot)
     if was_equal and has_owners(snapshots):
         return RootCause(
             "outside",
             "only some of the ranks update it, and the others did not get their result before this step",
             "send the updated weights from their owner to all ranks after each update",
-            tuple(snapshot.copy.rank for snapshot in snapshots if not snapshot.copy.is_trained),
+            tuple(number for number, snapshot in by_rank.items() if not snapshot.copy.is_trained),
         )
     if len({snapshot.before for snapshot in snapshots} - {None}) > 1:
         return _before_update(snapshots, by_rank, was_equal)
-    if cause := _skip(by_rank) or _loss_scale(by_rank, step) or _hyperparameter(by_rank, step):
+    if cause := _skip(by_rank) or _loss_scale(by_rank, everyone) or _hyperparameter(by_rank, everyone):
         return cause
     if len({snapshot.grad for snapshot in snapshots}) > 1:
         return _random_state(by_rank) or _gradient(by_rank)
@@ -162,7 +176,7 @@ def _skip(by_rank: Snapshots) -> RootCause | None:
     )
 
 
-def _loss_scale(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
+def _loss_scale(by_rank: Snapshots, everyone: Steps) -> RootCause | None:
     scales = {number: snapshot.step.loss_scale for number, snapshot in by_rank.items()}
     if len(set(scales.values())) == 1:
         return None
@@ -170,13 +184,16 @@ def _loss_scale(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
         "loss scale",
         f"the loss scale differs: {_listed(scales)}",
         "keep one scale on all ranks: all-reduce the overflow flag, and restore the scaler everywhere",
-        _outvoted(by_rank, {number: own.loss_scale for number, own in step.by_rank.items()}),
+        _outvoted(by_rank, {number: own.loss_scale for number, own in everyone.items()}),
         "loss scale",
     )
 
 
-def _hyperparameter(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
-    settings = {number: _hyperparameters(own.step, update_call(own)) for number, own in by_rank.items()}
+def _hyperparameter(by_rank: Snapshots, everyone: Steps) -> RootCause | None:
+    settings = per_rank(by_rank.values(), lambda own: _hyperparameters(own.step, update_call(own)))
+    first = next(iter(settings.values()))
+    if all(of_rank == first for of_rank in settings.values()):
+        return None
     have_same_groups = len(set(map(len, settings.values()))) == 1
     for key in dict.fromkeys(key for of_rank in settings.values() for key in of_rank):
         values = {number: of_rank.get(key) for number, of_rank in settings.items()}
@@ -184,28 +201,28 @@ def _hyperparameter(by_rank: Snapshots, step: GlobalStep) -> RootCause | None:
             continue
         group, name = key
         label = _LABELS.get(name, name)
-        everyone = {}
-        for number, own in step.by_rank.items():
-            everyone[number] = _hyperparameters(own, own.first_call("update")).get(key)
+        of_step = cache(lambda own: _hyperparameters(own, own.first_call("update")))
+        in_world = {number: of_step(own).get(key) for number, own in everyone.items()}
         return RootCause(
             "hyperparameter",
             f"the {label} differs: {_listed(values)}",
             "compute it from values that all ranks share, and step the scheduler on every rank",
-            _outvoted(by_rank, everyone),
+            _outvoted(by_rank, in_world),
             f"{label}, param_groups[{group}][{name!r}]",
         )
     return None
 
 
 def _random_state(by_rank: Snapshots) -> RootCause | None:
-    steps = [snapshot.step for snapshot in by_rank.values()]
+    snapshots = dict.fromkeys(by_rank.values())
+    steps = [snapshot.step for snapshot in snapshots]
     if not masks.draw_apart(steps):
         return None
     module = masks.first_different_mask(steps)
     explanation = "the ranks work on one batch together, and drew different random numbers"
     if module is not None:
         return RootCause("random state", f"{explanation}: the dropout masks of {module}", masks.FIX, detail=module)
-    local = {_local_gradient(snapshot) for snapshot in by_rank.values()}
+    local = set(map(_local_gradient, snapshots))
     if len(local) == 1 and None not in local:
         return None
     advice = f"{masks.FIX}; if each rank has only a part of this gradient, as in sequence parallelism, all-reduce it"
@@ -213,7 +230,7 @@ def _random_state(by_rank: Snapshots) -> RootCause | None:
 
 
 def _gradient(by_rank: Snapshots) -> RootCause:
-    local = {number: _local_gradient(snapshot) for number, snapshot in by_rank.items()}
+    local = per_rank(by_rank.values(), _local_gradient)
     if None not in local.values() and len(set(local.values())) == 1:
         return RootCause(
             "gradient",

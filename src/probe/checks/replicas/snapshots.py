@@ -1,7 +1,8 @@
 """Each rank's copy of each parameter, and its hashes in one step."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES
 from probe.analysis.state.rank_step import RankStep
@@ -60,6 +61,8 @@ class Snapshot:
     after: int
     # In the step's summary. None if the step has no record of it.
     row: int | None
+    # The copy's rank, and those that it stands for.
+    ranks: Sequence[int]
 
     def seq(self, *roles: str) -> int | None:
         """Of its record in the first of these roles that it has one in."""
@@ -119,7 +122,18 @@ class ParameterCopies:
         self._provisional: dict[int, set[str]] = defaultdict(set)
         self._without_snapshot: dict[int, set[str]] = defaultdict(set)
 
-    def take_snapshots(self, step: RankStep) -> list[Snapshot]:
+    def copy_ranks(self, sources: Mapping[int, int]) -> dict[ParameterCopy, list[ParameterCopy]]:
+        """Returns the new copies, by the one that each is made from."""
+        clones = defaultdict(list)
+        for rank, source in sources.items():
+            self._provisional[rank] = set(self._provisional[source])
+            self._without_snapshot[rank] = set(self._without_snapshot[source])
+            for name, original in self.by_rank[source].items():
+                clone = self.by_rank[rank][name] = replace(original, rank=rank)
+                clones[original].append(clone)
+        return dict(clones)
+
+    def take_snapshots(self, step: RankStep, ranks: Sequence[int]) -> list[Snapshot]:
         known = self.by_rank[step.rank.number]
         names, hashes, seqs = step.summary.parameters
         # Where an update went unread, a parameter that has no `updated` may have changed all the same.
@@ -144,12 +158,12 @@ class ParameterCopies:
                 previous = copy.hash
             if before is None:
                 before = previous
-            snapshots.append(Snapshot(copy, step, is_new, previous, before, grad, updated, after, row))
+            snapshots.append(Snapshot(copy, step, is_new, previous, before, grad, updated, after, row, ranks))
             copy.hash = after
             copy.seen_at = step.number
             copy.is_trained |= updated is not None
         if step.ended_by == "discard" and step.has_records:
-            snapshots += _unchanged(step, known)
+            snapshots += _unchanged(step, known, ranks)
         return snapshots
 
     def _add_new_copies(self, step: RankStep) -> set[str]:
@@ -178,11 +192,11 @@ class ParameterCopies:
         return set(first_seqs)
 
 
-def _unchanged(step: RankStep, known: dict[str, ParameterCopy]) -> list[Snapshot]:
+def _unchanged(step: RankStep, known: dict[str, ParameterCopy], ranks: Sequence[int]) -> list[Snapshot]:
     """A step without an update reads no parameters, and leaves them as they were."""
     snapshots = []
     for copy in known.values():
         if copy.seen_at == step.number - 1:
-            snapshots.append(Snapshot(copy, step, False, copy.hash, copy.hash, None, None, copy.hash, None))
+            snapshots.append(Snapshot(copy, step, False, copy.hash, copy.hash, None, None, copy.hash, None, ranks))
             copy.seen_at = step.number
     return snapshots

@@ -1,11 +1,11 @@
 """The check for frozen parameters that their optimizer still moves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypedDict
 
 import numpy as np
 
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding
 from probe.analysis.ingest.parameter_hashes import GRAD, PARAMETER, UPDATED
 from probe.analysis.state.global_step import GlobalStep
@@ -32,7 +32,7 @@ class FrozenEvidence(TypedDict):
     parameters: list[str]
 
 
-class FrozenWeights(Check):
+class FrozenWeights(CohortCheck):
     """A frozen parameter that is given new gradients by hand, or that moves outside the optimizer, is meant to move."""
 
     signals = ("weights", "gradients")
@@ -40,8 +40,11 @@ class FrozenWeights(Check):
     def __init__(self) -> None:
         self._table = ParameterTable(_COLUMNS)
 
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        self._table.copy_ranks(sources)
+
     def update(self, step: GlobalStep) -> None:
-        for own in step.by_rank.values():
+        for own in self.world.cohorts.representatives(step.by_rank).values():
             trainable = own.rank.latest(Trainable)
             if trainable and trainable.frozen and own.ended_by == "update":
                 self._follow(own, trainable)
@@ -65,7 +68,7 @@ class FrozenWeights(Check):
             why="an optimizer applies momentum and weight decay to every parameter whose .grad is not None",
             fix="set its .grad to None when you freeze it, or take it out of the optimizer",
             step=min(first_steps.values()),
-            ranks=first_steps,
+            ranks=self.world.cohorts.all_members(first_steps),
             where=where,
             evidence=FrozenEvidence(parameters=names[:MAX_PARAMETERS_LISTED]),
         )

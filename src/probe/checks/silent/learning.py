@@ -3,13 +3,13 @@
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding
 from probe.analysis.ingest.magnitudes import Magnitudes
 from probe.analysis.ingest.parameter_hashes import GRAD, INITIAL, PARAMETER, UPDATED
@@ -90,7 +90,7 @@ class LearningEvidence(TypedDict):
     parameters: list[str]
 
 
-class Learning(Check):
+class Learning(CohortCheck):
     """Finds the kinds `stalled` and `untrained`."""
 
     # A parameter without a record must be one that no optimizer has, and not one that went unread.
@@ -99,8 +99,11 @@ class Learning(Check):
     def __init__(self) -> None:
         self._table = ParameterTable(_COLUMNS)
 
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        self._table.copy_ranks(sources)
+
     def update(self, step: GlobalStep) -> None:
-        for own in step.by_rank.values():
+        for own in self.world.cohorts.representatives(step.by_rank).values():
             trainable = own.rank.latest(Trainable)
             if trainable and own.ended_by == "update" and not own.nonfinite_as("loss", "grad"):
                 self._follow(own, trainable)
@@ -187,7 +190,7 @@ class Learning(Check):
             why="a parameter that is trainable and runs is meant to move",
             fix=fix,
             step=min(int(table["idle_since"].min()) for table in idle.values()),
-            ranks=idle,
+            ranks=self.world.cohorts.all_members(idle),
             where=where,
             evidence=LearningEvidence(cause=cause, parameters=names[:MAX_PARAMETERS_LISTED]),
         )

@@ -1,5 +1,6 @@
 """One array for each rank with a row for each parameter, so that a step is judged without a loop over names."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,11 @@ class ParameterTable:
             table = np.concatenate((table, np.zeros(len(self.names) - len(table), self._dtype)))
         self.by_rank[number] = table
         return table
+
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        for rank, source in sources.items():
+            if source in self.by_rank:
+                self.by_rank[rank] = self.by_rank[source].copy()
 
     def _lay_out(self, names: tuple[str, ...], trainable: Trainable) -> Layout:
         for name in names:

@@ -43,7 +43,7 @@ class Repeats(Check):
         self._sources: dict[int, list[DataSource]] = defaultdict(list)
 
     def update(self, step: GlobalStep) -> None:
-        for number, own in step.by_rank.items():
+        for number, own in self.world.cohorts.representatives(step.by_rank).items():
             if number in self._models or (len(self._models) < MAX_RANKS and own.summary.passes.trained):
                 self._follow(own, self._models.setdefault(number, {}))
             if len(self._sources) < MAX_RANKS or number in self._sources:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
+from probe.analysis.state.reduced_step import ReducedStep
 from probe.checks.silent import parallelism
 from probe.checks.silent.warning import warning
 from probe.utils import formatting
@@ -29,11 +30,11 @@ class _Run:
     """The steps in a row in which one set of ranks has had one batch."""
 
     first_step: int
-    model: str
+    model: str = ""
     batches: set[int] = field(default_factory=set)
 
 
-class SameBatches(Check):
+class SameBatches(CohortCheck):
     """Ranks that exchange activations rightly share a batch."""
 
     def __init__(self) -> None:
@@ -41,18 +42,27 @@ class SameBatches(Check):
         # For the sets that have been judged: their run if it is a fault, and otherwise None.
         self._judged: dict[tuple[int, ...], _Run | None] = {}
 
+    def needs_all_ranks(self, step: ReducedStep) -> bool:
+        """In the step in which a set is judged."""
+        for batch, numbers in step.ranks_by_batch.items():
+            run = self._runs.get(tuple(numbers))
+            if run and tuple(numbers) not in self._judged and len({batch, *run.batches}) >= MIN_STEPS:
+                return True
+        return False
+
     def update(self, step: GlobalStep) -> None:
         if len(step.by_rank) < 2 or not any(own.summary.passes.trained for own in step.by_rank.values()):
             return
         runs = {}
-        for batch, numbers in parallelism.ranks_by_batch(step.by_rank).items():
+        by_batch = step.reduced.ranks_by_batch if step.reduced else parallelism.ranks_by_batch(step.by_rank)
+        for batch, numbers in by_batch.items():
             ranks = tuple(numbers)
             if ranks in self._judged or len(self._judged) >= MAX_SETS:
                 continue
-            model = step.by_rank[ranks[0]].summary.passes.batches[0].name
-            run = runs[ranks] = self._runs.get(ranks) or _Run(step.number, model)
+            run = runs[ranks] = self._runs.get(ranks) or _Run(step.number)
             run.batches.add(batch)
             if len(run.batches) >= MIN_STEPS:
+                run.model = step.by_rank[ranks[0]].summary.passes.batches[0].name
                 self._judged[ranks] = run if _are_data_parallel(ranks, step) else None
         self._runs = runs
 
