@@ -21,7 +21,7 @@ MAX_JOURNAL_BYTES = 1 << 30
 _JOURNAL_NAME = re.compile(r"([0-9]{1,12})\.journal(?:\.([0-9]{1,12}))?")
 # By table, its columns, or None for all.
 Wanted = Mapping[str, Sequence[str] | None]
-_EVERYTHING: Wanted = dict.fromkeys(TABLES)
+EVERYTHING: Wanted = dict.fromkeys(TABLES)
 
 
 @dataclass
@@ -89,9 +89,9 @@ class Segments:
         self._parts = {first: part for first, part in earlier._parts.items() if part.is_settled(self._stores[0])}
 
     def __iter__(self) -> Iterator[Segment]:
-        return self.select(_EVERYTHING)
+        return self.select(EVERYTHING)
 
-    def select(self, wanted: Wanted = _EVERYTHING, start: int = 0, stop: int | None = None) -> Iterator[Segment]:
+    def select(self, wanted: Wanted = EVERYTHING, start: int = 0, stop: int | None = None) -> Iterator[Segment]:
         """The segments in order, and whatever is damaged or missing. A segment may have more than is wanted."""
         try:
             sources = self.sources()
@@ -112,10 +112,13 @@ class Segments:
             next_number = source.end if stop is None else min(source.end, stop)
             for number in range(max(source.first, start), next_number):
                 yield self.read(number, wanted)
-                if self.on_progress:
-                    self.on_progress()
+                self.note_progress()
         if next_number is not None and next_number < (self._expected if stop is None else stop):
             yield self._missing(next_number)
+
+    def note_progress(self) -> None:
+        if self.on_progress:
+            self.on_progress()
 
     def sources(self) -> list[Part | JournalSegment]:
         """The parts, and the segments that are only in a journal, in order. No two overlap."""
@@ -166,7 +169,7 @@ class Segments:
         except OSError:
             return 0
 
-    def read(self, number: int, wanted: Wanted = _EVERYTHING) -> Segment:
+    def read(self, number: int, wanted: Wanted = EVERYTHING) -> Segment:
         """Read one segment. It may move after a listing, even just after the rank's end, so a failure gets a retry."""
         segment = self._read(number, wanted)
         is_in_journal = segment.number is None or number in self._journals

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.storage.journal.decoder import SegmentDecoder
-from probe.storage.reader.segments import Segment, Segments
+from probe.storage.reader.segments import EVERYTHING, Segment, Segments, Wanted
 from probe.storage.schema import Batch
 from probe.utils.errors import DamagedFileError
 
@@ -25,7 +25,7 @@ class Tail:
         self._open: _OpenSegment | None = None
         self._damaged_at_s: float | None = None
 
-    def new_rows(self, segments: Segments, *, to_the_end: bool) -> Iterator[Segment]:
+    def new_rows(self, segments: Segments, *, to_the_end: bool, wanted: Wanted = EVERYTHING) -> Iterator[Segment]:
         """With `to_the_end`, no more will be asked for, so the rows of the open step come too.
 
         Part of a segment has no number, since it can't be read again by that.
@@ -44,7 +44,7 @@ class Tail:
             self.number += 1
             yield rest
         if self.number != growing:
-            for segment in segments.select(start=self.number, stop=growing):
+            for segment in segments.select(wanted, start=self.number, stop=growing):
                 if not to_the_end and self._tries_again(segment):
                     return
                 if segment.number is not None:

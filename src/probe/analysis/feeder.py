@@ -1,20 +1,15 @@
 """Feeds one world's files to its diagnosis, a segment at a time, and goes on later from where it got to."""
 
-import functools
 import heapq
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
 
 from probe.analysis.diagnosis import Diagnosis
 from probe.analysis.ingest import rank_updates
+from probe.analysis.ingest.stored_rows import SegmentFiles
 from probe.storage.manifest import Ending
 from probe.storage.reader.segments import Segment
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.reader.tail import Tail
-from probe.storage.schema import BULK_TABLES
-
-NUM_SEGMENTS_CACHED = 16
 
 
 class Feeder:
@@ -23,7 +18,7 @@ class Feeder:
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis = diagnosis
         self._tails: dict[int, Tail] = {}
-        self._files = _Files()
+        self._files = SegmentFiles()
 
     def can_go_on_with(self, ranks: list[StoredRank]) -> bool:
         """False if a rank that was given up has turned up, so that the steps since were judged without it."""
@@ -47,17 +42,18 @@ class Feeder:
             self.diagnosis.describe(number, manifest)
         if not expects_more_ranks:
             self.diagnosis.expect_no_more_ranks()
-        self._feed_all(lambda rank: not rank.is_running, on_progress)
+        self._feed_all(on_progress, takes_all_as_over=False)
 
     def finish(self) -> None:
         """Take the job as it stands. No look may follow."""
-        self._feed_all(lambda rank: True, lambda: None)
+        self._feed_all(lambda: None, takes_all_as_over=True)
 
-    def _feed_all(self, is_over: Callable[[StoredRank], bool], on_progress: Callable[[], None]) -> None:
+    def _feed_all(self, on_progress: Callable[[], None], *, takes_all_as_over: bool) -> None:
         diagnosis = self.diagnosis
         stored = self._files.ranks
+        over = {number for number, rank in stored.items() if takes_all_as_over or not rank.is_running}
         segments = {
-            number: self._tails.setdefault(number, Tail()).new_rows(rank.segments, to_the_end=is_over(rank))
+            number: self._tails.setdefault(number, Tail()).new_rows(rank.segments, to_the_end=number in over)
             for number, rank in stored.items()
             if not diagnosis.world.ranks[number].is_exhausted
         }
@@ -71,7 +67,7 @@ class Feeder:
                 self._feed(number, segment)
                 heapq.heappush(turns, self._turn(number))
                 on_progress()
-            elif is_over(stored[number]):
+            elif number in over:
                 diagnosis.describe(number, stored[number].manifest)
                 diagnosis.exhaust(number)
 
@@ -82,43 +78,10 @@ class Feeder:
     def _feed(self, number: int, segment: Segment) -> None:
         rank = self.diagnosis.world.ranks[number]
         rank.damage += segment.damage
-        reload = None
-        if segment.number is not None:
-            # A segment in which no step ends is inside a long one, and no other step needs it.
-            read = self._files.read_cached if "steps" in segment.batch else self._files.read
-            reload = functools.partial(read, number, segment.number)
+        place = self._files.place_of(number, segment)
         try:
-            update = rank_updates.pack(segment.batch, reload, with_magnitudes=rank.is_monitored)
+            update = rank_updates.pack(segment.batch, place, with_magnitudes=rank.is_monitored)
         except Exception as error:
             self.diagnosis.note_bad_rows(number, error)
         else:
             self.diagnosis.add(number, update)
-
-
-class _Files:
-    """Reads a segment's records and calls again, for the few steps that a check looks into."""
-
-    def __init__(self) -> None:
-        self.ranks: dict[int, StoredRank] = {}
-        self._cache: OrderedDict[tuple[int, int], rank_updates.SortedRows] = OrderedDict()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A store's address may hold credentials."""
-        return _Files, ()
-
-    def update(self, ranks: list[StoredRank]) -> None:
-        for rank in ranks:
-            earlier = self.ranks.get(rank.keys.rank)
-            if earlier is not None:
-                rank.segments.take_listing_of(earlier.segments)
-            self.ranks[rank.keys.rank] = rank
-
-    def read(self, number: int, segment: int) -> rank_updates.SortedRows:
-        return rank_updates.SortedRows(self.ranks[number].segments.read(segment, dict.fromkeys(BULK_TABLES)).batch)
-
-    def read_cached(self, number: int, segment: int) -> rank_updates.SortedRows:
-        rows = self._cache.pop((number, segment), None) or self.read(number, segment)
-        self._cache[number, segment] = rows
-        if len(self._cache) > NUM_SEGMENTS_CACHED:
-            self._cache.popitem(last=False)
-        return rows

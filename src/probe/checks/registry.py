@@ -5,12 +5,14 @@ import time
 from collections.abc import Sequence
 
 from probe.analysis import offline, saved_state
+from probe.analysis.aggregation.spread_feeder import SpreadFeeder, is_large
 from probe.analysis.check import Check, name_of
 from probe.analysis.diagnosis import Diagnosis, Verdict
 from probe.analysis.feeder import Feeder
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.checks import stored_results, user_checks
 from probe.storage.reader.stored_run import StoredRun
+from probe.utils.workers import LocalCores, Pool
 
 # `Crashes`, `Observed`, `KeptEqual` and `Masks` look at what those before them have found. Otherwise the order only
 # breaks ties.
@@ -54,22 +56,34 @@ def new_diagnosis(from_user: Sequence[Check] = (), min_ranks_for_cohorts: int | 
     return Diagnosis(built_in_checks(), from_user, min_ranks_for_cohorts)
 
 
-def feeder_of(run: StoredRun, world: str, from_user: Sequence[Check] = (), *, resumes: bool) -> Feeder:
+def feeder_of(
+    run: StoredRun, world: str, from_user: Sequence[Check] = (), *, resumes: bool, pool: Pool | None = None
+) -> Feeder:
     """With `resumes`, it goes on from a saved state if there is one. The user's checks have none."""
-    saved = saved_state.load(run, world) if resumes and not from_user else None
-    feeder = saved or Feeder(new_diagnosis(from_user))
+    ranks = run.worlds[world]
+    feeder = saved_state.load(run, world) if resumes and not from_user else None
+    if feeder is None and pool is not None and is_large(ranks):
+        feeder = SpreadFeeder(new_diagnosis(from_user), ranks)
+    feeder = feeder or Feeder(new_diagnosis(from_user))
+    if isinstance(feeder, SpreadFeeder) and pool is not None:
+        feeder.pool = pool
     feeder.diagnosis.world.stored_in = (run, world)
     return feeder
 
 
 def judge_run(
-    run: StoredRun, from_user: Sequence[Check] = (), rules: RuleOptions = NO_OPTIONS, *, resumes: bool = False
+    run: StoredRun,
+    from_user: Sequence[Check] = (),
+    rules: RuleOptions = NO_OPTIONS,
+    *,
+    resumes: bool = False,
+    pool: Pool | None = None,
 ) -> dict[str, Verdict]:
     """By world. What the job's own checks have found stands, unless a check of the same name is given again."""
     verdicts = {}
     for world in run.worlds:
         own = user_checks.copies(from_user) if len(run.worlds) > 1 else from_user
-        feeder = feeder_of(run, world, own, resumes=resumes)
+        feeder = feeder_of(run, world, own, resumes=resumes, pool=pool or LocalCores())
         verdicts[world] = final_verdict(run, world, feeder, own, rules, saves=resumes and not own)
     return verdicts
 

@@ -28,10 +28,14 @@ class CompressedTables:
     """Arrow streams of `calls`, of `records` without sketches, and of the parameters' `sketches`."""
 
     streams: dict[str, bytes]
+    # Where the sketches have been left in the run's files, it reads the rows again.
+    stored: Callable[[], Batch] | None = None
 
 
-# Compressed tables, or a function that reads them again from the run's files.
-Packed = CompressedTables | Callable[[], Batch]
+# Compressed tables, or a function that reads them again from the run's files, or fetches them from an aggregator.
+Packed = CompressedTables | Callable[[], Batch | CompressedTables]
+# Takes a step and the last `seq` of each of its tables, and gives a function that reads those rows again.
+Stored = Callable[[int, dict[str, int]], Callable[[], Batch]]
 
 
 @dataclass
@@ -55,9 +59,9 @@ class RankUpdate:
 
 
 def pack(
-    batch: Batch, reload: "Callable[[], SortedRows] | None" = None, *, with_magnitudes: bool = False
+    batch: Batch, stored: Stored | None = None, *, with_magnitudes: bool = False, packs_nonfinite: bool = False
 ) -> RankUpdate:
-    """With `reload`, which reads the batch again, the update holds no records or calls at all."""
+    """With `stored`, the update holds no records or calls, or with `packs_nonfinite` only those of a spoilt step."""
     rows = {name: table.to_pylist() for name, table in batch.items() if name not in _NOT_AS_ROWS}
     if "monitors" in batch:
         # The other metrics follow from the records, or are only drawn.
@@ -70,11 +74,11 @@ def pack(
     for step, slices in sorted_rows.slices.items():
         summarizer = summarizer or Summarizer(sorted_rows.tables, with_magnitudes=with_magnitudes)
         summary = summarizer.summarize(slices.get("records", _NO_ROWS), slices.get("calls", _NO_ROWS))
-        if reload is None:
-            steps.append(StepRows(step, summary, compress(sorted_rows.of_step(step))))
+        reload = stored(step, sorted_rows.last_seqs(step)) if stored else None
+        if reload is None or (packs_nonfinite and summary.has_many_nonfinite):
+            steps.append(StepRows(step, summary, compress(sorted_rows.of_step(step), reload)))
         else:
-            last_seqs = sorted_rows.last_seqs(step)
-            steps.append(StepRows(step, summary, functools.partial(_reload_step, reload, step, last_seqs)))
+            steps.append(StepRows(step, summary, reload))
     num_records = batch["records"].num_rows if "records" in batch else 0
     return RankUpdate(rows, steps, num_records)
 
@@ -89,7 +93,7 @@ class SortedRows:
         for name in BULK_TABLES:
             if name not in batch or not batch[name].num_rows:
                 continue
-            table = batch[name].cast(with_encoded_text(name)).combine_chunks()
+            table = batch[name].cast(_schema(name, tuple(batch[name].schema.names))).combine_chunks()
             numbers = table["step"].to_numpy()
             if np.any(numbers[1:] < numbers[:-1]):
                 table = table.take(np.argsort(numbers, kind="stable"))
@@ -116,7 +120,7 @@ def by_step(batch: Batch) -> dict[int, Batch]:
     return {step: sorted_rows.of_step(step) for step in sorted_rows.slices}
 
 
-def compress(tables: Batch) -> CompressedTables:
+def compress(tables: Batch, stored: Callable[[], Batch] | None = None) -> CompressedTables:
     streams = {}
     for name, table in _with_sketches_apart(tables).items():
         table = _without_unused_text(table)
@@ -124,23 +128,26 @@ def compress(tables: Batch) -> CompressedTables:
         with pa.ipc.new_stream(sink, table.schema, options=_WRITE_OPTIONS) as writer:
             writer.write_table(table)
         streams[name] = sink.getvalue().to_pybytes()
-    return CompressedTables(streams)
+    return CompressedTables(streams, stored)
 
 
 def unpacked(packed: Packed, names: tuple[str, ...]) -> Batch:
     """Of `calls`, `records` and `sketches`, those of `names` that have rows."""
-    if not isinstance(packed, CompressedTables):
-        return {name: table for name, table in _with_sketches_apart(packed()).items() if name in names}
+    loaded = packed if isinstance(packed, CompressedTables) else packed()
+    if isinstance(loaded, CompressedTables) and loaded.stored and "sketches" in names:
+        loaded = loaded.stored()
+    if not isinstance(loaded, CompressedTables):
+        return {name: table for name, table in _with_sketches_apart(loaded).items() if name in names}
     tables = {}
-    for name in packed.streams.keys() & names:
-        tables[name] = pa.ipc.open_stream(packed.streams[name], options=_READ_OPTIONS).read_all()
+    for name in loaded.streams.keys() & names:
+        tables[name] = pa.ipc.open_stream(loaded.streams[name], options=_READ_OPTIONS).read_all()
     return tables
 
 
 def _with_sketches_apart(tables: Batch) -> Batch:
     """Only the parameters keep theirs."""
     records = tables.get("records")
-    if records is None:
+    if records is None or "sketch" not in records.schema.names:
         return tables
     of_parameters = np.flatnonzero(codes(records["role"], ("parameter", "updated")) >= 0)
     sketches = records.select(["seq", "norm", "sketch"]).take(of_parameters)
@@ -173,11 +180,6 @@ def _without_frames(stack: Row) -> Row:
     return {"stack": stack["stack"], "source": stack["source"], "function": function}
 
 
-def _reload_step(reload: Callable[[], SortedRows], step: int, last_seqs: dict[str, int]) -> Batch:
-    """A journal may have grown since, so later rows are left out."""
-    tables = reload().of_step(step)
-    reloaded = {}
-    for name, last_seq in last_seqs.items():
-        if name in tables:
-            reloaded[name] = tables[name].filter(tables[name]["seq"].to_numpy() <= last_seq)
-    return reloaded
+@functools.lru_cache(64)
+def _schema(table: str, columns: tuple[str, ...]) -> pa.Schema:
+    return pa.schema(map(with_encoded_text(table).field, columns))

@@ -15,7 +15,7 @@ from probe.analysis.ingest.model_passes import ModelPasses
 from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES, ParameterHashes
 from probe.analysis.ingest.recompute_distance import recompute_distance
 from probe.analysis.state.records import COLUMNS, Columns
-from probe.storage.schema import Batch, with_encoded_text
+from probe.storage.schema import TABLES, Batch, with_encoded_text
 
 FLOAT16_MAX = 65504.0
 LARGE_FLOAT16 = FLOAT16_MAX / 64
@@ -25,6 +25,11 @@ MAX_NONFINITE_IN_SUMMARY = 64
 MAX_NONFINITE_COLLECTIVES = 1000
 # The roles that checks search for. A summary has one bit for each.
 INDEXED_ROLES = (*PARAMETER_ROLES, "state", "buffer", "local_grad", "loss", "loss_scale", "hyperparameter")
+# By table, all that the summary of an ordinary step is made from.
+USUAL_COLUMNS = {
+    "records": ("step", "seq", "call", "phase", "kind", "name", "role", "dtype", "num_nan", "num_inf", "hash"),
+    "calls": ("step", "seq", "parent", "phase", "kind", "name"),
+}
 
 
 class Span(NamedTuple):
@@ -103,6 +108,11 @@ class StepSummary(NamedTuple):
     recomputes: Recomputes = Recomputes()
     passes: ModelPasses = ModelPasses()
     buffers: BufferHashes = buffer_hashes.NONE
+
+    @property
+    def has_many_nonfinite(self) -> bool:
+        """Then a check will ask for its records."""
+        return self.num_nonfinite > MAX_NONFINITE_IN_SUMMARY
 
 
 class Summarizer:
@@ -244,6 +254,28 @@ def merge(earlier: StepSummary, later: StepSummary) -> StepSummary:
         passes=model_passes.merge(earlier.passes, later.passes),
         buffers=buffer_hashes.merge(earlier.buffers, later.buffers),
     )
+
+
+def more_columns(batch: Batch, *, with_magnitudes: bool) -> dict[str, list[str]]:
+    """By table, those that a batch which was read with `USUAL_COLUMNS` needs besides."""
+    if "records" not in batch:
+        return {}
+    records = batch["records"].combine_chunks()
+    needed: set[str] = set()
+    if with_magnitudes:
+        needed |= {"shape", "mean", "norm"}
+    if (codes(records["dtype"], ("float16",)) == 0).any():
+        needed |= {"min", "max"}
+    if (codes(records["phase"], ("recompute",)) == 0).any():
+        needed |= {"slot", "sketch"}
+    columns = {"records": needed}
+    if nonfinite_mask(records).any():
+        columns = {"records": needed | set(COLUMNS), "calls": set(TABLES["calls"].names)}
+    missing = {}
+    for table in columns.keys() & batch.keys():
+        absent = columns[table].difference(batch[table].schema.names)
+        missing[table] = [name for name in TABLES[table].names if name in absent]
+    return {table: names for table, names in missing.items() if names}
 
 
 def nonfinite_mask(records: pa.Table) -> NDArray[np.bool_]:

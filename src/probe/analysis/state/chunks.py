@@ -97,7 +97,8 @@ class Chunk:
             packed: Packed = piece.load() if isinstance(piece, Spilled) else piece
             if not isinstance(packed, CompressedTables) and not self._is_evicted:
                 # Kept, since reading the file a second time would take ten times as long.
-                packed = compress(packed())
+                loaded = packed()
+                packed = loaded if isinstance(loaded, CompressedTables) else compress(loaded)
                 self._pieces[position] = packed
             yield unpacked(packed, names)
 
