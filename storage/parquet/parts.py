@@ -4,6 +4,7 @@ A part holds consecutive journal segments: one file per table, and one row group
 """
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,8 @@ MAX_SEGMENTS = 4096
 # What one row group may unpack to.
 MAX_GROUP_BYTES = 1 << 30
 MAX_GROUP_ROWS = 4_000_000
+MAX_SMALL_BYTES = 128 << 10
+_READ_ERRORS = (OSError, ValueError, LookupError, RecursionError, pa.ArrowException)
 _INDEX_KEY = b"probe.part"
 # Columns that mostly rise in small steps, and columns of floats. Each kind has an encoding that suits it.
 _COUNTERS = ("step", "seq", "call", "time_ns")
@@ -149,14 +152,47 @@ def count_segments(files: RankFiles, first: int) -> int:
 def read_group(store: Store, key: Path, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
     """One row group of a part's file. The text of the bulk tables is dictionary-encoded."""
     with _opened(store, key, table) as file:
-        return _read(file, table, group, columns)
+        return _read(file, table, [group], columns)
+
+
+class OpenTable:
+    """A part's file, open for reading several row groups. A small one is read whole."""
+
+    def __init__(self, store: Store, key: Path, table: str) -> None:
+        self._place = (store, key)
+        self._table = table
+        self._stack = contextlib.ExitStack()
+        self._file = self._stack.enter_context(_opened(store, key, table))
+        self._groups: list[pa.Table] | None = None
+
+    def read(self, group: int, columns: Sequence[str] | None) -> pa.Table:
+        with _damage_named(*self._place):
+            if columns is None and self._groups is None:
+                self._groups = self._all_if_small()
+            if columns is None and self._groups:
+                return self._groups[group]
+            return _read(self._file, self._table, [group], columns)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _all_if_small(self) -> list[pa.Table]:
+        groups = [self._file.metadata.row_group(group) for group in range(self._file.num_row_groups)]
+        if sum(group.total_byte_size + 8 * group.num_rows for group in groups) > MAX_SMALL_BYTES:
+            return []
+        try:
+            rows = _read(self._file, self._table, range(len(groups)))
+        except _READ_ERRORS:  # its other row groups may be sound
+            return []
+        ends = itertools.accumulate(group.num_rows for group in groups)
+        return [rows[end - group.num_rows : end] for end, group in zip(ends, groups, strict=True)]
 
 
 def read_all(store: Store, key: Path, table: str) -> Iterator[pa.Table]:
     """Each row group of a part's file."""
     with _opened(store, key, table) as file:
         for group in range(file.num_row_groups):
-            yield _read(file, table, group)
+            yield _read(file, table, [group])
 
 
 def stored_bytes(store: Store, key: Path, table: str) -> int:
@@ -167,9 +203,10 @@ def stored_bytes(store: Store, key: Path, table: str) -> int:
         return sum(_checked_size(file.metadata.row_group(group)) for group in range(file.num_row_groups))
 
 
-def _read(file: pq.ParquetFile, table: str, group: int, columns: Sequence[str] | None = None) -> pa.Table:
-    _checked_size(file.metadata.row_group(group))
-    rows = file.read_row_group(group, columns or TABLES[table].names, use_threads=False)
+def _read(file: pq.ParquetFile, table: str, groups: Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
+    for group in groups:
+        _checked_size(file.metadata.row_group(group))
+    rows = file.read_row_groups(list(groups), columns or TABLES[table].names, use_threads=False)
     rows.validate(full=True)
     schema = with_encoded_text(table)
     if columns:
@@ -187,11 +224,18 @@ def _checked_size(group: pq.RowGroupMetaData) -> int:
 @contextlib.contextmanager
 def _opened(store: Store, key: Path, table: str) -> Iterator[pq.ParquetFile]:
     encoded = [field.name for field in with_encoded_text(table) if pa.types.is_dictionary(field.type)]
+    with _damage_named(store, key), store.open(key) as source:
+        yield pq.ParquetFile(
+            source, read_dictionary=encoded, pre_buffer=not isinstance(store, Folder), page_checksum_verification=True
+        )
+
+
+@contextlib.contextmanager
+def _damage_named(store: Store, key: Path) -> Iterator[None]:
     try:
-        with store.open(key) as source:
-            yield pq.ParquetFile(source, read_dictionary=encoded, pre_buffer=True, page_checksum_verification=True)
+        yield
     except FileNotFoundError:
         raise DamagedFileError(f"{store.name(key)} is missing") from None
-    except (OSError, ValueError, LookupError, RecursionError, pa.ArrowException) as error:
+    except _READ_ERRORS as error:
         first_line = str(error).partition("\n")[0]
         raise DamagedFileError(f"{store.name(key)} can't be read: {first_line[:200]}") from None

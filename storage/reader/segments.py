@@ -1,12 +1,15 @@
 """Finds and reads one rank's segments, wherever each is by now: in a part or a journal, in the run or in a spool."""
 
 import bisect
+import contextlib
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from probe.storage import layout
 from probe.storage.journal.decoder import SegmentDecoder
@@ -80,6 +83,8 @@ class Segments:
         self._expected = expected
         self._parts: dict[int, Part] = {}
         self._journals: dict[int, list[_JournalCopy]] = {}
+        # By table and part, and what closes them.
+        self._open_files: tuple[dict[tuple[str, int], parts.OpenTable], contextlib.ExitStack] | None = None
         self.damaged_files: set[Path] = set()
         # Called for each segment that a pass over all of them reads.
         self.on_progress: Callable[[], None] | None = None
@@ -115,6 +120,16 @@ class Segments:
                 self.note_progress()
         if next_number is not None and next_number < (self._expected if stop is None else stop):
             yield self._missing(next_number)
+
+    @contextlib.contextmanager
+    def keeping_files_open(self) -> Iterator[None]:
+        """For reading several segments in a row. Opening a file costs about as much as reading a row group."""
+        with contextlib.ExitStack() as stack:
+            self._open_files = ({}, stack)
+            try:
+                yield
+            finally:
+                self._open_files = None
 
     def note_progress(self) -> None:
         if self.on_progress:
@@ -223,13 +238,21 @@ class Segments:
             groups = part.contents.row_groups.get(table, [])
             if offset not in groups:
                 continue
-            key = self._keys.part(table, part.first)
             try:
-                segment.batch[table] = parts.read_group(part.store, key, table, groups.index(offset), columns)
+                segment.batch[table] = self._read_group(part, table, groups.index(offset), columns)
             except DamagedFileError as error:
                 segment.damage.append(str(error))
-                self.damaged_files.add(key)
+                self.damaged_files.add(self._keys.part(table, part.first))
         return segment
+
+    def _read_group(self, part: Part, table: str, group: int, columns: Sequence[str] | None) -> pa.Table:
+        if self._open_files is None:
+            return parts.read_group(part.store, self._keys.part(table, part.first), table, group, columns)
+        files, stack = self._open_files
+        if (table, part.first) not in files:
+            opened = parts.OpenTable(part.store, self._keys.part(table, part.first), table)
+            files[table, part.first] = stack.enter_context(contextlib.closing(opened))
+        return files[table, part.first].read(group, columns)
 
     def _read_journal(self, number: int) -> Segment:
         if number not in self._journals:

@@ -173,7 +173,8 @@ class Folder(Store):
     def inside(self, key: Path) -> Path:
         """The full path of `key`. Raises PermissionError if that leads out of the folder."""
         path = self.path / key
-        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
+        root = os.path.join(os.path.realpath(self.path), "")
+        if not os.path.join(os.path.realpath(path), "").startswith(root):
             raise PermissionError("it leads out of the run, by a link. Copy the run with its links resolved")
         return path
 

@@ -3,10 +3,13 @@
 import functools
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from probe.analysis.aggregation.pieces import Body
-from probe.analysis.ingest.rank_updates import CompressedTables, Packed, RankUpdate, StepRows
+from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES, ParameterHashes
+from probe.analysis.ingest.rank_updates import CompressedTables, Packed, RankUpdate, Row, StepRows
 from probe.storage.manifest import RankManifest
 
 _SHARED_TABLES = ("modules", "groups", "placements")
@@ -26,7 +29,7 @@ class Rows(NamedTuple):
 def dump(rows: Rows) -> Body:
     update = rows.update
     shared = [pickle.dumps(update.rows.get(table)) for table in _SHARED_TABLES]
-    shared += [pickle.dumps(step.summary.parameters) for step in update.steps]
+    shared += [_dump_parameters(step.summary.parameters) for step in update.steps]
     steps = []
     records = []
     for step in update.steps:
@@ -42,8 +45,9 @@ def dump(rows: Rows) -> Body:
 def load(body: Body, fetch_records: Callable[[int], CompressedTables] | None = None) -> Rows:
     """`fetch_records` takes a position among the update's steps, and is for records that have stayed behind."""
     tables, packed_steps, counts_before, damage, ending = pickle.loads(body.own)
-    shared = list(map(_load_shared, body.shared))
-    tables |= {table: found for table, found in zip(_SHARED_TABLES, shared, strict=False) if found}
+    for table, pickled in zip(_SHARED_TABLES, body.shared, strict=False):
+        if found := _load_table(pickled):
+            tables[table] = found
     records = pickle.loads(body.records) if body.records else None
     steps = []
     for position, (step, summary, stored) in enumerate(packed_steps):
@@ -51,11 +55,33 @@ def load(body: Body, fetch_records: Callable[[int], CompressedTables] | None = N
         if content is None:
             assert fetch_records is not None
             content = functools.partial(fetch_records, position)
-        parameters = shared[len(_SHARED_TABLES) + position]
+        parameters = _load_parameters(body.shared[len(_SHARED_TABLES) + position])
         steps.append(StepRows(step, summary._replace(parameters=parameters), content))
     return Rows(RankUpdate(tables, steps, 0, counts_before), damage, ending)
 
 
 @functools.lru_cache(_NUM_CACHED)
-def _load_shared(pickled: bytes) -> Any:
-    return pickle.loads(pickled)
+def _load_table(pickled: bytes) -> list[Row] | None:
+    rows: list[Row] | None = pickle.loads(pickled)
+    return rows
+
+
+def _dump_parameters(parameters: ParameterHashes) -> bytes:
+    """Pickling the names and the arrays themselves takes ten times as long."""
+    return pickle.dumps((_dump_names(parameters.names), parameters.hashes.tobytes(), parameters.seqs.tobytes()))
+
+
+@functools.lru_cache(_NUM_CACHED)
+def _dump_names(names: tuple[str, ...]) -> bytes:
+    return pickle.dumps(names)
+
+
+@functools.lru_cache(_NUM_CACHED)
+def _load_parameters(pickled: bytes) -> ParameterHashes:
+    names, hashes, seqs = pickle.loads(pickled)
+    shape = (-1, len(PARAMETER_ROLES))
+    return ParameterHashes(
+        pickle.loads(names),
+        np.frombuffer(hashes, np.uint64).reshape(shape),
+        np.frombuffer(seqs, np.int64).reshape(shape),
+    )

@@ -1,6 +1,7 @@
 """Reads some ranks' files into pieces, and holds those as an aggregator would. It runs in a worker."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from probe.storage.reader.tail import Tail
 from probe.storage.schema import TABLES
 from probe.utils import formatting
 
+# A rank's turn opens its files once. All ranks' pieces of a turn are held at the same time.
+NUM_STEPS_AHEAD = 24
+MAX_SEGMENTS_AHEAD = 4
 _WANTED: Wanted = {table: step_summary.USUAL_COLUMNS.get(table) for table in TABLES if table != "tensors"}
 
 
@@ -51,7 +55,7 @@ class FileReader:
         self._segments: dict[int, Iterator[Segment]] | None = None
 
     def read(self, last_step: int, first_pending_step: int) -> Round:
-        """One segment of each rank that has not got past `last_step`."""
+        """Go on with each rank that has not got past `last_step`."""
         self._buffer.release(first_pending_step)
         if self._segments is None:
             self._segments = {number: self._new_rows(number) for number in self._ranks}
@@ -59,15 +63,7 @@ class FileReader:
         for number in list(self._segments):
             if self._positions[number].splitter.next_step > last_step:
                 continue
-            segment = next(self._segments[number], None)
-            if segment is None:
-                del self._segments[number]
-                pieces = self._last_pieces(number)
-            else:
-                num_segments += segment.number is not None
-                pieces = self._pieces_of(number, segment)
-            for piece in pieces:
-                self._buffer.add(piece, sends_records=True)
+            num_segments += self._read_ahead(number, self._segments, last_step + NUM_STEPS_AHEAD)
         lowest = min((self._positions[number].splitter.next_step for number in self._segments), default=ENDED)
         return Round(self._buffer.report(), lowest, num_segments)
 
@@ -77,6 +73,25 @@ class FileReader:
     def finish(self) -> tuple[dict[int, Position], dict[int, set[Path]]]:
         """By rank: how far it has got, and its damaged files."""
         return self._positions, {number: rank.segments.damaged_files for number, rank in self._ranks.items()}
+
+    def _read_ahead(self, number: int, segments: dict[int, Iterator[Segment]], last_step: int) -> int:
+        """Returns how many segments that took."""
+        num_segments = 0
+        with self._ranks[number].segments.keeping_files_open():
+            for segment in itertools.islice(itertools.chain(segments[number], [None]), MAX_SEGMENTS_AHEAD):
+                if segment is None:
+                    del segments[number]
+                    self._hold(self._last_pieces(number))
+                    break
+                num_segments += segment.number is not None
+                self._hold(self._pieces_of(number, segment))
+                if self._positions[number].splitter.next_step > last_step:
+                    break
+        return num_segments
+
+    def _hold(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._buffer.add(piece, sends_records=True)
 
     def _new_rows(self, number: int) -> Iterator[Segment]:
         tail = self._positions[number].tail
@@ -93,7 +108,9 @@ class FileReader:
         pieces = splitter.add_damage(segment.damage) if segment.damage else []
         try:
             place = self._files.place_of(number, segment)
-            update = rank_updates.pack(segment.batch, place, with_magnitudes=is_monitored, packs_nonfinite=True)
+            update = rank_updates.pack(
+                segment.batch, place, with_magnitudes=is_monitored, packs_nonfinite=not splitter.is_spoilt
+            )
             pieces.extend(splitter.add(update))
         except Exception as error:  # the files may be anyone's
             pieces += splitter.add_damage([f"some of its rows make no sense ({formatting.error_summary(error)})"])

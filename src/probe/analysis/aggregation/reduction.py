@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.analysis.ingest.buffer_hashes import BufferHashes
 from probe.analysis.state.reduced_step import ReducedStep
 
 
@@ -41,7 +40,9 @@ def _unequal_buffers(keys: NDArray[np.uint64], leads: NDArray[np.intp], pickled:
         by_lead[lead_key].add(key)
     names: set[str] = set()
     for lead_key, others in by_lead.items():
-        lead: BufferHashes = pickle.loads(pickled[lead_key])
-        hashes = np.stack([pickle.loads(pickled[key]).hashes for key in others])
-        names.update(lead.names[index] for index in np.flatnonzero((hashes != lead.hashes).any(axis=0)))
+        own_names, own_hashes = pickle.loads(pickled[lead_key])
+        content = b"".join(pickle.loads(pickled[key])[1] for key in others)
+        hashes = np.frombuffer(content, np.uint64).reshape(len(others), -1)
+        is_unequal = (hashes != np.frombuffer(own_hashes, np.uint64)).any(axis=0)
+        names.update(own_names[index] for index in np.flatnonzero(is_unequal))
     return frozenset(names)

@@ -58,12 +58,12 @@ class ScreenedStep:
             digest=hash_of(ascii(texts).encode(), hashes.tobytes(), (seqs >= 0).tobytes()),
             checksum=self.checksum.value,
             first_batch=batches[0].inputs if batches else 0,
-            buffers=hash_of(summary.buffers.hashes.tobytes()),
+            buffers=hash_of(ascii(texts[1]).encode(), summary.buffers.hashes.tobytes()),
         )
 
     def pickled_buffers(self) -> bytes | None:
         buffers = self.summary.buffers
-        return pickle.dumps(buffers) if buffers.names else None
+        return pickle.dumps((buffers.names, buffers.hashes.tobytes())) if buffers.names else None
 
 
 class Screener:

@@ -38,6 +38,8 @@ class Splitter:
         self._step = self._screener.begin(first_step)
         self._held: deque[tuple[ScreenedStep, RankUpdate]] = deque()
         self._num_pieces = 0
+        # Whether its last step had many non-finite values. The checks look into the first such step of every rank.
+        self.is_spoilt = False
         # These go with the next piece.
         self._manifest: RankManifest | None = None
         self._noted: dict[str, list[Row]] = defaultdict(list)
@@ -145,11 +147,13 @@ class Splitter:
         piece = Piece(
             header=step.closing(header) if is_closing and step.need < Need.ALL_RANKS else header,
             body=bodies.dump(bodies.Rows(update, damage or [], ending)),
-            are_records_needed=any(rows.summary.has_many_nonfinite for rows in update.steps),
+            are_records_needed=step.summary.has_many_nonfinite and not self.is_spoilt,
             notes=pickle.dumps(Notes(self._manifest, dict(self._noted))) if has_notes else None,
             timings=self._timings,
             buffers=step.pickled_buffers() if is_closing else None,
         )
+        if is_closing:
+            self.is_spoilt = step.summary.has_many_nonfinite
         step.counts_before = None
         step.num_pieces += 1
         self._num_pieces += 1

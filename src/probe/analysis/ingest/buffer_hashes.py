@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from probe.analysis.ingest.columns import codes
+from probe.analysis.ingest.columns import codes, filled, is_valid
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 
@@ -25,13 +25,13 @@ class Reader:
     """Of one batch's records, with encoded text and one chunk."""
 
     def __init__(self, records: pa.Table) -> None:
-        is_usable = (codes(records["role"], ("buffer",)) == 0) & (codes(records["phase"], ("optimizer",)) == 0)
-        is_usable &= codes(records["dtype"], _FLOATS) >= 0
-        is_usable &= records["hash"].is_valid().to_numpy() & records["name"].is_valid().to_numpy()
-        self._positions = np.flatnonzero(is_usable)
-        chosen = records.select(["name", "hash"]).take(self._positions)
-        self._names = chosen["name"].cast(pa.string()).to_numpy()
-        self._hashes = chosen["hash"].to_numpy()
+        positions = np.flatnonzero(codes(records["role"], ("buffer",)) == 0)
+        buffers = records.select(["phase", "dtype", "name", "hash"]).take(positions)
+        is_usable = (codes(buffers["phase"], ("optimizer",)) == 0) & (codes(buffers["dtype"], _FLOATS) >= 0)
+        is_usable &= is_valid(buffers["hash"]) & is_valid(buffers["name"])
+        self._positions = positions[is_usable]
+        self._names = buffers["name"].cast(pa.string()).to_numpy()[is_usable]
+        self._hashes = filled(buffers["hash"], 0)[is_usable]
 
     def read(self, rows: slice) -> BufferHashes:
         """Of the step that has these rows."""

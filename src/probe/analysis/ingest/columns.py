@@ -1,22 +1,37 @@
 """Fast lookups in tables whose text is dictionary-encoded, and whose columns have one chunk each."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+# Up to this many texts, Python is faster than a call into Arrow.
+_FEW = 32
 
-def codes(column: pa.ChunkedArray, values: tuple[str | None, ...]) -> NDArray[np.int32]:
+
+def codes(column: pa.ChunkedArray, values: tuple[str | None, ...]) -> NDArray[np.signedinteger[Any]]:
     """Each row's index in `values`, or -1."""
     if not len(column):
-        return np.empty(0, np.int32)
+        return np.empty(0, np.int8)
     array = column.chunk(0)
-    found = pc.index_in(array.dictionary, _as_array(values)).take(array.indices)
-    if found.null_count:
-        found = found.fill_null(-1)
-    return found.to_numpy()
+    if array.null_count or len(array.dictionary) > _FEW or len(values) > _FEW:
+        return pc.index_in(array.dictionary, _as_array(values)).take(array.indices).fill_null(-1).to_numpy()
+    found = [values.index(text) if text in values else -1 for text in array.dictionary.to_pylist()]
+    if max(found) < 0:
+        return np.full(len(array), -1, np.int8)
+    return np.array(found, np.int8).take(array.indices.to_numpy())
+
+
+def filled(column: pa.ChunkedArray, fill: int) -> NDArray[Any]:
+    """A column of numbers, with `fill` for null."""
+    return (column.fill_null(fill) if column.null_count else column).to_numpy()
+
+
+def is_valid(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+    return column.is_valid().to_numpy() if column.null_count else np.ones(len(column), bool)
 
 
 def first_seq(table: pa.Table, column: str, value: str) -> int | None:

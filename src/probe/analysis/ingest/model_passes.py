@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from probe.analysis.ingest.columns import codes
+from probe.analysis.ingest.columns import codes, filled
 
 # The last ones of a step. A long evaluation comes before the step's training.
 MAX_PASSES = 128
@@ -49,14 +49,16 @@ class Reader:
         self._names = outermost["name"].cast(pa.string()).to_numpy()
 
         roles = codes(records["role"], _ROLES)
-        owners = records["call"].fill_null(-1).to_numpy()
+        positions = np.flatnonzero(roles >= 0)
+        roles = roles[positions]
+        owners = filled(records["call"], -1)[positions]
         is_own = np.isin(owners, self._seqs)
         # A backward pass may lie in a later batch than its forward pass.
         first_call = calls["seq"].to_numpy().min(initial=1 << 62)
         is_own |= (roles == _GRAD_OUTPUT) & (owners < first_call)
-        self._positions = np.flatnonzero((roles >= 0) & is_own)
-        self._rows = np.stack([roles[self._positions], owners[self._positions]], axis=1)
-        self._hashes = records["hash"].fill_null(0).to_numpy()[self._positions]
+        self._positions = positions[is_own]
+        self._rows = np.stack([roles[is_own], owners[is_own]], axis=1)
+        self._hashes = filled(records["hash"].take(self._positions), 0)
 
     def read(self, records: slice, calls: slice) -> ModelPasses:
         """Of the step that has these rows."""

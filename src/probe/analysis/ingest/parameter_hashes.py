@@ -1,12 +1,12 @@
 """The hashes of a step's parameters and of their gradients, which is all that replicas are compared by."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from probe.analysis.ingest.columns import codes
+from probe.analysis.ingest.columns import codes, filled, is_valid
 
 PARAMETER_ROLES = ("initial", "parameter", "grad", "updated")
 INITIAL, PARAMETER, GRAD, UPDATED = range(len(PARAMETER_ROLES))
@@ -25,7 +25,7 @@ class _Arrangement(NamedTuple):
 
     names: tuple[str, ...]
     is_kept: NDArray[np.bool_]
-    cells: tuple[NDArray[np.int32], NDArray[np.int32]]
+    cells: tuple[NDArray[Any], NDArray[Any]]
 
 
 class Reader:
@@ -33,15 +33,15 @@ class Reader:
 
     def __init__(self, records: pa.Table, calls: pa.Table) -> None:
         self._roles = codes(records["role"], PARAMETER_ROLES)
-        has_values = records["hash"].is_valid().to_numpy() & records["name"].is_valid().to_numpy()
+        has_values = is_valid(records["hash"]) & is_valid(records["name"])
         self._is_usable = (self._roles >= 0) & has_values
         discards = calls["seq"].to_numpy()[codes(calls["kind"], ("discard",)) == 0]
         if len(discards):
-            self._is_usable &= ~np.isin(records["call"].fill_null(-1).to_numpy(), discards)
+            self._is_usable &= ~np.isin(filled(records["call"], -1), discards)
         names = records["name"].combine_chunks()
         self._dictionary = names.dictionary
         self._names = names.indices.fill_null(0).to_numpy()
-        self._hashes = records["hash"].fill_null(0).to_numpy()
+        self._hashes = filled(records["hash"], 0)
         self._seqs = records["seq"].to_numpy()
         # Most steps read the same parameters in the same order.
         self._arrangements: dict[bytes, _Arrangement] = {}
@@ -61,7 +61,7 @@ class Reader:
         found.seqs[cells] = self._seqs[chosen]
         return found
 
-    def _arrange(self, name_codes: NDArray[np.int32], roles: NDArray[np.int32]) -> _Arrangement:
+    def _arrange(self, name_codes: NDArray[np.int32], roles: NDArray[Any]) -> _Arrangement:
         numbered = pa.array(name_codes).dictionary_encode()  # in the order of first appearance
         names = tuple(self._dictionary.take(numbered.dictionary).to_numpy(False))
         name_index = numbered.indices.to_numpy()

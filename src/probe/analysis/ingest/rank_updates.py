@@ -61,7 +61,7 @@ class RankUpdate:
 def pack(
     batch: Batch, stored: Stored | None = None, *, with_magnitudes: bool = False, packs_nonfinite: bool = False
 ) -> RankUpdate:
-    """With `stored`, the update holds no records or calls, or with `packs_nonfinite` only those of a spoilt step."""
+    """With `stored`, the update holds no records or calls, or with `packs_nonfinite` those of its first spoilt step."""
     rows = {name: table.to_pylist() for name, table in batch.items() if name not in _NOT_AS_ROWS}
     if "monitors" in batch:
         # The other metrics follow from the records, or are only drawn.
@@ -77,6 +77,7 @@ def pack(
         reload = stored(step, sorted_rows.last_seqs(step)) if stored else None
         if reload is None or (packs_nonfinite and summary.has_many_nonfinite):
             steps.append(StepRows(step, summary, compress(sorted_rows.of_step(step), reload)))
+            packs_nonfinite = False
         else:
             steps.append(StepRows(step, summary, reload))
     num_records = batch["records"].num_rows if "records" in batch else 0

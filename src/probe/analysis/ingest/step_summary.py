@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from probe.analysis.ingest import buffer_hashes, model_passes, parameter_hashes
 from probe.analysis.ingest.buffer_hashes import BufferHashes
-from probe.analysis.ingest.columns import codes
+from probe.analysis.ingest.columns import codes, filled, is_valid
 from probe.analysis.ingest.magnitudes import Peaks, merge_peaks, peaks_of
 from probe.analysis.ingest.model_passes import ModelPasses
 from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES, ParameterHashes
@@ -25,6 +25,8 @@ MAX_NONFINITE_IN_SUMMARY = 64
 MAX_NONFINITE_COLLECTIVES = 1000
 # The roles that checks search for. A summary has one bit for each.
 INDEXED_ROLES = (*PARAMETER_ROLES, "state", "buffer", "local_grad", "loss", "loss_scale", "hyperparameter")
+# The last is for any other role.
+_ROLE_BITS = np.array([*(1 << bit for bit in range(len(INDEXED_ROLES))), 0], np.uint16)
 # By table, all that the summary of an ordinary step is made from.
 USUAL_COLUMNS = {
     "records": ("step", "seq", "call", "phase", "kind", "name", "role", "dtype", "num_nan", "num_inf", "hash"),
@@ -124,15 +126,15 @@ class Summarizer:
         self._records = records
         self._with_magnitudes = with_magnitudes
         self._seqs = records["seq"].to_numpy()
-        self._calls = records["call"].fill_null(-1).to_numpy()
-        self._is_read = records["hash"].is_valid().to_numpy()
+        self._calls = filled(records["call"], -1)
+        self._is_read = is_valid(records["hash"])
         self._is_nonfinite = nonfinite_mask(records)
         self._is_float16 = codes(records["dtype"], ("float16",)) == 0
         self._is_large_float16 = self._is_float16
         if self._is_float16.any():
             self._is_large_float16 = large_float16_mask(records)
         roles = codes(records["role"], INDEXED_ROLES)
-        self._role_bits = (1 << (roles + 1)) >> 1  # none for -1
+        self._role_bits = _ROLE_BITS.take(roles)
         self._is_loss = roles == INDEXED_ROLES.index("loss")
         self._phases = codes(records["phase"], ("forward", "recompute"))
         self._is_recomputed = (self._phases == 1) & self._is_read & (codes(records["kind"], ("module",)) == 0)
@@ -191,7 +193,7 @@ class Summarizer:
 
     @functools.cached_property
     def _hashes(self) -> NDArray[np.uint64]:
-        return self._records["hash"].fill_null(0).to_numpy()
+        return filled(self._records["hash"], 0)
 
     def _few_nonfinite(self, positions: NDArray[np.int64]) -> dict[str, list[Any]]:
         all_positions, columns = self._nonfinite_of_all_steps
@@ -260,13 +262,13 @@ def more_columns(batch: Batch, *, with_magnitudes: bool) -> dict[str, list[str]]
     """By table, those that a batch which was read with `USUAL_COLUMNS` needs besides."""
     if "records" not in batch:
         return {}
-    records = batch["records"].combine_chunks()
+    records = batch["records"]
     needed: set[str] = set()
     if with_magnitudes:
         needed |= {"shape", "mean", "norm"}
-    if (codes(records["dtype"], ("float16",)) == 0).any():
+    if _has(records["dtype"], "float16"):
         needed |= {"min", "max"}
-    if (codes(records["phase"], ("recompute",)) == 0).any():
+    if _has(records["phase"], "recompute"):
         needed |= {"slot", "sketch"}
     columns = {"records": needed}
     if nonfinite_mask(records).any():
@@ -276,6 +278,14 @@ def more_columns(batch: Batch, *, with_magnitudes: bool) -> dict[str, list[str]]
         absent = columns[table].difference(batch[table].schema.names)
         missing[table] = [name for name in TABLES[table].names if name in absent]
     return {table: names for table, names in missing.items() if names}
+
+
+def _has(column: pa.ChunkedArray, text: str) -> bool:
+    for chunk in column.chunks:
+        texts = chunk.dictionary.to_pylist()
+        if text in texts and (chunk.null_count or texts.index(text) in chunk.indices.to_numpy()):
+            return True
+    return False
 
 
 def nonfinite_mask(records: pa.Table) -> NDArray[np.bool_]:
@@ -302,10 +312,11 @@ def _empty(table: str) -> pa.Table:
 
 def _span(numbers: NDArray[np.int64]) -> Span:
     """Negative numbers stand for null."""
-    numbers = numbers[numbers >= 0]
-    if not len(numbers):
+    last = int(numbers.max(initial=-1))
+    if last < 0:
         return Span()
-    return Span(int(numbers.min()), int(numbers.max()))
+    # Without a sign, they are the highest.
+    return Span(int(numbers.view(np.uint64).min()), last)
 
 
 def _first(seqs: NDArray[np.int64]) -> int | None:

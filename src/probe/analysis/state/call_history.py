@@ -1,5 +1,6 @@
 """Which collective calls a rank has made before, and in which order."""
 
+import functools
 import zlib
 from collections.abc import Hashable
 
@@ -11,6 +12,12 @@ MAX_REMEMBERED = 100_000
 def distance(op: str, rank: int, peer: int) -> int:
     """From the sender to the receiver, of a send or receive that `rank` has issued."""
     return peer - rank if op == "send" else rank - peer
+
+
+@functools.lru_cache(1024)
+def _checksum(values: Hashable) -> int:
+    """Unlike `hash`, it is the same in the process that goes on from a saved state."""
+    return zlib.crc32(ascii(values).encode())
 
 
 class CallHistory:
@@ -32,9 +39,8 @@ class CallHistory:
     def add(self, rank: int, row: Row, source: str | None) -> bool:
         """Returns whether the call is new: after the one before it, or with these arguments."""
         call = (row["op"], row["group"], row["peer"], row["tag"], source)
-        numels = str(row["input_numels"] or row["output_numels"])
-        # Unlike `hash`, it is the same in the process that goes on from a saved state.
-        signature = zlib.crc32(ascii((call, row["dtype"], row["reduce_op"], row["root"], numels)).encode())
+        numels = tuple(row["input_numels"] or row["output_numels"] or ())
+        signature = _checksum((call, row["dtype"], row["reduce_op"], row["root"], numels))
         transition = (self._last_call, call)
         has_new_signature = signature not in self._signatures
         has_new_transition = transition not in self._transitions

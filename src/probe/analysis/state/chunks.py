@@ -52,6 +52,11 @@ class Chunk:
         self._pieces: list[Packed | Spilled] = []
         self._is_evicted = False
 
+    def __getstate__(self) -> dict[str, object]:
+        """What is in the run's files stays there."""
+        pieces = [getattr(piece, "stored", None) or piece for piece in self._pieces]
+        return vars(self) | {"_pieces": pieces}
+
     def has_room_for(self, rows: StepRows) -> bool:
         return self.num_rows + rows.summary.num_rows <= CHUNK_ROWS
 

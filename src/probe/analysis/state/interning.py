@@ -21,6 +21,7 @@ class Interner:
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
         self._name_lists: dict[Hashable, Any] = {}
+        self._last_modules: tuple[list[Row], dict[str, Row]] = ([], {})
 
     def text(self, text: str | None) -> str | None:
         return self._values.setdefault(text, text)
@@ -37,6 +38,13 @@ class Interner:
         """With only these columns, and tuples for lists."""
         values = tuple(_hashable(row[name]) for name in columns)
         return self._values.setdefault((columns, values), dict(zip(columns, values, strict=True)))
+
+    def modules(self, rows: list[Row]) -> dict[str, Row]:
+        """By name. Ranks that send the same list one after the other cost one pass over it."""
+        if rows is not self._last_modules[0]:
+            modules = (self.row(row, "name", "parent", "type", "source", "parameters") for row in rows)
+            self._last_modules = (rows, {module["name"]: module for module in modules})
+        return self._last_modules[1]
 
     def names(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return self._name_list(names, names)

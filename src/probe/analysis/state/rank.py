@@ -189,9 +189,8 @@ class Rank(RankMetadata):
             self.groups[row["group"]] = interner.group(row["group"], row["members"])
         for row in rows.get("placements", ()):
             self.placements[row["placement"]] = interner.row(row, "mesh_shape", "mesh_axes", "mesh_ranks", "placements")
-        for row in rows.get("modules", ()):
-            module = interner.row(row, "name", "parent", "type", "source", "parameters")
-            self.modules[module["name"]] = module
+        if "modules" in rows:
+            self.modules |= interner.modules(rows["modules"])
 
     def _add_step_rows(self, rows: StepRows) -> None:
         parameters = rows.summary.parameters

@@ -26,6 +26,7 @@ E = TypeVar("E", bound=Event)
 
 # The `ended_by` of a step whose rows stop before its end.
 CUT = "cut"
+_CACHED = ("nonfinite", "nonfinite_sample", "parameter_records", "loss_scale", "magnitudes")
 _NO_SIGNALS: frozenset[str] = frozenset()
 _NO_COUNTS: Counter[Group] = Counter()
 
@@ -70,12 +71,16 @@ class RankStep:
         self._calls: dict[int, Row | None] = {}
         self._seq_before_backward_collective: int | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Records are large, and can be unpacked again."""
+        return {name: value for name, value in vars(self).items() if name not in ("nonfinite", "parameter_records")}
+
     def add(self, rows: StepRows) -> None:
         if self.summary.num_rows:
             self.summary = step_summary.merge(self.summary, rows.summary)
         else:
             self.summary = rows.summary
-        self._forget("nonfinite", "nonfinite_sample", "parameter_records", "loss_scale", "magnitudes")
+        self._forget(*_CACHED)
         if not self.chunks or not self.chunks[-1].has_room_for(rows):
             if self.chunks:
                 self.chunks[-1].evict(self._spill)

@@ -19,7 +19,7 @@ def find(origin: Origin, rank: Rank, reached: list[RankStep]) -> CollectiveCall 
 
 
 def _has_finite_loss(step: RankStep) -> bool:
-    return any(step.having("role", "loss")) and not step.nonfinite_as("loss")
+    return step.summary.loss_seq is not None and not step.nonfinite_as("loss")
 
 
 def _seq(call: CollectiveCall) -> int:
