@@ -1,7 +1,6 @@
-"""Many ranks, replayed: live through Ray and the coordinator, and stored, through `probe check`."""
+"""Many ranks, replayed: live through aggregators and the coordinator, and stored, through `probe check`."""
 
 import argparse
-import itertools
 import json
 import os
 import pickle
@@ -13,103 +12,217 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-import pyarrow as pa
-import pyarrow.compute as pc
 import ray
 import streams
 
-from probe.analysis.ingest import rank_updates
+from probe.analysis.aggregation.host_buffer import HostBuffer
+from probe.analysis.finding import has_error
+from probe.orchestrator.aggregator import Aggregator
+from probe.orchestrator.aggregator_client import AggregatorClient, poll_interval_s
 from probe.orchestrator.cluster import embedded
 from probe.orchestrator.coordinator import Coordinator
-from probe.orchestrator.coordinator_client import CoordinatorClient
-from probe.storage.manifest import Ending
+from probe.orchestrator.launcher import POLL_INTERVAL_S
+
+RANKS_PER_HOST = 8
+# The first steps are judged from all ranks' rows.
+NUM_FIRST_STEPS = 5
+# Mode, ranks, steps, level and fault.
+RUNS = (
+    "live,1024,50,auto,overflow",
+    "live,1024,50,auto,divergence",
+    "coordinator,16384,50,auto,overflow",
+    "stored,10,500,module,overflow",
+    "stored,1024,50,module,overflow",
+)
+OPTIONS = {"num_cpus": 0, "enable_task_events": False}
 
 
-class Measured(Coordinator):
-    def pid(self):
-        return os.getpid()
+def pid(actor):
+    return os.getpid()
 
 
-def updates_by_step(rank, num_ranks):
-    """One update a step, as a rank with steps of a quarter second or more sends them. Ranks pack their own."""
-    batches = [streams.widened(segment.batch, num_ranks) for segment in rank.segments]
-    names = {table for batch in batches for table in batch}
-    whole = {table: pa.concat_tables(batch[table] for batch in batches if table in batch) for table in names}
-    for step in whole["steps"]["step"].to_pylist():
-        batch = {table: rows.filter(pc.equal(rows["step"], step)) for table, rows in whole.items()}
-        batch = {table: rows.unify_dictionaries() for table, rows in batch.items() if rows.num_rows}
-        yield pickle.dumps(rank_updates.pack(batch))
+def start(actor_class, *args):
+    actor = ray.remote(actor_class).options(**OPTIONS).remote(*args)
+    return actor, psutil.Process(ray.get(actor.__ray_call__.remote(pid)))
 
 
-def live(run, num_ranks, num_steps):
-    coordinator = ray.remote(Measured).options(num_cpus=0).remote()
-    process = psutil.Process(ray.get(coordinator.pid.remote()))
-    sources = [list(updates_by_step(rank, num_ranks)) for rank in run.ranks]
-    running = run.ranks[0].manifest.model_copy(update={"world_size": num_ranks, "ending": Ending()})
-    clients, marks = [CoordinatorClient(coordinator, rank, num_ranks) for rank in range(num_ranks)], []
-    for step in range(num_steps - 1):
-        for rank, client in enumerate(clients):
-            assert client.is_ready(wait=True) and not client.has_failed
-            client.send_update(sources[streams.source_of(rank, num_ranks)][step], None if step else running)
-        sent_s = time.perf_counter()
-        status = ray.get(coordinator.status.remote())
-        memory = process.memory_info()
-        marks.append((sum(process.cpu_times()[:2]), status.num_records, (memory.rss - memory.shared) / 1e6))
-        assert bool(status.findings) == (step == num_steps - 2), status.findings
-    verdict_s, (finding,) = time.perf_counter() - sent_s, status.findings
-    assert (finding.step, finding.ranks) == (num_steps - 2, [streams.culprit(num_ranks)]), finding
-    ray.kill(coordinator)
-    early, late = marks[min(10, num_steps // 3)], marks[-2]
-    return {
-        "million records a second": (late[1] - early[1]) / (late[0] - early[0]) / 1e6,
-        "first step, s": marks[0][0],
-        "verdict, s": verdict_s,
-        "MB early": early[2],
-        "MB late": late[2],
-        "MB at the verdict": marks[-1][2],
-    }
+def cpu_s(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
-def stored(run, num_ranks, num_steps):
-    with tempfile.TemporaryDirectory() as folder:
-        streams.store_as(run, num_ranks, Path(folder))
-        started_s = time.perf_counter()
-        check = subprocess.Popen([sys.executable, "-m", "probe", "check", folder, "--json"], stdout=subprocess.PIPE)
-        peak_kb = 0
-        with ThreadPoolExecutor(1) as pool:
-            output = pool.submit(check.communicate)
-            while not output.done():
-                peak_kb = max(peak_kb, high_water_kb(check.pid))
-                time.sleep(0.05)
-        seconds, (finding,) = time.perf_counter() - started_s, json.loads(output.result()[0])["findings"]
-    assert (finding["step"], finding["ranks"]) == (num_steps - 2, [streams.culprit(num_ranks)]), finding
-    per_rank = sum(segment.batch["records"].num_rows for segment in run.ranks[0].segments if "records" in segment.batch)
-    return {"million records": per_rank * num_ranks / 1e6, "s": seconds, "peak MB": peak_kb / 1000}
-
-
-def high_water_kb(pid):
+def peak_mb(process_id):
     try:
-        return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+        return int(Path(f"/proc/{process_id}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
     except (OSError, IndexError):
         return 0
 
 
+def hosts_of(num_ranks):
+    return [list(range(first, min(first + RANKS_PER_HOST, num_ranks))) for first in range(0, num_ranks, RANKS_PER_HOST)]
+
+
+def poll(coordinator, is_done):
+    """As the launcher does."""
+    while not is_done(status := ray.get(coordinator.status.remote())):
+        time.sleep(POLL_INTERVAL_S)
+    return status
+
+
+def check_verdict(finding, num_ranks, num_steps):
+    assert (finding.step, finding.ranks) == (num_steps - 2, [streams.culprit(num_ranks)]), finding
+
+
+def live(run, num_ranks, num_steps):
+    """One step a second. This process plays the ranks, and its own time is not counted."""
+    replay = streams.Replay(run, num_ranks)
+    pieces = [replay.next_step() for _ in range(num_steps - 1)]
+    coordinator, own_process = start(Coordinator)
+    hosts, processes, clients = [], [], []
+    for ranks in hosts_of(num_ranks):
+        aggregator, process = start(Aggregator, coordinator, len(ranks), poll_interval_s(num_ranks))
+        hosts.append((aggregator, ranks))
+        processes.append(process)
+        clients += [AggregatorClient(aggregator, rank, num_ranks, 0) for rank in ranks]
+    ray.get(coordinator.use_aggregators.remote(hosts))
+
+    def send(step):
+        for client, own in zip(clients, pieces[step], strict=True):
+            assert client.is_ready(wait=True) and not client.has_failed
+            client.send_pieces(own)
+
+    started_s = time.perf_counter()
+    for step in range(NUM_FIRST_STEPS):
+        send(step)
+    poll(coordinator, lambda status: status.judged_step == NUM_FIRST_STEPS)
+    first_s = time.perf_counter() - started_s
+    started_s, before = time.perf_counter(), (cpu_s([own_process]), cpu_s(processes))
+    for count, step in enumerate(range(NUM_FIRST_STEPS, num_steps - 2), 1):
+        send(step)
+        status = poll(
+            coordinator, lambda status, due_s=started_s + count - POLL_INTERVAL_S: time.perf_counter() > due_s
+        )
+        time.sleep(max(0, started_s + count - time.perf_counter()))
+        assert not status.findings, status.findings
+    elapsed_s = time.perf_counter() - started_s
+    cores = ((cpu_s([own_process]) - before[0]) / elapsed_s, (cpu_s(processes) - before[1]) / elapsed_s)
+    send(num_steps - 2)
+    sent_s = time.perf_counter()
+    status = poll(coordinator, lambda status: has_error(status.findings))
+    metrics = {
+        "steps a second": count / elapsed_s,
+        "cores in all": sum(cores),
+        "of the coordinator": cores[0],
+        "verdict, s": time.perf_counter() - sent_s,
+        f"first {NUM_FIRST_STEPS} steps, s": first_s,
+        "coordinator's peak MB": peak_mb(own_process.pid),
+        "an aggregator's MB": processes[-1].memory_full_info().uss / 1e6,
+    }
+    check_verdict(status.findings[0], num_ranks, num_steps)
+    for actor in (coordinator, *(aggregator for aggregator, _ in hosts)):
+        ray.kill(actor)
+    return metrics
+
+
+class AllHosts:
+    """Stands for more aggregators than one machine can run."""
+
+    def __init__(self, run, num_ranks):
+        self._replay = streams.Replay(run, num_ranks)
+        self._buffers = [HostBuffer() for _ in hosts_of(num_ranks)]
+
+    def next_reports(self, first_kept_step):
+        for rank, pieces in enumerate(self._replay.next_step()):
+            for piece in pieces:
+                self._buffers[rank // RANKS_PER_HOST].add(piece)
+        reports = [pickle.dumps(buffer.report()) for buffer in self._buffers]
+        for buffer in self._buffers:
+            buffer.release(first_kept_step)
+        return reports
+
+    def bodies(self, keys):
+        return pickle.dumps(self._buffers[keys[0][0] // RANKS_PER_HOST].bodies(keys))
+
+    def records(self, key):
+        return self._buffers[key[0] // RANKS_PER_HOST].records(key)
+
+
+def coordinator_alone(run, num_ranks, num_steps):
+    """It gets one call for each host and step, and is asked for its status five times a step."""
+    coordinator, process = start(Coordinator)
+    all_hosts, _ = start(AllHosts, run, num_ranks)
+    ray.get(coordinator.use_aggregators.remote([(all_hosts, ranks) for ranks in hosts_of(num_ranks)]))
+    costs_s, peaks_mb = [], []
+    for step in range(num_steps - 1):
+        reports = ray.get(all_hosts.next_reports.remote(step - 2))
+        before_s = cpu_s([process])
+        ray.get([coordinator.take_report.remote(report) for report in reports])
+        for _ in range(5):
+            status = ray.get(coordinator.status.remote())
+        costs_s.append(cpu_s([process]) - before_s)
+        peaks_mb.append(peak_mb(process.pid))
+        assert bool(status.findings) == (step == num_steps - 2), status.findings
+    check_verdict(status.findings[0], num_ranks, num_steps)
+    ray.kill(coordinator)
+    ray.kill(all_hosts)
+    healthy_s = costs_s[NUM_FIRST_STEPS:-1]
+    return {
+        "s a healthy step": sum(healthy_s) / len(healthy_s),
+        "of the slowest": max(healthy_s),
+        "peak MB until then": peaks_mb[-2],
+        f"first {NUM_FIRST_STEPS} steps, s": sum(costs_s[:NUM_FIRST_STEPS]),
+        "verdict, s": costs_s[-1],
+        "peak MB": peaks_mb[-1],
+    }
+
+
+def stored(run, num_ranks, num_steps):
+    """Memory is that of the command and its workers together."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams.store_as(run, num_ranks, Path(folder))
+        command = [sys.executable, "-m", "probe", "check", folder, "--json"]
+        started_s = time.perf_counter()
+        check = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": f"{folder}/cache"})
+        peaks_mb = {}
+        with ThreadPoolExecutor(1) as pool:
+            output = pool.submit(check.communicate)
+            while not output.done():
+                for process_id in (check.pid, *children_of(check.pid)):
+                    peaks_mb[process_id] = max(peaks_mb.get(process_id, 0), peak_mb(process_id))
+                time.sleep(0.2)
+        seconds, finding = time.perf_counter() - started_s, json.loads(output.result()[0])["findings"][0]
+    assert (finding["step"], finding["ranks"]) == (num_steps - 2, [streams.culprit(num_ranks)]), finding
+    per_rank = sum(segment.batch["records"].num_rows for segment in run.ranks[0].segments if "records" in segment.batch)
+    return {"million records": per_rank * num_ranks / 1e6, "s": seconds, "peak MB": sum(peaks_mb.values())}
+
+
+def children_of(process_id):
+    try:
+        return [child.pid for child in psutil.Process(process_id).children()]
+    except psutil.NoSuchProcess:
+        return []
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", default=["10x50", "10x500", "102x50", "1024x50"], help="ranks x steps")
-    parser.add_argument("--faults", nargs="+", default=streams.FAULTS, choices=streams.FAULTS)
-    parser.add_argument("--modes", nargs="+", default=["live", "stored"], choices=["live", "stored"])
+    parser.add_argument("runs", nargs="*", default=RUNS, help=f"such as {RUNS[0]}")
     parser.add_argument("--recordings", type=Path, help="a folder that keeps the recorded jobs for the next time")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, embedded():
-        for size, fault, mode in itertools.product(options.sizes, options.faults, options.modes):
-            num_ranks, num_steps = map(int, size.split("x"))
-            run = streams.record(Path(options.recordings or scratch, f"{fault}-{num_steps}"), num_steps, fault)
-            metrics = (live if mode == "live" else stored)(run, num_ranks, num_steps)
-            shown = ", ".join(
+    # The actors find this folder's modules only through this variable.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    with tempfile.TemporaryDirectory() as scratch:
+        for spec in options.runs:
+            mode, num_ranks, num_steps, level, fault = spec.split(",")
+            folder = Path(options.recordings or scratch, f"{level}-{fault}-{num_steps}")
+            arguments = (streams.record(folder, int(num_steps), fault, level), int(num_ranks), int(num_steps))
+            if mode == "stored":
+                metrics = stored(*arguments)
+            else:
+                with embedded():
+                    metrics = {"live": live, "coordinator": coordinator_alone}[mode](*arguments)
+            shown = (
                 f"{name}: {value:.3g}" if value < 100 else f"{name}: {value:.0f}" for name, value in metrics.items()
             )
-            print(f"{num_ranks} ranks, {num_steps} steps, {fault}, {mode}: {shown}", flush=True)
+            print(f"{spec}: {', '.join(shown)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The control loop of a launch: start the actors, watch them, stop them, and leave a whole run on disk."""
 
+import contextlib
 import dataclasses
 import shutil
 import time
@@ -11,11 +12,14 @@ from ray import cloudpickle
 
 from probe.analysis.diagnosis import Verdict
 from probe.analysis.finding import Finding
+from probe.analysis.state import cohorts
 from probe.checks import stored_results
 from probe.live.notifier import Notifier
 from probe.live.status import Status
 from probe.live.watchdog import Reason, Watchdog
 from probe.orchestrator import placement, rank_output
+from probe.orchestrator.aggregator import Aggregator
+from probe.orchestrator.aggregator_client import poll_interval_s
 from probe.orchestrator.console import Console
 from probe.orchestrator.coordinator import Coordinator
 from probe.orchestrator.file_receiver import FileReceiver
@@ -65,6 +69,8 @@ class Launcher:
         self._worker_group = WorkerGroup(job)
         self._coordinator: Any = None
         self._has_coordinator = True
+        # By node.
+        self._aggregators: dict[str, Any] = {}
         self._file_receiver: Any = None
         self._status: Status | None = None
         self._status_request: Any = None
@@ -102,14 +108,34 @@ class Launcher:
         group.create(actor_options)
         # On this node, so that losing a rank's host never takes these actors along.
         on_this_node = placement.on_node(_this_node())
-        coordinator_class = ray.remote(Coordinator).options(**on_this_node)
+        coordinator_class = ray.remote(Coordinator).options(enable_task_events=False, **on_this_node)
         with_curves = self._notifier is not None and self._job.capture.has_curves
-        self._coordinator = coordinator_class.remote(self._checks.pickled, tuple(self._job.import_path), with_curves)
+        self._coordinator = coordinator_class.remote(
+            self._checks.pickled, tuple(self._job.import_path), with_curves, cohorts.MIN_RANKS
+        )
         group.assign_ranks(self._launcher_folder)
+        if self._may_reduce_steps():
+            self._start_aggregators()
         if not all(location.sees_launcher_folder for location in group.locations):
             receiver_class = ray.remote(FileReceiver).options(max_restarts=-1, **on_this_node)
             self._file_receiver = receiver_class.remote(self._launcher_folder)
-        group.start(self._launcher_folder, self._coordinator, self._file_receiver)
+        group.start(self._launcher_folder, self._coordinator, self._aggregators, self._file_receiver)
+
+    def _may_reduce_steps(self) -> bool:
+        """The user's checks, and those of `monitors`, look at every rank's every step."""
+        return self._job.num_ranks >= cohorts.MIN_RANKS and not (self._checks.names or self._job.capture.monitors)
+
+    def _start_aggregators(self) -> None:
+        interval_s = poll_interval_s(self._job.num_ranks)
+        hosts = []
+        for node, ranks in self._worker_group.ranks_by_node.items():
+            options = {"max_restarts": -1, "enable_task_events": False, **placement.on_node(node)}
+            aggregator_class = ray.remote(Aggregator).options(**options, **self._job.actor_options)
+            self._aggregators[node] = aggregator_class.remote(self._coordinator, len(ranks), interval_s)
+            hosts.append((self._aggregators[node], ranks))
+        # Calls from different processes have no order, so no rank may start before this one is over.
+        with contextlib.suppress(ray.exceptions.RayError):  # polling tells of a lost coordinator
+            ray.get(self._coordinator.use_aggregators.remote(hosts))
 
     def _watch(self) -> Reason | None:
         """Returns why the job must end, or None if all ranks have returned."""
@@ -195,8 +221,8 @@ class Launcher:
 
     def _shutdown(self, state: State) -> None:
         self._worker_group.shutdown()
-        if self._coordinator is not None:
-            ray.kill(self._coordinator)
+        for actor in filter(None, (*self._aggregators.values(), self._coordinator)):
+            ray.kill(actor)
         try:
             self._finalize_files(state)
         finally:

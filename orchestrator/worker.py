@@ -19,6 +19,7 @@ import psutil
 import ray
 
 from probe.orchestrator import script_module, script_pickling
+from probe.orchestrator.aggregator_client import AggregatorClient
 from probe.orchestrator.coordinator_client import CoordinatorClient
 from probe.orchestrator.job import Job
 from probe.orchestrator.placement import RESOURCES, VISIBLE_DEVICES
@@ -73,6 +74,15 @@ class RankAssignment:
 
 
 @dataclass(frozen=True)
+class Receivers:
+    """The actors that a rank sends to. The last two are None where the job has none."""
+
+    coordinator: Any
+    aggregator: Any
+    files: Any
+
+
+@dataclass(frozen=True)
 class Outcome:
     """How a rank's `train_fn` ended, and whether all of its rows reached the coordinator."""
 
@@ -110,15 +120,13 @@ class Worker:
         store_file = os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
         return Rendezvous(address, port, store_file)
 
-    def run(
-        self, job: Job, assignment: RankAssignment, run_folder: Path, coordinator: Any, file_receiver: Any
-    ) -> Outcome:
+    def run(self, job: Job, assignment: RankAssignment, run_folder: Path, receivers: Receivers) -> Outcome:
         """Join the process group, and record the job's `train_fn`."""
-        output = LaunchedRankOutput(job, run_folder, assignment.rank, file_receiver)
+        output = LaunchedRankOutput(job, run_folder, assignment.rank, receivers.files)
         _redirect_output(output.files)
         _enter_environment(job, assignment)
         _join_group(job, assignment)
-        client = CoordinatorClient(coordinator, assignment.rank, job.num_ranks)
+        client = _client(job, assignment.rank, receivers)
         device = job.device
         if device != "cpu":
             device += f":{assignment.device_index}"
@@ -149,6 +157,12 @@ class Worker:
             _pickle(result), has_raised=ending.state != "returned", was_streamed=not client.has_failed
         )
         return self._outcome
+
+
+def _client(job: Job, rank: int, receivers: Receivers) -> AggregatorClient | CoordinatorClient:
+    if receivers.aggregator is None:
+        return CoordinatorClient(receivers.coordinator, rank, job.num_ranks)
+    return AggregatorClient(receivers.aggregator, rank, job.num_ranks, job.capture.first_step)
 
 
 def _join_group(job: Job, assignment: RankAssignment) -> None:

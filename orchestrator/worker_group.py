@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from probe.orchestrator.job import Job
-from probe.orchestrator.worker import Location, Outcome, RankAssignment, Worker
+from probe.orchestrator.worker import Location, Outcome, RankAssignment, Receivers, Worker
 from probe.storage.manifest import Ending, redact
 from probe.utils.errors import ProbeError
 from probe.worker_hooks.capture.communication import describe_error
@@ -43,6 +43,13 @@ class WorkerGroup:
         raised = {rank for rank, outcome in self.outcomes.items() if outcome.has_raised}
         return raised | self.deaths.keys()
 
+    @property
+    def ranks_by_node(self) -> dict[str, list[int]]:
+        by_node: dict[str, list[int]] = {}
+        for rank, location in enumerate(self.locations):
+            by_node.setdefault(location.node, []).append(rank)
+        return by_node
+
     def create(self, actor_options: list[dict[str, Any]]) -> None:
         """Ask Ray for the actors, without waiting for them."""
         self._actors = [ray.remote(Worker).options(**options).remote() for options in actor_options]
@@ -55,8 +62,8 @@ class WorkerGroup:
         self._actors = [self._actors[index] for index in order]
         self.locations = [locations[index] for index in order]
 
-    def start(self, launcher_folder: Path, coordinator: Any, file_receiver: Any) -> None:
-        """Have rank 0 open the rendezvous, and start `train_fn` on every rank."""
+    def start(self, launcher_folder: Path, coordinator: Any, aggregators: dict[str, Any], file_receiver: Any) -> None:
+        """Have rank 0 open the rendezvous, and start `train_fn` on every rank. `aggregators` are by node."""
         device_ids_by_node: dict[str, list[list[str]]] = {}
         for location in self.locations:
             device_ids_by_node.setdefault(location.node, []).append(location.device_ids)
@@ -65,10 +72,11 @@ class WorkerGroup:
 
         job = ray.put(self._job)
         rank = 0
-        for node_rank, device_ids in enumerate(device_ids_by_node.values()):
+        for node_rank, (node, device_ids) in enumerate(device_ids_by_node.items()):
+            receivers = Receivers(coordinator, aggregators.get(node), file_receiver)
             for local_rank in range(len(device_ids)):
                 assignment = RankAssignment(rank, local_rank, node_rank, device_ids, num_nodes, rendezvous)
-                call = self._actors[rank].run.remote(job, assignment, launcher_folder, coordinator, file_receiver)
+                call = self._actors[rank].run.remote(job, assignment, launcher_folder, receivers)
                 self._running[call] = rank
                 rank += 1
 

@@ -33,10 +33,6 @@ class HostBuffer:
         self._num_bytes = 0
         self._spill = Spill()
 
-    @property
-    def unreported(self) -> list[Piece]:
-        return self._unreported
-
     def add(self, piece: Piece, *, sends_records: bool = False) -> None:
         key = (piece.header.rank, piece.header.number)
         step = self._steps[piece.header.step]

@@ -1,0 +1,139 @@
+"""The actor that holds the rows of one host's ranks, and tells the coordinator a few numbers about each step."""
+
+import pickle
+import threading
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import ray
+
+from probe.analysis.aggregation.host_buffer import HostBuffer
+from probe.analysis.aggregation.pieces import ENDED, Header, Piece, PieceKey
+
+# A report waits this long for the host's slowest rank.
+MAX_DELAY_S = 0.5
+
+
+class ReportReply(NamedTuple):
+    """What the coordinator answers to a report."""
+
+    # A pickled `CoordinatorReply`, for the ranks.
+    orders: bytes | None = None
+    # Of the pieces that have been reported: no body before the first is wanted, and no records before the second.
+    first_pending_step: int = 0
+    first_kept_step: int = 0
+
+
+class Receipt(NamedTuple):
+    """What an aggregator answers to a rank."""
+
+    reply: ReportReply
+    # Of the rank's pieces: how many the coordinator knows of, and how many it has taken in or passed over.
+    num_reported: int
+    num_consumed: int
+    has_coordinator: bool
+
+
+class _RankState:
+    def __init__(self) -> None:
+        self.next_step = 0
+        self.num_received = 0
+        self.num_reported = 0
+        self.unconsumed: deque[Header] = deque()
+
+
+class Aggregator:
+    """Ray starts a new one in the place of one that is lost, and its ranks then send again what they have kept."""
+
+    def __init__(self, coordinator: Any, num_ranks: int, poll_interval_s: float) -> None:
+        self._coordinator = coordinator
+        self._num_ranks = num_ranks
+        self._poll_interval_s = poll_interval_s
+        self._buffer = HostBuffer()
+        self._ranks: dict[int, _RankState] = {}
+        self._reply = ReportReply()
+        self._has_coordinator = True
+        self._reported_step = 0
+        # By the monotonic clock.
+        self._report_at_s = time.monotonic() + poll_interval_s
+        self._changed = threading.Condition()
+        threading.Thread(target=self._report, name="probe-reporter", daemon=True).start()
+
+    def take(self, rank: int, pickled_pieces: bytes, is_from_start: bool) -> bytes | None:
+        """A pickled `Receipt`. None asks the rank for all that it has kept, which it sends with `is_from_start`."""
+        with self._changed:
+            if rank not in self._ranks and not is_from_start:
+                return None
+            state = self._ranks.setdefault(rank, _RankState())
+            if self._has_coordinator:
+                self._add(state, pickle.loads(pickled_pieces))
+            num_consumed = state.unconsumed[0].number if state.unconsumed else state.num_received
+            return pickle.dumps(Receipt(self._reply, state.num_reported, num_consumed, self._has_coordinator))
+
+    def bodies(self, keys: list[PieceKey]) -> bytes:
+        """Left to Ray, large ones would pin its object store."""
+        with self._changed:
+            return pickle.dumps(self._buffer.bodies(keys))
+
+    def records(self, key: PieceKey) -> bytes | None:
+        with self._changed:
+            return self._buffer.records(key)
+
+    def _add(self, state: _RankState, pieces: list[Piece]) -> None:
+        new = [piece for piece in pieces if piece.header.number >= state.num_received]
+        for piece in new:
+            self._buffer.add(piece)
+            state.unconsumed.append(piece.header)
+            state.num_received = piece.header.number + 1
+            state.next_step = piece.header.next_step
+        if not new:
+            return
+        is_step_whole = len(self._ranks) == self._num_ranks and self._lowest_step() > self._reported_step
+        due_s = time.monotonic() + (0 if is_step_whole or state.next_step == ENDED else MAX_DELAY_S)
+        if due_s < self._report_at_s:
+            self._report_at_s = due_s
+            self._changed.notify()
+
+    def _lowest_step(self) -> int:
+        return min((state.next_step for state in self._ranks.values()), default=0)
+
+    def _report(self) -> None:
+        """One call is in flight at a time. Even an empty report brings the latest orders."""
+        while self._has_coordinator:
+            with self._changed:
+                while (wait_s := self._report_at_s - time.monotonic()) > 0:
+                    self._changed.wait(wait_s)
+                self._report_at_s = time.monotonic() + self._poll_interval_s
+                self._reported_step = self._lowest_step()
+                report = pickle.dumps(self._buffer.report())
+                num_reported = {rank: state.num_received for rank, state in self._ranks.items()}
+            reply = self._send(report)
+            with self._changed:
+                self._take_reply(reply, num_reported)
+
+    def _send(self, report: bytes) -> ReportReply | None:
+        """The coordinator leaves out what it has had before, so a call may be repeated."""
+        while True:
+            try:
+                reply: ReportReply = pickle.loads(ray.get(self._coordinator.take_report.remote(report)))
+            except ray.exceptions.ActorUnavailableError:
+                time.sleep(MAX_DELAY_S)
+            except ray.exceptions.RayError:
+                return None
+            else:
+                return reply
+
+    def _take_reply(self, reply: ReportReply | None, num_reported: dict[int, int]) -> None:
+        if reply is None:
+            self._has_coordinator = False
+            self._buffer = HostBuffer()
+            return
+        self._reply = reply
+        self._buffer.release(reply.first_kept_step)
+        for rank, count in num_reported.items():
+            state = self._ranks[rank]
+            state.num_reported = count
+            waiting = state.unconsumed
+            while waiting and waiting[0].number < count and waiting[0].step < reply.first_pending_step:
+                waiting.popleft()
