@@ -26,6 +26,7 @@ from probe.orchestrator.launcher import POLL_INTERVAL_S
 RANKS_PER_HOST = 8
 # The first steps are judged from all ranks' rows.
 NUM_FIRST_STEPS = 5
+IDLE_S = 10
 # Mode, ranks, steps, level and fault.
 RUNS = (
     "live,1024,50,auto,overflow",
@@ -41,9 +42,12 @@ def pid(actor):
     return os.getpid()
 
 
-def start(actor_class, *args):
-    actor = ray.remote(actor_class).options(**OPTIONS).remote(*args)
-    return actor, psutil.Process(ray.get(actor.__ray_call__.remote(pid)))
+def create(actor_class, *args):
+    return ray.remote(actor_class).options(**OPTIONS).remote(*args)
+
+
+def process_of(actor):
+    return psutil.Process(ray.get(actor.__ray_call__.remote(pid)))
 
 
 def cpu_s(processes):
@@ -57,8 +61,8 @@ def peak_mb(process_id):
         return 0
 
 
-def hosts_of(num_ranks):
-    return [list(range(first, min(first + RANKS_PER_HOST, num_ranks))) for first in range(0, num_ranks, RANKS_PER_HOST)]
+def hosts_of(num_ranks, per_host=RANKS_PER_HOST):
+    return [list(range(first, min(first + per_host, num_ranks))) for first in range(0, num_ranks, per_host)]
 
 
 def poll(coordinator, is_done):
@@ -72,18 +76,22 @@ def check_verdict(finding, num_ranks, num_steps):
     assert (finding.step, finding.ranks) == (num_steps - 2, [streams.culprit(num_ranks)]), finding
 
 
-def live(run, num_ranks, num_steps):
+def live(run, num_ranks, num_steps, ranks_per_host):
     """One step a second. This process plays the ranks, and its own time is not counted."""
     replay = streams.Replay(run, num_ranks)
     pieces = [replay.next_step() for _ in range(num_steps - 1)]
-    coordinator, own_process = start(Coordinator)
-    hosts, processes, clients = [], [], []
-    for ranks in hosts_of(num_ranks):
-        aggregator, process = start(Aggregator, coordinator, len(ranks), poll_interval_s(num_ranks))
-        hosts.append((aggregator, ranks))
-        processes.append(process)
-        clients += [AggregatorClient(aggregator, rank, num_ranks, 0) for rank in ranks]
+    coordinator = create(Coordinator)
+    own_process = process_of(coordinator)
+    by_host = hosts_of(num_ranks, ranks_per_host)
+    handles = [create(Aggregator, coordinator, len(ranks), poll_interval_s(num_ranks)) for ranks in by_host]
+    processes = list(map(process_of, handles))
+    hosts = list(zip(handles, by_host, strict=True))
     ray.get(coordinator.use_aggregators.remote(hosts))
+    clients = [AggregatorClient(handle, rank, num_ranks, 0) for handle, ranks in hosts for rank in ranks]
+    assert all(client.is_ready(wait=True) for client in clients)
+    before_s = cpu_s(processes)
+    time.sleep(IDLE_S)
+    idle_cores = (cpu_s(processes) - before_s) / IDLE_S
 
     def send(step):
         for client, own in zip(clients, pieces[step], strict=True):
@@ -112,13 +120,14 @@ def live(run, num_ranks, num_steps):
         "steps a second": count / elapsed_s,
         "cores in all": sum(cores),
         "of the coordinator": cores[0],
+        "of idle aggregators": idle_cores,
         "verdict, s": time.perf_counter() - sent_s,
         f"first {NUM_FIRST_STEPS} steps, s": first_s,
         "coordinator's peak MB": peak_mb(own_process.pid),
         "an aggregator's MB": processes[-1].memory_full_info().uss / 1e6,
     }
     check_verdict(status.findings[0], num_ranks, num_steps)
-    for actor in (coordinator, *(aggregator for aggregator, _ in hosts)):
+    for actor in (coordinator, *handles):
         ray.kill(actor)
     return metrics
 
@@ -148,8 +157,9 @@ class AllHosts:
 
 def coordinator_alone(run, num_ranks, num_steps):
     """It gets one call for each host and step, and is asked for its status five times a step."""
-    coordinator, process = start(Coordinator)
-    all_hosts, _ = start(AllHosts, run, num_ranks)
+    coordinator = create(Coordinator)
+    process = process_of(coordinator)
+    all_hosts = create(AllHosts, run, num_ranks)
     ray.get(coordinator.use_aggregators.remote([(all_hosts, ranks) for ranks in hosts_of(num_ranks)]))
     costs_s, peaks_mb = [], []
     for step in range(num_steps - 1):
@@ -206,6 +216,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=RUNS, help=f"such as {RUNS[0]}")
     parser.add_argument("--recordings", type=Path, help="a folder that keeps the recorded jobs for the next time")
+    parser.add_argument("--ranks-per-host", type=int, default=RANKS_PER_HOST, help="in the mode live")
     options = parser.parse_args()
     # The actors find this folder's modules only through this variable.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -218,7 +229,9 @@ def main():
                 metrics = stored(*arguments)
             else:
                 with embedded():
-                    metrics = {"live": live, "coordinator": coordinator_alone}[mode](*arguments)
+                    metrics = (
+                        live(*arguments, options.ranks_per_host) if mode == "live" else coordinator_alone(*arguments)
+                    )
             shown = (
                 f"{name}: {value:.3g}" if value < 100 else f"{name}: {value:.0f}" for name, value in metrics.items()
             )

@@ -1,6 +1,9 @@
 """The actor that holds the rows of one host's ranks, and tells the coordinator a few numbers about each step."""
 
+import os
 import pickle
+import socket
+import tempfile
 import threading
 import time
 from collections import deque
@@ -10,9 +13,11 @@ import ray
 
 from probe.analysis.aggregation.host_buffer import HostBuffer
 from probe.analysis.aggregation.pieces import ENDED, Header, Piece, PieceKey
+from probe.live.channel import Channel
 
 # A report waits this long for the host's slowest rank.
 MAX_DELAY_S = 0.5
+CONNECT_TIMEOUT_S = 60.0
 
 
 class ReportReply(NamedTuple):
@@ -60,16 +65,13 @@ class Aggregator:
         self._changed = threading.Condition()
         threading.Thread(target=self._report, name="probe-reporter", daemon=True).start()
 
-    def take(self, rank: int, pickled_pieces: bytes, is_from_start: bool) -> bytes | None:
-        """A pickled `Receipt`. None asks the rank for all that it has kept, which it sends with `is_from_start`."""
-        with self._changed:
-            if rank not in self._ranks and not is_from_start:
-                return None
-            state = self._ranks.setdefault(rank, _RankState())
-            if self._has_coordinator:
-                self._add(state, pickle.loads(pickled_pieces))
-            num_consumed = state.unconsumed[0].number if state.unconsumed else state.num_received
-            return pickle.dumps(Receipt(self._reply, state.num_reported, num_consumed, self._has_coordinator))
+    def listen(self, rank: int) -> str:
+        """The path of a socket for one connection of this rank. A call through Ray costs several times as much."""
+        folder = tempfile.TemporaryDirectory(prefix="probe-", dir=ray.get_runtime_context().get_temp_dir())
+        path = os.path.join(folder.name, "socket")
+        listener = socket.create_server(path, family=socket.AF_UNIX)
+        threading.Thread(target=self._serve, args=(rank, listener, folder), name="probe-rank", daemon=True).start()
+        return path
 
     def bodies(self, keys: list[PieceKey]) -> bytes:
         """Left to Ray, large ones would pin its object store."""
@@ -79,6 +81,25 @@ class Aggregator:
     def records(self, key: PieceKey) -> bytes | None:
         with self._changed:
             return self._buffer.records(key)
+
+    def _serve(self, rank: int, listener: socket.socket, folder: tempfile.TemporaryDirectory[str]) -> None:
+        """Each list of pieces is answered with a `Receipt`. Only this user can enter the folder."""
+        listener.settimeout(CONNECT_TIMEOUT_S)
+        try:
+            with folder, listener:
+                channel = Channel(listener.accept()[0])
+        except OSError:
+            return
+        while (pieces := channel.receive(None)) is not None:
+            channel.send(self._take(rank, pieces))
+
+    def _take(self, rank: int, pieces: list[Piece]) -> Receipt:
+        with self._changed:
+            state = self._ranks.setdefault(rank, _RankState())
+            if self._has_coordinator:
+                self._add(state, pieces)
+            num_consumed = state.unconsumed[0].number if state.unconsumed else state.num_received
+            return Receipt(self._reply, state.num_reported, num_consumed, self._has_coordinator)
 
     def _add(self, state: _RankState, pieces: list[Piece]) -> None:
         new = [piece for piece in pieces if piece.header.number >= state.num_received]

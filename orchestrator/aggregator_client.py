@@ -1,6 +1,7 @@
 """A rank's connection to its host's aggregator."""
 
 import pickle
+import socket
 import time
 from collections import deque
 from typing import Any
@@ -10,6 +11,7 @@ import ray
 from probe.analysis.aggregation.pieces import Piece
 from probe.analysis.aggregation.splitter import Splitter
 from probe.analysis.ingest import rank_updates
+from probe.live.channel import Channel
 from probe.orchestrator.aggregator import Receipt
 from probe.orchestrator.coordinator_client import EMPTY_CALLS_PER_S, REPLY_TIMEOUT_S
 from probe.storage.manifest import RankManifest
@@ -23,6 +25,8 @@ MAX_KEPT_BYTES = 32 << 20
 MAX_POLL_INTERVAL_S = 2.0
 # Past this without an answer, the rank stops sending, and is judged from its files.
 GIVE_UP_AFTER_S = 120.0
+# The flusher has other work, so an aggregator that takes nothing for so long counts as lost.
+SEND_TIMEOUT_S = 2.0
 _RETRY_S = 0.05
 
 
@@ -46,9 +50,11 @@ class AggregatorClient:
         self._num_reported = 0
         self._num_consumed = 0
         self._has_ended = False
-        self._is_known = False
+        self._channel: Channel | None = None
+        # Without a channel, the call that asks for one.
         self._request: Any = None
-        self._sent_at_s = self._answered_at_s = time.monotonic()
+        self._awaits_receipt = False
+        self._sent_at_s = self._connected_at_s = time.monotonic()
 
     def is_ready(self, *, wait: bool) -> bool:
         """Whether it can take more. After the rank's end: whether the coordinator has heard of that."""
@@ -59,7 +65,7 @@ class AggregatorClient:
                     break
                 self._call([])
                 time.sleep(_RETRY_S if wait else 0)
-            if time.monotonic() > deadline_s:
+            if self.has_failed or time.monotonic() > deadline_s:
                 self._give_up()
             elif not wait:
                 return self.has_failed
@@ -83,39 +89,58 @@ class AggregatorClient:
             self._call(pieces)
 
     def _has_room(self) -> bool:
-        if not self._is_known and self._kept:
-            return False
         if self._has_ended:
             return self._num_reported == self._num_pieces
         unconsumed = (piece for piece in self._kept if piece.header.number >= self._num_consumed)
         return sum(piece.num_bytes for piece in unconsumed) < MAX_UNCONSUMED_BYTES
 
     def _call(self, pieces: list[Piece]) -> None:
-        is_from_start = not self._is_known
-        pickled = pickle.dumps(list(self._kept) if is_from_start else pieces)
-        self._request = self._aggregator.take.remote(self._rank, pickled, is_from_start)
+        """Without a channel, the pieces go with all others that are kept once there is one."""
         self._sent_at_s = time.monotonic()
+        if self._channel is not None and self._channel.send(pieces):
+            self._awaits_receipt = True
+        else:
+            self._disconnect()
 
     def _collect(self, timeout_s: float) -> bool:
-        """Returns whether the last call is over."""
-        if self._request is None:
-            return True
-        if not ray.wait([self._request], timeout=timeout_s)[0]:
+        """Returns whether the last call has been answered."""
+        if self._channel is None:
+            self._connect(timeout_s)
+        if self._channel is None:
             return False
-        request, self._request = self._request, None
-        try:
-            answer = ray.get(request)
-        except ray.exceptions.RayError:
-            answer = None
-        self._is_known = answer is not None
-        if answer is not None:
-            self._take_receipt(pickle.loads(answer))
-        elif time.monotonic() > self._answered_at_s + GIVE_UP_AFTER_S:
+        if self._awaits_receipt and (receipt := self._channel.receive(timeout_s)):
+            self._awaits_receipt = False
+            self._take_receipt(receipt)
+        elif self._channel.is_closed:
+            self._disconnect()
+        return not self._awaits_receipt
+
+    def _connect(self, timeout_s: float) -> None:
+        if time.monotonic() > self._connected_at_s + GIVE_UP_AFTER_S:
             self._give_up()
-        return True
+            return
+        self._request = self._request or self._aggregator.listen.remote(self._rank)
+        if not ray.wait([self._request], timeout=timeout_s)[0]:
+            return
+        request, self._request = self._request, None
+        end = socket.socket(socket.AF_UNIX)
+        try:
+            end.connect(ray.get(request))
+        except (ray.exceptions.RayError, OSError):
+            end.close()
+            time.sleep(timeout_s)
+            return
+        self._channel = Channel(end, SEND_TIMEOUT_S)
+        self._call(list(self._kept))
+
+    def _disconnect(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+            self._connected_at_s = time.monotonic()
+        self._awaits_receipt = True
 
     def _take_receipt(self, receipt: Receipt) -> None:
-        self._answered_at_s = time.monotonic()
         if not receipt.has_coordinator:
             self._give_up()
             return
@@ -134,3 +159,4 @@ class AggregatorClient:
         self.has_failed = True
         self.reply = self.reply._replace(judged_step=None)
         self._kept.clear()
+        self._disconnect()

@@ -1,4 +1,4 @@
-"""The socket between rank 0 and its watcher."""
+"""A socket between two processes of one host: rank 0 and its watcher, or a rank and its aggregator."""
 
 import pickle
 import select
@@ -14,10 +14,11 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 class Channel:
     """Once the other side is gone, it is closed, and carries nothing."""
 
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: socket.socket, timeout_s: float | None = None) -> None:
+        """`timeout_s` is for a message that has been begun."""
         self.is_closed = False
         self._socket = end
-        end.settimeout(None)
+        end.settimeout(timeout_s)
 
     def send(self, message: object) -> bool:
         content = pickle.dumps(message)
