@@ -17,16 +17,16 @@ import streams
 
 from probe.analysis.aggregation.host_buffer import HostBuffer
 from probe.analysis.finding import has_error
-from probe.orchestrator.aggregator import Aggregator
-from probe.orchestrator.aggregator_client import AggregatorClient, poll_interval_s
+from probe.orchestrator.aggregator_client import AggregatorClient
+from probe.orchestrator.aggregator_group import AggregatorGroup
 from probe.orchestrator.cluster import embedded
 from probe.orchestrator.coordinator import Coordinator
 from probe.orchestrator.launcher import POLL_INTERVAL_S
+from probe.orchestrator.waker import Waker
 
 RANKS_PER_HOST = 8
 # The first steps are judged from all ranks' rows.
 NUM_FIRST_STEPS = 5
-IDLE_S = 10
 # Mode, ranks, steps, level and fault.
 RUNS = (
     "live,1024,50,auto,overflow",
@@ -83,15 +83,16 @@ def live(run, num_ranks, num_steps, ranks_per_host):
     coordinator = create(Coordinator)
     own_process = process_of(coordinator)
     by_host = hosts_of(num_ranks, ranks_per_host)
-    handles = [create(Aggregator, coordinator, len(ranks), poll_interval_s(num_ranks)) for ranks in by_host]
-    processes = list(map(process_of, handles))
-    hosts = list(zip(handles, by_host, strict=True))
-    ray.get(coordinator.use_aggregators.remote(hosts))
-    clients = [AggregatorClient(handle, rank, num_ranks, 0) for handle, ranks in hosts for rank in ranks]
-    assert all(client.is_ready(wait=True) for client in clients)
-    before_s = cpu_s(processes)
-    time.sleep(IDLE_S)
-    idle_cores = (cpu_s(processes) - before_s) / IDLE_S
+    group = AggregatorGroup(coordinator, [({}, ranks) for ranks in by_host], {})
+    actors = (group.waker, *group.handles)
+    processes = list(map(psutil.Process, ray.get([actor.__ray_call__.remote(pid) for actor in actors])))
+    clients = [
+        AggregatorClient(handle, rank, num_ranks, 0)
+        for handle, ranks in zip(group.handles, by_host, strict=True)
+        for rank in ranks
+    ]
+    while sum(client.is_ready(wait=False) for client in clients) < num_ranks:
+        time.sleep(POLL_INTERVAL_S)
 
     def send(step):
         for client, own in zip(clients, pieces[step], strict=True):
@@ -120,15 +121,14 @@ def live(run, num_ranks, num_steps, ranks_per_host):
         "steps a second": count / elapsed_s,
         "cores in all": sum(cores),
         "of the coordinator": cores[0],
-        "of idle aggregators": idle_cores,
         "verdict, s": time.perf_counter() - sent_s,
         f"first {NUM_FIRST_STEPS} steps, s": first_s,
         "coordinator's peak MB": peak_mb(own_process.pid),
         "an aggregator's MB": processes[-1].memory_full_info().uss / 1e6,
     }
     check_verdict(status.findings[0], num_ranks, num_steps)
-    for actor in (coordinator, *handles):
-        ray.kill(actor)
+    group.shutdown()
+    ray.kill(coordinator)
     return metrics
 
 
@@ -160,7 +160,8 @@ def coordinator_alone(run, num_ranks, num_steps):
     coordinator = create(Coordinator)
     process = process_of(coordinator)
     all_hosts = create(AllHosts, run, num_ranks)
-    ray.get(coordinator.use_aggregators.remote([(all_hosts, ranks) for ranks in hosts_of(num_ranks)]))
+    waker = create(Waker)
+    ray.get(coordinator.use_aggregators.remote([(all_hosts, ranks) for ranks in hosts_of(num_ranks)], waker))
     costs_s, peaks_mb = [], []
     for step in range(num_steps - 1):
         reports = ray.get(all_hosts.next_reports.remote(step - 2))

@@ -1,5 +1,6 @@
 """The actor that holds the rows of one host's ranks, and tells the coordinator a few numbers about each step."""
 
+import math
 import os
 import pickle
 import socket
@@ -18,6 +19,10 @@ from probe.live.channel import Channel
 # A report waits this long for the host's slowest rank.
 MAX_DELAY_S = 0.5
 CONNECT_TIMEOUT_S = 60.0
+# After a call, more are likely to follow.
+STAY_AWAKE_S = 3.0
+# So long a call may have to wait if it comes without a word to the waker, as a rank's does.
+MAX_SLEEP_S = 10.0
 
 
 class ReportReply(NamedTuple):
@@ -51,8 +56,12 @@ class _RankState:
 class Aggregator:
     """Ray starts a new one in the place of one that is lost, and its ranks then send again what they have kept."""
 
-    def __init__(self, coordinator: Any, num_ranks: int, poll_interval_s: float) -> None:
+    def __init__(self, coordinator: Any, waker: Any, host: int, num_ranks: int, poll_interval_s: float) -> None:
         self._coordinator = coordinator
+        self._waker = waker
+        self._host = host
+        self._handle = ray.get_runtime_context().current_actor
+        self._wake_request: Any = None
         self._num_ranks = num_ranks
         self._poll_interval_s = poll_interval_s
         self._buffer = HostBuffer()
@@ -62,11 +71,13 @@ class Aggregator:
         self._reported_step = 0
         # By the monotonic clock.
         self._report_at_s = time.monotonic() + poll_interval_s
+        self._sleep_at_s = time.monotonic() + STAY_AWAKE_S
         self._changed = threading.Condition()
         threading.Thread(target=self._report, name="probe-reporter", daemon=True).start()
 
     def listen(self, rank: int) -> str:
         """The path of a socket for one connection of this rank. A call through Ray costs several times as much."""
+        self._stay_awake()
         folder = tempfile.TemporaryDirectory(prefix="probe-", dir=ray.get_runtime_context().get_temp_dir())
         path = os.path.join(folder.name, "socket")
         listener = socket.create_server(path, family=socket.AF_UNIX)
@@ -75,12 +86,26 @@ class Aggregator:
 
     def bodies(self, keys: list[PieceKey]) -> bytes:
         """Left to Ray, large ones would pin its object store."""
+        self._stay_awake()
         with self._changed:
             return pickle.dumps(self._buffer.bodies(keys))
 
     def records(self, key: PieceKey) -> bytes | None:
+        self._stay_awake()
         with self._changed:
             return self._buffer.records(key)
+
+    def sleep(self) -> None:
+        """Other calls wait until it is woken."""
+        self._wake_request = self._wake_request or self._waker.wait.remote(self._host)
+        is_woken = bool(ray.wait([self._wake_request], timeout=MAX_SLEEP_S, fetch_local=False)[0])
+        self._sleep_at_s = 0.0
+        if is_woken:
+            self._wake_request = None
+            self._stay_awake()
+
+    def _stay_awake(self) -> None:
+        self._sleep_at_s = time.monotonic() + STAY_AWAKE_S
 
     def _serve(self, rank: int, listener: socket.socket, folder: tempfile.TemporaryDirectory[str]) -> None:
         """Each list of pieces is answered with a `Receipt`. Only this user can enter the folder."""
@@ -132,6 +157,9 @@ class Aggregator:
             reply = self._send(report)
             with self._changed:
                 self._take_reply(reply, num_reported)
+            if time.monotonic() >= self._sleep_at_s:
+                self._sleep_at_s = math.inf
+                self._handle.sleep.remote()
 
     def _send(self, report: bytes) -> ReportReply | None:
         """The coordinator leaves out what it has had before, so a call may be repeated."""

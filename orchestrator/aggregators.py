@@ -1,6 +1,7 @@
 """The coordinator's side of the aggregators: it fetches rows from them, and waits for one that is started again."""
 
 import functools
+import math
 import pickle
 import time
 from collections import defaultdict, deque
@@ -12,6 +13,7 @@ import ray
 from probe.analysis.aggregation import bodies
 from probe.analysis.aggregation.pieces import Body, PieceKey
 from probe.analysis.ingest.rank_updates import CompressedTables, RankUpdate
+from probe.orchestrator.aggregator import STAY_AWAKE_S
 
 # For a new aggregator to start, and for its ranks to send again.
 PATIENCE_S = 15.0
@@ -23,9 +25,11 @@ _RETRY_S = 0.1
 class Aggregators:
     """`hosts` has each one's handle and ranks."""
 
-    def __init__(self, hosts: list[tuple[Any, list[int]]]) -> None:
+    def __init__(self, hosts: list[tuple[Any, list[int]]], waker: Any) -> None:
+        self._waker = waker
         self._handles = [handle for handle, _ in hosts]
         self._host_of = {rank: index for index, (_, ranks) in enumerate(hosts) for rank in ranks}
+        self._called_at_s: dict[int, float] = {}
         # Those that have failed to deliver. They are not waited for again.
         self._lost: set[int] = set()
 
@@ -46,7 +50,7 @@ class Aggregators:
         while waiting or in_flight:
             while waiting and len(in_flight) < MAX_CALLS_IN_FLIGHT:
                 host = waiting.popleft()
-                in_flight.append((host, self._handles[host].bodies.remote(by_host[host])))
+                in_flight.append((host, self._awake(host).bodies.remote(by_host[host])))
             host, request = in_flight.popleft()
             for key, body in zip(by_host[host], self._bodies(host, by_host[host], request), strict=True):
                 if body is None:
@@ -57,7 +61,7 @@ class Aggregators:
     def _bodies(self, host: int, keys: list[PieceKey], request: Any) -> list[Body | None]:
         found: list[Body | None] = [None] * len(keys)
         for _ in self._attempts(host):
-            if answer := _answer(request or self._handles[host].bodies.remote(keys)):
+            if answer := _answer(request or self._awake(host).bodies.remote(keys)):
                 found = pickle.loads(answer)
             if None not in found:
                 break
@@ -67,10 +71,18 @@ class Aggregators:
     def _records(self, key: PieceKey, position: int) -> CompressedTables:
         host = self._host_of[key[0]]
         for _ in self._attempts(host):
-            if answer := _answer(self._handles[host].records.remote(key)):
+            if answer := _answer(self._awake(host).records.remote(key)):
                 tables: CompressedTables = pickle.loads(answer)[position]
                 return tables
         return CompressedTables({})
+
+    def _awake(self, host: int) -> Any:
+        """One that has been called a moment ago is still awake."""
+        now_s = time.monotonic()
+        if now_s - self._called_at_s.get(host, -math.inf) > STAY_AWAKE_S / 2:
+            self._waker.wake.remote(host)
+        self._called_at_s[host] = now_s
+        return self._handles[host]
 
     def _attempts(self, host: int) -> Iterator[None]:
         """If the loop over them runs to its end, the host counts as lost."""

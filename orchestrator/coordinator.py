@@ -47,9 +47,9 @@ class Coordinator:
         # The last status, the scheduler's `num_feeds` then, and until when it may be given again.
         self._last: tuple[Status, int, float] | None = None
 
-    def use_aggregators(self, hosts: list[tuple[Any, list[int]]]) -> None:
+    def use_aggregators(self, hosts: list[tuple[Any, list[int]]], waker: Any) -> None:
         """Each with its ranks."""
-        aggregators = Aggregators(hosts)
+        aggregators = Aggregators(hosts, waker)
         self._aggregation = (Scheduler(self._diagnosis, aggregators.ranks), aggregators)
 
     def take(self, rank: int, pickled_update: bytes, manifest: RankManifest | None) -> CoordinatorReply:
@@ -66,8 +66,11 @@ class Coordinator:
         first_pending_step = 0
         if self._aggregation is not None:
             scheduler, aggregators = self._aggregation
+            lowest_step = scheduler.lowest_step
             scheduler.add(pickle.loads(pickled_report))
-            scheduler.advance(aggregators)
+            # Whatever else waits is fetched at the next `status`, from all hosts at once.
+            if scheduler.lowest_step > lowest_step:
+                scheduler.advance(aggregators)
             first_pending_step = scheduler.first_pending_step
         first_kept_step = min(first_pending_step, self._diagnosis.judged_step - NUM_STEPS_KEPT - 1)
         return _pickled_reply(self._reply, first_pending_step, first_kept_step)
@@ -79,6 +82,7 @@ class Coordinator:
         if self._aggregation is None:
             return self._new_status()
         scheduler, aggregators = self._aggregation
+        scheduler.advance(aggregators)
         if scheduler.is_overdue:
             scheduler.flush(aggregators)
         started_s = time.monotonic()

@@ -1,6 +1,5 @@
 """The control loop of a launch: start the actors, watch them, stop them, and leave a whole run on disk."""
 
-import contextlib
 import dataclasses
 import shutil
 import time
@@ -18,8 +17,7 @@ from probe.live.notifier import Notifier
 from probe.live.status import Status
 from probe.live.watchdog import Reason, Watchdog
 from probe.orchestrator import placement, rank_output
-from probe.orchestrator.aggregator import Aggregator
-from probe.orchestrator.aggregator_client import poll_interval_s
+from probe.orchestrator.aggregator_group import AggregatorGroup
 from probe.orchestrator.console import Console
 from probe.orchestrator.coordinator import Coordinator
 from probe.orchestrator.file_receiver import FileReceiver
@@ -69,8 +67,7 @@ class Launcher:
         self._worker_group = WorkerGroup(job)
         self._coordinator: Any = None
         self._has_coordinator = True
-        # By node.
-        self._aggregators: dict[str, Any] = {}
+        self._aggregators: AggregatorGroup | None = None
         self._file_receiver: Any = None
         self._status: Status | None = None
         self._status_request: Any = None
@@ -114,28 +111,22 @@ class Launcher:
             self._checks.pickled, tuple(self._job.import_path), with_curves, cohorts.MIN_RANKS
         )
         group.assign_ranks(self._launcher_folder)
-        if self._may_reduce_steps():
-            self._start_aggregators()
+        aggregators = self._start_aggregators() if self._may_reduce_steps() else {}
         if not all(location.sees_launcher_folder for location in group.locations):
             receiver_class = ray.remote(FileReceiver).options(max_restarts=-1, **on_this_node)
             self._file_receiver = receiver_class.remote(self._launcher_folder)
-        group.start(self._launcher_folder, self._coordinator, self._aggregators, self._file_receiver)
+        group.start(self._launcher_folder, self._coordinator, aggregators, self._file_receiver)
 
     def _may_reduce_steps(self) -> bool:
         """The user's checks, and those of `monitors`, look at every rank's every step."""
         return self._job.num_ranks >= cohorts.MIN_RANKS and not (self._checks.names or self._job.capture.monitors)
 
-    def _start_aggregators(self) -> None:
-        interval_s = poll_interval_s(self._job.num_ranks)
-        hosts = []
-        for node, ranks in self._worker_group.ranks_by_node.items():
-            options = {"max_restarts": -1, "enable_task_events": False, **placement.on_node(node)}
-            aggregator_class = ray.remote(Aggregator).options(**options, **self._job.actor_options)
-            self._aggregators[node] = aggregator_class.remote(self._coordinator, len(ranks), interval_s)
-            hosts.append((self._aggregators[node], ranks))
-        # Calls from different processes have no order, so no rank may start before this one is over.
-        with contextlib.suppress(ray.exceptions.RayError):  # polling tells of a lost coordinator
-            ray.get(self._coordinator.use_aggregators.remote(hosts))
+    def _start_aggregators(self) -> dict[str, Any]:
+        """Returns them by node."""
+        by_node = self._worker_group.ranks_by_node
+        hosts = [(placement.on_node(node) | dict(self._job.actor_options), ranks) for node, ranks in by_node.items()]
+        self._aggregators = AggregatorGroup(self._coordinator, hosts, placement.on_node(_this_node()))
+        return dict(zip(by_node, self._aggregators.handles, strict=True))
 
     def _watch(self) -> Reason | None:
         """Returns why the job must end, or None if all ranks have returned."""
@@ -221,8 +212,10 @@ class Launcher:
 
     def _shutdown(self, state: State) -> None:
         self._worker_group.shutdown()
-        for actor in filter(None, (*self._aggregators.values(), self._coordinator)):
-            ray.kill(actor)
+        if self._aggregators is not None:
+            self._aggregators.shutdown()
+        if self._coordinator is not None:
+            ray.kill(self._coordinator)
         try:
             self._finalize_files(state)
         finally:

@@ -1,5 +1,6 @@
 """The check that says what was not recorded, so that silence never reads as health."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from probe.utils.ranges import Ranges
 
 MAX_FINDINGS = 20
 MAX_DAMAGE_PER_RANK = 3
+_parse_text = functools.lru_cache(16)(Ranges.parse)
 
 
 class _Missing(NamedTuple):
@@ -79,6 +81,11 @@ def _lost(rank: Rank) -> Iterator[tuple[_Missing, int | None]]:
         yield _Missing("warning", "launcher", f"{manifest.ending.error}, which cut the job short"), None
 
 
+def _ranges(value: object) -> Ranges:
+    """Each verdict asks for those of every rank."""
+    return _parse_text(value) if isinstance(value, str) else Ranges.parse(value)
+
+
 def _left_out(rank: Rank) -> Iterator[_Missing]:
     config = rank.config
     num_kept = config.get("keep_steps")
@@ -89,11 +96,11 @@ def _left_out(rank: Rank) -> Iterator[_Missing]:
         reason = f"to stay within max_disk_mb={config['max_disk_mb']:g}, most later steps keep only their loss"
         yield _Missing("info", "max_disk_mb", reason)
     steps_that_ran = range(rank.first_step, rank.last_step + 1)
-    if rank.number not in Ranges.parse(config.get("ranks")):
+    if rank.number not in _ranges(config.get("ranks")):
         yield _Missing("info", "ranks", f"only collectives were followed, since ranks={config['ranks']!r}")
     elif config.get("task") == "structure":
         yield _Missing("info", "task", 'no values were read, since task="structure"')
-    elif rank.is_exhausted and not Ranges.parse(config.get("steps")).overlaps(steps_that_ran):
+    elif rank.is_exhausted and not _ranges(config.get("steps")).overlaps(steps_that_ran):
         yield _Missing("warning", "steps", f"steps={config['steps']!r} selects none of the steps that ran")
     elif config.get("steps", "all") != "all":
         yield _Missing("info", "steps", f"values were read only in steps {config['steps']}")

@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 def dump(rows: Rows) -> Body:
     update = rows.update
-    shared = [pickle.dumps(update.rows.get(table)) for table in _SHARED_TABLES]
+    shared = [_dump_table(update.rows.get(table, [])) for table in _SHARED_TABLES]
     shared += [_dump_parameters(step.summary.parameters) for step in update.steps]
     steps = []
     records = []
@@ -60,9 +60,14 @@ def load(body: Body, fetch_records: Callable[[int], CompressedTables] | None = N
     return Rows(RankUpdate(tables, steps, 0, counts_before), damage, ending)
 
 
+def _dump_table(rows: list[Row]) -> bytes:
+    """Without the columns in which ranks differ."""
+    return pickle.dumps([row | {"step": None, "seq": None} for row in rows])
+
+
 @functools.lru_cache(_NUM_CACHED)
-def _load_table(pickled: bytes) -> list[Row] | None:
-    rows: list[Row] | None = pickle.loads(pickled)
+def _load_table(pickled: bytes) -> list[Row]:
+    rows: list[Row] = pickle.loads(pickled)
     return rows
 
 

@@ -12,15 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probe.analysis.alignment.agreement import agreed_sizes
+from probe.analysis.ingest.digests import hash_of
 from probe.analysis.ingest.rank_updates import Row
 from probe.storage.schema import P2P_OPS
 
 MASK = (1 << 64) - 1
-
-
-def hash_of(*parts: bytes) -> int:
-    """The same in every process."""
-    return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
 
 
 def _hash(*values: object) -> int:

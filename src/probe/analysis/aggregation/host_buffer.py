@@ -37,7 +37,7 @@ class HostBuffer:
         key = (piece.header.rank, piece.header.number)
         step = self._steps[piece.header.step]
         shared, own, records = piece.body
-        if records is not None and not (sends_records or piece.are_records_needed):
+        if records is not None and not sends_records:
             self._keep_records(key, records, step)
             records = None
         self._bodies[key] = Body(tuple(step.shared.setdefault(part, part) for part in shared), own, records)

@@ -56,8 +56,6 @@ class Piece(NamedTuple):
 
     header: Header
     body: Body
-    # Whether the checks are sure to ask for its records.
-    are_records_needed: bool
     # These three are passed on whether or not the body is fetched. A timing is a step and the fields of `Timing`.
     notes: bytes | None
     timings: list[tuple[float, ...]]

@@ -5,9 +5,10 @@ import pickle
 from collections import Counter
 from collections.abc import Hashable
 
-from probe.analysis.aggregation.checksum import Checksum, Membership, hash_of
+from probe.analysis.aggregation.checksum import Checksum, Membership
 from probe.analysis.aggregation.pieces import Header, Need
 from probe.analysis.ingest import step_summary
+from probe.analysis.ingest.digests import hash_of
 from probe.analysis.ingest.rank_updates import RankUpdate, Row
 from probe.analysis.ingest.step_summary import StepSummary
 from probe.analysis.state.call_history import CallHistory

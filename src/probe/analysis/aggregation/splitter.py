@@ -147,7 +147,6 @@ class Splitter:
         piece = Piece(
             header=step.closing(header) if is_closing and step.need < Need.ALL_RANKS else header,
             body=bodies.dump(bodies.Rows(update, damage or [], ending)),
-            are_records_needed=step.summary.has_many_nonfinite and not self.is_spoilt,
             notes=pickle.dumps(Notes(self._manifest, dict(self._noted))) if has_notes else None,
             timings=self._timings,
             buffers=step.pickled_buffers() if is_closing else None,

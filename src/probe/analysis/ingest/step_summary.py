@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from probe.analysis.ingest import buffer_hashes, model_passes, parameter_hashes
 from probe.analysis.ingest.buffer_hashes import BufferHashes
 from probe.analysis.ingest.columns import codes, filled, is_valid
+from probe.analysis.ingest.digests import hash_of
 from probe.analysis.ingest.magnitudes import Peaks, merge_peaks, peaks_of
 from probe.analysis.ingest.model_passes import ModelPasses
 from probe.analysis.ingest.parameter_hashes import PARAMETER_ROLES, ParameterHashes
@@ -110,6 +111,8 @@ class StepSummary(NamedTuple):
     recomputes: Recomputes = Recomputes()
     passes: ModelPasses = ModelPasses()
     buffers: BufferHashes = buffer_hashes.NONE
+    # Of the places and bits of the non-finite records, if they are many and in one batch. Otherwise 0.
+    nonfinite_digest: int = 0
 
     @property
     def has_many_nonfinite(self) -> bool:
@@ -156,11 +159,14 @@ class Summarizer:
         num_nonfinite = int(np.count_nonzero(self._is_nonfinite[records]))
         nonfinite = None
         nonfinite_collectives = _NO_COLLECTIVES
+        nonfinite_digest = 0
         if num_nonfinite:
             positions = records.start + np.flatnonzero(self._is_nonfinite[records])
             nonfinite_collectives = self._collectives_among(positions)
             if num_nonfinite <= MAX_NONFINITE_IN_SUMMARY:
                 nonfinite = self._few_nonfinite(positions)
+            else:
+                nonfinite_digest = self._digest(positions)
         return StepSummary(
             num_rows=len(seqs) + len(call_seqs),
             row_index=row_index,
@@ -177,7 +183,15 @@ class Summarizer:
             recomputes=self._recomputes(records),
             passes=self._passes.read(records, calls),
             buffers=self._buffers.read(records),
+            nonfinite_digest=nonfinite_digest,
         )
+
+    def _digest(self, positions: NDArray[np.int64]) -> int:
+        """Ranks number their rows differently, so only the order of the calls counts."""
+        rows = self._records.select(["phase", "kind", "name", "role"]).take(positions)
+        texts = [column.cast(pa.string()).to_numpy().tolist() for column in rows.columns]
+        _, calls = np.unique(self._calls[positions], return_inverse=True)
+        return hash_of(ascii(texts).encode(), calls.tobytes(), self._hashes[positions].tobytes())
 
     def _recomputes(self, records: slice) -> Recomputes:
         is_recomputed = self._is_recomputed[records]
@@ -236,8 +250,10 @@ def empty_summary() -> StepSummary:
 def merge(earlier: StepSummary, later: StepSummary) -> StepSummary:
     """Of a step that spans batches."""
     nonfinite = None
+    nonfinite_digest = 0
     if not earlier.num_nonfinite or not later.num_nonfinite:
         nonfinite = earlier.nonfinite or later.nonfinite
+        nonfinite_digest = earlier.nonfinite_digest or later.nonfinite_digest
     collectives = zip(earlier.nonfinite_collectives, later.nonfinite_collectives, strict=True)
     return StepSummary(
         num_rows=earlier.num_rows + later.num_rows,
@@ -255,6 +271,7 @@ def merge(earlier: StepSummary, later: StepSummary) -> StepSummary:
         recomputes=earlier.recomputes.union(later.recomputes),
         passes=model_passes.merge(earlier.passes, later.passes),
         buffers=buffer_hashes.merge(earlier.buffers, later.buffers),
+        nonfinite_digest=nonfinite_digest,
     )
 
 

@@ -55,6 +55,10 @@ class Record:
     def __getattr__(self, column: str) -> Any:
         raise AttributeError(column)
 
+    def on_rank(self, rank: int) -> "Record":
+        """For a rank that has the same."""
+        return Record(rank, self._columns, self._index)
+
     @property
     def numel(self) -> int:
         """A complex number counts as two."""

@@ -1,5 +1,7 @@
 """Follows a non-finite value back to where it first appeared: through calls, collectives, ranks and steps."""
 
+from collections.abc import Mapping
+
 from probe.analysis.state.collective_call import CollectiveCall, Match
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
@@ -22,7 +24,9 @@ Explained = list[Record] | Origin
 class Backtracker:
     """Serves one search, since what is expected changes from step to step."""
 
-    def __init__(self, ranks: dict[int, Rank], expected: ExpectedNonFinite) -> None:
+    def __init__(self, ranks: dict[int, Rank], expected: ExpectedNonFinite, alike: Mapping[int, int]) -> None:
+        """A rank in `alike` is not looked into where the one that it is like makes the same call."""
+        self._alike = alike
         self._ranks = ranks
         self._expected = expected
         self._suspicious: dict[int, SuspiciousRecords] = {}
@@ -139,10 +143,14 @@ class Backtracker:
     def _inputs_sent_to(self, call: CollectiveCall) -> list[Record]:
         if id(call.match) not in self._sent:
             inputs = []
-            for number, sent in _calls_of_senders(call).items():
+            for number, sent in self._followed_senders(call).items():
                 inputs += self._of_rank(number).of_call(sent.seq, sent.step, "input")
             self._sent[id(call.match)] = inputs
         return self._sent[id(call.match)]
+
+    def _followed_senders(self, call: CollectiveCall) -> Match:
+        calls = _calls_of_senders(call)
+        return {number: sent for number, sent in calls.items() if self._alike.get(number) not in calls}
 
     def _was_read(self, call: CollectiveCall) -> bool:
         step = self._ranks[call.rank].step(call.step)

@@ -13,9 +13,14 @@ from probe.storage.schema import REDUCING_OPS
 def find(origin: Origin, rank: Rank, reached: list[RankStep]) -> CollectiveCall | None:
     """The first that had the value. If the losses of the `reached` ranks stayed finite, not one that only logs."""
     calls = sorted({*_with_value(origin, rank), *unread_collectives.reductions_after(origin, rank)}, key=_seq)
-    if all(map(_has_finite_loss, reached)):
+    if all(map(_has_finite_loss, _one_per_pattern(reached))):
         calls = [call for call in calls if _may_reach_gradients(call, rank)] or calls
     return calls[0] if calls else None
+
+
+def _one_per_pattern(steps: list[RankStep]) -> list[RankStep]:
+    by_pattern = {(step.summary.nonfinite_digest or step, step.summary.loss_seq is None): step for step in steps[::-1]}
+    return list(by_pattern.values())
 
 
 def _has_finite_loss(step: RankStep) -> bool:

@@ -1,5 +1,7 @@
 """Decides which non-finite values are real damage. Most are not: masks, scratch space, a loss scaler's trials."""
 
+import copy
+
 from probe.analysis.state.rank_step import CUT, RankStep
 from probe.analysis.state.records import Record, column
 from probe.checks.nonfinite import imported
@@ -25,6 +27,7 @@ class DamageDetector:
     """Of one rank. Some tensors hold infinities from the start, so only a growing number of them is damage."""
 
     def __init__(self) -> None:
+        # Copies share these three, so they are replaced and never changed.
         self._known_names: frozenset[str] = frozenset()
         # Of each parameter, state and buffer that had any: its non-finite elements when last read, and its signal.
         self._counts: dict[TensorKey, int] = {}
@@ -32,11 +35,7 @@ class DamageDetector:
 
     def copy(self) -> "DamageDetector":
         """For a rank that has had the same tensors until now."""
-        other = DamageDetector()
-        other._known_names = self._known_names
-        other._counts = dict(self._counts)
-        other._signals = dict(self._signals)
-        return other
+        return copy.copy(self)
 
     def first_damage(self, step: RankStep) -> Record | None:
         """To be called for each step, in order."""
@@ -60,6 +59,7 @@ class DamageDetector:
         stored = [row for row in zip(records, *columns, strict=True) if row[1] in _SIGNAL_OF_ROLE]
         first_seqs = self._find_new_tensors(step, {name for _, _, name, _, _ in stored})
         counts: dict[TensorKey, int] = {}
+        signals: dict[TensorKey, str] = {}
         grown: dict[str, Record] = {}
         for record, role, name, slot, num_bad in stored:
             key = (name, slot)
@@ -68,9 +68,10 @@ class DamageDetector:
                 if not was_there_from_the_start:
                     grown[role] = record
             counts[key] = num_bad
-            self._signals[key] = _SIGNAL_OF_ROLE[role]
-        self._forget_healed(step, counts)
-        self._counts |= counts
+            signals[key] = _SIGNAL_OF_ROLE[role]
+        kept = self._unhealed(step)
+        self._counts = kept | counts
+        self._signals = {key: self._signals[key] for key in kept} | signals
         return grown
 
     def _find_new_tensors(self, step: RankStep, nonfinite_names: set[str]) -> dict[TensorKey, int]:
@@ -85,14 +86,10 @@ class DamageDetector:
         self._known_names |= {name for name, _ in first_seqs}
         return first_seqs
 
-    def _forget_healed(self, step: RankStep, still_nonfinite: dict[TensorKey, int]) -> None:
+    def _unhealed(self, step: RankStep) -> dict[TensorKey, int]:
         """A tensor with no non-finite record is finite again only if this step has read all tensors of its kind."""
-        if step.ended_by not in ("update", "skip"):
-            return
-        for key in self._counts.keys() - still_nonfinite.keys():
-            if self._signals[key] in step.signals:
-                del self._counts[key]
-                del self._signals[key]
+        read = step.signals if self._counts and step.ended_by in ("update", "skip") else ()
+        return {key: count for key, count in self._counts.items() if self._signals[key] not in read}
 
 
 def unapplied_gradient(step: RankStep) -> Record | None:

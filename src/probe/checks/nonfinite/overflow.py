@@ -13,6 +13,7 @@ from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, column
 from probe.analysis.world import World
 from probe.checks.nonfinite import findings, imported
+from probe.checks.nonfinite.alike import alike_ranks, without_suspects
 from probe.checks.nonfinite.backtrack import Backtracker
 from probe.checks.nonfinite.damage import DamageDetector, unapplied_gradient
 from probe.checks.nonfinite.dropped import DroppedUpdates, is_dropped
@@ -65,6 +66,8 @@ class Overflows(CohortCheck):
         # What an imported dump can neither prove nor clear.
         self._doubtful: Finding | None = None
         self._has_told_of_sample = False
+        # In the step in hand: the ranks that are not looked into, each with the one that it is like.
+        self._alike: dict[int, int] = {}
 
     def copy_ranks(self, sources: Mapping[int, int]) -> None:
         for rank, source in sources.items():
@@ -74,7 +77,9 @@ class Overflows(CohortCheck):
     def update(self, step: GlobalStep) -> Iterator[Finding]:
         for own in self.world.cohorts.representatives(step.by_rank).values():
             self._growth.learn(own)
-        damage, unapplied = self._classify(step)
+        followed = self._followed(step)
+        self._alike = self._harmless_alike(step, followed)
+        damage, unapplied = self._classify(step, followed)
         if damage and not self._is_damaged and len(self._reported_places) < MAX_FINDINGS:
             stored = [record for record in damage if record.role == "parameter"]
             finding = findings.describe(
@@ -98,7 +103,7 @@ class Overflows(CohortCheck):
             # Only such a step proves that the damage is over, or that its non-finite values do no harm.
             self._is_damaged = False
             if not unapplied:
-                self._expected.add_healthy_step(record for own in step.by_rank.values() for record in own.nonfinite)
+                self._expected.add_healthy_step(record for own in self._unlike(step) for record in own.nonfinite)
         if "update" in endings and not unapplied:
             self._streak = None
             self._hopeless_streak = None
@@ -116,17 +121,18 @@ class Overflows(CohortCheck):
         else:
             yield from self._dropped.findings()
 
-    def _classify(self, step: GlobalStep) -> tuple[list[Record], list[Record]]:
+    def _classify(self, step: GlobalStep, followed: list[RankStep]) -> tuple[list[Record], list[Record]]:
         """The ranks' first damage, or else their non-finite gradients that were not applied."""
-        steps = step.by_rank.values()
-        damaged = filter(None, (self._detectors[own.rank.number].first_damage(own) for own in self._followed(step)))
+        unlike = [own for own in followed if own.rank.number not in self._alike]
+        damaged = filter(None, (self._detectors[own.rank.number].first_damage(own) for own in unlike))
         # Damage that is known goes on, as a rule on every rank, and one of them is proof enough.
         damage = list(itertools.islice(damaged, 1 if self._is_damaged else None))
-        saturated = self._saturations.first(steps)
+        self._detectors |= {number: self._detectors[other].copy() for number, other in self._alike.items()}
+        saturated = self._saturations.first(step.by_rank.values())
         if damage:
-            return damage, []
-        if unapplied := list(filter(None, map(unapplied_gradient, steps))):
-            return [], unapplied
+            return self._with_alike(damage), []
+        if unapplied := list(filter(None, map(unapplied_gradient, self._unlike(step)))):
+            return [], self._with_alike(unapplied)
         if saturated and step.by_rank[saturated[0].rank].ended_by in ("skip", "discard"):
             return [], saturated
         return saturated, []
@@ -142,11 +148,29 @@ class Overflows(CohortCheck):
             if number not in leads or number in nonfinite or number in self._detectors
         ]
 
+    def _harmless_alike(self, step: GlobalStep, followed: list[RankStep]) -> dict[int, int]:
+        """A first search, which changes no detector, shows which of the alike ranks have only been reached."""
+        self._alike = alike_ranks(step, self.world)
+        if not self._alike or self._is_damaged:
+            return self._alike
+        unlike = [own for own in followed if own.rank.number not in self._alike]
+        records = [self._detectors[own.rank.number].copy().first_damage(own) for own in unlike]
+        found = list(filter(None, records)) or list(filter(None, map(unapplied_gradient, unlike)))
+        return without_suspects(self._alike, self._origins(found, step) if found else [])
+
+    def _unlike(self, step: GlobalStep) -> list[RankStep]:
+        return [own for number, own in step.by_rank.items() if number not in self._alike]
+
+    def _with_alike(self, records: list[Record]) -> list[Record]:
+        by_rank = {record.rank: record for record in records}
+        return records + [by_rank[other].on_rank(number) for number, other in self._alike.items() if other in by_rank]
+
     def _origins(self, damage: list[Record], step: GlobalStep) -> list[Origin]:
         if not damage[0].num_bad:  # saturated, so there is nothing to follow
             return [Origin(origin_kind(record), [record.rank], [record]) for record in damage]
-        self._expected.set_healthy_peers(itertools.chain.from_iterable(map(_before_finite_loss, step.by_rank.values())))
-        origins = Backtracker(self.world.ranks, self._expected).origins(damage)
+        self._expected.set_healthy_peers(itertools.chain.from_iterable(map(_before_finite_loss, self._unlike(step))))
+        own_damage = [record for record in damage if record.rank not in self._alike]
+        origins = Backtracker(self.world.ranks, self._expected, self._alike).origins(own_damage)
         if step.by_rank[damage[0].rank].ended_by == DUMPED:
             return imported.first_origins(origins, self.world.ranks)
         return origins

@@ -56,7 +56,8 @@ class KeptEqual(CohortCheck):
 
     def update(self, step: GlobalStep) -> None:
         steps = {number: own for number, own in step.by_rank.items() if own.ended_by == "update"}
-        if len(steps) < 2 or any(own.nonfinite_as("loss", "grad") for own in steps.values()):
+        representatives = self.world.cohorts.representatives(steps).values()
+        if len(steps) < 2 or any(own.nonfinite_as("loss", "grad") for own in representatives):
             return
         # Most ranks hold the same bits, and are unpacked once.
         unpacked: dict[tuple[object, ...], dict[str, int]] = {}
