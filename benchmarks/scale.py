@@ -31,7 +31,8 @@ NUM_FIRST_STEPS = 5
 RUNS = (
     "live,1024,50,auto,overflow",
     "live,1024,50,auto,divergence",
-    "coordinator,16384,50,auto,overflow",
+    "coordinator,16384,30,auto,overflow",
+    "unreduced,1024,30,auto,overflow",
     "stored,10,500,module,overflow",
     "stored,1024,50,module,overflow",
 )
@@ -72,6 +73,12 @@ def poll(coordinator, is_done):
     return status
 
 
+def poll_until(coordinator, due_s):
+    status = poll(coordinator, lambda _: time.perf_counter() > due_s - POLL_INTERVAL_S)
+    time.sleep(max(0, due_s - time.perf_counter()))
+    return status
+
+
 def check_verdict(finding, num_ranks, num_steps):
     assert (finding.step, finding.ranks) == (num_steps - 2, [streams.culprit(num_ranks)]), finding
 
@@ -107,10 +114,7 @@ def live(run, num_ranks, num_steps, ranks_per_host):
     started_s, before = time.perf_counter(), (cpu_s([own_process]), cpu_s(processes))
     for count, step in enumerate(range(NUM_FIRST_STEPS, num_steps - 2), 1):
         send(step)
-        status = poll(
-            coordinator, lambda status, due_s=started_s + count - POLL_INTERVAL_S: time.perf_counter() > due_s
-        )
-        time.sleep(max(0, started_s + count - time.perf_counter()))
+        status = poll_until(coordinator, started_s + count)
         assert not status.findings, status.findings
     elapsed_s = time.perf_counter() - started_s
     cores = ((cpu_s([own_process]) - before[0]) / elapsed_s, (cpu_s(processes) - before[1]) / elapsed_s)
@@ -139,14 +143,11 @@ class AllHosts:
         self._replay = streams.Replay(run, num_ranks)
         self._buffers = [HostBuffer() for _ in hosts_of(num_ranks)]
 
-    def next_reports(self, first_kept_step):
+    def next_reports(self):
         for rank, pieces in enumerate(self._replay.next_step()):
             for piece in pieces:
                 self._buffers[rank // RANKS_PER_HOST].add(piece)
-        reports = [pickle.dumps(buffer.report()) for buffer in self._buffers]
-        for buffer in self._buffers:
-            buffer.release(first_kept_step)
-        return reports
+        return [pickle.dumps(buffer.report()) for buffer in self._buffers]
 
     def bodies(self, keys):
         return pickle.dumps(self._buffers[keys[0][0] // RANKS_PER_HOST].bodies(keys))
@@ -155,34 +156,34 @@ class AllHosts:
         return self._buffers[key[0] // RANKS_PER_HOST].records(key)
 
 
-def coordinator_alone(run, num_ranks, num_steps):
-    """It gets one call for each host and step, and is asked for its status five times a step."""
-    coordinator = create(Coordinator)
+def coordinator_alone(run, num_ranks, num_steps, min_ranks_for_cohorts=None):
+    """One call for each host and step, at one step a second or as fast as this process can make them."""
+    coordinator = create(Coordinator, None, (), False, min_ranks_for_cohorts)
     process = process_of(coordinator)
     all_hosts = create(AllHosts, run, num_ranks)
     waker = create(Waker)
     ray.get(coordinator.use_aggregators.remote([(all_hosts, ranks) for ranks in hosts_of(num_ranks)], waker))
-    costs_s, peaks_mb = [], []
-    for step in range(num_steps - 1):
-        reports = ray.get(all_hosts.next_reports.remote(step - 2))
-        before_s = cpu_s([process])
-        ray.get([coordinator.take_report.remote(report) for report in reports])
-        for _ in range(5):
-            status = ray.get(coordinator.status.remote())
-        costs_s.append(cpu_s([process]) - before_s)
-        peaks_mb.append(peak_mb(process.pid))
-        assert bool(status.findings) == (step == num_steps - 2), status.findings
+    reports = [ray.get(all_hosts.next_reports.remote()) for _ in range(num_steps - 1)]
+
+    def play(steps):
+        """The coordinator's CPU time, and its status after the last."""
+        before_s, started_s = cpu_s([process]), time.perf_counter()
+        for count, step in enumerate(steps, 1):
+            ray.get([coordinator.take_report.remote(report) for report in reports[step]])
+            status = poll_until(coordinator, started_s + count)
+        return cpu_s([process]) - before_s, status
+
+    first_s, _ = play(range(NUM_FIRST_STEPS))
+    healthy = range(NUM_FIRST_STEPS, num_steps - 2)
+    healthy_s, status = play(healthy)
+    assert not status.findings, status.findings
+    verdict_s, status = play([num_steps - 2])
     check_verdict(status.findings[0], num_ranks, num_steps)
-    ray.kill(coordinator)
-    ray.kill(all_hosts)
-    healthy_s = costs_s[NUM_FIRST_STEPS:-1]
     return {
-        "s a healthy step": sum(healthy_s) / len(healthy_s),
-        "of the slowest": max(healthy_s),
-        "peak MB until then": peaks_mb[-2],
-        f"first {NUM_FIRST_STEPS} steps, s": sum(costs_s[:NUM_FIRST_STEPS]),
-        "verdict, s": costs_s[-1],
-        "peak MB": peaks_mb[-1],
+        "s a healthy step": healthy_s / len(healthy),
+        f"first {NUM_FIRST_STEPS} steps, s": first_s,
+        "verdict, s": verdict_s,
+        "peak MB": peak_mb(process.pid),
     }
 
 
@@ -213,6 +214,16 @@ def children_of(process_id):
         return []
 
 
+def measure(mode, run, num_ranks, num_steps, ranks_per_host):
+    """`unreduced` is the coordinator alone for a job in which no two ranks hold the same weights."""
+    if mode == "stored":
+        return stored(run, num_ranks, num_steps)
+    with embedded():
+        if mode == "live":
+            return live(run, num_ranks, num_steps, ranks_per_host)
+        return coordinator_alone(run, num_ranks, num_steps, num_ranks + 1 if mode == "unreduced" else None)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=RUNS, help=f"such as {RUNS[0]}")
@@ -226,13 +237,7 @@ def main():
             mode, num_ranks, num_steps, level, fault = spec.split(",")
             folder = Path(options.recordings or scratch, f"{level}-{fault}-{num_steps}")
             arguments = (streams.record(folder, int(num_steps), fault, level), int(num_ranks), int(num_steps))
-            if mode == "stored":
-                metrics = stored(*arguments)
-            else:
-                with embedded():
-                    metrics = (
-                        live(*arguments, options.ranks_per_host) if mode == "live" else coordinator_alone(*arguments)
-                    )
+            metrics = measure(mode, *arguments, options.ranks_per_host)
             shown = (
                 f"{name}: {value:.3g}" if value < 100 else f"{name}: {value:.0f}" for name, value in metrics.items()
             )

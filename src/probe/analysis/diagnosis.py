@@ -16,7 +16,6 @@ from probe.analysis.ranking import rank_findings
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.reduced_step import ReducedStep
-from probe.analysis.state.timings import Timing
 from probe.analysis.world import World
 from probe.storage.manifest import RankManifest
 from probe.utils import formatting
@@ -74,7 +73,7 @@ class Diagnosis:
         try:
             new_calls = rank.add(update)
             for row in update.rows.get("timings", ()):
-                self.world.timings.add(row["step"], [(number, Timing.of_row(row))])
+                self.world.timings.add(number, row)
         except Exception as error:
             self.note_bad_rows(number, error)
         else:

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from probe.analysis.aggregation import reduction
 from probe.analysis.aggregation.bodies import Rows
-from probe.analysis.aggregation.pieces import ENDED, HEADERS, HostReport, Need, PieceKey, StepReport
+from probe.analysis.aggregation.pieces import ENDED, HEADERS, Header, HostReport, Need, PieceKey, StepReport
 from probe.analysis.aggregation.splitter import Notes
 from probe.analysis.diagnosis import Diagnosis
 from probe.analysis.ingest.rank_updates import RankUpdate
-from probe.analysis.state.timings import Timing
 
 # When no rank has brought the lowest step any further for so long, the job may hang, and all that waits is judged.
 PATIENCE_S = 5.0
@@ -37,7 +36,7 @@ class _PendingStep:
 
 
 class Scheduler:
-    """Its work for a healthy step is a few operations on arrays for each host, and the representatives' checks."""
+    """A healthy step costs it a few operations on arrays, and the checks of the representatives."""
 
     def __init__(self, diagnosis: Diagnosis, ranks: Iterable[int]) -> None:
         self.diagnosis = diagnosis
@@ -45,9 +44,10 @@ class Scheduler:
         # It counts the times that rows of all ranks were fed.
         self.num_feeds = 0
         self._ranks = np.array(sorted(ranks), np.int64)
-        # By a rank's position in those.
-        self._next_numbers = np.zeros(len(self._ranks), np.int64)
-        self._next_steps = np.zeros(len(self._ranks), np.int64)
+        # By rank, of its next piece.
+        self._next_numbers = dict.fromkeys(self._ranks.tolist(), 0)
+        self._next_steps = dict(self._next_numbers)
+        self._num_ranks_by_step = Counter(self._next_steps.values())
         self._leads: NDArray[np.intp] | None = None
         self._pending: dict[int, _PendingStep] = defaultdict(_PendingStep)
         # Up to this step, pieces are fed as they come.
@@ -58,7 +58,7 @@ class Scheduler:
     @property
     def lowest_step(self) -> int:
         """The first that some rank has not closed."""
-        return int(self._next_steps.min())
+        return min(self._num_ranks_by_step)
 
     @property
     def first_pending_step(self) -> int:
@@ -75,11 +75,10 @@ class Scheduler:
         if not self._pending or min(report.steps, default=ENDED) <= self.lowest_step:
             self._progress_at_s = time.monotonic()
         for (rank, number), notes in report.notes:
-            if number >= self._next_numbers[self._ranks.searchsorted(rank)]:
+            if number >= self._next_numbers[rank]:
                 self._add_notes(rank, pickle.loads(notes))
         for step, content in report.timings.items():
-            rows = np.frombuffer(content).reshape(-1, 1 + len(Timing._fields)).tolist()
-            self.diagnosis.world.timings.add(step, ((int(rank), Timing(*values)) for rank, *values in rows))
+            self.diagnosis.world.timings.add_array(step, content)
         for step, of_step in report.steps.items():
             self._add_headers(step, of_step)
 
@@ -106,27 +105,28 @@ class Scheduler:
         self.diagnosis.add(rank, RankUpdate(notes.rows, [], 0))
 
     def _add_headers(self, step: int, report: StepReport) -> None:
-        headers = np.frombuffer(report.headers, HEADERS)
-        positions = self._ranks.searchsorted(headers["rank"])
-        is_new = headers["number"] >= self._next_numbers[positions]
-        content = report.headers
-        if not is_new.all():
-            headers = headers[is_new]
-            positions = positions[is_new]
-            content = headers.tobytes()
-        if not content:
+        headers = np.frombuffer(report.headers, HEADERS).tolist()
+        new = [header for header in map(Header._make, headers) if header.number >= self._next_numbers[header.rank]]
+        if not new:
             return
-        # Of a rank's several pieces, the last one's values are assigned.
-        self._next_numbers[positions] = headers["number"] + 1
-        self._next_steps[positions] = headers["next_step"]
-        self.diagnosis.world.num_records += sum(headers["num_records"].tolist())
         pending = self._pending[step]
-        pending.headers.append(content)
+        pending.headers.append(report.headers if len(new) == len(headers) else np.array(new, HEADERS).tobytes())
         pending.buffers |= report.buffers
-        if Need.ALL_RANKS in headers["need"].tolist():
-            pending.needs_all_ranks = True
-            if ENDED in headers["next_step"]:
+        for header in new:
+            self._next_numbers[header.rank] = header.number + 1
+            self._move(header.rank, header.next_step)
+            self.diagnosis.world.num_records += header.num_records
+            pending.needs_all_ranks |= header.need == Need.ALL_RANKS
+            if header.next_step == ENDED:
                 self._first_end = min(self._first_end, step)
+
+    def _move(self, rank: int, next_step: int) -> None:
+        counts = self._num_ranks_by_step
+        earlier, self._next_steps[rank] = self._next_steps[rank], next_step
+        counts[next_step] += 1
+        counts[earlier] -= 1
+        if not counts[earlier]:
+            del counts[earlier]
 
     def _reduce(self, step: int, hosts: Hosts) -> bool:
         """Returns whether it could. A rank's last step tells where it died, so that one is not reduced."""

@@ -83,6 +83,8 @@ class WaitGraph:
         self._of_devices: dict[int, list[Wait]] = {}
         self.waits: dict[int, list[Wait]] = {}
         for number, rank in sorted(ranks.items()):
+            if rank.stall is None and rank.failed is None:
+                continue
             of_host, of_device = _awaited_by(rank)
             launched = {call.seq for call in of_device} | self._queued[number]
             self._of_hosts[number] = [self._wait_in(call, call.seq in launched) for call in of_host]
