@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 import killing
 
 # Under a launch, each kill costs the start of a Ray.
-VICTIMS = ["attached rank"] * 6 + ["watcher", "launched rank", "coordinator", "driver"]
+VICTIMS = ["attached rank"] * 5 + ["watcher", "launched rank", "coordinator", "aggregator", "driver"]
 
 
 def kill(victim, chance, folder):

@@ -29,6 +29,7 @@ from probe.storage.reader.tensor_index import SavedTensor, saved_tensors
 from probe.storage.remote import stores
 from probe.utils.errors import ProbeError
 from probe.utils.globs import matches
+from probe.utils.workers import Pool
 from probe.worker_hooks.config import Capture
 
 # What `Run.tensor` gives when no role is asked for.
@@ -46,8 +47,10 @@ class Run:
         rules: RuleOptions = NO_OPTIONS,
         *,
         resumes: bool = False,
+        pool: Pool | None = None,
     ) -> None:
         self._resumes = resumes
+        self._pool = pool
         self._stored = stored_run
         self._checks = checks
         self._rules = rules
@@ -155,7 +158,7 @@ class Run:
 
         stored_run = self._stored
         self._report_path = _pages.write(
-            lambda: pages.of_run(stored_run, self.findings, max_segments), path, stored_run, "report"
+            lambda: pages.of_run(stored_run, self.findings, max_segments, self._pool), path, stored_run, "report"
         )
         return self._report_path
 
@@ -163,7 +166,7 @@ class Run:
     def _verdicts(self) -> dict[str, Verdict]:
         """By world."""
         with reading("judging the run", self._stored.ranks):
-            return registry.judge_run(self._stored, self._checks, self._rules, resumes=self._resumes)
+            return registry.judge_run(self._stored, self._checks, self._rules, resumes=self._resumes, pool=self._pool)
 
     @property
     def _zoomed(self) -> "Run | None":

@@ -30,7 +30,7 @@ def test_a_killed_rank_under_attach(tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_training_goes_on_without_the_coordinator(cluster, tmp_path, how):
     def act():
-        killing.coordinator_below(psutil.Process()).send_signal(how)
+        killing.actor_below(psutil.Process(), "Coordinator").send_signal(how)
         process = killing.rank_process(tmp_path, 0)
         for count in (300, 900):
             killing.wait_for_steps(tmp_path, count)

@@ -22,7 +22,12 @@ FROM records WHERE role = 'updated' GROUP BY rank ORDER BY rank
 """
 DRIVER = """
 import sys, killing, probe
-probe.ray.launch(killing.train, killing.NUM_RANKS, args=sys.argv[1:], output=sys.argv[1] + "/run")
+from probe.analysis.state import cohorts
+from probe.checks import registry
+if sys.argv[2] == "aggregator":
+    cohorts.MIN_RANKS = killing.NUM_RANKS
+    registry.judge_run = None  # the coordinator must have seen every row
+assert probe.ray.launch(killing.train, killing.NUM_RANKS, args=sys.argv[1:2], output=sys.argv[1] + "/run").ok
 """
 
 
@@ -62,14 +67,14 @@ def rank_process(folder, number):
     return psutil.Process(int(Path(folder, f"pid-{number}").read_text()))
 
 
-def coordinator_below(process):
-    def is_coordinator(child):
+def actor_below(process, name):
+    def has_name(child):
         with contextlib.suppress(psutil.NoSuchProcess):
-            return "ray::Coordinator" in " ".join(child.cmdline())
+            return f"ray::{name}" in " ".join(child.cmdline())
 
     deadline = time.monotonic() + 60
-    while not (found := list(filter(is_coordinator, process.children(recursive=True)))):
-        assert time.monotonic() < deadline, "no coordinator has started"
+    while not (found := list(filter(has_name, process.children(recursive=True)))):
+        assert time.monotonic() < deadline, f"no {name} has started"
         time.sleep(0.1)
     return max(found, key=psutil.Process.create_time)
 
@@ -90,6 +95,20 @@ def watcher_of(run):
 def meanwhile(folder, act):
     """`act` runs once the job is training."""
     thread = threading.Thread(target=lambda: (wait_for_steps(folder, 1), act()))
+    thread.start()
+    yield
+    thread.join()
+
+
+@contextlib.contextmanager
+def once_there_is(path, act):
+    def wait_and_act():
+        deadline = time.monotonic() + 240
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        act()
+
+    thread = threading.Thread(target=wait_and_act, daemon=True)
     thread.start()
     yield
     thread.join()
@@ -127,23 +146,29 @@ def kill_watcher(folder, delay_s):
 
 
 def kill_in_launch(folder, victim, delay_s):
-    """Of a launch with a Ray of its own. `victim` is "driver", "coordinator" or a rank. No process may be left."""
+    """Of a launch with a Ray of its own. `victim` is "driver", "coordinator", "aggregator" or a rank.
+
+    No process may be left.
+    """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["PYTHONPATH"] = str(Path(__file__).parent)
     with Path(folder, "driver.log").open("wb") as log:
-        driver = psutil.Popen([sys.executable, "-c", DRIVER, folder], env=environment, stderr=log, stdout=log)
+        driver = psutil.Popen(
+            [sys.executable, "-c", DRIVER, folder, str(victim)], env=environment, stderr=log, stdout=log
+        )
     try:
         wait_for_steps(folder, 1)
         time.sleep(delay_s)
         # Ray's two agents take a minute or more to notice that they are alone.
         children = [child for child in driver.children(recursive=True) if not child.name().endswith("Agent")]
-        if victim == "coordinator":
-            coordinator_below(driver).kill()
+        if victim in ("coordinator", "aggregator"):
+            actor_below(driver, victim.title()).kill()
             wait_for_steps(folder, max(finished_steps(folder)) + 50)
             Path(folder, "enough").touch()
         else:
             (driver if victim == "driver" else rank_process(folder, victim)).kill()
-        driver.wait(120)
+        code = driver.wait(120)
+        assert code == 0 or victim not in ("coordinator", "aggregator"), Path(folder, "driver.log").read_text()
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             driver.kill()

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 RunPath = Annotated[str, Argument(metavar="RUN", help="The folder or URI of a run, or an msprobe dump.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+ReadOn = Annotated[str | None, Option(help="A Ray cluster's host:port, to read a large run on.")]
 Attempt = Annotated[int | None, Option(help="Which start of a restarted job. By default the latest.")]
 Steps = Annotated[str | None, Option(help="As in 3, 4-6, 100- or 'every 10'.")]
 Ranks = Annotated[str | None, Option(help="As in 0,4-6.")]

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +35,7 @@ def check(
     webhook: flags.Webhook = None,
     tensorboard: flags.TensorBoard = None,
     prometheus: flags.Prometheus = None,
+    address: flags.ReadOn = None,
 ) -> None:
     """Diagnose a finished, crashed or running job from its files.
 
@@ -47,6 +49,8 @@ def check(
     """
     rules: dict[str, Any] = {"silence": silence or (), "as_errors": as_errors or ()}
     outlets = {"webhook": webhook, "tensorboard": tensorboard, "prometheus": prometheus}
+    if follow and address:
+        raise OptionError("--address is for one look at a large run. Leave it out, or --follow.")
     if follow:
         from probe.cli import following
 
@@ -54,7 +58,8 @@ def check(
     only_for_follow = outlets | {"wait": wait, "json-lines": json_lines or None}
     if given := [name for name, value in only_for_follow.items() if value is not None]:
         raise OptionError(f"--{given[0]} is for a running job. Give --follow too.")
-    _print_and_exit(_open(path, attempt, **rules), as_json)
+    with _read_on(address, _open(path, attempt, **rules)) as run:
+        _print_and_exit(run, as_json)
 
 
 def compare(
@@ -93,6 +98,7 @@ def report(
     names: flags.NameMap = None,
     steps: flags.Steps = None,
     noise: flags.Noise = None,
+    address: flags.ReadOn = None,
 ) -> None:
     """Write a run or a comparison as one HTML file.
 
@@ -106,14 +112,16 @@ def report(
 
     if reference is None and (names or steps or noise):
         raise OptionError("--names, --steps and --noise are for a comparison. Give a reference after the run.")
+    if reference is not None and address:
+        raise OptionError("a comparison is read on this machine. Leave --address out.")
     if output:
         output = _pages.checked(output)
-    run = _open(path, attempt)
-    judged: Run | Comparison = run
-    if reference is not None:
-        judged = _compare.compare(run, reference, names=names, steps=steps, noise=noise)
-    judged.report(output)
-    _print_and_exit(judged, as_json=False)
+    with _read_on(address, _open(path, attempt)) as run:
+        judged: Run | Comparison = run
+        if reference is not None:
+            judged = _compare.compare(run, reference, names=names, steps=steps, noise=noise)
+        judged.report(output)
+        _print_and_exit(judged, as_json=False)
 
 
 def replay(
@@ -160,6 +168,19 @@ def _open(path: str, attempt: int | None, **options: Any) -> "Run":
     run = _run.open(path, attempt=attempt, **options)
     run._resumes = True
     return run
+
+
+@contextlib.contextmanager
+def _read_on(address: str | None, run: "Run") -> Iterator["Run"]:
+    """Without an address, a large run is read on this machine's cores."""
+    if address is None:
+        yield run
+        return
+    from probe._run import Run
+    from probe.orchestrator import reader_pool
+
+    with reader_pool.on_cluster(address, run._stored.store) as pool:
+        yield Run(run._stored, rules=run._rules, resumes=True, pool=pool)
 
 
 def _print_and_exit(judged: "Run | Comparison", as_json: bool) -> None:

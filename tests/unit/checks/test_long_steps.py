@@ -10,8 +10,7 @@ from run_builder import Tensor, summary
 from simulated_training import INF, NAN, OTHER_BITS, Training
 
 import probe
-from probe.analysis import feeder
-from probe.analysis.ingest import rank_updates
+from probe.analysis.ingest import rank_updates, stored_rows
 from probe.analysis.state import chunks, kept_collectives, nonfinite_sample, spill
 from probe.checks import registry
 from probe.storage.manifest import RankManifest
@@ -26,7 +25,7 @@ _POOLS = []
 def low_limits(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_ROWS", ROWS_PER_SEGMENT)
     monkeypatch.setattr(chunks, "MAX_UNPACKED_BYTES", 100_000)
-    monkeypatch.setattr(feeder, "NUM_SEGMENTS_CACHED", 1)
+    monkeypatch.setattr(stored_rows, "NUM_SEGMENTS_CACHED", 1)
     monkeypatch.setattr(spill, "MAX_ITEMS_IN_MEMORY", 20)
     monkeypatch.setattr(nonfinite_sample, "MAX_NONFINITE", 70)
     monkeypatch.setattr(nonfinite_sample, "NUM_LEADING", 5)

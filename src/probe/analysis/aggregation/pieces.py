@@ -18,7 +18,7 @@ class Need(enum.IntEnum):
 
 
 class Header(NamedTuple):
-    """Of one piece. The last five are of its whole step, and 0 unless it closes one that may be reduced."""
+    """Of one piece. Those with a default are of its whole step, and 0 unless it closes one that may be reduced."""
 
     rank: int
     # Among the rank's pieces.
@@ -29,6 +29,7 @@ class Header(NamedTuple):
     need: int
     num_records: int
     end_ns: int = 0
+    longest_wait_ns: int = 0
     # Equal to its representative's, in a healthy step.
     digest: int = 0
     # Those of all ranks add up to 0 if their collectives match.

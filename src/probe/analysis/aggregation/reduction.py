@@ -18,6 +18,7 @@ def reduce(closing: NDArray[np.void], leads: NDArray[np.intp], buffers: Mapping[
     return ReducedStep(
         number=int(closing["step"][0]),
         end_times_ns=dict(zip(ranks.tolist(), closing["end_ns"].tolist(), strict=True)),
+        longest_waits_ns=closing["longest_wait_ns"].copy(),
         ranks_by_batch=_ranks_by_batch(ranks, closing["first_batch"]),
         unequal_buffers=_unequal_buffers(closing["buffers"], leads, buffers),
     )

@@ -34,8 +34,9 @@ class ScreenedStep:
         # Whether it may hold a fault, so that it must not wait for its calls to complete.
         self.is_urgent = False
         self.num_pieces = 0
-        # The `seq` of each call that has not completed.
-        self.open_calls: set[int] = set()
+        # By `seq`, the calls that have not completed.
+        self.open_calls: dict[int, Row] = {}
+        self.longest_wait_ns = 0
         self.summary = step_summary.empty_summary()
         self.checksum = Checksum(rank)
         self.signals: tuple[str, ...] = ()
@@ -56,6 +57,7 @@ class ScreenedStep:
         batches = summary.passes.batches
         return header._replace(
             end_ns=self.ending["time_ns"],
+            longest_wait_ns=self.longest_wait_ns,
             digest=hash_of(ascii(texts).encode(), hashes.tobytes(), (seqs >= 0).tobytes()),
             checksum=self.checksum.value,
             first_batch=batches[0].inputs if batches else 0,
@@ -144,16 +146,16 @@ class Screener:
         if row["group_seq"]:
             self._counts[row["group"]] += 1
         if len(step.open_calls) < MAX_OPEN_CALLS:
-            step.open_calls.add(row["seq"])
+            step.open_calls[row["seq"]] = row
         if self._is_new((row["op"], row["group"], row["peer"], source)) or not step.checksum.is_known:
             step.needs(Need.ALL_RANKS)
 
     def _add_completion(self, step: ScreenedStep, row: Row) -> None:
-        if row["error"]:
-            step.needs(Need.ALL_RANKS, is_urgent=True)
-        elif row["call"] not in step.open_calls:
-            step.needs(Need.ALL_RANKS)
-        step.open_calls.discard(row["call"])
+        call = step.open_calls.pop(row["call"], None)
+        if row["error"] or call is None:
+            step.needs(Need.ALL_RANKS, is_urgent=bool(row["error"]))
+        elif call["group_seq"]:
+            step.longest_wait_ns = max(step.longest_wait_ns, row["time_ns"] - call["time_ns"])
 
     def _close(self, step: ScreenedStep, ending: Row) -> None:
         summary = step.summary

@@ -126,7 +126,7 @@ class Splitter:
             target = update
             for step, held in self._held:
                 if row["call"] in step.open_calls and not row["error"]:
-                    step.open_calls.remove(row["call"])
+                    del step.open_calls[row["call"]]
                     target = held
             target.rows.setdefault("completions", []).append(row)
 

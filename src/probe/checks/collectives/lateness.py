@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from probe.analysis.state.collective_call import Group
+from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.timings import Timing
 
@@ -71,10 +72,16 @@ def late_by_timings(timings: dict[int, Timing], min_lead_s: float) -> dict[int, 
     return {rank: Lateness(lead_s, _cause(timings[rank], usual, lead_s)) for rank, lead_s in leads_s.items()}
 
 
-def late_by_calls(peers: list[RankStep], min_lead_s: float) -> dict[int, Lateness]:
+def late_by_waits(waits_s: dict[int, float], min_lead_s: float) -> dict[int, Lateness]:
     """For a run without the table `timings`."""
-    leads_s = _leads_s({own.rank.number: _longest_wait_s(own) for own in peers}, min_lead_s)
-    return {rank: Lateness(lead_s, None) for rank, lead_s in leads_s.items()}
+    return {rank: Lateness(lead_s, None) for rank, lead_s in _leads_s(waits_s, min_lead_s).items()}
+
+
+def longest_waits_s(step: GlobalStep) -> dict[int, float]:
+    """By rank."""
+    if step.reduced:
+        return dict(zip(step.reduced.end_times_ns, (step.reduced.longest_waits_ns / 1e9).tolist(), strict=True))
+    return {number: _longest_wait_s(own) for number, own in step.by_rank.items()}
 
 
 def _leads_s(waits_s: dict[int, float], min_lead_s: float) -> dict[int, float]:

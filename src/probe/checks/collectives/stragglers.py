@@ -12,7 +12,15 @@ from probe.analysis.state.collective_call import CollectiveCall, Group
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.timings import Timing
 from probe.checks import device_health
-from probe.checks.collectives.lateness import CAUSES, Cause, Lateness, late_by_calls, late_by_timings, peers_by_group
+from probe.checks.collectives.lateness import (
+    CAUSES,
+    Cause,
+    Lateness,
+    late_by_timings,
+    late_by_waits,
+    longest_waits_s,
+    peers_by_group,
+)
 from probe.utils import formatting
 
 # A device's times come this many steps late at most.
@@ -99,10 +107,11 @@ class Stragglers(Check):
         if step_s is None:
             return
         timings = self._timings(step)
+        waits_s = {} if self._is_timed(step) else longest_waits_s(step)
         for group, all_peers in self._peers.items():
             late: dict[int, Lateness] = {}
             for peers in all_peers:
-                late |= _late_among(peers, timings, step)
+                late |= _late_among(peers, timings, waits_s)
             self._arrivals[group].append(_Arrival(step.number, step_s, late))
             if late:
                 yield from self._judge_group(group)
@@ -192,13 +201,11 @@ def _main_cause(seen: Sequence[Lateness]) -> Cause | None:
     return cause if 2 * count > len(seen) else None
 
 
-def _late_among(peers: list[int], timings: dict[int, Timing], step: GlobalStep) -> dict[int, Lateness]:
+def _late_among(peers: list[int], timings: dict[int, Timing], waits_s: dict[int, float]) -> dict[int, Lateness]:
     own = {rank: timings[rank] for rank in peers if rank in timings}
     if len(own) == len(peers):
         return late_by_timings(own, _BEHIND.min_lead_s)
-    if step.reduced:
-        return {}
-    return late_by_calls([step.by_rank[rank] for rank in peers], _BEHIND.min_lead_s)
+    return late_by_waits({rank: waits_s[rank] for rank in peers}, _BEHIND.min_lead_s)
 
 
 def _longest_calls(step: GlobalStep) -> dict[Group, CollectiveCall]:

@@ -76,6 +76,8 @@ class KeptEqual(CohortCheck):
             if not self._is_unchanged(name, values):
                 self._follow(name, {number: own[name] for number, own in by_rank.items() if name in own}, steps)
         for tensor in self._diverged:
+            if step.reduced and tensor.name in step.reduced.unequal_buffers:
+                continue
             now = [by_rank.get(number, {}).get(tensor.name) for number in tensor.hashes]
             tensor.was_made_equal |= len(set(now)) == 1 and None not in now
 

@@ -63,6 +63,21 @@ class Curves:
             has_changed = self._values[line, cells] != before
             self._values[rank_line, cells[has_changed]] = rank
 
+    def merge(self, other: "Curves") -> None:
+        """Of higher ranks, with the same lines and steps."""
+        pairs = [(self._number(key), number) for key, number in other._numbers.items() if number >= 0]
+        self._numbers = self._numbers | {key: -1 for key in other._numbers if key not in self._numbers}
+        self._make_room()
+        starts = np.array([pair for pair in pairs if pair[0] >= 0], np.int64).reshape(-1, 2) * self._steps.num_cells
+        own_cells, other_cells = (starts.T[..., None] + np.arange(self._steps.num_cells)).reshape(2, -1)
+        own = self._values[:, own_cells]
+        new = other._values[:, other_cells]
+        merged = np.fmax(own, new)
+        merged[LOW] = np.fmin(own[LOW], new[LOW])
+        for line, rank_line in ((LOW, LOW_RANK), (HIGH, HIGH_RANK)):
+            merged[rank_line] = np.where(merged[line] == own[line], own[rank_line], new[rank_line])
+        self._values[:, own_cells] = merged
+
     def build(self, max_values: int) -> CurveSet:
         """Ranks lose their own line, and steps share cells, until there are about `max_values`."""
         axis = self._steps

@@ -38,6 +38,12 @@ class Grid:
         np.fmin.at(self._lows[line], cells, values)
         np.fmax.at(self._highs[line], cells, values)
 
+    def merge(self, other: "Grid") -> None:
+        """Of higher ranks, and the same steps."""
+        self._ranks = np.concatenate((self._ranks, other._ranks))
+        self._lows = np.concatenate((self._lows, other._lows))
+        self._highs = np.concatenate((self._highs, other._highs))
+
     def layer(self, rows: Axis) -> Layer | None:
         """Merges the ranks into `rows`, and leaves out the steps that no rank has recorded."""
         is_used = ~np.isnan(self._highs).all(axis=0)

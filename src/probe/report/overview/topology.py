@@ -53,6 +53,18 @@ class Topology:
         if records is not None and self._placements:
             self._add_parameters(records)
 
+    def merge(self, other: "Topology") -> None:
+        """Of higher ranks."""
+        self.types |= other.types
+        for members, group in other.groups.items():
+            self.groups.setdefault(members, group)["names"] |= group["names"]
+        for key, mesh in other._meshes.items():
+            self._meshes.setdefault(key, mesh)
+        for sharding, names in other.parameters.items():
+            if new := names - self._placed_parameters:
+                self.parameters.setdefault(sharding, set()).update(new)
+        self._placed_parameters |= other._placed_parameters
+
     def outer_meshes(self) -> list[Row]:
         """The meshes, largest first, without those that are a slice of another."""
         outer: list[tuple[set[int], Row]] = []

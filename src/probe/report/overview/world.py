@@ -1,6 +1,8 @@
-"""Reads one world's ranks, one after the other, into an overview."""
+"""Reads one world's ranks into an overview."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from probe.report.overview.grid import Grid, Layer, Worst
 from probe.report.overview.topology import Topology
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.schema import Batch
+from probe.utils import workers
+from probe.utils.workers import Pool, ThisProcess
 
 # Of the heat map.
 NUM_ROWS = 64
@@ -49,15 +53,49 @@ class Overview(NamedTuple):
     topology: Topology
 
 
-def of_stored(ranks: list[StoredRank], findings: list[Finding], max_values: int) -> Overview:
+def of_stored(ranks: list[StoredRank], findings: list[Finding], max_values: int, pool: Pool | None = None) -> Overview:
     """The overview of one world's stored ranks, with about `max_values` on its curves."""
+    pool = pool or ThisProcess()
+    ranks = sorted(ranks, key=lambda rank: rank.keys.rank)
+    shares = workers.shares(ranks, pool)
     first_step = min(rank.manifest.config.get("first_step", 0) for rank in ranks)
-    last_step = max(first_step, *map(_last_step, ranks))
-    builder = Builder([rank.keys.rank for rank in ranks], first_step, last_step, findings)
-    for rank in ranks:
-        segments = rank.segments.select(metrics.WANTED)
-        builder.add_rank(rank.keys.rank, (segment.batch for segment in segments))
-    return builder.overview(max_values)
+    with workers.holding([_Share(share) for share in shares], pool) as started:
+        last_step = max(first_step, *workers.call_all(started, "last_step"))
+        workers.call_all(started, "begin", [rank.keys.rank for rank in ranks], first_step, last_step, findings)
+        for _ in shares[0]:
+            for _ in range(sum(workers.call_all(started, "add_next_rank"))):
+                ranks[0].segments.note_progress()
+        builder, *others = workers.call_all(started, "builder")
+    for other in others:
+        builder.merge(other)
+    overview: Overview = builder.overview(max_values)
+    return overview
+
+
+class _Share:
+    """Some of a world's ranks, in a worker."""
+
+    def __init__(self, ranks: Sequence[StoredRank]) -> None:
+        # A copy has no listing and no progress bar.
+        self._ranks = deque(map(dataclasses.replace, ranks))
+
+    def last_step(self) -> int:
+        return max(map(_last_step, self._ranks))
+
+    def begin(self, all_ranks: list[int], first_step: int, last_step: int, findings: list[Finding]) -> None:
+        own = [rank.keys.rank for rank in self._ranks]
+        self._builder = Builder(all_ranks, first_step, last_step, findings, own)
+
+    def add_next_rank(self) -> int:
+        """Returns how many segments it has."""
+        if not self._ranks:
+            return 0
+        rank = self._ranks.popleft()
+        self._builder.add_rank(rank.keys.rank, (segment.batch for segment in rank.segments.select(metrics.WANTED)))
+        return rank.segments.count()
+
+    def builder(self) -> "Builder":
+        return self._builder
 
 
 def _last_step(rank: StoredRank) -> int:
@@ -74,14 +112,17 @@ def _last_step(rank: StoredRank) -> int:
 class Builder:
     """Builds an `Overview` one rank at a time. The ranks and steps of the first findings keep their full detail."""
 
-    def __init__(self, ranks: list[int], first_step: int, last_step: int, findings: list[Finding]) -> None:
+    def __init__(
+        self, ranks: list[int], first_step: int, last_step: int, findings: list[Finding], own: list[int] | None = None
+    ) -> None:
+        """With `own`, it gets only those of the ranks, and is merged with the builders of the others."""
         ranks = sorted(ranks)
         leading = [finding for finding in findings if finding.severity != "info"][:NUM_FINDINGS]
         steps = _steps_around(leading)
 
         self._rows = Axis.over(ranks[0], ranks[-1], NUM_ROWS, _culprits(leading, NUM_CULPRITS))
         self._columns = Axis.over(first_step, last_step, NUM_COLUMNS, steps)
-        self._grids = {name: Grid(ranks, self._columns, worst) for name, worst in _LAYERS.items()}
+        self._grids = {name: Grid(own or ranks, self._columns, worst) for name, worst in _LAYERS.items()}
 
         main_culprits = [rank for rank in _culprits(leading, 2) if rank in ranks]
         shown_ranks = list(dict.fromkeys([*main_culprits, *ranks]))[:NUM_LINES]
@@ -108,6 +149,15 @@ class Builder:
             self._topology.add(batch, records)
             self._add_to_grids(rank, step_metrics.take_old())
         self._add_to_grids(rank, step_metrics.finish())
+
+    def merge(self, other: "Builder") -> None:
+        """Of higher ranks."""
+        for name, grid in self._grids.items():
+            grid.merge(other._grids[name])
+        self._modules.merge(other._modules)
+        self._monitors.merge(other._monitors)
+        self._topology.merge(other._topology)
+        self._hash_sums |= other._hash_sums
 
     def overview(self, max_values: int) -> Overview:
         """The monitors get at most half of `max_values`, and the modules the rest."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 
+from probe.analysis.aggregation.spread_feeder import is_large
 from probe.analysis.finding import Finding
 from probe.report import evidence, text
 from probe.report.overview import depth, world
@@ -15,6 +16,7 @@ from probe.report.page import packing, verdict
 from probe.report.progress import reading
 from probe.storage.reader.stored_run import StoredRank, StoredRun
 from probe.utils import formatting
+from probe.utils.workers import LocalCores, Pool
 
 if TYPE_CHECKING:
     from probe.comparison.runs import Compared
@@ -25,7 +27,7 @@ MAX_WORLDS = 8
 _SCRIPTS = ("charts", "heat", "curves", "tree", "findings", "depth", "main")
 
 
-def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = None) -> str:
+def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = None, pool: Pool | None = None) -> str:
     """The page of a run. One of more than `max_segments` gets only its findings."""
     names = [name for name, ranks in run.worlds.items() if ranks][:MAX_WORLDS]
     drawn_ranks = []
@@ -42,7 +44,9 @@ def of_run(run: StoredRun, findings: list[Finding], max_segments: int | None = N
     with reading("drawing the run", drawn_ranks):
         for name in names:
             try:
-                overviews[name] = world.of_stored(run.worlds[name], _of_world(findings, name), MAX_VALUES // len(names))
+                ranks = run.worlds[name]
+                own_pool = (pool or LocalCores()) if is_large(ranks) else None
+                overviews[name] = world.of_stored(ranks, _of_world(findings, name), MAX_VALUES // len(names), own_pool)
             except Exception as error:  # the files may be anyone's, and hold values that no recorder writes
                 notes.append(f"The rows of world {name} could not be drawn ({formatting.error_summary(error)}).")
     return of_overviews(run, findings, overviews, notes)
