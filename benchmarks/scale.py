@@ -33,7 +33,6 @@ RUNS = (
     "live,1024,50,auto,divergence",
     "coordinator,16384,30,auto,overflow",
     "unreduced,1024,30,auto,overflow",
-    "stored,10,500,module,overflow",
     "stored,1024,50,module,overflow",
 )
 OPTIONS = {"num_cpus": 0, "enable_task_events": False}

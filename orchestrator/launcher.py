@@ -57,7 +57,7 @@ class Launcher:
     """Runs one job on the connected Ray cluster, from the user's process."""
 
     def __init__(self, job: Job, notifier: Notifier | None, checks: PickledChecks = NO_CHECKS) -> None:
-        job = dataclasses.replace(job, device=placement.choose_device(job.device, job.framework))
+        job = dataclasses.replace(job, device=placement.choose_device(job))
         framework.check_device(job.framework, job.device)
         self._job = job
         self._notifier = notifier

@@ -1,5 +1,7 @@
 """Where actors run: a Ray placement group reserves the resources of all ranks at once, or of none."""
 
+import dataclasses
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -9,8 +11,13 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from probe.orchestrator import autoscaler
 from probe.orchestrator.job import Job
+from probe.utils import formatting
 from probe.utils.errors import ProbeError
+from probe.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 RESOURCES = {"cuda": "GPU", "npu": "NPU"}
 VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
@@ -20,18 +27,36 @@ READY_TIMEOUT_S = 15.0
 _OPTION_NAMES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
-def choose_device(device: str, framework: str) -> str:
-    """Resolves "auto" to the accelerator that the cluster has."""
-    if device != "auto":
-        return device
+def choose_device(job: Job) -> str:
+    """Resolves "auto" to the accelerator that the cluster has, or that its autoscaler can add."""
+    if job.device != "auto":
+        return job.device
     resources = ray.cluster_resources()
-    if resources.get("NPU"):
-        return "npu"
-    # MindSpore's packages are built for Ascend and the CPU.
-    has_cuda = framework == "torch" and not metadata.version(framework).endswith("+cpu")
-    if resources.get("GPU") and has_cuda:
-        return "cuda"
+    usable = _accelerators(job.framework)
+    for device in dict.fromkeys(("npu", *usable)):
+        if resources.get(RESOURCES[device]):
+            return device
+    if not usable or not autoscaler.is_running():
+        return "cpu"
+    for device in usable:
+        # The nodes stay up for the launch.
+        with _placement_group(_bundle(dataclasses.replace(job, device=device)), job.num_ranks) as group:
+            if autoscaler.provides(group, formatting.count(job.num_ranks, RESOURCES[device])):
+                return device
+    wanted = " or ".join(formatting.count(job.num_ranks, RESOURCES[device]) for device in usable)
+    logger.warning(
+        'the cluster can\'t add %s, so the ranks train on the CPU. If that is meant, give device="cpu"',
+        wanted,
+    )
     return "cpu"
+
+
+def _accelerators(framework: str) -> list[str]:
+    """Those that the framework is installed for. MindSpore's one package does not tell."""
+    if framework != "torch":
+        return []
+    devices = ["npu"] if importlib.util.find_spec("torch_npu") else []
+    return devices if metadata.version(framework).endswith("+cpu") else [*devices, "cuda"]
 
 
 def on_node(node: str) -> dict[str, Any]:
@@ -43,13 +68,17 @@ def on_node(node: str) -> dict[str, Any]:
 def reserved(job: Job) -> Iterator[list[dict[str, Any]]]:
     """Yield the actor options for each rank."""
     bundle = _bundle(job)
-    _check_room(job, bundle)
-    try:
-        group = placement_group([bundle] * job.num_ranks, strategy="PACK")
-    except ValueError as error:
-        raise ProbeError(f"Ray refuses resources_per_rank: {error}") from None
-    try:
-        if not group.wait(READY_TIMEOUT_S):
+    has_room = _room_for(bundle) >= job.num_ranks
+    can_grow = autoscaler.is_running()
+    if not can_grow:
+        _check_room(job, bundle)
+    elif not has_room and "memory" not in job.resources:
+        # An autoscaler's kinds of node need not list their memory, and it then takes them to have none.
+        bundle = {name: amount for name, amount in bundle.items() if name != "memory"} or bundle
+    with _placement_group(bundle, job.num_ranks) as group:
+        is_ready = has_room and group.wait(READY_TIMEOUT_S)
+        if not is_ready and not (can_grow and autoscaler.provides(group, f"nodes for {job.num_ranks} ranks")):
+            _check_room(job, bundle)
             raise ProbeError(
                 f"the cluster has room for {job.num_ranks} ranks, but other work holds its {' or '.join(bundle)}. "
                 "Stop that work, or lower num_ranks."
@@ -57,6 +86,16 @@ def reserved(job: Job) -> Iterator[list[dict[str, Any]]]:
         options = _actor_options(bundle) | dict(job.actor_options)
         strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(job.num_ranks)]
         yield [options | {"scheduling_strategy": strategy} for strategy in strategies]
+
+
+@contextmanager
+def _placement_group(bundle: dict[str, float], num_ranks: int) -> Iterator[Any]:
+    try:
+        group = placement_group([bundle] * num_ranks, strategy="PACK")
+    except ValueError as error:
+        raise ProbeError(f"Ray refuses resources_per_rank: {error}") from None
+    try:
+        yield group
     finally:
         remove_placement_group(group)
 
@@ -83,12 +122,11 @@ def _actor_options(bundle: dict[str, float]) -> dict[str, Any]:
 
 def _check_room(job: Job, bundle: dict[str, float]) -> None:
     """Ray would wait for ever for a cluster that is too small."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    room = _num_bundles_that_fit(bundle, nodes)
+    room = _room_for(bundle)
     if room >= job.num_ranks:
         return
 
-    room_by_resource = {name: _num_bundles_that_fit({name: amount}, nodes) for name, amount in bundle.items()}
+    room_by_resource = {name: _room_for({name: amount}) for name, amount in bundle.items()}
     scarcest = min(bundle, key=lambda name: room_by_resource[name])
     if scarcest == "NPU" and not room_by_resource["NPU"]:
         raise ProbeError(
@@ -105,9 +143,10 @@ def _check_room(job: Job, bundle: dict[str, float]) -> None:
     raise ProbeError(f"{job.num_ranks} ranks were asked for, and the cluster has {available}. {fix}.")
 
 
-def _num_bundles_that_fit(bundle: dict[str, float], nodes: list[dict[str, float]]) -> int:
+def _room_for(bundle: dict[str, float]) -> int:
+    """How many such bundles fit on the nodes that are up."""
     total = 0
-    for resources in nodes:
+    for resources in (node["Resources"] for node in ray.nodes() if node["Alive"]):
         # The margin is for fractions: 0.3 / 0.1 is just below 3.
         total += min(int(resources.get(name, 0) / amount + 1e-9) for name, amount in bundle.items())
     return total

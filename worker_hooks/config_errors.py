@@ -44,7 +44,8 @@ def explain(problem: Mapping[str, Any], names: list[str], nested: NestedModels) 
     if option in nested:
         keys = [part for part in inner if isinstance(part, str)]
         option = ".".join([option, *keys])
-    shown = _show(problem["input"])
+    # A webhook's URL is a secret.
+    shown = "this value" if option in ("webhook", "webhook.url") else _show(problem["input"])
     if problem["type"] == "literal_error":
         choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
         return f"{option} can't be {shown}. {suggest(problem['input'], choices)}"

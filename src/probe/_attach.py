@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from probe.live.attached_rank import AttachedRank
 from probe.storage import layout, manifest
 from probe.storage.remote.stores import Store
+from probe.utils import defaults
 from probe.utils.errors import OptionError
 from probe.utils.logs import get_logger
 from probe.worker_hooks import framework as frameworks
@@ -36,7 +37,7 @@ def attach(
     framework: str | None = None,
     checks: "Sequence[Check | type[Check]]" = (),
     hang_timeout: float | None = None,
-    on_error: str = "continue",
+    on_error: str = defaults.ON_ERROR,
     on_finding: "Callable[[Finding], object] | None" = None,
     **capture: Any,
 ) -> Iterator[None]:
@@ -60,7 +61,7 @@ def attach(
         raise OptionError(f"on_finding must be a function that takes a Finding, not {on_finding!r:.100}.")
     if hang_timeout is not None:
         capture["hang_timeout"] = hang_timeout
-    if on_error != "continue":
+    if defaults.is_given(on_error):
         capture["on_error"] = on_error
     with recording(*checked(output_of(output, capture), world, capture), framework, checks, on_finding):
         yield

@@ -22,7 +22,7 @@ from probe.storage import layout, manifest
 from probe.storage.parquet import parts
 from probe.storage.reader.stored_run import StoredRun
 from probe.storage.remote.stores import Store
-from probe.utils import limits
+from probe.utils import defaults, limits
 from probe.utils.errors import OptionError, ProbeError
 from probe.utils.logs import get_logger
 from probe.worker_hooks import framework as frameworks
@@ -38,7 +38,6 @@ logger = get_logger(__name__)
 
 # About 8 GB of records. The end of a job does not wait for more to be read.
 MAX_SEGMENTS_DRAWN = 2000
-DEFAULT_HANG_TIMEOUT_S = 1800
 
 
 def launch(
@@ -52,8 +51,8 @@ def launch(
     address: str | None = None,
     resources_per_rank: Mapping[str, float] | None = None,
     runtime_env: Mapping[str, Any] | None = None,
-    hang_timeout: float | None = DEFAULT_HANG_TIMEOUT_S,
-    on_error: str = "continue",
+    hang_timeout: float | None = defaults.HANG_TIMEOUT_S,
+    on_error: str = defaults.ON_ERROR,
     on_finding: Callable[[Finding], object] | None = None,
     zoom: bool | Mapping[str, Any] = False,
     checks: Sequence[Check | type[Check]] = (),
@@ -82,9 +81,9 @@ def launch(
     options = Capture.from_options(capture, inspect.signature(launch).parameters)
     output = output_of(output, capture)
     # A file of options may set these two, where the arguments are left as they are.
-    if hang_timeout == DEFAULT_HANG_TIMEOUT_S and options.hang_timeout is not None:
+    if not defaults.is_given(hang_timeout) and options.hang_timeout is not None:
         hang_timeout = options.hang_timeout
-    if on_error == "continue":
+    if not defaults.is_given(on_error):
         on_error = options.on_error
     for name, value in (("num_ranks", num_ranks), ("hang_timeout", hang_timeout), ("resources", resources_per_rank)):
         limits.check_size(name, value)

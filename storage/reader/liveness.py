@@ -15,7 +15,9 @@ _Ranks = dict[int, RankManifest]
 _LoggedEnding = Callable[[int], Ending | None]
 
 
-def infer_endings(ranks: _Ranks, logged_ending: _LoggedEnding, spooled: set[int]) -> None:
+def infer_endings(
+    ranks: _Ranks, logged_ending: _LoggedEnding, spooled: set[int], was_told_to_stop: Callable[[], bool]
+) -> None:
     """Fill in the endings of one world's ranks, as far as this host can tell them.
 
     `logged_ending` is how a rank has died, if it has, by its logs. `spooled` are the ranks whose spool is on this host.
@@ -24,7 +26,8 @@ def infer_endings(ranks: _Ranks, logged_ending: _LoggedEnding, spooled: set[int]
     silent = _settle_local_ranks(running, logged_ending)
     _mark_ended_with_launcher(list(ranks.values()))
     _settle_silent_ranks(silent, ranks, logged_ending)
-    _mark_ended_for_stop(list(ranks.values()))
+    if any(rank.ending.state == "stopped" for rank in ranks.values()) and was_told_to_stop():
+        _mark_ended_for_stop(list(ranks.values()))
     for number, rank in running.items():
         is_gone = rank.ending.state != "running" or number in silent
         if is_gone and rank.spool and number not in spooled:
@@ -64,10 +67,9 @@ def _mark_ended_with_launcher(ranks: list[RankManifest]) -> None:
 
 def _mark_ended_for_stop(ranks: list[RankManifest]) -> None:
     """Once one rank has followed the order to stop, torchrun ends the others, which may not have read it yet."""
-    if any(rank.ending.state == "stopped" and rank.launcher is None for rank in ranks):
-        for rank in ranks:
-            if rank.ending.cause == "terminated":
-                rank.ending = Ending(state="stopped", time_ns=rank.ending.time_ns)
+    for rank in ranks:
+        if rank.ending.cause == "terminated":
+            rank.ending = Ending(state="stopped", time_ns=rank.ending.time_ns)
 
 
 def _settle_silent_ranks(silent: _Ranks, ranks: _Ranks, logged_ending: _LoggedEnding) -> None:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 import pydantic
 
-from probe.storage import attempts, fatal_errors, layout, manifest
+from probe.storage import attempts, fatal_errors, layout, manifest, orders
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest
 from probe.storage.reader import liveness
@@ -94,8 +94,14 @@ class StoredRun:
         by_number = {rank.keys.rank: rank for rank in ranks}
         manifests = {number: rank.manifest for number, rank in by_number.items()}
         spooled = {number for number, rank in by_number.items() if len(rank.stores) > 1}
-        liveness.infer_endings(manifests, lambda number: _logged_ending(by_number[number]), spooled)
+        liveness.infer_endings(
+            manifests, lambda number: _logged_ending(by_number[number]), spooled, lambda: self._was_told_to_stop(name)
+        )
         return ranks
+
+    def _was_told_to_stop(self, world: str) -> bool:
+        last = orders.read(self.store, self.attempt, world)
+        return last is not None and last.stop is not None
 
     def _open_rank(self, keys: RankFiles) -> StoredRank:
         stores = [self.store]

@@ -107,6 +107,13 @@ def test_a_stop_comes_before_the_poisoned_checkpoint(new_folder, tmp_path, save)
     assert verdict(probe.open(run)) == ("overflow", 2, [0])
 
 
+def test_on_error_as_an_argument_wins_over_a_file(new_folder, tmp_path):
+    (config := tmp_path / "probe.toml").write_text('on_error = "stop"')
+    with probe.attach(run := new_folder(), config=config, on_error="continue"):
+        loop(data=nan_at(2))
+    assert probe.open(run)._stored.ranks[0].manifest.ending.state == "returned"
+
+
 @pytest.mark.slow
 def test_an_error_in_the_last_step_still_stops_the_job(new_folder):
     with pytest.raises(SystemExit, match="overflow at step 2"), probe.attach(new_folder(), on_error="stop"):

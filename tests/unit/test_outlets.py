@@ -128,3 +128,9 @@ def test_a_bad_option_is_refused_before_anything_is_written(tmp_path, options, m
     with pytest.raises(probe.ProbeError, match=message), probe.attach(tmp_path / "run", **options):
         pass
     assert not (tmp_path / "run").exists()
+
+
+def test_a_refused_webhook_is_not_shown():
+    with pytest.raises(probe.ProbeError, match="begins with https") as error:
+        Capture.from_options({"webhook": "hooks.slack.com/services/secret"})
+    assert "secret" not in str(error.value)

@@ -14,7 +14,7 @@ import typer
 
 from probe import _script
 from probe.cli import flags, torchrun, verdicts
-from probe.utils import paths
+from probe.utils import defaults, paths
 from probe.utils.errors import OptionError
 from probe.utils.logs import get_logger
 
@@ -76,8 +76,8 @@ def run(
     address: Annotated[str | None, typer.Option(help="A Ray cluster's host:port.")] = None,
     resource: Annotated[list[str] | None, typer.Option(help="For each rank, as in CPU=8. May be repeated.")] = None,
     working_dir: Annotated[Path | None, typer.Option(help="A folder with the script, to copy to every host.")] = None,
-    hang_timeout: Annotated[float, typer.Option(help="Seconds until a long wait ends the job.")] = 1800,
-    on_error: Annotated[str, typer.Option(help="continue or stop.")] = "continue",
+    hang_timeout: Annotated[float | None, typer.Option(help="Seconds until a long wait ends the job (1800).")] = None,
+    on_error: Annotated[str | None, typer.Option(help="continue (default) or stop.")] = None,
     zoom: Annotated[bool, typer.Option("--zoom", help="After an overflow, run again to name the operator.")] = False,
     standalone: torchrun.Standalone = False,
     node_rank: torchrun.NodeRank = 0,
@@ -115,8 +115,8 @@ def run(
             framework=framework or frameworks.in_use(),
             device=device,
             address=address,
-            hang_timeout=hang_timeout,
-            on_error=on_error,
+            hang_timeout=defaults.HANG_TIMEOUT_S if hang_timeout is None else hang_timeout,
+            on_error=defaults.ON_ERROR if on_error is None else on_error,
             zoom=zoom,
             **_capture_options(context),
         )

@@ -3,7 +3,9 @@
 import pytest
 from run_builder import RunBuilder, Tensor, only_finding, summary
 
-from probe.storage import events
+import probe
+from probe.storage import events, orders
+from probe.storage.remote.stores import Folder
 
 KEY_ERROR = {"error": "KeyError: 'key'", "source": "model.py:9", "where": "Net.head", "traceback": "Traceback ..."}
 
@@ -111,3 +113,16 @@ def test_a_device_that_has_failed_is_named_and_not_the_peers_that_raise_over_it(
     assert [finding.ranks for finding in findings] == culprits
     assert f"for cuda:2 (GPU-c) of host unknown, NVML reports Xid {xid}" in findings[-1].details
     assert ("out of service" in findings[-1].advice) == (xid == 79)
+
+
+@pytest.mark.parametrize(("stop", "expected"), [(None, [[1]]), ("an overflow", [])])
+def test_a_sigterm_beside_a_stopped_rank_is_a_crash_unless_the_job_was_told_to_stop(stop, expected):
+    job = RunBuilder(2)
+    for rank in job.ranks:
+        rank.collective("all_reduce")
+        rank.end_step()
+    job.ranks[0].end("stopped")
+    job.ranks[1].end("died", cause="terminated", error="SIGTERM")
+    folder = job.write()
+    orders.write(Folder(folder), 0, "default", orders.Orders(stop=stop))
+    assert [finding.ranks for finding in probe.open(folder).findings if finding.kind == "crash"] == expected

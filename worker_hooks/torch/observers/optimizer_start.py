@@ -1,6 +1,7 @@
 """Journals the state that an optimizer starts from: at its first update, and at the first after a load."""
 
 import functools
+import math
 import weakref
 import zlib
 from collections.abc import Callable
@@ -119,7 +120,7 @@ def _has_state(update: Update) -> bool:
 
 def _num_updates(entries: Any) -> int | None:
     count = count_of(entries) if isinstance(entries, dict) else None
-    return None if count is None else int(count)
+    return int(count) if count is not None and math.isfinite(count) else None
 
 
 def _remembers(entries: Any) -> bool:

@@ -1,10 +1,10 @@
 """The check for batches that come again: in each epoch, or from each worker of a loader."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal, TypedDict
 
-from probe.analysis.check import Check
+from probe.analysis.cohort_check import CohortCheck
 from probe.analysis.finding import Finding
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
@@ -35,12 +35,17 @@ class _Model:
         self.duplicates = DuplicateFinder()
 
 
-class Repeats(Check):
+class Repeats(CohortCheck):
     """An order that a loader fixes on purpose is healthy, and so is one of tensors that the job keeps."""
 
     def __init__(self) -> None:
         self._models: dict[int, dict[str, _Model]] = {}
         self._sources: dict[int, list[DataSource]] = defaultdict(list)
+
+    def copy_ranks(self, sources: Mapping[int, int]) -> None:
+        for rank, source in sources.items():
+            if source in self._sources and len(self._sources) < MAX_RANKS:
+                self._sources[rank] = list(self._sources[source])
 
     def update(self, step: GlobalStep) -> None:
         for number, own in self.world.cohorts.representatives(step.by_rank).items():
