@@ -97,12 +97,15 @@ class Aggregator:
 
     def sleep(self) -> None:
         """Other calls wait until it is woken."""
+        if time.monotonic() < self._sleep_at_s < math.inf:
+            return
         self._wake_request = self._wake_request or self._waker.wait.remote(self._host)
-        is_woken = bool(ray.wait([self._wake_request], timeout=MAX_SLEEP_S, fetch_local=False)[0])
-        self._sleep_at_s = 0.0
-        if is_woken:
+        if ray.wait([self._wake_request], timeout=MAX_SLEEP_S, fetch_local=False)[0]:
             self._wake_request = None
             self._stay_awake()
+        else:
+            # Calls that wait are served first.
+            self._handle.sleep.remote()
 
     def _stay_awake(self) -> None:
         self._sleep_at_s = time.monotonic() + STAY_AWAKE_S

@@ -32,10 +32,11 @@ class Channel:
         """None if nothing has come."""
         if self.is_closed:
             return None
-        ready = select.poll()
-        ready.register(self._socket, select.POLLIN)
-        if not ready.poll(None if timeout_s is None else max(0, 1000 * timeout_s)):
-            return None
+        if timeout_s is not None:
+            ready = select.poll()
+            ready.register(self._socket, select.POLLIN)
+            if not ready.poll(max(0, 1000 * timeout_s)):
+                return None
         try:
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
             return pickle.loads(self._read(length))
@@ -48,10 +49,10 @@ class Channel:
         self._socket.close()
 
     def _read(self, num_bytes: int) -> bytes:
-        content = bytearray()
+        content = b""
         while len(content) < num_bytes:
-            piece = self._socket.recv(num_bytes - len(content))
+            piece = self._socket.recv(num_bytes - len(content), socket.MSG_WAITALL)
             if not piece:
                 raise EOFError
             content += piece
-        return bytes(content)
+        return content

@@ -85,6 +85,8 @@ class FileReader:
                     break
                 num_segments += segment.number is not None
                 self._hold(self._pieces_of(number, segment))
+                # The rank's iterator holds the segment until its next turn.
+                segment.batch = {}
                 if self._positions[number].splitter.next_step > last_step:
                     break
         return num_segments
