@@ -1,8 +1,10 @@
 """The actor that holds the rows of one host's ranks, and tells the coordinator a few numbers about each step."""
 
+import contextlib
 import math
 import os
 import pickle
+import selectors
 import socket
 import tempfile
 import threading
@@ -19,6 +21,8 @@ from probe.live.channel import Channel
 # A report waits this long for the host's slowest rank.
 MAX_DELAY_S = 0.5
 CONNECT_TIMEOUT_S = 60.0
+# A rank that halts in the middle of a message holds up the others for so long, and must then connect again.
+MESSAGE_TIMEOUT_S = 1.0
 # After a call, more are likely to follow.
 STAY_AWAKE_S = 3.0
 # So long a call may have to wait if it comes without a word to the waker, as a rank's does.
@@ -73,6 +77,8 @@ class Aggregator:
         self._report_at_s = time.monotonic() + poll_interval_s
         self._sleep_at_s = time.monotonic() + STAY_AWAKE_S
         self._changed = threading.Condition()
+        self._connections = selectors.DefaultSelector()
+        threading.Thread(target=self._serve, name="probe-ranks", daemon=True).start()
         threading.Thread(target=self._report, name="probe-reporter", daemon=True).start()
 
     def listen(self, rank: int) -> str:
@@ -81,7 +87,7 @@ class Aggregator:
         folder = tempfile.TemporaryDirectory(prefix="probe-", dir=ray.get_runtime_context().get_temp_dir())
         path = os.path.join(folder.name, "socket")
         listener = socket.create_server(path, family=socket.AF_UNIX)
-        threading.Thread(target=self._serve, args=(rank, listener, folder), name="probe-rank", daemon=True).start()
+        threading.Thread(target=self._accept, args=(rank, listener, folder), name="probe-accept", daemon=True).start()
         return path
 
     def bodies(self, keys: list[PieceKey]) -> bytes:
@@ -110,16 +116,22 @@ class Aggregator:
     def _stay_awake(self) -> None:
         self._sleep_at_s = time.monotonic() + STAY_AWAKE_S
 
-    def _serve(self, rank: int, listener: socket.socket, folder: tempfile.TemporaryDirectory[str]) -> None:
-        """Each list of pieces is answered with a `Receipt`. Only this user can enter the folder."""
+    def _accept(self, rank: int, listener: socket.socket, folder: tempfile.TemporaryDirectory[str]) -> None:
+        """Only this user can enter the folder."""
         listener.settimeout(CONNECT_TIMEOUT_S)
-        try:
-            with folder, listener:
-                channel = Channel(listener.accept()[0])
-        except OSError:
-            return
-        while (pieces := channel.receive(None)) is not None:
-            channel.send(self._take(rank, pieces))
+        with contextlib.suppress(OSError), folder, listener:
+            end, _ = listener.accept()
+            self._connections.register(end, selectors.EVENT_READ, (rank, Channel(end, MESSAGE_TIMEOUT_S)))
+
+    def _serve(self) -> None:
+        """Each list of pieces is answered with a `Receipt`."""
+        while True:
+            for connection, _ in self._connections.select():
+                rank, channel = connection.data
+                pieces = channel.read()
+                if pieces is None or not channel.send(self._take(rank, pieces)):
+                    self._connections.unregister(connection.fileobj)
+                    channel.close()
 
     def _take(self, rank: int, pieces: list[Piece]) -> Receipt:
         with self._changed:

@@ -20,7 +20,7 @@ from probe.storage.manifest import RankManifest, State
 from probe.worker_hooks.output.flusher import CoordinatorReply
 
 # While all steps are reduced, verdicts take at most this share of the time. Each one looks at every rank.
-MAX_SHARE_FOR_VERDICTS = 0.05
+MAX_SHARE_FOR_VERDICTS = 0.02
 
 
 class Coordinator:

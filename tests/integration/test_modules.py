@@ -250,12 +250,14 @@ def test_leaving_attach_removes_every_hook(record_ranks, tmp_path):
 
 @pytest.mark.slow
 def test_memory_is_flat_over_2000_steps(record):
-    sizes = {}
+    """Rows wait in memory between two flushes, so the least of a hundred steps counts."""
+    sizes = {1000: 1e9, 1900: 1e9}
 
     def measure(step):
-        if step in (1000, 1999):
+        if step in sizes:
             gc.collect()
-            sizes[step] = tracemalloc.get_traced_memory()[0]
+        if (first := step // 100 * 100) in sizes:
+            sizes[first] = min(sizes[first], tracemalloc.get_traced_memory()[0])
         if step == 900:
             tracemalloc.start()
 
@@ -263,7 +265,7 @@ def test_memory_is_flat_over_2000_steps(record):
         run = record(lambda: loop(num_steps=2000, before=measure))
     finally:
         tracemalloc.stop()
-    assert sizes[1999] - sizes[1000] < 50_000
+    assert sizes[1900] - sizes[1000] < 45_000
     assert column(run, "SELECT count(DISTINCT step) FROM records") == [2000]
 
 

@@ -37,21 +37,27 @@ class Channel:
             ready.register(self._socket, select.POLLIN)
             if not ready.poll(max(0, 1000 * timeout_s)):
                 return None
+        message = self.read()
+        if message is None:
+            self.close()
+        return message
+
+    def read(self) -> Any:
+        """Wait for the next message. None if the other side is gone, and the socket is then still to be closed."""
         try:
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
             return pickle.loads(self._read(length))
         except (EOFError, OSError):
-            self.close()
             return None
 
     def close(self) -> None:
         self.is_closed = True
         self._socket.close()
 
-    def _read(self, num_bytes: int) -> bytes:
-        content = b""
+    def _read(self, num_bytes: int) -> bytearray:
+        content = bytearray()
         while len(content) < num_bytes:
-            piece = self._socket.recv(num_bytes - len(content), socket.MSG_WAITALL)
+            piece = self._socket.recv(num_bytes - len(content))
             if not piece:
                 raise EOFError
             content += piece
