@@ -64,21 +64,18 @@ class WorkerGroup:
 
     def start(self, launcher_folder: Path, coordinator: Any, aggregators: dict[str, Any], file_receiver: Any) -> None:
         """Have rank 0 open the rendezvous, and start `train_fn` on every rank. `aggregators` are by node."""
-        device_ids_by_node: dict[str, list[list[str]]] = {}
-        for location in self.locations:
-            device_ids_by_node.setdefault(location.node, []).append(location.device_ids)
-        num_nodes = len(device_ids_by_node)
+        by_node = self.ranks_by_node
+        num_nodes = len(by_node)
         (rendezvous,) = _get_at_start([self._actors[0].open_rendezvous.remote(num_nodes == 1)])
 
         job = ray.put(self._job)
-        rank = 0
-        for node_rank, (node, device_ids) in enumerate(device_ids_by_node.items()):
+        for node_rank, (node, ranks) in enumerate(by_node.items()):
+            device_ids = [self.locations[rank].device_ids for rank in ranks]
             receivers = Receivers(coordinator, aggregators.get(node), file_receiver)
-            for local_rank in range(len(device_ids)):
+            for local_rank, rank in enumerate(ranks):
                 assignment = RankAssignment(rank, local_rank, node_rank, device_ids, num_nodes, rendezvous)
                 call = self._actors[rank].run.remote(job, assignment, launcher_folder, receivers)
                 self._running[call] = rank
-                rank += 1
 
     def wait(self, timeout_s: float) -> None:
         """Wait for all ranks to end, at most this long, and take note of those that have."""

@@ -40,6 +40,10 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000, 5, 10)
 
 
+def describe_bad_rows(error: Exception) -> str:
+    return f"some of its rows make no sense ({formatting.error_summary(error)})"
+
+
 class Diagnosis:
     """Lines up the steps of one world's ranks, and hands each to every check."""
 
@@ -106,7 +110,7 @@ class Diagnosis:
 
     def note_bad_rows(self, number: int, error: Exception) -> None:
         """The files may be anyone's, and hold values that no recorder writes."""
-        self.world.ranks[number].damage.append(f"some of its rows make no sense ({formatting.error_summary(error)})")
+        self.world.ranks[number].damage.append(describe_bad_rows(error))
 
     def exhaust(self, number: int) -> None:
         """No more rows will come from this rank."""

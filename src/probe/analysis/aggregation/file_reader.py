@@ -11,13 +11,13 @@ import pyarrow as pa
 from probe.analysis.aggregation.host_buffer import HostBuffer
 from probe.analysis.aggregation.pieces import ENDED, Body, HostReport, Piece, PieceKey
 from probe.analysis.aggregation.splitter import Splitter
+from probe.analysis.diagnosis import describe_bad_rows
 from probe.analysis.ingest import rank_updates, step_summary
 from probe.analysis.ingest.stored_rows import SegmentFiles
 from probe.storage.reader.segments import Segment, Wanted
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.reader.tail import Tail
 from probe.storage.schema import TABLES
-from probe.utils import formatting
 
 # A rank's turn opens its files once. All ranks' pieces of a turn are held at the same time.
 NUM_STEPS_AHEAD = 24
@@ -115,7 +115,7 @@ class FileReader:
             )
             pieces.extend(splitter.add(update))
         except Exception as error:  # the files may be anyone's
-            pieces += splitter.add_damage([f"some of its rows make no sense ({formatting.error_summary(error)})"])
+            pieces += splitter.add_damage([describe_bad_rows(error)])
         return pieces
 
     def _read_more_columns(self, number: int, segment: Segment, is_monitored: bool) -> None:
