@@ -6,9 +6,9 @@ MINDSPORE_VENV ?= .venv-mindspore
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
-ONE_HOST := $(addprefix --ignore tests/,cluster integration/docs_examples integration/on_mindspore hardware/on_ascend)
+ONE_HOST := $(addprefix --ignore tests/,cluster conformance integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-conformance test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -24,6 +24,9 @@ test-manual: install
 
 test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/cluster
+
+test-conformance: install $(VENV)/conformance
+	$(BIN)/pytest -q tests/conformance
 
 # On real NPUs, in an environment with CANN, torch_npu, pytest-timeout and this package. Once for each overflow mode.
 test-ascend:
@@ -48,6 +51,12 @@ $(MINDSPORE_VENV)/dependencies: pyproject.toml
 # The real msprobe, kept off the environment's path. Tests give it to the processes that need it.
 $(VENV)/peer: $(VENV)/dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $@ mindstudio-probe==26.2.0
+	touch $@
+
+# Training stacks at pinned versions, also off the path. They use the environment's own torch, Ray and transformers.
+$(VENV)/conformance: tests/conformance/requirements.txt | $(VENV)/dev
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 	touch $@
 
 $(VENV)/minio:
