@@ -51,6 +51,8 @@ class LaunchedRankOutput(rank_output.RankOutput):
             self._interval_s = rank_output.UPLOAD_EVERY_S
         elif receiver_client is not None:
             self._uploader = Uploader(self.files, receiver_client, receiver_client)
+        if receiver_client is None or not isinstance(job.store, Folder):
+            self.store = job.store
         self._interval_s = max(self._interval_s, job.num_ranks / UPLOADS_PER_S)
         self._upload_thread: UploadThread | None = None
 

@@ -80,13 +80,20 @@ def join(store: Store, origin: Origin, rank: int, own: RankManifest) -> tuple[in
         attempt += 1
 
 
-def last_sign_ns(store: Store) -> int:
-    """The last time at which a rank of the latest attempt is known to have been alive, or 0."""
-    attempt = max(attempts(store), default=0)
+def last_sign_ns(store: Store, attempt: int | None = None) -> int:
+    """The last time at which a rank of this attempt, or of the latest, is known to have been alive, or 0."""
+    if attempt is None:
+        attempt = max(attempts(store), default=0)
     times_ns = [0]
     for world in worlds(store, attempt):
         times_ns += [rank.last_sign_ns for rank in _sample_manifests(store, attempt, world)]
     return max(times_ns)
+
+
+def is_running(store: Store) -> bool:
+    """Whether some world of the latest attempt has not ended."""
+    attempt = max(attempts(store), default=0)
+    return any(not _has_ended(store, attempt, world) for world in worlds(store, attempt))
 
 
 def _find_world(store: Store, attempt: int, origin: Origin, claim: _Claim) -> str | None:

@@ -133,6 +133,23 @@ FINDINGS = pa.schema(
     }
 )
 
+WEIGHT_VERSIONS = pa.schema(
+    {
+        "time_ns": _INT,
+        "role": _TEXT,
+        "worker": _TEXT,
+        "world": _TEXT,
+        "rank": _INT,
+        "model": _TEXT,
+        "step": _INT,
+        "trained_model": _TEXT,
+        "version": _INT,
+        "trainer_step": _INT,
+        "lag": _INT,
+        "is_flawed": pa.bool_(),
+    }
+)
+
 
 def with_partition(table: str) -> pa.Schema:
     """A table's schema with the columns that its folders give: `attempt`, `world` and `rank`."""

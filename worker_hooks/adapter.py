@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from probe.storage.weights.writer import WeightLog
 from probe.worker_hooks.capture.modules import Modules
 from probe.worker_hooks.framework import RankInfo, Reader
+from probe.worker_hooks.output.holder import HolderDescription
 from probe.worker_hooks.recorder import Recorder
 
 Guard = Callable[[], AbstractContextManager[None]]
@@ -23,6 +25,12 @@ class Adapter(Protocol):
 
     def install(self, recorder: Recorder) -> None:
         """Put the hooks in place."""
+
+    def log_weights(self, log: WeightLog, holder: HolderDescription) -> None:
+        """After `install`: log the weights that this process trains or computes with."""
+
+    def log_probs(self, trainer: Any, rollout: Any, mask: Any, source: str | None) -> None:
+        """The job has called `probe.log_probs`."""
 
     def guard_checkpoints(self, guard: Guard) -> None:
         """After `install`: write each checkpoint inside `guard`, which may wait or raise."""

@@ -263,6 +263,7 @@ class Capture(Live, frozen=True):
     monitors: Annotated[Monitors | None, pydantic.BeforeValidator(_expand_monitors)] = None
     self_check: SelfCheck = SelfCheck()
     brake: bool = True
+    weight_sync: bool = True
     replay: bool = True
     silence: _Rules = ()
     as_errors: _Rules = ()

@@ -14,6 +14,7 @@ from probe.storage import events, manifest, processes, unranked
 from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest, State, redact
 from probe.storage.signals import SIGNALS
+from probe.storage.weights.writer import WeightLog
 from probe.utils.logs import get_logger
 from probe.worker_hooks import framework, kernels
 from probe.worker_hooks.adapter import Adapter
@@ -25,6 +26,7 @@ from probe.worker_hooks.capture.triggers import NUM_DETAILED_STEPS
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.framework import RankInfo
 from probe.worker_hooks.output.flusher import CoordinatorReply, Flusher, Sink
+from probe.worker_hooks.output.holder import HolderDescription
 from probe.worker_hooks.output.rank_output import RankOutput
 from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.recorder import Recorder
@@ -123,6 +125,7 @@ class Session:
         self.recorder.clock.on_step_begin(self._after_step)
         try:
             self.adapter.install(self.recorder)
+            self._log_weights()
         except BaseException:
             self.adapter.uninstall()
             self._remove_unranked()
@@ -216,6 +219,12 @@ class Session:
         if error is None:
             return Ending(state="stopped", time_ns=time.time_ns())
         return Ending.model_validate({"state": "raised", "time_ns": time.time_ns(), **self._describe_crash(error)})
+
+    def _log_weights(self) -> None:
+        store = self._output.store
+        if store is not None and self.recorder.capture.weight_sync and self.recorder.policy.reads_values:
+            holder = HolderDescription(self.adapter.rank_info, self.adapter.agree_on, lambda: self._files)
+            self.adapter.log_weights(WeightLog(store), holder)
 
     def _note_failed_start(self) -> None:
         """The job may go on, and a manifest that says `running` would later read as a crash."""

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from probe._training_calls import log, pause, save, step
+from probe._training_calls import log, log_probs, pause, save, step
 from probe.utils.errors import ProbeError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "attach",
     "compare",
     "log",
+    "log_probs",
     "open",
     "pause",
     "ray",

@@ -30,7 +30,7 @@ class CheckedOutput(RankOutput):
 
     def __init__(self, output: RankOutput, store: Store, checks: object, live: AttachedRank) -> None:
         self._output = output
-        self._store = store
+        self.store = self._store = store
         self._checks = user_checks.validated(checks)
         self._live = live
         # One that can't be pickled runs at the end.

@@ -16,10 +16,11 @@ from probe import _import, _pages
 from probe.analysis import offline
 from probe.analysis.check import Check
 from probe.analysis.diagnosis import Verdict
-from probe.analysis.finding import Finding, by_severity, has_error, is_fault
+from probe.analysis.finding import Finding, by_severity, findings_table, has_error, is_fault
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.checks import registry, restarts, user_checks
 from probe.checks.nonfinite import zoom
+from probe.checks.weight_sync.judge import WeightSync
 from probe.report import text
 from probe.report.progress import reading
 from probe.storage import layout, unranked
@@ -64,6 +65,7 @@ class Run:
     def findings(self) -> list[Finding]:
         """Errors first, and the root cause at index 0."""
         findings = offline.findings_of(self._stored, self._verdicts)
+        findings = WeightSync(self._rules).final(self._stored, findings)
         findings = by_severity(findings + restarts.findings(self._stored, resumes=self._resumes))
         if zoomed := self._zoomed:
             return zoom.merge(findings, zoomed.findings)
@@ -82,10 +84,14 @@ class Run:
         return dataset(self._stored, "records")
 
     def sql(self, query: str) -> pa.Table:
-        """Run DuckDB SQL over the run's tables, and the views `aligned`, `series` and `findings`."""
+        """Run DuckDB SQL over the run's tables, and the views `aligned`, `series`, `weight_versions` and `findings`."""
         from probe.analysis import sql
 
-        return sql.query(self._stored, lambda: self.findings, query)
+        judged = {
+            "findings": lambda: findings_table(self.findings),
+            "weight_versions": lambda: WeightSync().timeline(self._stored),
+        }
+        return sql.query(self._stored, judged, query)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Write the page, one HTML file that needs no network, and return its path. By default it goes into the run."""

@@ -43,6 +43,25 @@ def log(**scalars: Any) -> None:
         session.adapter.log(scalars)
 
 
+def log_probs(*, trainer: Any, rollout: Any, mask: Any = None) -> None:
+    """Record how far a trainer's log-probabilities of sampled tokens are from those that the rollout engine gave.
+
+    The three are tensors or arrays of one shape, with the tokens along the last dim. Tokens count where `mask` is not
+    0. Call it before the first update on those tokens. It never waits for a device.
+    """
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_compiling():
+        return
+    caller = sys._getframe(1)
+    source = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    # Under `PROBE_OUTPUT`, the process may only coordinate the others.
+    inference = getattr(sys.modules.get("probe._automatic.scopes"), "inference", None)
+    if session := _session():
+        session.adapter.log_probs(trainer, rollout, mask, source)
+    elif inference is not None and (watch := inference.start()):
+        watch.log_probs(trainer, rollout, mask, source)
+
+
 def save(name: str, value: Any) -> None:
     """Record and save whole each tensor in `value`, however nested, and later its gradient."""
     save_value(name, value, with_gradient=True)

@@ -40,6 +40,11 @@ def bind_writers(*state: Any) -> tuple[Any, Any] | None:
     return _native.bind_writers(*state)
 
 
+def fingerprint(address: int, numel: int, *, is_float32: bool) -> int:
+    """Of contiguous float32 or bfloat16 values. Only with the C module."""
+    return _native.fingerprint(address, numel, is_float32)
+
+
 def current_frames() -> dict[int, FrameType]:
     """`sys._current_frames`, whose result is safe to walk while the threads run on. native.c says why that is not."""
     return _native.current_frames() if IS_NATIVE else sys._current_frames()

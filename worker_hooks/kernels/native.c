@@ -197,6 +197,8 @@ static PyObject *share_loaded_threads(PyObject *module, PyObject *unused) {
 }
 
 /* An entry of gc.callbacks that was written in Python would swallow the exception of a signal handler. */
+#include "fingerprint.h"
+
 static double gc_started, gc_total;
 
 static PyObject *time_collection(PyObject *module, PyObject *const *args, Py_ssize_t num_args) {
@@ -227,6 +229,7 @@ static PyObject *current_frames(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
+    {"fingerprint", fingerprint, METH_VARARGS, NULL},
     {"current_frames", current_frames, METH_NOARGS, NULL},
     {"time_collection", (PyCFunction)(void (*)(void))time_collection, METH_FASTCALL, NULL},
     {"gc_seconds", gc_seconds, METH_NOARGS, NULL},

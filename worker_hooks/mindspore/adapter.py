@@ -7,6 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import communication
 
+from probe.storage.weights.writer import WeightLog
 from probe.worker_hooks.adapter import Guard
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.framework import TORCH_LAYERS, RankInfo
@@ -24,6 +25,7 @@ from probe.worker_hooks.mindspore.module_registry import MindSporeModuleRegistry
 from probe.worker_hooks.mindspore.reader import MindSporeReader
 from probe.worker_hooks.mindspore.self_check import SelfCheckHooks
 from probe.worker_hooks.mindspore.torch_layer import watch_layer
+from probe.worker_hooks.output.holder import HolderDescription
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 
@@ -68,6 +70,12 @@ class Adapter:
         if recorder.capture.level == "op":
             mode = Operators(recorder, cells, training, self_check).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
+
+    def log_weights(self, log: WeightLog, holder: HolderDescription) -> None:
+        """Weight syncs are checked only with torch."""
+
+    def log_probs(self, trainer: Any, rollout: Any, mask: Any, source: str | None) -> None:
+        self._recorder.diagnostics.warn("probe.log_probs", "probe.log_probs records nothing: it works only with torch")
 
     def guard_checkpoints(self, guard: Guard) -> None:
         """MindSpore's are not guarded."""

@@ -33,6 +33,9 @@ _GROUP_VARIABLES = (
 class RankOutput(ABC):
     """Gives a rank its folder in a run, and gets that folder's files to the run's store."""
 
+    # None if this host can reach the run only through another.
+    store: Store | None = None
+
     def open_unranked(self, rank: RankManifest) -> RankFiles | None:
         """Where rows are kept until the rank is known. With None they wait in memory."""
         return None
@@ -58,7 +61,7 @@ class AttachedRankOutput(RankOutput):
     """The output of a rank that probe has not launched, which must find its attempt and world in the run itself."""
 
     def __init__(self, store: Store, world: str | None, ray_context: RayContext | None, *, is_automatic: bool) -> None:
-        self._store = store
+        self.store = self._store = store
         self._world = world
         self._is_automatic = is_automatic
         self._ray_context = ray_context

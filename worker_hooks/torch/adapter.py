@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from probe.storage.weights.writer import WeightLog
 from probe.worker_hooks import kernels
 from probe.worker_hooks.adapter import Guard
 from probe.worker_hooks.framework import RankInfo, TensorMeta
 from probe.worker_hooks.import_hooks import when_imported
+from probe.worker_hooks.output.holder import HolderDescription
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.signal_handlers import DeferredHandler
-from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch import compat, distributed
 from probe.worker_hooks.torch.ascend import Ascend
 from probe.worker_hooks.torch.device.device_writer import DeviceWriter
 from probe.worker_hooks.torch.device.watch import DeviceWatch
@@ -42,6 +43,7 @@ from probe.worker_hooks.torch.observers import install as observers
 from probe.worker_hooks.torch.reader import PLAIN_TYPES, TorchReader, dtype_name
 from probe.worker_hooks.torch.replay.self_check import SelfCheckHooks
 from probe.worker_hooks.torch.step_replay.replayer import Replayer
+from probe.worker_hooks.torch.weights.in_session import SessionWeights
 
 compat.transparent(DeferredHandler.__call__)
 compat.never_compiled(DeferredHandler.must_wait)
@@ -59,6 +61,7 @@ class Adapter:
         folder = os.path.dirname(torch.__file__)
         self.folders = (folder + os.sep, f"{folder}_npu{os.sep}")
         self._patches = Patches()
+        self._weights: SessionWeights | None = None
 
     def install(self, recorder: Recorder) -> None:
         """Build the hooks, and put them in place."""
@@ -79,6 +82,7 @@ class Adapter:
         )
         modules = TorchModules(recorder, registry, gradients, self._training, open_calls)
         self.modules = modules
+        self._registry = registry
         self._connect_reader(recorder, open_calls)
 
         device_watch = DeviceWatch(recorder)
@@ -163,6 +167,14 @@ class Adapter:
         if writers is not None:
             recorder.writer.use_fast_path(*writers)
 
+    def log_weights(self, log: WeightLog, holder: HolderDescription) -> None:
+        self._weights = SessionWeights(self._recorder, self._registry, self.reader, log, holder)
+        self._weights.install(self._patches)
+
+    def log_probs(self, trainer: Any, rollout: Any, mask: Any, source: str | None) -> None:
+        if self._weights is not None:
+            self._weights.watch.log_probs(trainer, rollout, mask, source)
+
     def guard_checkpoints(self, guard: Guard) -> None:
         guard_checkpoints(guard, self._patches)
 
@@ -173,18 +185,10 @@ class Adapter:
         self._patches.undo()
 
     def rank_info(self) -> RankInfo | None:
-        if not dist.is_initialized():
-            return None
-        return RankInfo(dist.get_rank(), dist.get_world_size())
+        return distributed.rank_info()
 
     def agree_on(self, proposal: str) -> str | None:
-        """The first proposal that any rank has put in the default group's store."""
-        if not dist.is_initialized() or dist.get_backend() == "fake":
-            return None
-        try:
-            return compat.default_store().compare_set("probe/group", "", proposal).decode()
-        except RuntimeError:  # the rank that served the store has gone
-            return None
+        return distributed.agree_on(proposal)
 
     @compat.hidden_from_modes
     def user_step(self) -> None:

@@ -178,6 +178,14 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def is_capturing_any_graph() -> bool:
+    """On this thread's stream, of a GPU or an NPU."""
+    npu = getattr(torch, "npu", None)
+    if npu and npu.is_initialized():
+        return npu.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and is_capturing_cuda_graph()
+
+
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. It doesn't import Dynamo."""
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)

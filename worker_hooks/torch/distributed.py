@@ -10,15 +10,32 @@ import torch
 import torch.distributed as dist
 
 from probe.worker_hooks.config import Capture
-from probe.worker_hooks.framework import BACKEND_MARGIN_S, Rendezvous
+from probe.worker_hooks.framework import BACKEND_MARGIN_S, RankInfo, Rendezvous
 from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
+from probe.worker_hooks.torch import compat
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
 def num_devices() -> int:
     return torch.accelerator.device_count()
+
+
+def rank_info() -> RankInfo | None:
+    if not dist.is_initialized():
+        return None
+    return RankInfo(dist.get_rank(), dist.get_world_size())
+
+
+def agree_on(proposal: str) -> str | None:
+    """The first proposal that any rank has put in the default group's store."""
+    if not dist.is_initialized() or dist.get_backend() == "fake":
+        return None
+    try:
+        return compat.default_store().compare_set("probe/group", "", proposal).decode()
+    except RuntimeError:  # the rank that served the store has gone
+        return None
 
 
 def join_group(

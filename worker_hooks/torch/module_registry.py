@@ -27,6 +27,20 @@ _ATTRIBUTES = {"parameters": "_parameters", "buffers": "_buffers"}
 _SUBCLASSING_PACKAGES = ("torch.distributed.fsdp", "torch.nn.utils.parametrize", "torch.distributed._composable")
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside wrappers such as DDP, and any other module itself."""
+    while (inner := _wrapped(module)) is not None:
+        module = inner
+    return module
+
+
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    for cls in type(module).__mro__:
+        if cls.__name__ in _WRAPPERS:
+            return vars(module).get("_modules", {}).get(_WRAPPERS[cls.__name__])
+    return None
+
+
 class TorchModuleRegistry(ModuleRegistry):
     """Names `nn.Module`s and their parameters, and sees through wrappers such as DDP.
 
@@ -60,10 +74,7 @@ class TorchModuleRegistry(ModuleRegistry):
             yield from group["params"]
 
     def wrapped(self, module: nn.Module) -> nn.Module | None:
-        for cls in type(module).__mro__:
-            if cls.__name__ in _WRAPPERS:
-                return self.children(module).get(_WRAPPERS[cls.__name__])
-        return None
+        return _wrapped(module)
 
     def class_of(self, module: nn.Module) -> type:
         """The class that the user wrote."""

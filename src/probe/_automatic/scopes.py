@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from probe._automatic.inference import InferenceTrigger
 from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.patches import Patches
 
@@ -24,6 +25,8 @@ class OpenRecording(Protocol):
 
 
 current: OpenRecording | None = None
+# While the process has not begun to train.
+inference: InferenceTrigger | None = None
 is_installed = False
 
 
@@ -105,15 +108,29 @@ def _patch_ray_workers(module: Any, patches: Patches) -> None:
         info = get_info(self, job, descriptor)
         if descriptor.is_actor_method() or not _is_plain(info.function):
             return info
-        return info._replace(function=_ending_with(info.function))
+        return info._replace(function=_ending_with(_screening(info.function, info.function_name)))
 
     @functools.wraps(make_executor)
     def make_actor_method_executor(self: Any, *args: Any, **kwargs: Any) -> Any:
         executor = make_executor(self, *args, **kwargs)
-        return _idle_after(executor) if _is_plain(executor.method) else executor
+        name = getattr(executor.method, "__qualname__", "a method")
+        return _idle_after(_screening(executor, name)) if _is_plain(executor.method) else executor
 
     patches.replace(manager, "get_execution_info", get_execution_info)
     patches.replace(manager, "_make_actor_method_executor", make_actor_method_executor)
+
+
+def _screening(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A reward function may have no model, so its result is all that shows a NaN."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if inference is not None:
+            inference.screen_result(name, (args, kwargs), result)
+        return result
+
+    return call
 
 
 def _is_plain(function: Any) -> bool:

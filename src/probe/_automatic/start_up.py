@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from probe._automatic import scopes
+from probe._automatic.inference import InferenceTrigger
 from probe.worker_hooks.import_hooks import when_imported
 from probe.worker_hooks.patches import Patches
 
@@ -31,6 +32,7 @@ class _Triggers:
         if self._is_armed:
             return
         self._is_armed = True
+        scopes.inference = InferenceTrigger(self._output, self._patches)
         for name, framework in _OPTIMIZERS.items():
             when_imported(name, functools.partial(self._watch_optimizers, framework), self._patches)
         when_imported("torch.autograd", self._watch_backward, self._patches)
@@ -60,6 +62,7 @@ class _Triggers:
         if not self._is_armed or (framework == "torch" and sys.modules["torch"].compiler.is_compiling()):
             return
         self._is_armed = False
+        scopes.inference = None
         self._patches.undo()
         try:
             from probe._automatic import recording

@@ -45,11 +45,11 @@ def findings_of(run: StoredRun, verdicts: Mapping[str, Verdict]) -> list[Finding
             findings += verdict.findings
     if not has_error(findings) and all(verdict.is_unread for verdict in verdicts.values()):
         findings.append(nothing_read.finding())
-    return by_severity(findings + about_files(run))
+    return by_severity(findings + about_damage(run.damage))
 
 
-def about_files(run: StoredRun) -> list[Finding]:
+def about_damage(problems: list[str]) -> list[Finding]:
     return [
         Finding.create("missing_records", "warning", f"missing records: {problem}", where="files")
-        for problem in run.damage[:MAX_DAMAGED_FILES_LISTED]
+        for problem in problems[:MAX_DAMAGED_FILES_LISTED]
     ]

@@ -19,7 +19,7 @@ def rank_findings(findings: list[Finding]) -> list[Finding]:
     for fault in faults:
         for index, cause in enumerate(causes):
             if _follows(fault, cause):
-                causes[index] = _with_consequence(cause, fault)
+                causes[index] = with_consequence(cause, fault)
                 break
         else:
             causes.append(fault)
@@ -82,7 +82,7 @@ def _follows(later: Finding, cause: Finding) -> bool:
     return False
 
 
-def _with_consequence(cause: Finding, later: Finding) -> Finding:
+def with_consequence(cause: Finding, later: Finding) -> Finding:
     entry = dataclasses.asdict(later) | {"headline": later.headline}
     del entry["severity"]
     consequences = [*cause.evidence.get("consequences", ()), entry]

@@ -1,16 +1,15 @@
 """DuckDB SQL over a run: its tables, the views `aligned` and `series`, and its findings."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
 
-from probe.analysis.finding import Finding, findings_table
 from probe.storage.reader.datasets import dataset
 from probe.storage.reader.stored_run import StoredRun
-from probe.storage.schema import FINDINGS, TABLES, with_partition
+from probe.storage.schema import FINDINGS, TABLES, WEIGHT_VERSIONS, with_partition
 from probe.utils.errors import ProbeError
 
 # One row per rank and call. Rows with the same `match` belong together.
@@ -72,7 +71,7 @@ _VIEWS = {
     "series": _View(_SERIES, {"monitors", "placements"}),
 }
 # All that a query can select from.
-VIEWS = (*TABLES, *_VIEWS, "findings")
+VIEWS = (*TABLES, *_VIEWS, "findings", "weight_versions")
 # A query neither downloads extensions nor sees Python's variables.
 _CONFIG: dict[str, Any] = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
 
@@ -86,11 +85,12 @@ def views() -> pa.Table:
         for name, view in _VIEWS.items():
             columns[name] = database.sql(view.sql).columns
     columns["findings"] = FINDINGS.names
+    columns["weight_versions"] = WEIGHT_VERSIONS.names
     return pa.table({"view": list(columns), "columns": [", ".join(names) for names in columns.values()]})
 
 
-def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> pa.Table:
-    """Run the SQL in `text`. Only the tables that it names are opened, and likewise for `findings`."""
+def query(run: StoredRun, judged: Mapping[str, Callable[[], pa.Table]], text: str) -> pa.Table:
+    """Run the SQL in `text`. Only the tables that it names are opened, and only those of `judged` made."""
     if not isinstance(text, str) or not text.strip():
         raise ProbeError(f"give a query, such as: SELECT * FROM records LIMIT 5. The views are {', '.join(VIEWS)}.")
     words = set(re.findall(r"\w+", text.lower()))
@@ -101,8 +101,8 @@ def query(run: StoredRun, findings: Callable[[], list[Finding]], text: str) -> p
                 database.register(table, dataset(run, table))
             else:
                 database.register(table, with_partition(table).empty_table())
-        if "findings" in words:
-            database.register("findings", findings_table(findings()))
+        for name in words & judged.keys():
+            database.register(name, judged[name]())
         try:
             for name in words & _VIEWS.keys():
                 database.execute(f"CREATE VIEW {name} AS {_VIEWS[name].sql}")

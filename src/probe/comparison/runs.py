@@ -66,8 +66,8 @@ def compare(
             raise ProbeError(f"the rows make no sense ({problem}). Run probe check on both runs.") from error
         comparisons.append(comparison)
 
-    findings += offline.about_files(run)
-    findings += offline.about_files(reference)
+    findings += offline.about_damage(run.damage)
+    findings += offline.about_damage(reference.damage)
     findings += _unmatched_world_findings(run, reference)
     for rule in sorted(rules.unused):
         headline = f"the rule for {rule!r} in names matched nothing in the run"

@@ -7,9 +7,10 @@ from probe.analysis import saved_state
 from probe.analysis.check import Check
 from probe.analysis.diagnosis import Verdict
 from probe.analysis.feeder import Feeder
-from probe.analysis.finding import Finding
+from probe.analysis.finding import Finding, by_severity
 from probe.analysis.rule_options import NO_OPTIONS, RuleOptions
 from probe.checks import registry, user_checks
+from probe.checks.weight_sync.judge import WeightSync
 from probe.live.curves import Curves
 from probe.live.status import Status, status_of
 from probe.live.watchdog import DEADLOCK_HOLDS_FOR_S, GRACE_S
@@ -34,6 +35,8 @@ class WorldFollower:
         self._rules = rules
         self._curves = Curves() if with_curves else None
         self._feeder: Feeder | None = None
+        self._weight_sync = WeightSync(rules)
+        self._sync_findings: list[Finding] = []
         self._num_ranks = 0
         self._unsaved_work_s = 0.0
         # By the monotonic clock. The last two are None while there is no such thing.
@@ -51,6 +54,7 @@ class WorldFollower:
         patience_s = AWAIT_RANKS_S if any(rank.is_running for rank in ranks) else GRACE_S
         feeder = self._feeder_for(run)
         feeder.look(ranks, expects_more_ranks=started_s - self._last_rank_at_s < patience_s, on_progress=on_progress)
+        self._sync_findings = self._weight_sync.so_far(run, self._world)
         self._unsaved_work_s += time.monotonic() - started_s
         if self._unsaved_work_s >= (saved_state.MIN_WORK_S if feeder.diagnosis.world.is_complete else SAVE_AFTER_S):
             self._save(run, feeder)
@@ -59,6 +63,7 @@ class WorldFollower:
     def status(self) -> Status:
         assert self._feeder is not None
         status = status_of(self._feeder.diagnosis, self._curves)
+        status.verdict = status.verdict._replace(findings=by_severity(status.findings + self._sync_findings))
         now_s = time.monotonic()
         is_hung = any(finding.kind == "hang" for finding in status.findings)
         self._hung_at_s = (self._hung_at_s or now_s) if is_hung else None
