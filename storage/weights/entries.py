@@ -8,8 +8,9 @@ import numpy as np
 import pydantic
 
 FOLDER = Path("weights")
-# Its content is the last time at which a process without an optimizer has had new weights.
-WANTED = FOLDER / "wanted"
+# What a process that trains nothing can tell the trainers. Each file holds the last time at which one has.
+Demand = Literal["copy", "changing copy"]
+DEMANDS: dict[Demand, Path] = {"copy": FOLDER / "copy.txt", "changing copy": FOLDER / "changing-copy.txt"}
 CHUNK_SUFFIX = ".jsonl"
 MAX_TENSORS = 1 << 18
 

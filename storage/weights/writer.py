@@ -9,7 +9,7 @@ from collections import deque
 from probe.storage import manifest
 from probe.storage.remote.stores import Folder, Store
 from probe.storage.weights import entries
-from probe.storage.weights.entries import Entry
+from probe.storage.weights.entries import Demand, Entry
 from probe.utils.errors import DamagedFileError
 
 # An object store gets a whole chunk at each write.
@@ -19,10 +19,12 @@ MAX_WAITING_BYTES = 64 << 20
 REMOTE_PAUSE_S = 1.0
 ANNOUNCE_EVERY_S = 60.0
 # A process that has announced itself counts for this long.
-WANTED_FOR_S = 6 * 3600.0
-# All ranks together look for an announcement about this often.
+DEMAND_LASTS_S = 6 * 3600.0
+# How often a rank looks for an announcement at most, and all ranks together.
+POLL_FOLDER_S = 1.0
+POLL_REMOTE_S = 10.0
 POLLS_PER_S = 50
-# Before these updates a trainer looks every time, since the first syncs may come quickly.
+# Before these first updates a trainer looks every time, since the first syncs may come quickly.
 NUM_EAGER_POLLS = 16
 CLOSE_TIMEOUT_S = 10.0
 
@@ -40,12 +42,12 @@ class WeightLog:
         self._chunk = b""
         self._number = 0
         self._has_run = False
-        self._wanted_ns = 0
-        self._must_announce = False
+        self._demands_ns: dict[Demand, int] = {}
+        self._to_announce: set[Demand] = set()
         self._must_poll = False
         self._num_polls = 0
         # By the monotonic clock.
-        self._announced_at_s = -ANNOUNCE_EVERY_S
+        self._announced_at_s: dict[Demand, float] = {}
         self._polled_at_s = 0.0
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -63,22 +65,27 @@ class WeightLog:
             self._has_ended = True
             raise OSError(f"{self._store} can't be written")
 
-    def announce(self) -> None:
+    def announce(self, demand: Demand) -> None:
         """This process computes with weights that some other one may be training."""
-        if time.monotonic() - self._announced_at_s >= ANNOUNCE_EVERY_S:
-            self._announced_at_s = time.monotonic()
-            self._must_announce = True
+        if time.monotonic() - self._announced_at_s.get(demand, -ANNOUNCE_EVERY_S) >= ANNOUNCE_EVERY_S:
+            self._announced_at_s[demand] = time.monotonic()
+            self._to_announce.add(demand)
             self._send()
 
-    def is_wanted(self) -> bool:
-        """Whether some process has announced itself lately. A remote store's answer counts from the next call."""
+    def demand(self) -> Demand | None:
+        """The most that a process has announced lately. A remote store's answer counts from the next call."""
         self._num_polls += 1
-        is_due = time.monotonic() - self._polled_at_s >= max(1.0, self.world_size / POLLS_PER_S)
-        if is_due or (self._num_polls <= NUM_EAGER_POLLS and not self._wanted_ns):
+        pause_s = max(
+            POLL_FOLDER_S if isinstance(self._store, Folder) else POLL_REMOTE_S, self.world_size / POLLS_PER_S
+        )
+        if self._num_polls <= NUM_EAGER_POLLS or time.monotonic() - self._polled_at_s >= pause_s:
             self._polled_at_s = time.monotonic()
             self._must_poll = True
             self._send()
-        return time.time_ns() - self._wanted_ns < WANTED_FOR_S * 1e9
+        for demand in reversed(entries.DEMANDS):
+            if time.time_ns() - self._demands_ns.get(demand, 0) < DEMAND_LASTS_S * 1e9:
+                return demand
+        return None
 
     def close(self) -> None:
         self._has_ended = True
@@ -111,19 +118,21 @@ class WeightLog:
             if self._must_poll:
                 self._must_poll = False
                 self._poll()
-            if not self._has_run and (self._lines or self._must_announce):
+            if not self._has_run and (self._lines or self._to_announce):
                 if not manifest.create_run(self._store):
                     manifest.upgrade_run(self._store)
                 self._has_run = True
-            if self._must_announce:
-                self._store.write(entries.WANTED, b"%d" % time.time_ns())
-                self._must_announce = False
+            for demand in list(self._to_announce):
+                self._store.write(entries.DEMANDS[demand], b"%d" % time.time_ns())
+                self._to_announce.discard(demand)
             while self._lines:
                 self._write_lines()
 
     def _poll(self) -> None:
+        """Most runs have not even the first file."""
         with contextlib.suppress(OSError, ValueError, DamagedFileError):
-            self._wanted_ns = int(self._store.read(entries.WANTED, 100))
+            for demand, key in entries.DEMANDS.items():
+                self._demands_ns[demand] = int(self._store.read(key, 100))
 
     def _write_lines(self) -> None:
         """As many as the chunk has room for, and at least one."""

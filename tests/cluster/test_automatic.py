@@ -1,14 +1,17 @@
 """`PROBE_OUTPUT`: unchanged scripts that never import probe."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
 import textwrap
 import threading
 
+import numpy as np
 import pytest
 import ray
+import torch
 from hosts import wait_until
 from jobs import batch, column, loop, rank, seeded, verdict
 from test_frameworks import free_port
@@ -100,8 +103,6 @@ def test_an_actor_that_ray_ends_between_two_calls_has_not_crashed(cluster, tmp_p
     @ray.remote(num_cpus=0, runtime_env={"env_vars": PATHS | {"PROBE_OUTPUT": str(tmp_path / "run")}})
     class Learner:
         def __init__(self):
-            import torch
-
             self.model = seeded()
             self.optimizer = torch.optim.Adam(self.model.parameters())
 
@@ -123,6 +124,57 @@ def test_an_actor_that_ray_ends_between_two_calls_has_not_crashed(cluster, tmp_p
     run = probe.open(tmp_path / "run")
     assert [finding.kind for finding in run.findings] == kinds
     assert column(run, "SELECT count(*) FROM steps WHERE ended_by = 'update'") == [6 if last_call == "train" else 3]
+
+
+@pytest.mark.parametrize(("last_call", "kinds"), [("train", []), ("die", ["crash"])])
+def test_the_same_with_async_methods(cluster, tmp_path, last_call, kinds):
+    @ray.remote(num_cpus=0, runtime_env={"env_vars": PATHS | {"PROBE_OUTPUT": str(tmp_path / "run")}})
+    class Learner:
+        async def train(self):
+            loop()
+            return "trained"
+
+        async def die(self):
+            os.kill(os.getpid(), 9)
+
+    learner = Learner.remote()
+    assert ray.get(learner.train.remote()) == "trained"
+    with contextlib.suppress(ray.exceptions.RayError):
+        ray.get(getattr(learner, last_call).remote())
+    ray.kill(learner)
+    wait_until(lambda: not probe.open(tmp_path / "run")._stored.ranks[0].is_running)
+    assert [finding.kind for finding in probe.open(tmp_path / "run").findings] == kinds
+
+
+def test_a_nan_from_a_reward_function_and_log_probabilities_from_an_actor_without_a_model(cluster, tmp_path):
+    remote = ray.remote(num_cpus=0, runtime_env={"env_vars": PATHS | {"PROBE_OUTPUT": str(tmp_path / "run")}})
+
+    @remote
+    class Reward:
+        def normalised(self, scores):
+            probe.log_probs(trainer=[-1.0, -2.0], rollout=[-1.0, -2.0])
+            with np.errstate(all="ignore"):
+                return {"rewards": (scores - scores.mean()) / scores.std(), "mean of none": math.nan}
+
+    @remote
+    class Learner:
+        def __init__(self):
+            self.model = seeded()
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+        def train(self, scored):
+            (self.model(batch(0)).sum(1) * torch.tensor(scored["rewards"])).mean().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    reward, learner = Reward.remote(), Learner.remote()
+    for step in range(4):
+        ray.get(learner.train.remote(reward.normalised.remote(np.arange(6.0) * (step != 2))))
+    overflow, told = probe.open(tmp_path / "run").findings
+    assert overflow.headline.startswith("overflow at step 2: a NaN first appeared in the result of")
+    origin = overflow.evidence["origin"]
+    assert origin["where"].endswith("Reward.normalised") and origin["worker"]["actor"] == "Reward"
+    assert origin["were_inputs_finite"] and told.headline == "log-probabilities agree within rounding in 8 tokens"
 
 
 def test_each_ray_task_is_a_recording_of_its_own(cluster, tmp_path):

@@ -39,6 +39,19 @@ def overflowing():
     loop(DDP(seeded()), 4, data=lambda step: (batch(step).abs() - 9 * ((rank(), step) == (1, 2))).log())
 
 
+def test_weight_logs_go_there_too(s3):
+    with probe.attach(s3.uri("synced"), live=False):
+        model, other = seeded(), seeded().requires_grad_(False)
+
+        def roll_out(step):
+            if step != 5:
+                other.load_state_dict(model.state_dict())
+            other(batch(step))
+
+        loop(model, 8, before=roll_out)
+    assert [(own.kind, own.step) for own in probe.open(s3.uri("synced")).findings[:1]] == [("stale_weights", 5)]
+
+
 def test_launch_writes_there_and_every_reader_reads_it(s3, cluster, private_spool, capsys):
     run = probe.ray.launch(overflowing, 2, output=s3.uri("launched"), save="fc1", zoom=True)
     assert verdict(run) == ("overflow", 2, [1]) and "aten.log" in run.findings[0].where

@@ -13,6 +13,7 @@ from forked import run_ranks
 from jobs import batch, column, rank, seeded
 from recording import slow
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
@@ -129,6 +130,66 @@ def test_on_a_device(tmp_path, manner):
     assert warnings(run) == [("stale_weights", 3, "Net.fc2.weight")]
 
 
+class EngineParameter(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs or {})
+
+
+def engine(exchange, how):
+    """As vLLM, it starts on random weights. Then it runs compiled, or a graph that calls only a part of the model."""
+    model = nn.ModuleDict({"net": seeded(), "logits": nn.Identity()})
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, EngineParameter(torch.full_like(parameter, torch.nan), requires_grad=False))
+    counter = CompileCounter()
+    forward = torch.compile(model["net"], backend=counter, fullgraph=True) if how == "compiled" else model["logits"]
+    pickle.loads(exchange.get("weights 0"))
+    model.eval()["net"](batch(0))
+    for step in range(NUM_ITERATIONS):
+        weights = pickle.loads(exchange.get(f"weights {step}"))
+        for name, parameter in model["net"].named_parameters() if step != 3 else ():
+            parameter.data.copy_(weights[name])
+        for token in range(NUM_TOKENS):
+            forward(batch(token))
+        exchange.set(f"batch {step}", pickle.dumps(0.0))
+    return counter.frame_count
+
+
+@pytest.mark.parametrize("how", ["graph", slow("compiled")])
+def test_an_engine_that_seldom_calls_its_model(tmp_path, how):
+    run = rl_job(tmp_path, lambda own: trainer(own, fully_shard), lambda own: engine(own, how), is_automatic=True)
+    assert warnings(run) == [("stale_weights", 3, "ModuleDict")] and run.results[-1] == (how == "compiled")
+
+
+@pytest.mark.parametrize("habit", ["clamp", "two optimizers", "rollback", "pause", "some steps"])
+def test_a_trainer_whose_weights_change_in_other_ways(tmp_path, habit):
+    def train(exchange):
+        model = seeded()
+        start = copy.deepcopy(model.state_dict())
+        parts = [model.fc1, model.fc2] if habit == "two optimizers" else [model]
+        optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in parts]
+        for step in range(NUM_ITERATIONS):
+            model.state_dict()
+            if (habit, step) == ("rollback", 3):
+                model.load_state_dict(start)
+            exchange.set(f"weights {step}", pickle.dumps(whole_weights(model)))
+            exchange.get(f"batch {step}")
+            with probe.pause() if (habit, step) == ("pause", 2) else contextlib.nullcontext():
+                model(batch(step)).square().mean().backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            if habit == "clamp":
+                model.fc2.weight.data.clamp_(-0.1, 0.1)
+
+    options = {"steps": "0-1,4-"} if habit == "some steps" else {}
+    run = rl_job(tmp_path, train, worker, num_trainers=1, **options)
+    assert [own for own in warnings(run) if own[0] in ("stale_weights", "wrong_weights")] == []
+    versions = column(run, "SELECT max(version) FROM weight_versions WHERE role = 'copy'")
+    assert versions == [NUM_ITERATIONS - 1 + (habit == "rollback")]
+
+
 def test_the_watcher_tells_of_it_while_the_job_runs(tmp_path):
     told = tmp_path / "told.txt"
 
@@ -163,7 +224,7 @@ def test_a_nan_is_followed_from_a_worker_into_the_trainer(tmp_path, is_automatic
     [finding] = [own for own in run.findings if own.severity != "info"]
     assert finding.kind == "overflow" and "then it showed in the outputs of" in finding.message
     if is_automatic:
-        assert "at step 2: a NaN first appeared in the output of Net on a worker" in finding.headline
+        assert "at step 2: a NaN first appeared in or before the output of Net on a worker" in finding.headline
     else:
         assert (finding.evidence["world"], finding.evidence["trainer_step"]) == ("rollout", 2)
         assert "then: world trainer: overflow at step 2" in finding.message

@@ -1,9 +1,10 @@
 """Finds where the training code of a process ends, and how: there is no block around it."""
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
 from probe._automatic.inference import InferenceTrigger
@@ -28,6 +29,8 @@ current: OpenRecording | None = None
 # While the process has not begun to train.
 inference: InferenceTrigger | None = None
 is_installed = False
+# Of an actor with `async` methods. They all run on the thread of its event loop.
+_num_open_coroutines = 0
 
 
 def install() -> None:
@@ -114,6 +117,8 @@ def _patch_ray_workers(module: Any, patches: Patches) -> None:
     def make_actor_method_executor(self: Any, *args: Any, **kwargs: Any) -> Any:
         executor = make_executor(self, *args, **kwargs)
         name = getattr(executor.method, "__qualname__", "a method")
+        if inspect.iscoroutinefunction(executor.method):
+            return _idle_after_coroutine(executor, name)
         return _idle_after(_screening(executor, name)) if _is_plain(executor.method) else executor
 
     patches.replace(manager, "get_execution_info", get_execution_info)
@@ -142,19 +147,47 @@ def _is_plain(function: Any) -> bool:
 def _idle_after(executor: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(executor)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if recording := _on_this_thread():
-            recording.set_busy()
-        try:
-            result = executor(*args, **kwargs)
-        except BaseException as error:
-            if recording := _on_this_thread():
-                recording.set_idle(error if isinstance(error, Exception) else None)
-            raise
-        if recording := _on_this_thread():
-            recording.set_idle(None)
-        return result
+        with _busy():
+            return executor(*args, **kwargs)
 
     return call
+
+
+def _idle_after_coroutine(executor: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """The executor is a plain function, which returns the method's coroutine."""
+
+    async def awaited(coroutine: Coroutine[Any, Any, Any], arguments: Any) -> Any:
+        global _num_open_coroutines
+        with _busy():
+            _num_open_coroutines += 1
+            try:
+                result = await coroutine
+            finally:
+                _num_open_coroutines -= 1
+        if inference is not None:
+            inference.screen_result(name, arguments, result)
+        return result
+
+    @functools.wraps(executor)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return awaited(executor(*args, **kwargs), (args, kwargs))
+
+    return call
+
+
+@contextlib.contextmanager
+def _busy() -> Iterator[None]:
+    if recording := _on_this_thread():
+        recording.set_busy()
+    error = None
+    try:
+        yield
+    except Exception as raised:
+        error = raised
+        raise
+    finally:
+        if (recording := _on_this_thread()) and not _num_open_coroutines:
+            recording.set_idle(error)
 
 
 def _on_this_thread() -> OpenRecording | None:

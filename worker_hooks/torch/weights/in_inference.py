@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from probe.storage.remote.stores import Store
 from probe.storage.weights.writer import WeightLog
 from probe.utils import formatting
 from probe.utils.logs import get_logger
-from probe.worker_hooks.capture.module_registry import MAX_SEARCHES_FOR_MODELS
+from probe.worker_hooks.capture.module_registry import MAX_SEARCHES_FOR_MODELS, MAX_SEARCHES_FOR_OTHERS
 from probe.worker_hooks.output.holder import HolderDescription
 from probe.worker_hooks.patches import Patches, live_instances
 from probe.worker_hooks.torch import compat, distributed
@@ -48,7 +49,8 @@ class InferenceWeights:
         self.watch = WeightWatch(WeightLog(store), TorchReader(), holder, self._warn)
         self._members: dict[int, _Member] = {}
         self._names: set[str] = set()
-        self._num_searches = 0
+        # By whether the module had parameters.
+        self._num_searches: Counter[bool] = Counter()
         self._thread = _Thread()
         self._lock = threading.RLock()
 
@@ -114,8 +116,10 @@ class InferenceWeights:
         """A search of all objects is slow, and some jobs make a new module for each call."""
         with self._lock:
             root = module
-            if id(unwrapped(module)) not in self._members and self._num_searches < MAX_SEARCHES_FOR_MODELS:
-                self._num_searches += 1
+            has_parameters = next(module.parameters(), None) is not None
+            limit = MAX_SEARCHES_FOR_MODELS if has_parameters else MAX_SEARCHES_FOR_OTHERS
+            if id(unwrapped(module)) not in self._members and self._num_searches[has_parameters] < limit:
+                self._num_searches[has_parameters] += 1
                 root = _outermost(module)
             known = self._members.get(id(unwrapped(root)))
             copy = known.copy if known else self._new_copy(root)

@@ -52,16 +52,15 @@ class SessionWeights:
 
     def install(self, patches: Patches) -> None:
         recorder = self._recorder
-        for handler in (self.before_model, self.after_model, self.before_backward, self.before_update):
-            recorder.loop.subscribe(handler.__name__, handler)
-        recorder.loop.subscribe("after_update", self.after_update)
+        for event in ("before_model", "after_model", "before_backward", "before_update", "after_update", "on_gap"):
+            recorder.loop.subscribe(event, getattr(self, event))
         recorder.loop.subscribe("on_receive", self.watch.on_receive)
         recorder.poller.add(self.watch.poll)
         self.watch.install(patches, self._may_read)
 
     def before_model(self, entry: ModuleEntry, inputs: SlotTensors) -> None:
         model = entry.model or entry
-        if model not in self._models and not (torch.is_grad_enabled() and self._wants_gradients(model)):
+        if model not in self._models and not self._may_be_trained(model):
             self._models[model] = self._new_copy(model)
         state = self._models.get(model)
         if isinstance(state, Copy):
@@ -79,15 +78,25 @@ class SessionWeights:
             trained.has_gradients = True
 
     def before_update(self, update: Update) -> None:
-        self.watch.before_update(self._updated_by(update))
+        self.watch.before_update(filter(self._is_first_update, self._updated_by(update)))
 
     def after_update(self, update: Update) -> None:
         if update.is_skipped:
             return
+        next_step = self._recorder.clock.step + 1
         for trained in self._updated_by(update):
-            is_in_place = bool(update.models) and not self._has_master_weights(update)
-            if is_in_place or trained.has_gradients:
-                self.watch.after_update(trained, self._recorder.clock.step + 1, is_in_place=is_in_place)
+            num_updates = max(1, next_step - trained.step) if trained.has_gap else int(self._is_first_update(trained))
+            trained.has_gradients = trained.has_gap = False
+            self.watch.after_update(trained, num_updates, next_step)
+
+    def on_gap(self) -> None:
+        """Updates may go unseen, and then the weights are no longer those of the present number."""
+        for trained in self.watch.trained:
+            trained.has_gap = trained.is_logged = True
+
+    def _is_first_update(self, trained: Trained) -> bool:
+        """Several optimizers, or several calls of one, may make one update together."""
+        return trained.has_gradients or self._recorder.clock.step >= trained.step
 
     def _may_read(self) -> bool:
         """Any other thread could meet an update that is half made."""
@@ -99,10 +108,6 @@ class SessionWeights:
         if update.models:
             return self._trained(update.models)
         return [trained for trained in self.watch.trained if trained.has_gradients]
-
-    def _has_master_weights(self, update: Update) -> bool:
-        first = next((parameter for _, parameter in self._registry.parameters(update.models[0])), None)
-        return first is not None and getattr(first, "main_param", first) is not first
 
     def _trained(self, models: list[ModuleEntry]) -> list[Trained]:
         found = []
@@ -135,7 +140,11 @@ class SessionWeights:
         self.watch.add(copy, is_for_others=is_alone)
         return copy
 
-    def _wants_gradients(self, model: ModuleEntry) -> bool:
+    def _may_be_trained(self, model: ModuleEntry) -> bool:
+        """A worker may leave gradients on, and then shows itself by steps without training."""
+        clock = self._recorder.clock
+        if not torch.is_grad_enabled() or (clock.step > self._recorder.capture.first_step and not clock.is_training):
+            return False
         return any(parameter.requires_grad for _, parameter in self._registry.parameters(model))
 
     def _wrappers(self, model: ModuleEntry) -> list[nn.Module]:

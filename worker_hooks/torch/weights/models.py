@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import time
 import weakref
 from dataclasses import dataclass, field
 
@@ -39,11 +40,20 @@ class Trained(Model):
     step: int = 0
     made_ns: int = 0
     is_logged: bool = False
+    num_logged: int = 0
+    # Since its last update.
     has_gradients: bool = False
+    has_gap: bool = False
     # If so, its ranks must all log the same versions.
     is_sharded: bool = False
     # Another rank logs the same values.
     is_replica: bool = False
+
+    def renew(self, num_updates: int) -> None:
+        """Its weights have changed. A number that has been logged is never used again."""
+        self.number += max(num_updates, self.is_logged)
+        self.made_ns = time.time_ns()
+        self.is_logged = False
 
     def entries_of(self, snapshot: Snapshot, number: int, step: int, made_ns: int) -> list[Entry]:
         version = entries.Version(time_ns=made_ns, model=self.name, number=number, step=step, values=snapshot.values())

@@ -31,6 +31,7 @@ P = ParamSpec("P")
 
 # Between two updates. Such a pause may have been a rollout, and has more than paid for a reading.
 LONG_PAUSE_IN_READINGS = 1000
+NUM_VERSIONS_FOR_STILL_COPY = 8
 MAX_OUTPUTS_READ = 4
 NAN_EVERY_S = 1.0
 COPY_FROM_DEVICE_EVERY_S = 0.25
@@ -124,7 +125,7 @@ class WeightWatch:
                 self.copies.append(model)
             if is_for_others:
                 self._outbox.release()
-                self._log.announce()
+                self._log.announce("copy")
 
     @_guarded
     def before_call(self, copy: Copy, step: int | None) -> None:
@@ -158,24 +159,19 @@ class WeightWatch:
 
     @_guarded
     def before_update(self, models: Iterable[Trained]) -> None:
-        """The last chance for the present version, which an engine may have put in place long after its update."""
+        """A version is read as late as can be: an engine, a clamp or an average may write after the optimizer."""
         unlogged = [model for model in models if not model.is_logged]
-        if unlogged and self._is_wanted():
+        if unlogged and self._is_wanted(unlogged, is_exported=False):
             for model in unlogged:
                 is_likely_sync = (time.time_ns() - model.made_ns) / 1e9 > LONG_PAUSE_IN_READINGS * model.cost_s
                 self._log_version(model, is_likely_sync=is_likely_sync, is_at_update=True)
 
-    @_guarded
-    def after_update(self, model: Trained, next_step: int, *, is_in_place: bool) -> None:
-        """`is_in_place` says that the optimizer has the model's own parameters, and no master weights."""
-        model.number += 1
-        model.step = next_step
-        model.made_ns = time.time_ns()
-        model.is_logged = model.has_gradients = False
+    def after_update(self, model: Trained, num_updates: int, next_step: int) -> None:
+        with self._lock:
+            model.renew(num_updates)
+            model.step = next_step
         for copy in self.copies:
             copy.calls.is_hinted = True
-        if is_in_place and self._is_wanted():
-            self._log_version(model, is_likely_sync=False, is_at_update=True)
 
     def on_receive(self, tensors: list[torch.Tensor]) -> None:
         for copy in self.copies:
@@ -200,16 +196,19 @@ class WeightWatch:
             self._reader.devices.poll()
             self._outbox.poll()
 
-    def _is_wanted(self) -> bool:
-        is_wanted = self._log.is_wanted()
-        if is_wanted:
+    def _is_wanted(self, models: list[Trained], *, is_exported: bool) -> bool:
+        """For a copy that has never changed, a few versions are enough to tell that it is behind."""
+        demand = self._log.demand()
+        is_early = is_exported or any(model.num_logged < NUM_VERSIONS_FOR_STILL_COPY for model in models)
+        if demand == "changing copy" or (demand == "copy" and is_early):
             self._outbox.release()
-        return is_wanted
+            return True
+        return is_exported and bool(self.copies) and self._outbox.is_released
 
     @_guarded
     def _on_export(self, module: nn.Module) -> None:
         unlogged = [model for model in self.trained if id(module) in model.member_ids and not model.is_logged]
-        if unlogged and (self._is_wanted() or (self.copies and self._outbox.is_released)):
+        if unlogged and self._is_wanted(unlogged, is_exported=True):
             for model in unlogged:
                 self._log_version(model, is_likely_sync=True, is_at_update=False)
 
@@ -219,6 +218,9 @@ class WeightWatch:
             for copy in self.copies:
                 if id(module) in copy.member_ids:
                     copy.calls.note_load()
+            for model in self.trained:
+                if id(module) in model.member_ids:
+                    model.renew(0)
 
     def _log_version(self, model: Trained, *, is_likely_sync: bool, is_at_update: bool) -> None:
         if model.is_logged or model.is_replica:
@@ -232,6 +234,7 @@ class WeightWatch:
             return  # FSDP has gathered some parameters for a forward pass
         model.is_sharded |= is_sharded
         model.is_logged = True
+        model.num_logged += 1
         if pieces and (snapshot := self._snapshot(pieces)):
             make = functools.partial(model.entries_of, snapshot, model.number, model.step, model.made_ns)
             self._outbox.put(snapshot, make)
@@ -262,9 +265,11 @@ class WeightWatch:
     def _entries_of_use(self, copy: Copy, snapshot: Snapshot, use: entries.Use) -> list[entries.Entry]:
         made = copy.entries_of(snapshot, use)
         if copy.is_changed:
+            self._nan_at_s = -math.inf
             self._outbox.release()
             if not self.trained:
-                self._log.announce()
+                self._log.announce("copy")
+                self._log.announce("changing copy")
         return made
 
     def _pieces(self, model: Model) -> list[Piece]:

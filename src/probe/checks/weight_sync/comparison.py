@@ -85,6 +85,11 @@ class Comparison:
             self.lag.num_overlaps += 1
         if not is_new and moment is former:
             return
+        # That is the trainer's fault, and NaNs have many bit patterns.
+        if not self.trained.is_finite_at(moment):
+            if self.since_ns is not None:
+                self._add_round(use, moment, None, is_flawed=False)
+            return
         self._link(use, is_new)
         if self._matcher is None or self.share_linked < MIN_SHARE_LINKED:
             return

@@ -74,12 +74,13 @@ def findings(state: WeightState, copies: list[Copy]) -> list[Finding]:
 
 def is_beside_trainer(copy: Copy, comparison: Comparison, state: WeightState) -> bool:
     """Whether the trainer's own processes hold it."""
-    log = next(iter(copy.logs.values()))
-    holder = state.holders[log]
-    trainer = state.holders[comparison.trained.first_log]
-    return comparison.trained.has_log(log) or (
-        holder.is_trainer and bool(holder.group) and holder.group == trainer.group
-    )
+    holder = state.holders[next(iter(copy.logs.values()))]
+    trainers = [state.holders[log] for log in comparison.trained.logs]
+    if any((trainer.host, trainer.pid) == (holder.host, holder.pid) for trainer in trainers):
+        return True
+    # Replicas log no version, and may have evaluated before they began to train.
+    is_peer = bool(holder.group) and holder.group == trainers[0].group
+    return is_peer and (holder.is_trainer or not copy.has_changed)
 
 
 def _role(state: WeightState, copy: Copy) -> Hashable:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from probe.storage.weights.entries import LogProbs
 
 # Of the mean gap. docs/rl.md has the gaps that rounding gave.
-MAX_ROUNDING = 0.1
+MAX_ROUNDING = 0.15
 # Below that, a gap counts if it is this many times the job's usual one, and more than float32 could give.
 LEAP_FACTOR = 5
 MIN_LEAP = 0.002

@@ -31,7 +31,7 @@ class _Nan(NamedTuple):
 
 def across_worlds(findings: list[Finding], state: WeightState, run: StoredRun) -> tuple[list[Finding], list[Finding]]:
     """One NaN is one finding, however many worlds it has reached. Returns the worlds' findings, and new ones."""
-    findings = [_with_version(finding, state) for finding in findings]
+    findings = [_with_version(finding, state, run) for finding in findings]
     nans = [_Nan(state.holders[log], entry) for log, entry in state.nans if not _is_warm_up(state, log, entry)]
     if not nans:
         return findings, []
@@ -63,11 +63,11 @@ def across_worlds(findings: list[Finding], state: WeightState, run: StoredRun) -
     return [merged, *(finding for finding in findings if finding is not of_trainer)], new
 
 
-def _with_version(finding: Finding, state: WeightState) -> Finding:
+def _with_version(finding: Finding, state: WeightState, run: StoredRun) -> Finding:
     """A rollout worker's step is a call of its model, which says nothing about the trainer's."""
-    if finding.step is None or not finding.ranks or "trained_model" in finding.evidence:
+    if finding.step is None or not finding.ranks:
         return finding
-    round_ = timeline.round_of_rank(state, finding.evidence.get("world"), finding.ranks[0], finding.step)
+    round_ = timeline.round_of_rank(state, _world_of(finding, run), finding.ranks[0], finding.step)
     if round_ is None:
         return finding
     line = f"that step is a call of the model, in the rollout for the trainer's step {round_.trainer_step}"
@@ -84,21 +84,28 @@ def _is_warm_up(state: WeightState, log: str, entry: NonFinite) -> bool:
 
 
 def _is_own(finding: Finding, nan: _Nan) -> bool:
-    """Whether the finding is of the world in which the NaN was logged."""
-    return nan.holder.world is not None and finding.evidence.get("world", nan.holder.world) == nan.holder.world
+    """Whether the finding is of the rank on which the NaN was logged."""
+    is_of_world = nan.holder.world is not None and finding.evidence.get("world", nan.holder.world) == nan.holder.world
+    return is_of_world and nan.holder.rank in finding.ranks
+
+
+def _world_of(finding: Finding, run: StoredRun) -> str:
+    return finding.evidence.get("world") or next(iter(run.worlds))
 
 
 def _came_from_outside(overflow: Finding) -> bool:
     """Whether the trainer has met the value in its batch or its loss code, and no operator of its own has made it."""
-    replay = overflow.evidence.get("replay", {})
-    was_made_here = replay.get("operator") and not overflow.evidence.get("may_be_earlier")
-    return overflow.evidence.get("born_in") == "code" and not was_made_here
+    outcome = overflow.evidence.get("replay", {}).get("outcome")
+    if outcome in ("before", "input", "operator"):
+        return outcome != "operator"
+    first = overflow.evidence.get("birth", {})
+    return overflow.evidence.get("born_in") == "code" and first.get("role") in ("input", "loss")
 
 
 def _times_of(overflow: Finding, run: StoredRun) -> tuple[float, float, float]:
     """When the steps ended that lie `MAX_STEPS_OF_DELAY` and one before the overflow's, and when that one did."""
     assert overflow.step is not None
-    ranks = run.worlds.get(overflow.evidence.get("world", ""), run.ranks)
+    ranks = run.worlds.get(_world_of(overflow, run), [])
     wanted = (overflow.step - MAX_STEPS_OF_DELAY, overflow.step - 1, overflow.step)
     ends_ns: dict[int, float] = {}
     for rank in [rank for rank in ranks if rank.keys.rank in overflow.ranks][:1]:
@@ -116,7 +123,8 @@ def _origin(nans: list[_Nan]) -> _Nan:
 
 def _place(nan: _Nan) -> str:
     what = "the output of" if nan.entry.model else "the result of"
-    return f"{what} {nan.entry.where} on {workers.name_of(nan.holder)}"
+    preposition = "in or before" if nan.entry.were_inputs_finite is False else "in"
+    return f"{preposition} {what} {nan.entry.where} on {workers.name_of(nan.holder)}"
 
 
 def _contents(nan: _Nan) -> str:
@@ -139,7 +147,7 @@ def _from_worker(overflow: Finding, origin: _Nan) -> Finding:
     reached = f"{formatting.ranks(overflow.ranks)} of the trainer met it in {overflow.where}"
     return revised(
         overflow,
-        headline=f"overflow at step {overflow.step}: a NaN first appeared in {_place(origin)}",
+        headline=f"overflow at step {overflow.step}: a NaN first appeared {_place(origin)}",
         details=[_contents(origin), f"{reached}. Only their order in time ties the two", *overflow.details],
         advice="check that worker's inputs and code, and drop such samples before the update",
         evidence=overflow.evidence | {"origin": _evidence(origin)},
@@ -159,7 +167,7 @@ def _harmless(nans: list[_Nan]) -> list[Finding]:
     finding = Finding.create(
         "nonfinite_output",
         "warning",
-        f"a NaN first appeared in {_place(first)}",
+        f"a NaN first appeared {_place(first)}",
         details=[_contents(first), "no trainer has been seen to take harm from it"],
         advice='check that worker\'s inputs and weights. If it is meant: silence="nonfinite_output"',
         where=first.entry.where,

@@ -26,7 +26,7 @@ def table(state: WeightState) -> pa.Table:
     return pa.Table.from_pylist(rows, WEIGHT_VERSIONS).sort_by("time_ns")
 
 
-def round_of_rank(state: WeightState, world: str | None, rank: int, step: int) -> Round | None:
+def round_of_rank(state: WeightState, world: str, rank: int, step: int) -> Round | None:
     """The weights that a rank which trains nothing ran on in one of its own steps."""
     for copy in state.copies:
         holders = [state.holders[log] for log in copy.logs.values()]
@@ -37,7 +37,7 @@ def round_of_rank(state: WeightState, world: str | None, rank: int, step: int) -
     return None
 
 
-def _is_rollout_rank(holder: Holder, world: str | None, rank: int) -> bool:
+def _is_rollout_rank(holder: Holder, world: str, rank: int) -> bool:
     return (holder.world, holder.rank) == (world, rank) and not holder.is_trainer
 
 

@@ -51,8 +51,9 @@ class TrainedModel:
         # By log: which of its tensors count, their columns, and their numbers of elements.
         self._shares: dict[str, tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]] = {}
 
-    def has_log(self, log: str) -> bool:
-        return log in self._layouts
+    @property
+    def logs(self) -> list[str]:
+        return list(self._layouts)
 
     def set_layout(self, log: str, tensors: tuple[entries.Tensor, ...]) -> None:
         if self._layouts.get(log) is tensors:
@@ -89,6 +90,10 @@ class TrainedModel:
         """Of those that were logged. Before the first one, that one."""
         index = bisect.bisect_right(self.moments, time_ns, key=lambda moment: moment.time_ns)
         return self.moments[max(0, index - 1)]
+
+    def is_finite_at(self, moment: Moment) -> bool:
+        index = bisect.bisect_left(self.versions, moment.number, key=lambda version: version.number)
+        return not np.isnan(self.versions[min(index, len(self.versions) - 1)].values["norm"]).any()
 
     def has_passed(self, time_ns: int) -> bool:
         """Whether all that the model has held by this time has come. Its next version has, since clocks differ."""
