@@ -54,7 +54,8 @@ class WorldFollower:
         patience_s = AWAIT_RANKS_S if any(rank.is_running for rank in ranks) else GRACE_S
         feeder = self._feeder_for(run)
         feeder.look(ranks, expects_more_ranks=started_s - self._last_rank_at_s < patience_s, on_progress=on_progress)
-        self._sync_findings = self._weight_sync.so_far(run, self._world)
+        if any(rank.has_updated for rank in feeder.diagnosis.world.ranks.values()):
+            self._sync_findings = self._weight_sync.so_far(run, self._world)
         self._unsaved_work_s += time.monotonic() - started_s
         if self._unsaved_work_s >= (saved_state.MIN_WORK_S if feeder.diagnosis.world.is_complete else SAVE_AFTER_S):
             self._save(run, feeder)

@@ -6,6 +6,8 @@ import pytest
 import torch
 from weight_logs import WIDTH, RlJob, llama_weights
 
+from probe.checks.weight_sync import versions
+
 K = "layers.1.attn.k.weight"
 DOWN = ("layers.0.mlp.down.weight", "layers.1.mlp.down.weight")
 
@@ -60,6 +62,16 @@ def test_a_layer_that_is_left_out_even_if_the_updates_are_far_below_bfloat16s_pr
     assert (finding.kind, finding.step) == ("stale_weights", at[0])
     assert finding.evidence["tensors"] == [{"name": f"Engine.{K}", "stale_by": 1, "holds": None}]
     assert finding.evidence["workers"][0]["pid"] == 101
+
+
+def test_a_layer_stays_stale_for_longer_than_versions_are_kept(monkeypatch):
+    monkeypatch.setattr(versions, "MAX_VERSIONS", 0)
+    monkeypatch.setattr(versions, "MIN_VERSIONS", 12)
+    job = RlJob()
+    worker = job.worker()
+    for step, weights in enumerate(job.iterations(40)):
+        worker.use(weights | {K: job.history[min(step, 4)][K]})
+    assert job.warnings() == [("stale", 5, [f"Engine.{K}"])] and "35 checks" in job.findings("warning")[0].message
 
 
 def test_a_stale_part_of_a_fused_tensor_is_named():

@@ -70,6 +70,7 @@ class Rank(RankMetadata):
         # By place: "host" or "device".
         self.memory: dict[str, MemoryHistory] = {}
         self.device_health: events.DeviceHealth | None = None
+        self.has_updated = False
         self.is_exhausted = False
         self.first_thinned_step: int | None = None
         self._interner = interner
@@ -241,6 +242,7 @@ class Rank(RankMetadata):
             step.counts_at_end = self._counts.copy()
             self.queued.append(step)
         self._last_closed = max(self._last_closed, number)
+        self.has_updated |= ended_by == "update"
         if ended_by not in ("exit", CUT):
             self.last_step = max(self.last_step, number + 1)
 

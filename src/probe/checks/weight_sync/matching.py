@@ -1,6 +1,7 @@
 """Tells which version of a trained model a copy holds at one moment, and which tensors do not fit that."""
 
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -61,6 +62,10 @@ class Matcher:
         self._has_hash = self._has_order & np.array([own.dtype == other.dtype for own, other in pairs])
         self._has_order &= np.array([len(own.shape) > 1 for own, _ in pairs])
         self._numels = np.array([link.numel for link in links])
+        self._groups = fusable_groups(trained.tensors)
+        self._was_missing = np.zeros(len(links), bool)
+        # Those that stale tensors have lately been found in.
+        self._old_versions: deque[Version] = deque(maxlen=NUM_RECENT_VERSIONS)
 
     def fingerprints(self, values: NDArray[np.void]) -> NDArray[np.uint64]:
         """The copy's, by link."""
@@ -76,15 +81,16 @@ class Matcher:
 
     def match(self, values: NDArray[np.void], newest: int, former: Version | None) -> Match:
         """`newest` is the number of the trainer's version at that time."""
-        likely = [version for version in self._trained.versions[-NUM_RECENT_VERSIONS:] if version is not former]
-        likely = sorted([*likely, *filter(None, [former])], key=lambda version: version.number)
-        is_counted = np.array([link.is_confirmed and not link.is_excused for link in self.links])
-        for candidates in (likely, self._trained.versions):
-            versions = self.whole_versions(candidates)
+        versions = self.whole_versions(self._likely_versions(former))
+        matches = self._matches(values, versions)
+        is_missing = ~matches.any(axis=0)
+        # All versions are searched once for a tensor, and not at each sync for as long as it matches none.
+        if (is_missing & ~self._was_missing).any() or is_missing.mean() > 0.5:
+            versions = self.whole_versions(self._trained.versions)
             matches = self._matches(values, versions)
-            agreeing = np.flatnonzero(matches[:, is_counted].all(axis=1))
-            if agreeing.size and matches[_newest_of(agreeing, versions, newest)].all():
-                break
+        self._was_missing = ~matches.any(axis=0)
+        is_counted = np.array([link.is_confirmed and not link.is_excused for link in self.links])
+        agreeing = np.flatnonzero(matches[:, is_counted].all(axis=1))
         if agreeing.size:
             row = _newest_of(agreeing, versions, newest)
         elif matches.any():
@@ -97,6 +103,16 @@ class Matcher:
         numel_telling = int(self._numels[matches[row] & ~matches[beside]].sum())
         misfits = self._misfits(values, versions, matches, row) + self._reordered(values, versions[row], matches[row])
         return Match(versions[row], misfits, numel_telling)
+
+    def _likely_versions(self, former: Version | None) -> list[Version]:
+        versions = {*self._trained.versions[-NUM_RECENT_VERSIONS:], *self._old_versions, *filter(None, [former])}
+        return sorted(versions, key=lambda version: version.number)
+
+    def _stale(self, link: Link, held: Version, newest: Version, part: str | None = None) -> Misfit:
+        link.is_confirmed = True
+        if held not in self._old_versions:
+            self._old_versions.append(held)
+        return Misfit(link, "stale", newest.number - held.number, stale_part=part)
 
     def _matches(self, values: NDArray[np.void], versions: list[Version]) -> NDArray[np.bool_]:
         """By version and link. The hash tells versions apart that round to the same bfloat16."""
@@ -121,15 +137,13 @@ class Matcher:
                 link.is_confirmed = True
                 continue
             if (earlier := np.flatnonzero(matches[:row, index])).size:
-                link.is_confirmed = True
-                misfits.append(Misfit(link, "stale", versions[row].number - versions[earlier[-1]].number))
+                misfits.append(self._stale(link, versions[earlier[-1]], versions[row]))
                 continue
             if partly_stale := self._partly_stale(link, fingerprints[index], versions[: row + 1]):
-                link.is_confirmed = True
                 misfits.append(partly_stale)
                 continue
             tensors = self._trained.tensors
-            index_of_values = index_of_values or ValueIndex(self._trained, [versions[row]], fusable_groups(tensors))
+            index_of_values = index_of_values or ValueIndex(self._trained, [versions[row]], self._groups)
             others = index_of_values.find(fingerprints[index], link.numel)
             if others:
                 misfits.append(Misfit(link, "swapped", holds=" + ".join(tensors[column].name for column in others[0])))
@@ -145,7 +159,7 @@ class Matcher:
                 totals = held[-1].sum() + (held[:, stale] - held[-1, stale]).sum(axis=1)
                 if (rows := np.flatnonzero(totals == np.uint64(fingerprint))).size:
                     names = " + ".join(self._trained.tensors[link.columns[member]].name for member in stale)
-                    return Misfit(link, "stale", versions[-1].number - versions[rows[-1]].number, stale_part=names)
+                    return self._stale(link, versions[rows[-1]], versions[-1], names)
         return None
 
     def _unmatched(self, index: int, values: NDArray[np.void]) -> Misfit:
