@@ -13,6 +13,8 @@ Metric = Literal["loss", "gradient_norm"]
 MIN_FACTORS: dict[Metric, float] = {"loss": 2.0, "gradient_norm": 10.0}
 MAX_VALUES = 4096
 MAX_HISTORIES = 64
+# A target network that is loaded more often than this moves by small steps.
+MIN_UPDATES_PER_TARGET = 8
 
 
 class Leap(NamedTuple):
@@ -33,6 +35,7 @@ class SpikeTrigger:
         self._pending: list[tuple[str, int, bytes]] = []
         # The one that was used last comes last.
         self._histories: dict[tuple[Hashable, Metric], list[float]] = {}
+        self._num_since_targets = 0
 
     def note(self, role: str, call: int, packed: bytes) -> None:
         """Of a record of the role `loss`, `total_norm` or `loss_scale`."""
@@ -47,6 +50,12 @@ class SpikeTrigger:
         for metric in MIN_FACTORS:
             self._histories.pop((optimizer, metric), None)
 
+    def note_new_targets(self) -> None:
+        """A frozen model has been loaded, as a target network is. The loss may then rightly have another level."""
+        if self._num_since_targets >= MIN_UPDATES_PER_TARGET:
+            self._histories.clear()
+        self._num_since_targets = 0
+
     def assess(self, optimizer: Hashable) -> Leap | None:
         """Judge what has been noted since the last update. Each optimizer has a history of its own."""
         highest: dict[str, tuple[float, int]] = {}
@@ -58,6 +67,7 @@ class SpikeTrigger:
         self.forget()
         if "loss" not in highest:
             return None
+        self._num_since_targets += 1
         loss, backward_call = highest["loss"]
         values: dict[Metric, float] = {"loss": loss / (highest.get("loss_scale", (1.0,))[0] or 1.0)}
         if "total_norm" in highest:

@@ -75,8 +75,14 @@ def install(recorder: Recorder, registry: TorchModuleRegistry, parameters: Torch
         for event in _EVENTS:
             if event in vars(type(observer)):
                 recorder.loop.subscribe(event, getattr(observer, event))
+    recorder.loop.subscribe("after_load", functools.partial(_note_frozen_load, recorder))
     patches.replace(nn.Module, "load_state_dict", _wrap_module_load(recorder, nn.Module.load_state_dict))
     patches.replace(Optimizer, "load_state_dict", _wrap_optimizer_load(recorder, Optimizer.load_state_dict))
+
+
+def _note_frozen_load(recorder: Recorder, module: nn.Module, loaded: Loaded) -> None:
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        recorder.spikes.note_new_targets()
 
 
 def _wrap_module_load(recorder: Recorder, original: Callable[..., Any]) -> Callable[..., Any]:

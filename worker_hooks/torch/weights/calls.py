@@ -1,6 +1,7 @@
 """Chooses the calls of a model before which its weights are read. No transport tells of a sync, but each takes time."""
 
 import math
+import time
 from typing import Literal
 
 from probe.worker_hooks.torch.weights import budget
@@ -70,7 +71,7 @@ class CallPattern:
     def note_check(self, cost_s: float) -> None:
         self._cost_s = max(cost_s, MIN_COST_S)
         self._checked_at_s = self._called_at_s
-        self._called_at_s += cost_s
+        self._called_at_s = time.monotonic()
         self._is_busy = True
         self.was_loaded = False
         self.busy_until_ns = 0

@@ -11,6 +11,7 @@ from torch import nn
 from probe.storage.weights import entries
 from probe.storage.weights.entries import Entry
 from probe.worker_hooks.capture import stacks
+from probe.worker_hooks.torch.module_registry import unwrapped
 from probe.worker_hooks.torch.weights.calls import CallPattern
 from probe.worker_hooks.torch.weights.snapshots import Description, Snapshot, layout_entry
 
@@ -24,6 +25,11 @@ class Model:
     member_ids: set[int]
     cost_s: float = 0.0
     logged_layout: list[Description] | None = None
+
+    def is_whole(self, module: nn.Module) -> bool:
+        """Whether that is all of the model, and no part such as a target network."""
+        own = self.module()
+        return own is not None and unwrapped(own) is unwrapped(module)
 
     def _layout_if_new(self, snapshot: Snapshot, time_ns: int) -> list[Entry]:
         if snapshot.descriptions == self.logged_layout:

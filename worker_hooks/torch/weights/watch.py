@@ -210,7 +210,7 @@ class WeightWatch:
         unlogged = [model for model in self.trained if id(module) in model.member_ids and not model.is_logged]
         if unlogged and self._is_wanted(unlogged, is_exported=True):
             for model in unlogged:
-                self._log_version(model, is_likely_sync=True, is_at_update=False)
+                self._log_version(model, is_likely_sync=model.is_whole(module), is_at_update=False)
 
     def _on_load(self, module: nn.Module, change: int) -> None:
         with self._lock:
@@ -219,7 +219,7 @@ class WeightWatch:
                 if id(module) in copy.member_ids:
                     copy.calls.note_load()
             for model in self.trained:
-                if id(module) in model.member_ids:
+                if model.is_whole(module):
                     model.renew(0)
 
     def _log_version(self, model: Trained, *, is_likely_sync: bool, is_at_update: bool) -> None:
@@ -227,7 +227,7 @@ class WeightWatch:
             return
         if not model.is_sharded and not self._budget.allows(is_likely_sync=is_likely_sync):
             return
-        started_s = time.monotonic()
+        started_s = time.thread_time()
         pieces = [piece for piece in self._pieces(model) if not piece.is_replica]
         is_sharded = any(piece.shard for piece in pieces)
         if model.is_sharded and not is_at_update and not _has_layout(pieces, model):
@@ -241,7 +241,7 @@ class WeightWatch:
             self._charge(model, started_s, snapshot)
 
     def _log_use(self, copy: Copy, step: int | None) -> None:
-        started_s = time.monotonic()
+        started_s = time.thread_time()
         pieces = self._pieces(copy)
         # Another process writes to shared memory at any time, so no reading would be of one moment.
         if any(_is_in_shared_memory(piece.tensor) for piece in pieces[:1]):
@@ -287,7 +287,7 @@ class WeightWatch:
         return snapshot
 
     def _charge(self, model: Model, started_s: float, snapshot: Snapshot) -> None:
-        model.cost_s = time.monotonic() - started_s + snapshot.device_s
+        model.cost_s = time.thread_time() - started_s + snapshot.device_s
         self._budget.spend(model.cost_s, len(snapshot.descriptions))
 
     def _fetch_from_device(self) -> None:
