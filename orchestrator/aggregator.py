@@ -17,6 +17,7 @@ import ray
 from probe.analysis.aggregation.host_buffer import HostBuffer
 from probe.analysis.aggregation.pieces import ENDED, Header, Piece, PieceKey
 from probe.live.channel import Channel
+from probe.orchestrator import ray_context
 
 # A report waits this long for the host's slowest rank.
 MAX_DELAY_S = 0.5
@@ -84,7 +85,7 @@ class Aggregator:
     def listen(self, rank: int) -> str:
         """The path of a socket for one connection of this rank. A call through Ray costs several times as much."""
         self._stay_awake()
-        folder = tempfile.TemporaryDirectory(prefix="probe-", dir=ray.get_runtime_context().get_temp_dir())
+        folder = tempfile.TemporaryDirectory(prefix="probe-", dir=ray_context.temp_folder())
         path = os.path.join(folder.name, "socket")
         listener = socket.create_server(path, family=socket.AF_UNIX)
         threading.Thread(target=self._accept, args=(rank, listener, folder), name="probe-accept", daemon=True).start()

@@ -1,24 +1,27 @@
 """Connects to Ray, or starts one that stays on loopback and sends nothing off the machine."""
 
+import inspect
 import logging
 import os
 import signal
 import socket
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, services, worker
 
 from probe.orchestrator import ray_output
 from probe.storage.manifest import redact
 from probe.utils.errors import ProbeError
 
 CONNECT_TIMEOUT_S = 4.0
+SHUTDOWN_TIMEOUT_S = 30.0
 # Ray's sockets live below its temporary folder, and a socket's path has at most 107 bytes.
 MAX_TEMP_FOLDER_LENGTH = 20
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
@@ -33,6 +36,13 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_BACKEND_LOG_LEVEL": "fatal",  # errors would go to stderr too, and the log files are removed unread
 }
+# Where Ray uses what `embedded` patches or sets.
+_PATCHED_INTERNALS = (
+    (services, "ray_constants.ENABLE_RAY_CLUSTER"),
+    (ray_constants, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"),
+    (node, "self.start_api_server("),
+    (node, "self.start_monitor("),
+)
 
 
 @contextmanager
@@ -93,6 +103,7 @@ def _sigterm_handler_kept() -> Iterator[None]:
 @contextmanager
 def embedded(**options: Any) -> Iterator[None]:
     """A private Ray on this machine, which prints nothing. `options` go to `ray.init`."""
+    _check_internals()
     with (
         tempfile.TemporaryDirectory(prefix="probe-", dir=_short_temp_folder(), ignore_cleanup_errors=True) as folder,
         _environment(_EMBEDDED_ENVIRONMENT),
@@ -115,7 +126,26 @@ def embedded(**options: Any) -> Iterator[None]:
                 )
             yield
         finally:
-            ray.shutdown(wait_for_processes=True)
+            _shut_down()
+
+
+def _check_internals() -> None:
+    """Without these, a private Ray would listen on every interface, and query cloud metadata addresses."""
+    for module, name in _PATCHED_INTERNALS:
+        if name not in inspect.getsource(module):
+            raise ProbeError(
+                f"probe can't keep a private Ray {ray.__version__} on loopback, since {module.__name__} has no {name}. "
+                "Start Ray yourself and give its address, or install a newer rankprobe."
+            )
+
+
+def _shut_down() -> None:
+    """Ray's folder is removed next, so its processes must be gone. Only newer versions wait for them."""
+    started = [info.process for infos in getattr(worker._global_node, "all_processes", {}).values() for info in infos]
+    ray.shutdown()
+    for process in started:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(SHUTDOWN_TIMEOUT_S)
 
 
 def _short_temp_folder() -> str:

@@ -1,4 +1,4 @@
-"""Tells `attach` that its process is a Ray worker, and of which job."""
+"""What a process can tell of the Ray that it runs in."""
 
 import sys
 
@@ -14,8 +14,13 @@ def current_ray_context() -> RayContext | None:
     context = ray.get_runtime_context()
     if context.worker.mode != ray.WORKER_MODE:
         return None
-    job_name = f"{context.get_session_name()} {context.get_job_id()}"
+    job_name = f"{context.worker.node.session_name} {context.get_job_id()}"
     return RayContext(job_name, not _is_ray_train())
+
+
+def temp_folder() -> str:
+    """Ray's own, on this host."""
+    return ray.get_runtime_context().worker.node.get_temp_dir_path()
 
 
 def _is_ray_train() -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import ray
 
-from probe.orchestrator import script_module, script_pickling
+from probe.orchestrator import ray_context, script_module, script_pickling
 from probe.orchestrator.aggregator_client import AggregatorClient
 from probe.orchestrator.coordinator_client import CoordinatorClient
 from probe.orchestrator.job import Job
@@ -117,7 +117,7 @@ class Worker:
             port = listener.getsockname()[1]
             if not is_one_node:
                 return Rendezvous(address, port, None, listener.detach())
-        store_file = os.path.join(ray.get_runtime_context().get_temp_dir(), f"probe-store-{uuid.uuid4().hex}")
+        store_file = os.path.join(ray_context.temp_folder(), f"probe-store-{uuid.uuid4().hex}")
         return Rendezvous(address, port, store_file)
 
     def run(self, job: Job, assignment: RankAssignment, run_folder: Path, receivers: Receivers) -> Outcome:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import uuid
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -160,7 +160,7 @@ def create_run(store: Store, identity: str | None = None) -> bool:
     header = {
         "format": "probe",
         "format_version": FORMAT_VERSION,
-        "created": datetime.now(UTC).isoformat(),
+        "created": datetime.now(timezone.utc).isoformat(),
         "id": identity or uuid.uuid4().hex,
     }
     return store.create(layout.MANIFEST, json.dumps(header, indent=2).encode())

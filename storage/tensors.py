@@ -30,14 +30,19 @@ def save(path: Path, array: NDArray[Any]) -> None:
     array = np.require(array, requirements="C")
     if array.dtype.name in _COMPLEX_PARTS:
         array = array[..., np.newaxis].view(_COMPLEX_PARTS[array.dtype.name])
-    spec = safetensors.TensorSpec(
-        dtype=array.dtype.name, shape=list(array.shape), data_ptr=array.ctypes.data, data_len=array.nbytes
-    )
     with layout.atomic_write(path) as hidden:
         try:
-            safetensors.serialize_file({_KEY: spec}, hidden)
+            safetensors.serialize_file({_KEY: _spec_of(array)}, hidden)
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None
+
+
+def _spec_of(array: NDArray[Any]) -> Any:
+    """Before its version 0.8, safetensors takes a copy of the bytes."""
+    described: dict[str, Any] = {"dtype": array.dtype.name, "shape": list(array.shape)}
+    if hasattr(safetensors, "TensorSpec"):
+        return safetensors.TensorSpec(**described, data_ptr=array.ctypes.data, data_len=array.nbytes)
+    return described | {"data": array.tobytes()}
 
 
 def load(store: Store, key: Path, dtype: str) -> NDArray[Any]:

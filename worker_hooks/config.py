@@ -5,9 +5,10 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import pydantic
+from typing_extensions import Self
 
 from probe.interop.msprobe import config as msprobe_config
 from probe.storage import rules

@@ -5,10 +5,11 @@ import json
 import os
 import re
 import stat
-import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from probe.utils import limits, paths
 from probe.utils.errors import OptionError
@@ -19,12 +20,12 @@ MAX_FILE_BYTES = 1 << 20
 _MAX_MESSAGE_LENGTH = 400
 # A string that is never closed matches too, so that no text is scanned twice.
 _TOML_STRING_OR_COMMENT = re.compile(
-    r'''"""(?:\\.|[^"\\]|"(?!""))*+"{0,5}|"(?:\\.|[^"\\\n])*+"?'''
-    r"""|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+""",
+    r'''"""(?:\\.|[^"\\]|"(?!""))*"{0,5}|"(?:\\.|[^"\\\n])*"?'''
+    r"""|'''(?:[^']|'(?!''))*'{0,5}|'[^'\n]*'?|#[^\n]*""",
     re.DOTALL,
 )
-_TOML_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{limits.MAX_DEPTH + 1}}}")
-# Each key and each table costs tomllib several times what an item of a list does.
+_TOML_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*){{{limits.MAX_DEPTH + 1}}}")
+# Each key and each table costs tomli several times what an item of a list does.
 _MAX_TOML_KEYS = 50_000
 
 
@@ -96,7 +97,7 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_toml(text: str) -> Any:
-    """The limits are checked first, since tomllib's time and memory grow with the square of a dotted key's parts."""
+    """The limits are checked first, since tomli's time and memory grow with the square of a dotted key's parts."""
     syntax = _TOML_STRING_OR_COMMENT.sub("", text)
     if _TOML_DEEP_KEY.search(syntax):
         raise ValueError(f"a dotted key has more than {limits.MAX_DEPTH + 1} parts. Shorten it, or put it in quotes")
@@ -105,8 +106,8 @@ def _parse_toml(text: str) -> Any:
     if sum(map(syntax.count, ".=[")) > _MAX_TOML_KEYS:
         raise ValueError(f"it holds more than {_MAX_TOML_KEYS:,} keys and parts of keys. Use globs, and quote names")
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
         if str(error).startswith(("Cannot overwrite", "Cannot declare", "Duplicate")):
             raise ValueError(f"a key is set twice. Remove one: {error}") from None
         raise

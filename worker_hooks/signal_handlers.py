@@ -9,7 +9,6 @@ import _thread
 import ctypes
 import dis
 import functools
-import operator
 import threading
 import time
 import traceback
@@ -46,7 +45,7 @@ class DeferredHandler:
             repeat = functools.partial(_thread.interrupt_main, number)
             restore = functools.partial(_signal.set_wakeup_fd, wakeup_fd)
             # Python looks for signals after each call that it makes itself, and would then come straight back here.
-            return [*map(operator.call, (repeat, restore))]
+            return [*map(functools.partial.__call__, (repeat, restore))]
         return self.handler(number, frame)
 
     def must_wait(self, frame: FrameType | None) -> bool:

@@ -53,7 +53,7 @@ class Tensor:
 
     @property
     def hash(self):
-        return int.from_bytes(hashlib.sha256(self.bits.encode()).digest()[:8])
+        return int.from_bytes(hashlib.sha256(self.bits.encode()).digest()[:8], "big")
 
     def columns(self):
         norm = self.size * math.sqrt(self.numel)

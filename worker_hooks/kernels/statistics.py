@@ -5,7 +5,9 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
+
+from typing_extensions import Self
 
 from probe.storage.schema import SKETCH_SIZE
 

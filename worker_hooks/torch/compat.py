@@ -4,8 +4,10 @@ Private attributes of modules and tensors are read where needed.
 """
 
 import functools
+import itertools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -17,7 +19,8 @@ from probe.utils.errors import ProbeError
 from probe.worker_hooks.own_code import calls_the_job
 
 F = TypeVar("F", bound=Callable[..., Any])
-OLDEST_VERSION = "2.11"
+OLDEST_VERSION = "2.7"
+_MAX_FRAMES_TO_CALLER = 16
 
 try:
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
@@ -340,3 +343,15 @@ def group_members(group: Any) -> list[int]:
     """Global ranks by group rank. Empty for a group that was made without torch.distributed's knowledge."""
     ranks = dist.distributed_c10d._world.pg_group_ranks.get(group, {})
     return sorted(ranks, key=ranks.__getitem__)
+
+
+def reduce_op_name(boxed: Any) -> str | None:
+    """Older versions of torch tell a kernel nothing of it. Then only a call from `torch.distributed` shows it."""
+    if hasattr(boxed, "op"):
+        return dist.ReduceOp.RedOpType(boxed.op()).name
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    for frame in itertools.islice(frames, _MAX_FRAMES_TO_CALLER):
+        if frame.f_code.co_filename == dist.distributed_c10d.__file__ and "op" in frame.f_code.co_varnames:
+            given = frame.f_locals.get("op")
+            return getattr(getattr(given, "op", given), "name", None)
+    return None

@@ -13,7 +13,7 @@ class DTensorPlacements(Placements):
         """The placement of this rank's shard. It is journalled when it is first seen."""
         spec = dtensor._spec
         local_shape = dtensor._local_tensor.shape
-        key = (spec.mesh, spec.placements, spec.shape, local_shape, spec.shard_order)
+        key = (spec.mesh, spec.placements, spec.shape, local_shape, _shard_order(spec))
         if known := self._known.get(key):
             return known
         spans = _local_spans(spec)
@@ -66,9 +66,14 @@ def _whole_dim(size: int) -> Spans:
     return [(0, size)] if size else []
 
 
+def _shard_order(spec: Any) -> Any:
+    """Older versions of torch always cut in the order of the mesh's axes."""
+    return getattr(spec, "shard_order", None)
+
+
 def _sharding_order(spec: Any) -> Sequence[int]:
     """The axes of the mesh, in the order in which they cut the tensor."""
-    if not spec.shard_order or any(map(_is_strided_shard, spec.placements)):
+    if not _shard_order(spec) or any(map(_is_strided_shard, spec.placements)):
         return range(len(spec.placements))
     axes: list[int] = []
     for entry in spec.shard_order:

@@ -22,6 +22,8 @@ def current() -> dict[str, Any]:
 def precisions(device: str) -> dict[str, str]:
     """What products of float32 are really computed in."""
     backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return _precisions_by_flags(device)
     if device == "cuda":
         matmul = backends.cuda.matmul
         convolution = backends.cudnn.conv
@@ -29,6 +31,17 @@ def precisions(device: str) -> dict[str, str]:
         matmul = backends.mkldnn.matmul
         convolution = backends.mkldnn.conv
     return {"float32 matmul": _precision(matmul), "float32 convolution": _precision(convolution)}
+
+
+def _precisions_by_flags(device: str) -> dict[str, str]:
+    """Of older versions of torch."""
+    if device == "cuda":
+        matmul = "tf32" if torch.backends.cuda.matmul.allow_tf32 else "float32"
+        convolution = "tf32" if torch.backends.cudnn.allow_tf32 else "float32"
+    else:
+        matmul = "bfloat16" if torch.get_float32_matmul_precision() == "medium" else "float32"
+        convolution = "float32"
+    return {"float32 matmul": matmul, "float32 convolution": convolution}
 
 
 def _device_in_use() -> str:

@@ -93,7 +93,7 @@ class WatcherClient:
             self._channel = Channel(ours)
             with theirs:
                 subprocess.run(
-                    [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *path],
+                    [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *path],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     env=environment | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},

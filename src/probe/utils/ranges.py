@@ -6,7 +6,9 @@ import numbers
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from probe.utils import limits
 from probe.utils.logs import get_logger
@@ -23,7 +25,7 @@ _TOO_LARGE = f"a number has more than {limits.MAX_DIGITS} digits; {_FORMS}"
 _TOO_LARGE_NUMBER = 10**limits.MAX_DIGITS
 _LONG_NUMBER = re.compile(rf"(?<!\d)\d{{{limits.MAX_DIGITS + 1}}}")
 # 1,500 may be a list of two, but 1,000 and 1,050 are not: no one pads only a later number with zeros.
-_THOUSANDS = re.compile(r"(?<!\d)[1-9]\d*+(?:,00)?(?:,0\d\d|, +000)(?!\d)")
+_THOUSANDS = re.compile(r"(?<!\d)[1-9]\d*(?:,00)?(?:,0\d\d|, +000)(?!\d)")
 _PERHAPS_THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d?,\d{3}(?![\d,])")
 _PADDED = re.compile(r"\s*0\d")
 

@@ -12,7 +12,6 @@ import runpy
 import shlex
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 import manual
@@ -21,6 +20,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+import tomli
 from commands import command, program, torchrun
 from forked import run_ranks
 from jobs import verdict
@@ -312,7 +312,7 @@ def test_a_file(text):
 def test_what_is_named_exists():
     targets = re.findall(r"^([\w-]+):", (manual.CHECKOUT / "Makefile").read_text(), re.MULTILINE)
     assert {line.split()[1] for line in manual.commands(manual.PAGES, "make ")} <= set(targets)
-    extras = tomllib.loads((manual.CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomli.loads((manual.CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     named = re.findall(r"\[(\w+)\]", "\n".join(manual.commands(manual.PAGES, "pip ")))
     assert named and set(named) <= extras.keys()
     for page in manual.PAGES:

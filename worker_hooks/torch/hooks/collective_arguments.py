@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.reader import dtype_name
 
 Tensors = list[torch.Tensor]
@@ -36,7 +36,7 @@ def columns_of(
         "tag": arguments.get("tag"),
     }
     if "reduce_op" in arguments:
-        columns["reduce_op"] = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
+        columns["reduce_op"] = compat.reduce_op_name(arguments["reduce_op"])
     if op == "all_to_all":
         columns["input_splits"] = _splits(inputs, arguments.get("input_split_sizes"), len(members))
         columns["output_splits"] = _splits(outputs, arguments.get("output_split_sizes"), len(members))

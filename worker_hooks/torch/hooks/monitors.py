@@ -52,7 +52,8 @@ def install(
 
     library = torch.library.Library("aten", "IMPL")
     patches.on_undo(lambda: compat.remove_kernels(library))
-    with warnings.catch_warnings(action="ignore"):  # torch_npu has kernels of its own there, which ours call
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch_npu has kernels of its own there, which ours call
         for key in _DISPATCH_KEYS:
             call_before(torch.ops.aten.scaled_dot_product_attention.default, on_attention, key)
             call_before(torch.ops.aten.linear.default, on_linear, key)

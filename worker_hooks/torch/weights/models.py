@@ -92,5 +92,5 @@ class Copy(Model):
 def _caller_digest() -> str:
     """It tells a rollout worker from a reference model of the same class."""
     codes = [frame.f_code for frame in stacks.walk(sys._getframe())]
-    names = [code.co_qualname for code in codes if not stacks.is_launcher(code.co_filename)]
+    names = [code.co_name for code in codes if not stacks.is_launcher(code.co_filename)]
     return hashlib.sha256(" ".join(names).encode(errors="replace")).hexdigest()[:16]

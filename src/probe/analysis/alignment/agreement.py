@@ -61,6 +61,8 @@ def disagreement(match: Match) -> Disagreement | None:
         aspects = aspects | {"size": _gathered_size}
     for aspect, value_of in aspects.items():
         values = {rank: value_of(call) for rank, call in match.items()}
+        if aspect == "reduce op":  # an older torch does not always tell it
+            values = {rank: value for rank, value in values.items() if value is not None}
         if len(set(values.values())) > 1:
             novel = [rank for rank, call in match.items() if call.is_novel]
             return Disagreement(aspect, values, minority(values) or unless_all(novel, match) or sorted(match))

@@ -1,7 +1,8 @@
 """What the checks about waiting ranks share: their time limits, evidence and lines of text."""
 
 from collections.abc import Iterable
-from typing import NotRequired, TypedDict
+
+from typing_extensions import NotRequired, TypedDict
 
 from probe.analysis.alignment.matching import absent_from
 from probe.analysis.alignment.voting import group_by_value

@@ -3,9 +3,10 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import NotRequired, TypedDict
 
 from probe.analysis.check import Check
 from probe.analysis.finding import Finding, revised

@@ -3,7 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple
+
+from typing_extensions import NotRequired, TypedDict
 
 from probe.analysis.finding import Finding
 from probe.checks.weight_sync import workers

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +63,7 @@ class Matcher:
         self._has_order &= np.array([len(own.shape) > 1 for own, _ in pairs])
         self._numels = np.array([link.numel for link in links])
         self._groups = fusable_groups(trained.tensors)
-        self._was_missing = np.zeros(len(links), bool)
+        self._was_missing: Any = np.zeros(len(links), bool)
         # Those that stale tensors have lately been found in.
         self._old_versions: deque[Version] = deque(maxlen=NUM_RECENT_VERSIONS)
 

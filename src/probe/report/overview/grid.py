@@ -80,6 +80,7 @@ class Grid:
 def _distance_from_median(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """The median is that of a column's finite values."""
     finite = np.where(np.isfinite(values), values, np.nan)
-    with warnings.catch_warnings(action="ignore"):  # a column may have nothing finite
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a column may have nothing finite
         medians = np.nan_to_num(np.nanmedian(finite, axis=0))
         return np.abs(values - medians)
