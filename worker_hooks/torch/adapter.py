@@ -103,7 +103,7 @@ class Adapter:
             replayer.wrapper_code = modules.wrapper_code
             modules.show_passes_to(replayer.passes)
             patches.on_undo(replayer.close)
-        watch_graphs(torch.cuda.CUDAGraph, recorder, devices, patches)
+        watch_graphs(torch.cuda.graphs.CUDAGraph, recorder, devices, patches)
         ascend = Ascend(recorder, devices, optimizers)
         when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)
         if capture.monitors:

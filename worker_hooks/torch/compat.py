@@ -37,6 +37,9 @@ try:
     queue_after_backward = torch.autograd.Variable._execution_engine.queue_callback
     # The older one makes a lazily cloned tensor take its copy.
     data_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+    # torch_npu's `transfer_to_npu` makes `Tensor.is_cuda` true on an NPU, and replaces `torch.Generator`.
+    is_cuda = vars(torch._C.TensorBase)["is_cuda"].__get__
+    Generator = torch._C.Generator
     without_torch_function = torch._C.DisableTorchFunction
     without_autocast = torch._C._DisableAutocast
     has_function_modes = torch._C._is_torch_function_mode_enabled
@@ -144,6 +147,11 @@ def bound_apply(function_type: Any) -> Callable[..., Any]:
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function_type)
 
 
+def is_cuda_initialized() -> bool:
+    """After `transfer_to_npu`, the public function tells of the NPU."""
+    return torch.cuda._initialized and torch.cuda.is_initialized()
+
+
 def cuda_stream_handle(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
@@ -216,7 +224,7 @@ def compiled_like(wrapper: torch.nn.Module, module: torch.nn.Module) -> Callable
 
 
 def may_use_cuda_graphs() -> bool:
-    return "torch._inductor.cudagraph_trees" in sys.modules and torch.cuda.is_initialized()
+    return "torch._inductor.cudagraph_trees" in sys.modules and is_cuda_initialized()
 
 
 def saved_tensor(node: Any, name: str) -> torch.Tensor | None:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from probe.worker_hooks.torch import compat
+
 
 def current() -> dict[str, Any]:
     """The settings now in force, for the kind of device that the job uses."""
@@ -32,7 +34,7 @@ def precisions(device: str) -> dict[str, str]:
 
 
 def _device_in_use() -> str:
-    if torch.cuda.is_initialized():
+    if compat.is_cuda_initialized():
         return "cuda"
     npu = getattr(torch, "npu", None)
     if npu and npu.is_initialized():

@@ -58,7 +58,7 @@ class Replayable:
         if torch.is_autocast_enabled(self.device.type):
             self._autocast_dtype = torch.get_autocast_dtype(self.device.type)
         self._roundoff_by_settings = self._roundoff_allowed_by_settings(name)
-        self._generators = [leaf for leaf in leaves if isinstance(leaf, torch.Generator)]
+        self._generators = [leaf for leaf in leaves if isinstance(leaf, compat.Generator)]
         self._random_state: list[torch.Tensor] | None = None
         # Which of the call's results count, from what it returns and its arguments afterwards.
         self.results_of: Callable[[Any, Any], list[torch.Tensor]] = lambda output, arguments: tensors_in(output)

@@ -30,7 +30,7 @@ _WITHOUT_ORACLE = ("linalg", "svd", "eig", "lu_", "nextafter", "frexp", "unique"
 _NEVER_REPLAYED = ("from_file", "save", "print", "assert", "record_stream", "float_status", "_amp_", "pin_memory")
 _COPYABLE_TYPES = (
     torch.Tensor,
-    torch.Generator,
+    compat.Generator,
     bool,
     int,
     float,

@@ -218,7 +218,7 @@ class KeptPasses:
     def _is_plain_call(self) -> bool:
         if compat.is_being_traced() or compat.functorch_level() is not None:
             return False
-        return not (torch.cuda.is_initialized() and compat.is_capturing_cuda_graph())
+        return not (compat.is_cuda_initialized() and compat.is_capturing_cuda_graph())
 
     def _keep_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KeptArguments | str:
         forward = vars(self._registry.wrapped(module) or module).get("forward")

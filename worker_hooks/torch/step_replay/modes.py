@@ -92,7 +92,7 @@ class GuardMode(compat.TorchDispatchMode):
         self.has_low_precision = self.has_low_precision or has_low_precision((args, kwargs))
         self.has_drawn |= _draws(operator, args, kwargs)
         for value in (*args, *kwargs.values()):
-            if isinstance(value, torch.Generator):
+            if isinstance(value, compat.Generator):
                 self.has_own_generator = True
                 state = value.get_state()
                 self._undo.append(lambda generator=value, state=state: generator.set_state(state))  # type: ignore[misc]
