@@ -91,7 +91,8 @@ class Adapter:
         patches.on_undo(gradients.remove_hooks)
         patches.on_undo(parameters.remove_hooks)
         open_calls.install(patches)
-        Collectives(recorder, devices, open_calls).install(patches)
+        collectives = Collectives(recorder, devices, open_calls)
+        collectives.install(patches)
         watch_new_groups(recorder, patches)
         optimizers.install(patches)
         watch_clipping(recorder, patches)
@@ -104,7 +105,7 @@ class Adapter:
             modules.show_passes_to(replayer.passes)
             patches.on_undo(replayer.close)
         watch_graphs(torch.cuda.graphs.CUDAGraph, recorder, devices, patches)
-        ascend = Ascend(recorder, devices, optimizers)
+        ascend = Ascend(recorder, self.reader, optimizers, collectives)
         when_imported("torch_npu", lambda torch_npu: ascend.install(torch_npu, patches), patches)
         if capture.monitors:
             monitors.install(recorder, self.reader, registry, modules, patches)

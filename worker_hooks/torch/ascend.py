@@ -1,4 +1,4 @@
-"""What is particular to torch_npu: its overflow flag, its loss scaler, its graphs, and the dump of one operator."""
+"""What is particular to torch_npu: its overflow flag, its loss scaler, graphs, HCCL, and the dump of one operator."""
 
 import contextlib
 import functools
@@ -15,9 +15,11 @@ from probe.worker_hooks.capture.overflow_flag import OverflowFlag
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
-from probe.worker_hooks.torch.device.device_reader import DeviceReader
+from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
+from probe.worker_hooks.torch.hooks.hccl import watch_hccl
 from probe.worker_hooks.torch.hooks.optimizers import Optimizers
+from probe.worker_hooks.torch.reader import TorchReader
 from probe.worker_hooks.torch.redispatch import call_operator
 
 _DUMP_MODES = {"both": "all", "inputs": "input", "outputs": "output"}
@@ -27,9 +29,13 @@ _FLOAT16_MAX = 65504.0
 class Ascend:
     """The hooks into torch_npu. They are installed once the job imports it, and touch no NPU before the job has."""
 
-    def __init__(self, recorder: Recorder, devices: DeviceReader, optimizers: Optimizers) -> None:
+    def __init__(
+        self, recorder: Recorder, reader: TorchReader, optimizers: Optimizers, collectives: Collectives
+    ) -> None:
         self._recorder = recorder
-        self._devices = devices
+        self._reader = reader
+        self._devices = reader.devices
+        self._collectives = collectives
         self._optimizers = optimizers
         self._torch_npu: Any = None
         # None for a device that has infinities and NaNs, and so needs no flag.
@@ -47,6 +53,7 @@ class Ascend:
         patches.on_undo(self._recorder.end_pass)
         self._optimizers.watch_scaler(torch_npu.npu.amp.GradScaler, patches)
         watch_graphs(torch_npu.npu.NPUGraph, self._recorder, self._devices, patches)
+        watch_hccl(torch_npu._C._distributed_c10d.ProcessGroupHCCL, self._recorder, self._collectives, patches)
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         """The `Runner` of task `kernel`: it has CANN dump the kernels of a selected operator."""

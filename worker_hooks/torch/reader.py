@@ -245,7 +245,7 @@ class TorchReader:
             return False
 
     def storage_id(self, tensor: Any) -> int:
-        if type(tensor) in PLAIN_TYPES and tensor.is_cuda and not compat.has_function_modes():
+        if type(tensor) in PLAIN_TYPES and not compat.has_function_modes() and compat.is_cuda(tensor):
             try:
                 return tensor.untyped_storage()._cdata
             except RuntimeError:
@@ -287,7 +287,7 @@ class TorchReader:
     def random_state(self) -> dict[str, Any]:
         with compat.unobserved():
             states = {"torch": torch.get_rng_state()}
-            if torch.cuda.is_initialized() and not compat.is_capturing_cuda_graph():
+            if compat.is_cuda_initialized() and not compat.is_capturing_cuda_graph():
                 states["cuda"] = torch.cuda.get_rng_state()
             npu = getattr(torch, "npu", None)
             if npu and npu.is_initialized() and not npu.is_current_stream_capturing():

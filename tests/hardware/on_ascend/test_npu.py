@@ -1,6 +1,8 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -136,24 +138,82 @@ def test_a_kernel_dump_is_linked_from_the_run(record, direction, name):
         assert any("silu" in name.lower() for name in archive.getnames())
 
 
+TRANSFERRED = """
+import sys, torch, torch_npu, probe, test_npu
+for folder in sys.argv[1:]:  # first inside the block, and then before it
+    with probe.attach(folder, level="auto", live=False):
+        from torch_npu.contrib import transfer_to_npu
+        assert torch.ones(1).cuda().is_cuda and torch.cuda.is_initialized()
+        test_npu.train((2, 0))
+"""
+
+
+def test_an_overflow_is_placed_after_transfer_to_npu(new_folder):
+    folders = [new_folder(), new_folder()]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", TRANSFERRED, *folders], env=environment, check=True)
+    for run in map(probe.open, folders):
+        assert verdict(run) == ("overflow", 2, [0]) and "aten.pow (Net.gate" in run.findings[0].where, str(run)
+        assert "missing_records" not in [finding.kind for finding in run.findings], str(run)
+
+
 def test_a_kernel_dump_needs_an_operator(new_folder):
     with pytest.raises(probe.ProbeError, match="Name one in include"), probe.attach(new_folder(), task="kernel"):
         pass
 
 
-def test_launch_finds_the_npus(new_folder, monkeypatch):
-    def job():
-        from test_npu import train
+def call_hccl_directly():
+    rank, peer = dist.get_rank(), 1 - dist.get_rank()
+    own, other = torch.full((3,), rank + 1.0).to("npu"), torch.zeros(3).to("npu")
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, own, peer), dist.P2POp(dist.irecv, other, peer)]):
+        work.wait()
+    dist.gather(own, [torch.empty_like(own) for _ in range(2)] if rank == 0 else None)
 
+    backend = dist.new_group(backend="hccl")._get_backend(torch.device("npu"))
+    backend.all_gather_into_tensor_uneven(other, own[: rank + 1], [1, 2]).wait()
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = dist.ReduceOp.MAX
+    backend.reduce_scatter_tensor_uneven(other[: rank + 1], own, [1, 2], options).wait()
+    options = dist.GatherOptions()
+    options.rootRank = 1
+    backend.gather([[torch.empty_like(own) for _ in range(2)]] if rank else [], [own], options).wait()
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    def job():
+        from test_npu import call_hccl_directly, train
+
+        call_hccl_directly()
         train((2, 1), reduce=True)
         return dist.get_backend(), os.environ["ASCEND_RT_VISIBLE_DEVICES"], torch.npu.current_device()
 
     here = os.path.dirname(__file__)
-    monkeypatch.setenv(
-        "PYTHONPATH",
-        os.pathsep.join([here, os.path.join(here, "..", "..", "helpers"), os.environ.get("PYTHONPATH", "")]),
-    )
-    with embedded(resources={"NPU": 2}) if IS_DOUBLE else contextlib.nullcontext():
-        run = probe.ray.launch(job, 2, output=new_folder(), steps=2)
+    paths = [here, os.path.join(here, "..", "..", "helpers"), os.environ.get("PYTHONPATH", "")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(paths))
+        with embedded(resources={"NPU": 2}) if IS_DOUBLE else contextlib.nullcontext():
+            return probe.ray.launch(job, 2, output=tmp_path_factory.mktemp("launched") / "run", steps=[0, 2])
+
+
+def test_calls_that_bypass_the_dispatcher_are_recorded(launched):
+    query = """SELECT op, peer, root, reduce_op, (SELECT list(max ORDER BY seq) FROM records
+            WHERE rank = 1 AND call = c.seq AND role = 'output'), seq IN (SELECT call FROM completions WHERE rank = 1)
+        AS is_done FROM collectives c WHERE rank = 1 AND op NOT IN ('all_reduce', 'broadcast', 'new_group')
+        ORDER BY seq"""
+    calls = rows(launched, query)
+    assert calls == [
+        ("send", 0, None, None, None, True),
+        ("recv", 0, None, None, [1], True),
+        ("all_gather", None, None, None, [1, 2], True),
+        ("all_gather", None, None, None, [2], True),
+        ("reduce_scatter", None, None, "MAX", [2], True),
+        ("gather", None, 1, None, [1, 2], True),
+    ]
+    assert [finding.kind for finding in launched.findings if finding.severity != "info"] == ["overflow"]
+
+
+def test_launch_finds_the_npus(launched):
+    run = launched
     assert run.results == [("hccl", "0,1", 0), ("hccl", "0,1", 1)] or not IS_DOUBLE
     assert verdict(run) == ("overflow", 2, [1]) and "Net.gate" in run.findings[0].where, str(run)

@@ -24,7 +24,6 @@ class DeviceClock:
     def __init__(self, devices: device_reader.DeviceReader, device: torch.device) -> None:
         self.devices = devices
         self.device = device
-        self._module = torch.get_device_module(device)
 
     def now(self) -> _DeviceMoment | None:
         if self.devices.is_capturing_on(self.device):
@@ -32,5 +31,4 @@ class DeviceClock:
         return _DeviceMoment(self, device_reader.enqueued_so_far(self.device))
 
     def stream(self) -> int:
-        """By its id, since hashing an NPU's stream drains its queue."""
-        return getattr(self._module.current_stream(self.device), "stream_id", 0)
+        return device_reader.current_stream_id(self.device)

@@ -78,6 +78,11 @@ def enqueued_so_far(device: torch.device) -> Any:
     return event
 
 
+def current_stream_id(device: torch.device) -> int:
+    """A key for the stream. Hashing an NPU's stream itself makes the host wait until its task queue is empty."""
+    return getattr(torch.get_device_module(device).current_stream(device), "stream_id", 0)
+
+
 class DeviceReader:
     """Takes the statistics of tensors on accelerators, with the Triton kernel or else with plain operators.
 
@@ -120,7 +125,7 @@ class DeviceReader:
 
     def is_capturing(self, tensor: torch.Tensor) -> bool:
         """Whether the capture of a graph forbids measuring this tensor now."""
-        if tensor.is_cuda:
+        if compat.is_cuda(tensor):
             return self._is_suspended or compat.is_capturing_cuda_graph()
         return self._is_suspended and not tensor.is_cpu
 
@@ -266,10 +271,7 @@ class DeviceReader:
     def _page_for(self, tensor: torch.Tensor) -> Page:
         """The open page of the tensor's current stream, with room for a row."""
         device = tensor.device
-        if tensor.is_cuda:
-            handle = compat.cuda_stream_handle(device.index)
-        else:
-            handle = torch.get_device_module(device).current_stream(device)
+        handle = compat.cuda_stream_handle(device.index) if compat.is_cuda(tensor) else current_stream_id(device)
         key = (device, handle)
         page = self._open.get(key)
         if page is not None and len(page.receivers) == ROWS_PER_PAGE:

@@ -7,6 +7,7 @@ import torch
 
 from probe.worker_hooks.capture.memory import Usage
 from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.torch import compat
 
 
 class DeviceWatch:
@@ -17,7 +18,8 @@ class DeviceWatch:
         self._has_health_watch = False
 
     def look(self, *, is_urgent: bool = False) -> None:
-        for name in ("cuda", "npu"):
+        names = ("cuda", "npu") if compat.is_cuda_initialized() else ("npu",)
+        for name in names:
             module = getattr(torch, name, None)
             if module is None or not module.is_initialized():
                 continue

@@ -34,6 +34,7 @@ def columns_of(
         "root": _global_rank(arguments.get("root_rank"), members),
         "peer": _global_rank(arguments.get("dst", arguments.get("src")), members),
         "tag": arguments.get("tag"),
+        "reduce_op": arguments.get("reduce_op_name"),
     }
     if "reduce_op" in arguments:
         columns["reduce_op"] = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name

@@ -86,12 +86,13 @@ class Collectives:
 
     def _run(self, op: str, argument_names: list[str], run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
         """Our kernel of a c10d operator. `run` carries the operator out."""
+        return self.run_call(op, dict(zip(argument_names, args, strict=False)), run)
+
+    def run_call(self, op: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Journal a call around `run`, which carries it out. `arguments` are named as in the schemas of c10d."""
         recorder = self._recorder
-        arguments = dict(zip(argument_names, args, strict=False))
         if recorder.context.is_isolated:
-            if recorder.context.replay_gate is None:
-                raise SideEffectError("it communicates")
-            recorder.context.replay_gate(op, arguments)
+            self._pass_replay_gate(op, arguments)
             return run()
         # A back end written in Python may be made of other collectives.
         if not recorder.policy.is_on or self._thread.is_in_operator:
@@ -105,6 +106,25 @@ class Collectives:
             return run()
         is_synchronous = batch is None and not arguments.get("async_op", True)
         return self._launch([issued], run, is_synchronous=is_synchronous, is_deferred=batch is not None)
+
+    def run_batch(self, group: Any, calls: list[tuple[str, dict[str, Any]]], run: Callable[[], Any]) -> Any:
+        """As `run_call`, for the sends and receives that one call of a back end launches together."""
+        batch: list[Issued] = []
+        self._thread.batches[_name_of(group)] = batch
+        try:
+            for op, arguments in calls:
+                self.run_call(op, arguments, lambda: None)
+        finally:
+            del self._thread.batches[_name_of(group)]
+        if not batch:
+            return run()
+        return self._launch(batch, run, is_synchronous=False, is_deferred=False)
+
+    def _pass_replay_gate(self, op: str, arguments: dict[str, Any]) -> None:
+        gate = self._recorder.context.replay_gate
+        if gate is None:
+            raise SideEffectError("it communicates")
+        gate(op, arguments)
 
     @calls_the_job
     def _launch(self, calls: list[Issued], run: Callable[[], Any], *, is_synchronous: bool, is_deferred: bool) -> Any:

@@ -8,9 +8,8 @@ import types
 import warnings
 
 import torch
-import torch.distributed as dist
 
-from . import device, npu
+from . import device, distributed, npu
 
 __version__ = "2.14.0+double"
 
@@ -19,7 +18,8 @@ with warnings.catch_warnings(action="ignore"):  # about the kernels that it over
     device.install()
 _empty = torch.empty
 torch.empty = lambda *args, pin_memory=False, **kwargs: _empty(*args, **kwargs)  # Python can't give it an allocator
-dist.Backend.register_backend("hccl", lambda *args: dist.ProcessGroupGloo(*args), devices=["cpu", "npu"])
+distributed.install()
+_C = types.SimpleNamespace(_distributed_c10d=distributed)
 
 _library = torch.library.Library("npu", "FRAGMENT")
 _library.define("npu_silu(Tensor self) -> Tensor")

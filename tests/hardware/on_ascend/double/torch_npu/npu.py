@@ -9,6 +9,13 @@ import torch
 
 from .device import state
 
+# What `transfer_to_npu` puts in the place of torch.cuda's.
+__all__ = [
+    *("Event", "Stream", "current_device", "current_stream", "device_count", "get_device_properties", "get_rng_state"),
+    *("is_available", "is_current_stream_capturing", "is_initialized", "memory_allocated", "set_device"),
+    *("set_rng_state", "synchronize"),
+]
+
 utils = types.SimpleNamespace(is_support_inf_nan=lambda: os.environ.get("INF_NAN_MODE_ENABLE") != "0")
 is_available = is_initialized = lambda: True
 _is_in_bad_fork = is_current_stream_capturing = lambda: False
@@ -32,6 +39,18 @@ class Event:
 
     def synchronize(self):
         state.num_waits += 1
+
+
+class Stream:
+    stream_id = 0
+
+    def __eq__(self, other):
+        return isinstance(other, Stream)
+
+    def __hash__(self):
+        """The real one reads `npu_stream`, which waits until the task queue is empty."""
+        state.num_waits += 1
+        return 0
 
 
 class NPUGraph:
@@ -60,7 +79,7 @@ def current_device():
 
 
 def current_stream(device=None):
-    return "stream"
+    return Stream()
 
 
 def synchronize(device=None):
