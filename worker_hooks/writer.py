@@ -107,17 +107,21 @@ class Writer:
         tensor: Any,
         stats: TensorStats | None = None,
         site: Site | None = None,
+        *,
+        is_screened: bool = False,
     ) -> Written:
-        """Journal one tensor of a call. A parameter has a `site` of its own."""
+        """Journal one tensor of a call. A parameter has a `site` of its own. Screened `stats` have no hash."""
         journal = self._journal
         site = site or call.site
-        if site.shards and role in site.shards and self._policy.reads_values and not isinstance(tensor, np.ndarray):
-            stats = self._read_shard(tensor, site.shards[role])
+        declared = site.shards and site.shards.get(role)
+        if declared and self._policy.reads_values and not is_screened and not isinstance(tensor, np.ndarray):
+            stats = self._read_shard(tensor, declared)
         stats = stats or self.read(tensor)
         meta, packed = stats
         seq = journal.next_seq()
 
-        flags = checksum = storage = 0
+        checksum = storage = 0
+        flags = frames.FLAG_SUMMARY | frames.FLAG_NO_HASH if is_screened else 0
         may_be_non_finite = isinstance(packed, StatsFuture) or not is_finite(packed)
         if may_be_non_finite and meta.device != "numpy":
             storage = self._reader.storage_id(tensor)

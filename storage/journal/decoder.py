@@ -178,15 +178,16 @@ class SegmentDecoder:
         for dictionary in ("site", "port", "layout"):
             columns |= self._look_up("records", dictionary, packed)
         unread = columns["unread"].is_valid().to_numpy(zero_copy_only=False)
-        # A summary from another tool has no count of zeros and no sketch.
+        # A summary has no count of zeros and no sketch.
         is_partial = unread | (packed["flags"] & frames.FLAG_SUMMARY != 0)
         for name in ("min", "max", "mean", "norm"):
             columns[name] = pa.array(packed[name], mask=np.isnan(packed[name]))
-        for name in ("num_nan", "num_neg_inf", "hash"):
+        for name in ("num_nan", "num_neg_inf"):
             columns[name] = pa.array(packed[name], mask=unread)
         return columns | {
             "call": pa.array(packed["call"], mask=packed["call"] < 0),
             "num_inf": pa.array(packed["num_pos_inf"] + packed["num_neg_inf"], mask=unread),
+            "hash": pa.array(packed["hash"], mask=unread | (packed["flags"] & frames.FLAG_NO_HASH != 0)),
             "num_zero": pa.array(packed["num_zero"], mask=is_partial),
             "sketch": _sketches(packed["sketch"], is_partial | np.isnan(packed["sketch"][:, 0])),
             "crc32": pa.array(packed["crc32"].astype(np.int64), mask=packed["flags"] & frames.FLAG_CRC32 == 0),

@@ -62,6 +62,8 @@ RECORD_DTYPE = np.dtype(
 FLAG_CRC32 = 1
 # The statistics are a `Summary`.
 FLAG_SUMMARY = 2
+# The field `hash` is not set.
+FLAG_NO_HASH = 4
 
 # The columns that a packed row refers to by number. Number 0 stands for nulls.
 DICTIONARIES = {

@@ -15,6 +15,7 @@ from probe.worker_hooks.capture.overflow_flag import OverflowFlag
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch.device.screening import ScreeningWriter
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
 from probe.worker_hooks.torch.hooks.hccl import watch_hccl
@@ -53,7 +54,15 @@ class Ascend:
         patches.on_undo(self._recorder.end_pass)
         self._optimizers.watch_scaler(torch_npu.npu.amp.GradScaler, patches)
         watch_graphs(torch_npu.npu.NPUGraph, self._recorder, self._devices, patches)
+        if self._screens():
+            screening = ScreeningWriter(self._recorder, self._reader)
+            self._recorder.writer.use_fast_path(screening.put, screening.put_shared)
         watch_hccl(torch_npu._C._distributed_c10d.ProcessGroupHCCL, self._recorder, self._collectives, patches)
+
+    def _screens(self) -> bool:
+        capture = self._recorder.capture
+        needs_more = capture.crc32 or capture.monitors or self._recorder.policy.needs_values
+        return capture.level == "auto" and capture.task == "statistics" and not needs_more
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         """The `Runner` of task `kernel`: it has CANN dump the kernels of a selected operator."""

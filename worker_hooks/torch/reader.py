@@ -17,7 +17,7 @@ from probe.worker_hooks.kernels import blocks, dtypes, measure
 from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, combine, repeated
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
-from probe.worker_hooks.torch.device.device_rows import Piece
+from probe.worker_hooks.torch.device.device_rows import Piece, measure_host_piece
 from probe.worker_hooks.torch.dtensor import DTensorPlacements
 
 MAX_CACHED = 20_000
@@ -244,6 +244,16 @@ class TorchReader:
         except _Unreadable:
             return False
 
+    def dense_values(self, tensor: Any) -> torch.Tensor | None:
+        """A plain tensor with this rank's elements, as they lie in memory. None if there is no such tensor now."""
+        local = local_part(tensor)
+        if local.layout != torch.strided or local.is_nested or local.is_quantized:
+            return None
+        try:
+            return self._values(local)
+        except _Unreadable:
+            return None
+
     def storage_id(self, tensor: Any) -> int:
         if type(tensor) in PLAIN_TYPES and not compat.has_function_modes() and compat.is_cuda(tensor):
             try:
@@ -355,9 +365,7 @@ def _measure_on_host(tensor: torch.Tensor, boxes: list[blocks.Block]) -> bytes:
     parts = []
     for part, first, strides in _pieces(tensor, boxes):
         part = part.resolve_neg().cpu()
-        code = dtypes.CODES[dtype_name(part.dtype)]
-        packed = measure(code, _data_address(part), part.shape, part.stride(), first, strides)
-        parts.append((packed, part.numel()))
+        parts.append((measure_host_piece(Piece(part, first, strides)), part.numel()))
     if len(parts) == 1:
         return parts[0][0]
     return combine(parts)

@@ -15,6 +15,7 @@ from torch import nn
 import probe
 from probe.orchestrator.cluster import embedded
 from probe.worker_hooks.kernels.statistics import Statistics
+from probe.worker_hooks.torch.device import device_reader
 from probe.worker_hooks.torch.reader import TorchReader
 
 IS_DOUBLE = torch_npu.__version__.endswith("+double")
@@ -66,7 +67,9 @@ both_modes = pytest.mark.parametrize("mode", ["inf", "saturation"], indirect=Tru
 saturating = pytest.mark.parametrize("mode", ["saturation"], indirect=True)
 
 
-def test_statistics_on_the_device_are_the_hosts():
+@pytest.mark.parametrize("room_for_copies", [0, 5000, 1 << 30])
+def test_statistics_on_the_device_are_the_hosts(monkeypatch, room_for_copies):
+    monkeypatch.setattr(device_reader, "MAX_COPIED_BYTES", room_for_copies)
     reader, x = TorchReader(), torch.randn(6, 5, 40, generator=torch.Generator().manual_seed(0))
     for tensor in (x, x.transpose(0, 2), x[:, 1:, ::3], x.half(), x.bfloat16(), (x * 30).int(), (x * 30).long(), x > 0):
         layout, packed = reader.read_now(tensor.to("npu"))
@@ -84,7 +87,9 @@ def test_a_healthy_job_is_clean_and_unchanged(record, mode):
 
 @pytest.mark.skipif(not IS_DOUBLE, reason="only the stand-in counts waits")
 @both_modes
-def test_the_host_waits_at_most_once_a_step(record, mode):
+def test_the_host_waits_at_most_once_a_step(record, mode, monkeypatch):
+    monkeypatch.setattr(device_reader, "MAX_COPIED_BYTES", 100)  # one bias is copied, and operators take the rest
+
     def count():
         before = torch_npu.device.state.num_waits
         train()

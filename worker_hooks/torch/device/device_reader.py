@@ -16,7 +16,8 @@ from probe.worker_hooks.kernels.operators import NUM_FLOATS, NUM_INTEGERS, packe
 from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
 from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.torch import compat
-from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks
+from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks, measure_host_piece
+from probe.worker_hooks.torch.device.host_copies import HostCopies, OnArrival
 from probe.worker_hooks.torch.device.tiling import LaunchPlan
 
 if TYPE_CHECKING:
@@ -31,6 +32,11 @@ ROWS_PER_PAGE = 4096
 STREAMED = ("cuda", "npu", "xpu")
 WITH_TRITON = ("cuda",)
 WITHOUT_FLOAT64 = ("npu", "xpu")
+# These have no kernel of ours. A copy to the host is one launch, where plain operators take 130 for each chunk.
+MEASURED_ON_HOST = ("npu",)
+# The copies that have not arrived take at most this much pinned memory. Large tensors leave a quarter to small ones.
+MAX_COPIED_BYTES = 1 << 30
+MAX_SMALL_BYTES = 1 << 20
 
 # Where a row's statistics go: to a callback, or to the heads of the records that they complete.
 Receiver = Callable[[bytes], object] | tuple[bytes, ...]
@@ -45,15 +51,17 @@ class Page:
     device: torch.device
     stream: Any
     stream_handle: Any
-    rows: Rows
+    # None until the first row is needed.
+    rows: Rows | None = None
     # The addresses of the first row.
-    floats_address: int
-    integers_address: int
+    floats_address: int = 0
+    integers_address: int = 0
     # By row.
     receivers: list[Receiver] = field(default_factory=list)
     numels: list[int] = field(default_factory=list)
     # The rows that wait for a shared launch. Plain tuples, since one is made for each tensor.
     unlaunched: list[tuple[int, torch.Tensor, LaunchPlan]] = field(default_factory=list)
+    copies: HostCopies = field(default_factory=HostCopies)
     # Completes when the copy to the host has.
     event: Any = None
     # The copy could not be started.
@@ -68,6 +76,9 @@ class _LaunchSharing(threading.local):
     """Whether this thread is inside `DeviceReader.sharing_launches`."""
 
     is_on = False
+
+    def __init__(self) -> None:
+        self.launches: dict[Callable[[], None], None] = {}
 
 
 def enqueued_so_far(device: torch.device) -> Any:
@@ -84,7 +95,7 @@ def current_stream_id(device: torch.device) -> int:
 
 
 class DeviceReader:
-    """Takes the statistics of tensors on accelerators, with the Triton kernel or else with plain operators.
+    """Takes the statistics of tensors on accelerators, with the Triton kernel, from copies or with plain operators.
 
     A page is open while rows are added to it, in flight after `start_copy`, and delivered by `collect`.
     Any thread may use the reader.
@@ -172,7 +183,7 @@ class DeviceReader:
         if self.triton_failure is not None or self.is_capturing(tensor):
             return False
         with self._lock:
-            page = self._page_for(tensor)
+            page = self._page_with_row_for(tensor)
             row = len(page.receivers)
             page.receivers.append(())  # a row whose launch fails goes to nobody
             page.numels.append(plan.numel)
@@ -183,6 +194,33 @@ class DeviceReader:
             page.receivers[row] = receiver
         return True
 
+    def copy_out(self, tensor: torch.Tensor, on_arrival: OnArrival) -> bool:
+        """Start copying a tensor to the host. Returns False, and does nothing, if there is no room for it."""
+        limit = MAX_COPIED_BYTES if tensor.nbytes <= MAX_SMALL_BYTES else MAX_COPIED_BYTES * 3 // 4
+        with self._lock, compat.unobserved():
+            pages = [*self._open.values(), *self._in_flight]
+            if tensor.nbytes + sum(page.copies.num_bytes for page in pages) > limit:
+                return False
+            copies = self._page_for(tensor).copies
+            if self._sharing.is_on:
+                copies.queue(tensor, on_arrival)
+            else:
+                copies.send(tensor, on_arrival)
+        return True
+
+    def copy_out_result(self, result: torch.Tensor, on_arrival: OnArrival) -> None:
+        """As `copy_out`, for a scalar that we have computed. Nothing writes to it, so it waits for a shared launch."""
+        with self._lock:
+            self._page_for(result).copies.queue(result, on_arrival)
+
+    @property
+    def is_sharing_launches(self) -> bool:
+        return self._sharing.is_on
+
+    def before_shared_launch(self, launch: Callable[[], None]) -> None:
+        """Have `launch` called at the end of this thread's `sharing_launches`."""
+        self._sharing.launches[launch] = None
+
     @contextlib.contextmanager
     def sharing_launches(self) -> Iterator[None]:
         """Measure the tensors of this block in a few launches at its end. Nothing may write to them until then."""
@@ -191,10 +229,14 @@ class DeviceReader:
             yield
         finally:
             self._sharing.is_on = False
-            if self._open:
-                with self._lock:
-                    for page in list(self._open.values()):
-                        self._launch_shared(page)
+            try:
+                while self._sharing.launches:
+                    self._sharing.launches.popitem()[0]()
+            finally:
+                if self._open:
+                    with self._lock:
+                        for page in list(self._open.values()):
+                            self._launch_shared(page)
 
     def request(self) -> list[Page]:
         """Have the next `poll` copy out all that has been measured. Returns the pages with that."""
@@ -236,30 +278,42 @@ class DeviceReader:
 
     def has_collected(self, pages: list[Page]) -> bool:
         """Whether the statistics of all these pages have been handed on."""
-        return not any(page.receivers for page in pages)
+        return not any(page.receivers or page.copies for page in pages)
 
     def has_lost(self, pages: list[Page]) -> bool:
         return any(page.is_lost for page in pages)
 
     def _add_parts(self, pieces: list[Piece], future: StatsFuture) -> None:
-        """Measure a tensor in several rows, whose statistics are combined on the host."""
+        """Measure a tensor in several parts, whose statistics are combined on the host."""
         with compat.unobserved(), self.preserving_overflow_flag(pieces[0].tensor.device):
-            parts: list[tuple[Piece, LaunchPlan | None]] = []
-            for piece in pieces:
+            measurement = Measurement(future, [piece.tensor.numel() for piece in pieces])
+            for index, piece in enumerate(pieces):
+                receiver = functools.partial(measurement.set_part, index)
                 plan = self.plan(piece)
-                if plan is None:
-                    parts += [(chunk, None) for chunk in chunks(piece)]
-                else:
-                    parts.append((piece, plan))
-            measurement = Measurement(future, [piece.tensor.numel() for piece, _ in parts])
-            for index, (piece, plan) in enumerate(parts):
-                self._add(piece, plan, functools.partial(measurement.set_part, index))
+                if plan is not None:
+                    self._add(piece, plan, receiver)
+                elif not self._add_copy(piece, receiver):
+                    self._add_chunks(chunks(piece), receiver)
+
+    def _add_copy(self, piece: Piece, receiver: Callable[[bytes], object]) -> bool:
+        if piece.tensor.device.type not in MEASURED_ON_HOST:
+            return False
+        positions = piece[1:]
+        return self.copy_out(piece.tensor, lambda copy: receiver(measure_host_piece(Piece(copy, *positions))))
+
+    def _add_chunks(self, parts: list[Piece], receiver: Callable[[bytes], object]) -> None:
+        future = StatsFuture()
+        future.then(receiver)
+        measurement = Measurement(future, [chunk.tensor.numel() for chunk in parts])
+        for index, chunk in enumerate(parts):
+            self._add(chunk, None, functools.partial(measurement.set_part, index))
 
     def _add(self, piece: Piece, plan: LaunchPlan | None, receiver: Receiver) -> None:
         tensor = piece.tensor
         if plan is None:
             with self._lock:
-                page = self._page_for(tensor)
+                page = self._page_with_row_for(tensor)
+                assert page.rows is not None
                 row = len(page.receivers)
                 page.receivers.append(())
                 page.numels.append(tensor.numel())
@@ -267,6 +321,15 @@ class DeviceReader:
                 page.receivers[row] = receiver
         elif not self.add_planned(tensor, compat.data_address(tensor), plan, receiver):
             self._redo_with_operators(piece, receiver)
+
+    def _page_with_row_for(self, tensor: torch.Tensor) -> Page:
+        page = self._page_for(tensor)
+        if page.rows is None:
+            with compat.unobserved():
+                page.rows = rows = _blank_rows(page.device)
+                page.floats_address = rows.floats.data_ptr()
+                page.integers_address = rows.integers.data_ptr()
+        return page
 
     def _page_for(self, tensor: torch.Tensor) -> Page:
         """The open page of the tensor's current stream, with room for a row."""
@@ -278,11 +341,8 @@ class DeviceReader:
             self._send(key)
             return self._page_for(tensor)
         if page is None:
-            with compat.unobserved():
-                rows = _blank_rows(device)
-                stream = torch.get_device_module(device).current_stream(device)
-                page = Page(device, stream, handle, rows, rows.floats.data_ptr(), rows.integers.data_ptr())
-                self._open[key] = page
+            stream = torch.get_device_module(device).current_stream(device)
+            page = self._open[key] = Page(device, stream, handle)
         return page
 
     def _launch_one(self, page: Page, plan: LaunchPlan, address: int, row: int) -> bool:
@@ -299,6 +359,9 @@ class DeviceReader:
         return True
 
     def _launch_shared(self, page: Page) -> None:
+        if page.copies:
+            with compat.unobserved(), _on_stream_of(page):
+                page.copies.send_queued()
         waiting = page.unlaunched
         page.unlaunched = []
         if not waiting or self._triton is None:
@@ -338,16 +401,23 @@ class DeviceReader:
         try:
             self._launch_shared(page)
             with compat.unobserved(), _on_stream_of(page):
-                page.rows = _copy_to_host(page.rows, len(page.receivers))
+                if page.rows is not None:
+                    page.rows = _copy_to_host(page.rows, len(page.receivers))
                 page.event = enqueued_so_far(page.device)
         finally:
             if page.event is None:  # no commit may wait for it
                 self._in_flight.remove(page)
                 page.is_lost = True
+                page.copies.clear()
                 page.receivers = []
 
     def _deliver_page(self, page: Page) -> None:
-        packed = packed_rows(page.rows.floats.numpy(), page.rows.integers.numpy(), page.numels)
+        if page.rows is not None:
+            self._deliver_rows(page, page.rows)
+        page.copies.deliver()
+
+    def _deliver_rows(self, page: Page, rows: Rows) -> None:
+        packed = packed_rows(rows.floats.numpy(), rows.integers.numpy(), page.numels)
         content = packed.tobytes()
         size = packed[0].nbytes
         for start, receiver in zip(range(0, len(content), size), page.receivers, strict=True):
@@ -356,7 +426,7 @@ class DeviceReader:
             else:
                 receiver(content[start : start + size])
         # Pinned memory goes back now: freeing it records an event, which must not happen during a capture.
-        page.rows = Rows(torch.empty(0), torch.empty(0))
+        page.rows = None
         page.receivers = []
 
 

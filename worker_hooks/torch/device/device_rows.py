@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from probe.worker_hooks.kernels import blocks, operators
+from probe.worker_hooks.kernels import blocks, dtypes, measure, operators
+from probe.worker_hooks.torch import compat
 
 _SIGNED_BY_ITEMSIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -45,6 +46,13 @@ def add_with_operators(rows: Rows, row: int, chunk: Piece) -> None:
     )
     rows.floats[row] = floats
     rows.integers[row] = integers
+
+
+def measure_host_piece(piece: Piece) -> bytes:
+    """The packed statistics of a piece that is in the host's memory."""
+    tensor, first_position, position_strides = piece
+    code = dtypes.CODES[str(tensor.dtype).removeprefix("torch.")]
+    return measure(code, compat.data_address(tensor), tensor.shape, tensor.stride(), first_position, position_strides)
 
 
 def _bits_as_int64(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """A stand-in for torch_npu, with the names and signatures of 2.14. It proves our plumbing, and nothing about Ascend.
 
-Its tensors are plain ones on the device `npu`, kept in host memory. It refuses float64, counts the host's waits,
+Its tensors are plain ones on the device `npu`, kept in host memory. It refuses float64, counts launches and waits,
 and has both overflow modes.
 """
 
@@ -30,6 +30,7 @@ torch.library.register_autograd(
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 npu_silu = torch.ops.npu.npu_silu
+npu_fusion_attention = None  # transformers imports it
 
 
 def npu_get_float_status(status):

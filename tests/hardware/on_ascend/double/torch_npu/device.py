@@ -1,5 +1,6 @@
 """Runs each operator of the device `npu` with the CPU's kernel, on the same memory."""
 
+import math
 import os
 import time
 import types
@@ -8,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-state = types.SimpleNamespace(has_overflowed=False, num_waits=0, dump=None, index=0)
+state = types.SimpleNamespace(has_overflowed=False, num_waits=0, num_launches=0, dump=None, index=0)
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _METADATA_ONLY = ("as_strided", "view", "_reshape_alias", "unfold")
@@ -34,9 +35,16 @@ def _to_device(tensor):
     return _over(tensor, torch._C._acc.create_empty_tensor((0,), tensor.dtype))
 
 
+def _num_launches(name, args):
+    if name == "_foreach_norm":  # torch_npu gives a kernel 24 tensors
+        return math.ceil(len(args[0]) / 24)
+    return int(not name.startswith("empty"))
+
+
 def _run(op, *args, **kwargs):
     name, saturates = op._schema.name.partition("::")[2], os.environ.get("INF_NAN_MODE_ENABLE") == "0"
     state.num_waits += name == "_local_scalar_dense" or (name == "copy_" and args[0].is_cpu and args[2:] != (True,))
+    state.num_launches += _num_launches(name, args)
     given = tree_leaves((args, kwargs))
     args, kwargs = tree_map(_to_host, (args, kwargs))
     if name == "_amp_foreach_non_finite_check_and_unscale_" and saturates and state.has_overflowed:
@@ -84,5 +92,5 @@ def install():
 
 def _has_own_kernel(name):
     return name.startswith(
-        ("aten::copy_", "aten::arange", "aten::linspace")
+        ("aten::copy_", "aten::arange", "aten::linspace", "aten::_foreach_norm.Scalar")
     ) or torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
