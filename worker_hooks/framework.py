@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -69,6 +70,9 @@ class Reader(Protocol):
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
         """A copy of a readable tensor on the host."""
+
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        """As `to_array`, without waiting for a device. Returns False, and does nothing, where that can't be done."""
 
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         """The kind and JSON value of a framework's own type of argument, such as a dtype."""
