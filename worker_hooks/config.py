@@ -29,6 +29,7 @@ __all__ = [
     "Shards",
     "check_choice",
     "has_option",
+    "operator_call",
     "output_of",
     "suggest",
 ]
@@ -127,7 +128,7 @@ def _normalize_all(value: Any) -> Any:
     return value
 
 
-_Category = Literal["min", "max", "mean", "norm", "counts"]
+_Category = Literal["min", "max", "mean", "norm", "counts", "hash"]
 _Categories = Annotated[tuple[_Category, ...], pydantic.BeforeValidator(_normalize_all)]
 
 
@@ -139,11 +140,20 @@ class Kernels(pydantic.BaseModel, extra="forbid", frozen=True):
     categories: _Categories = ("min", "max", "mean", "norm")
     only: Annotated[Literal["overflow", "exception"] | None, _Word] = None
     synchronous: bool = True
+    # Of the statistics. By default they are taken on the device if it can.
+    taken_on: Annotated[Literal["device", "host"] | None, _Word] = None
+    precision: Annotated[Literal["high", "low"], _Word] = "high"
+
+    @property
+    def needs_host(self) -> bool:
+        return "counts" in self.categories or "hash" in self.categories
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.only and self.data == "statistics":
             raise ValueError(f"MindSpore dumps only tensors at an {self.only}. Leave out data")
+        if self.taken_on == "device" and self.needs_host:
+            raise ValueError("only the host takes counts and a hash. Leave out taken_on")
         if not {"min", "max"} <= set(self.categories) and "counts" not in self.categories:
             raise ValueError("an overflow shows only in min and max, or in counts. Add them to categories")
         return self
@@ -233,6 +243,14 @@ def _expand_shards(value: Any) -> Any:
     return _one_or_many(value)
 
 
+def operator_call(bound: str) -> tuple[str, int] | None:
+    """Of an end of `scope` such as "relu:2", the glob and the call's number in the step. None for a module's name."""
+    match = re.fullmatch(r"(.+):([0-9]{1,18})", bound)
+    if match is None:
+        return None
+    return match[1], int(match[2])
+
+
 _Task = Literal["statistics", "tensor", "overflow", "structure", "self_check", "kernel"]
 
 
@@ -251,6 +269,7 @@ class Capture(Live, frozen=True):
     save: _Globs = ()
     first_step: _Count = 0
     crc32: bool = False
+    async_save: bool = False
     disk_budget_mb: Annotated[float, _Number, pydantic.Field(ge=0, le=1e12)] = 10_000
     max_overflows: _Count = 8
     keep_batches: Annotated[int, _Whole, pydantic.Field(ge=0, le=1000)] = 0
@@ -283,6 +302,8 @@ class Capture(Live, frozen=True):
             is_set = getattr(self, option) != type(self).model_fields[option].default
             if is_set and self.task != task:
                 raise OptionError(f'{option} has no effect without task="{task}". Set that too.')
+        if self.level != "op" and any(map(operator_call, self.scope or ())):
+            raise OptionError('scope names a call of an operator, which needs level="op". Set that too.')
         if self.monitors and self.task == "structure":
             raise OptionError('monitors need values, and task="structure" reads none. Leave one of them out.')
         if not self.live and self.needing_a_watcher:
@@ -352,17 +373,19 @@ def has_option(path: Any, name: str) -> bool:
 
 
 def output_of(given: Any, options: Mapping[str, Any]) -> Any:
-    """The output that is given, or else the `dump_path` of an msprobe configuration."""
+    """The output that is given, or else the `dump_path` or `output_dir` of an msprobe configuration."""
     path = options.get("config")
     if path is None:
         return given
-    dump_path = read_mapping(path, "config", "options to values").get("dump_path")
+    content = read_mapping(path, "config", "options to values")
+    key = "output_dir" if "output_dir" in content else "dump_path"
+    dump_path = content.get(key)
     if not dump_path:
         return given
     if not isinstance(dump_path, str):
-        raise OptionError(f"{path}: dump_path must be the path of a folder. Put it in quotes.")
+        raise OptionError(f"{path}: {key} must be the path of a folder. Put it in quotes.")
     if given is None:
         return dump_path
     if os.path.abspath(str(given)) != os.path.abspath(str(dump_path)):
-        logger.warning("the output that is given takes the place of dump_path in %s", path)
+        logger.warning("the output that is given takes the place of %s in %s", key, path)
     return given

@@ -7,7 +7,7 @@ from probe.storage.signals import SIGNALS, Signal
 from probe.utils.globs import Patterns, matches
 from probe.worker_hooks.calls import Site
 from probe.worker_hooks.capture.declared_shards import DeclaredShards
-from probe.worker_hooks.config import Capture
+from probe.worker_hooks.config import Capture, operator_call
 
 Level = Literal["step", "auto", "module", "op"]
 _LEVELS: tuple[Level, ...] = ("step", "auto", "module", "op")
@@ -41,6 +41,10 @@ class SiteSelector:
         self._saves_all = capture.task == "tensor"
         self._shards = DeclaredShards(capture.shards)
         self._scope: tuple[str, ...] = capture.scope or ()
+        self._operator_calls = [operator_call(bound) for bound in self._scope]
+        self.has_operator_scope = any(self._operator_calls)
+        # For each end of the scope, this step's calls so far of the operator that it names.
+        self._num_calls = [0, 0]
         self._sites: dict[tuple[str, str, str | None], Site] = {}
         self._unmatched = {
             "include": self._include.unmatched,
@@ -63,6 +67,20 @@ class SiteSelector:
 
     def ends_scope(self, name: str) -> bool:
         return bool(self._scope) and self._matches_scope(self._scope[1], name)
+
+    def count_operator(self, name: str) -> list[bool]:
+        """Count a call of an operator. Returns whether it starts the scope, and whether it ends it."""
+        is_bound = [False, False]
+        for index, call in enumerate(self._operator_calls):
+            if call is not None and matches(call[0], name, or_inside=False):
+                is_bound[index] = self._num_calls[index] == call[1]
+                self._num_calls[index] += 1
+            if is_bound[index]:
+                self._unmatched["scope"].discard(self._scope[index])
+        return is_bound
+
+    def begin_step(self) -> None:
+        self._num_calls = [0, 0]
 
     def track_unmatched(self, option: str, patterns: set[str]) -> None:
         """Report on the patterns of one more option. The caller takes each out of the set once it has matched."""
@@ -129,6 +147,7 @@ class Policy:
         self.wants_backward = capture.direction != "forward"
         self.reads_values = capture.task != "structure"
         self.saves_overflows = capture.task == "overflow" and capture.max_overflows > 0
+        self.saves_later = capture.async_save
         self.keeps_batches = capture.keep_batches > 0
         self.is_on = True
         self.holds_calls = False
@@ -151,6 +170,7 @@ class Policy:
 
     def begin_step(self, step: int) -> None:
         self._step = step
+        self.sites.begin_step()
         self.level = self._choose_level()
         self._refresh()
 
@@ -205,6 +225,16 @@ class Policy:
         if self.sites.ends_scope(name):
             self._is_inside_scope = False
             self._refresh_scope()
+
+    def admits_operator(self, name: str) -> bool:
+        """Whether a call outside backward is in the scope. Call it once for each, since it may open or close that."""
+        if not self.sites.has_operator_scope or self.holds_calls:
+            return self.in_scope
+        is_first, is_last = self.sites.count_operator(name)
+        is_admitted = self._is_inside_scope or is_first
+        self._is_inside_scope = is_admitted and not is_last
+        self._refresh_scope()
+        return is_admitted
 
     def stop_saving_overflows(self) -> None:
         self.saves_overflows = False

@@ -120,29 +120,43 @@ class Writer:
         meta, packed = stats
         seq = journal.next_seq()
 
-        checksum = storage = 0
+        storage = 0
         flags = frames.FLAG_SUMMARY | frames.FLAG_NO_HASH if is_screened else 0
         may_be_non_finite = isinstance(packed, StatsFuture) or not is_finite(packed)
         if may_be_non_finite and meta.device != "numpy":
             storage = self._reader.storage_id(tensor)
-        if self._with_crc32 and not meta.unread:
+        has_checksum = self._with_crc32 and not meta.unread
+        if has_checksum:
             flags = frames.FLAG_CRC32
-            checksum = zlib.crc32(self._dumper.to_array(tensor).tobytes())
-
+        is_saved = site.is_saved and not meta.unread and self._dumper.has_room
         port = journal.ports[role, slot]
         meta_number = journal.layouts[meta]
-        head = _pack_head(
-            seq, call.seq, site.number, port, meta_number, call.microbatch, call.phase, flags, checksum, storage
-        )
+        fields = (seq, call.seq, site.number, port, meta_number, call.microbatch, call.phase, flags)
+        if (has_checksum or is_saved) and self._policy.saves_later and isinstance(packed, StatsFuture):
+            finish = functools.partial(self._finish_from_copy, fields, storage, packed, is_saved)
+            if self._dumper.to_array_later(tensor, finish):
+                return Written(seq, tensor, stats)
+
+        checksum = _crc32(self._dumper.to_array(tensor)) if has_checksum else 0
+        head = _pack_head(*fields, checksum, storage)
         if isinstance(packed, StatsFuture):
             packed.then(functools.partial(self.append_late, (head,)))
         else:
             journal.records.append(head + packed)
             if may_be_non_finite:
                 self._triggers.note(head, packed)
-        if site.is_saved and not meta.unread:
+        if is_saved:
             self._dumper.save(seq, tensor)
         return Written(seq, tensor, stats)
+
+    def _finish_from_copy(
+        self, fields: tuple[int, ...], storage: int, packed: StatsFuture, is_saved: bool, array: np.ndarray[Any, Any]
+    ) -> None:
+        """The rest of `record`, once a device has copied the tensor out. `fields` are the first of its head."""
+        head = _pack_head(*fields, _crc32(array) if self._with_crc32 else 0, storage)
+        packed.then(functools.partial(self.append_late, (head,)))
+        if is_saved:
+            self._dumper.save_array(fields[0], array)
 
     def record_all(self, call: Call, role: str, found: SlotTensors) -> bool:
         """Journal several tensors of a call. Returns whether all were finite."""
@@ -195,3 +209,7 @@ class Writer:
     def _read_shard(self, tensor: Any, declared: Shards) -> TensorStats:
         rank_info = self._find_rank() or RankInfo(0, 1)
         return self._reader.read_piece(tensor, split_of(declared, rank_info.rank, rank_info.world_size))
+
+
+def _crc32(array: np.ndarray[Any, Any]) -> int:
+    return zlib.crc32(array.tobytes())

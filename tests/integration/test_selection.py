@@ -1,5 +1,7 @@
 """Options that choose what is recorded and saved, and the files that they come from."""
 
+import json
+
 import pytest
 import torch
 from jobs import batch, column, loop, rows, seeded
@@ -44,6 +46,7 @@ def test_numbers(given, expected):
         ({"steps": -1}, "whole numbers from 0"),
         ({"ranks": True}, "whole numbers from 0"),
         ({"scope": "fc1"}, "two names"),
+        ({"scope": ["relu:0", "fc2"]}, 'needs level="op"'),
         ({"first_step": "soon"}, "first_step can't be 'soon'"),
         ({"replicas": [{"name": "x"}]}, "names"),
         ({"config": "missing.toml"}, "No such file"),
@@ -101,6 +104,26 @@ def test_steps_and_ranks(record_ranks):
     assert rows(run, "SELECT DISTINCT rank, step FROM records ORDER BY 2") == [(1, 1), (1, 3)]
     assert column(run, "SELECT count(DISTINCT (rank, step)) FROM collectives") == [8]
     assert {finding.severity for finding in run.findings} == {"info"}
+
+
+def test_a_scope_between_two_calls_of_operators(record):
+    run = record(loop, level="op", scope=("tanh:0", "addmm:1"))
+    query = "SELECT name FROM calls WHERE kind = 'op' AND phase = '{}' AND name <> 'aten.detach' ORDER BY seq"
+    assert column(run, query.format("forward")) == ["aten.tanh", "aten.t", "aten.addmm"] * 3
+    in_backward = column(run, query.format("backward"))
+    assert in_backward.count("aten.tanh_backward") == 3 and "aten.pow" not in in_backward
+    assert run.findings == []
+    (finding,) = record(loop, level="op", scope=("tanh:1", "fc2")).findings
+    assert "'tanh:1' in scope matched nothing" in finding.message
+
+
+def test_a_configuration_of_msprobes_monitor_gives_series(tmp_path):
+    content = {"output_dir": str(tmp_path / "run"), "start_step": 1, "monitors": {"module": {"targets": ["fc2"]}}}
+    (tmp_path / "monitor.json").write_text(json.dumps(content))
+    with probe.attach(None, config=tmp_path / "monitor.json", live=False):
+        loop()
+    query = "SELECT DISTINCT name || ' ' || step FROM series WHERE tensor = 'activation' ORDER BY ALL"
+    assert column(probe.open(tmp_path / "run"), query) == ["Net.fc2 1", "Net.fc2 2"]
 
 
 def test_include_exclude_and_scope(record):

@@ -171,6 +171,38 @@ def options_of(tmp_path, **content):
             {"task": "free_benchmark", "free_benchmark": {"pert_mode": "to_cpu"}},
             {"task": "self_check", "self_check": {"oracle": "cpu"}},
         ),
+        (
+            {"task": "free_benchmark", "free_benchmark": {"if_preheat": True, "preheat_step": 15, "max_sample": 20}},
+            {"task": "self_check"},
+        ),
+        ({"task": "tensor", "async_dump": True}, {"task": "tensor", "async_save": True}),
+        ({"statistics": {"summary_mode": "hash"}}, {}),
+        ({"statistics": {"summary_mode": ["max", "zero count", "md5"]}}, {"crc32": True}),
+        (
+            {"statistics": {"scope": ["Functional.linear.1.forward", "Tensor.__add__.3.forward"]}},
+            {"scope": ["*mm:1", "add:3"]},
+        ),
+        (
+            {"task": "tensor", "level": "L2", "tensor": {"list": ["Torch.relu.0.forward"], "backward_input": "g.pt"}},
+            {"task": "kernel", "include": "*relu*", "direction": "backward"},
+        ),
+        ({"task": "exception_dump", "level": "L2", "step": [3]}, {"task": "kernel", "kernels": {"only": "exception"}}),
+        (
+            {"level": "L2", "statistics": {"device": "device", "precision": "low", "list": ["name-regex(Default/.+)"]}},
+            {
+                "task": "kernel",
+                "kernels": {
+                    "names": "name-regex(Default/.+)",
+                    "data": "statistics",
+                    "taken_on": "device",
+                    "precision": "low",
+                },
+            },
+        ),
+        (
+            {"level": "L2", "statistics": {"device": "device", "summary_mode": ["hash", "nan count"]}},
+            {"task": "kernel", "kernels": {"data": "statistics", "categories": ["min", "max", "hash", "counts"]}},
+        ),
     ],
 )
 def test_a_configuration_is_honoured(tmp_path, theirs, ours):
@@ -183,9 +215,65 @@ def test_a_configuration_is_honoured(tmp_path, theirs, ours):
         ({"risk_level": "CORE"}, "risk_level.*include and exclude"),
         ({"task": "grad_probe"}, "grad_probe.*monitors=1"),
         ({"statistics": {"lsit": []}}, "lsit"),
-        ({"xy_distribution": True}, "xy_distribution.*monitors=1"),
+        ({"statistics": {"summary_mode": ["max", "median"]}}, "summary_mode.*median"),
+        ({"statistics": {"scope": ["Torch.relu.0.backward", "Torch.relu.1.backward"]}}, "scope.*forward call"),
     ],
 )
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, theirs, words):
     with pytest.raises(probe.ProbeError, match=words):
         options_of(tmp_path, **theirs)
+
+
+def monitor_options(tmp_path, content):
+    (tmp_path / "monitor.json").write_text(json.dumps(content))
+    return Capture.from_options({"config": tmp_path / "monitor.json"})
+
+
+SERIES = {"every": 1, "spectra": False, "attention": False}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            {"targets": {}, "wg_distribution": True, "ops": ["norm"], "format": "csv", "ur_distribution": False},
+            {"level": "step", "monitors": SERIES},
+        ),
+        (
+            {"targets": {"0:module.layers.1": {}}, "xy_distribution": True, "forward_only": True, "module_ranks": [2]},
+            {"include": "layers.1", "direction": "forward", "ranks": 2, "monitors": SERIES},
+        ),
+        (
+            {"mv_distribution": True, "start_step": 5, "step_interval": 10, "collect_times": 3},
+            {"level": "step", "steps": range(5, 35, 10), "monitors": SERIES},
+        ),
+        (
+            {"recording_l2_features": True, "l2_targets": {"attention_hook": ["0:core"], "linear_hook": []}},
+            {"level": "step", "monitors": {"every": 1, "attention": {"names": "core", "layout": "s,b,h,d"}}},
+        ),
+        ({"print_struct": True}, {"task": "structure"}),
+        (
+            {"rank": [0], "stop_step": 4, "monitors": {"module": {"targets": ["mlp"]}, "param": {"enabled": False}}},
+            {"ranks": 0, "steps": "0-3", "include": "*mlp*", "monitors": SERIES},
+        ),
+        ({"monitors": {"weight_grad": {"enabled": True}}}, {"level": "step", "monitors": SERIES}),
+    ],
+)
+def test_a_monitors_configuration_is_translated(tmp_path, theirs, ours):
+    assert monitor_options(tmp_path, theirs) == Capture.from_options(ours)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ({"ur_distribution": True}, "ur_distribution.*update_ratio"),
+        ({"dynamic_on": True}, "dynamic_on"),
+        ({"step_interval": 0}, "step_interval.*from 1"),
+        ({"targets": ["fc1"]}, "targets.*an object"),
+        ({"recording_l2_features": True, "l2_targets": {"moe_router_logit_hook": ["0:gate"]}}, "moe_router_logit"),
+        ({"opts": []}, "opts"),
+    ],
+)
+def test_a_monitors_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, theirs, words):
+    with pytest.raises(probe.ProbeError, match=words):
+        monitor_options(tmp_path, {"wg_distribution": True} | theirs)

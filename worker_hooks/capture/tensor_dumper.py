@@ -49,10 +49,16 @@ class TensorDumper:
 
     def save(self, record: int, tensor: Any) -> None:
         """Save the tensor that the record with this `seq` describes."""
-        if not self.has_room:
-            return
-        array = self.to_array(tensor)
-        if not self._spend(array.nbytes):
+        if self.has_room:
+            self.save_array(record, self.to_array(tensor))
+
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        """Returns False, and does nothing, unless it is on a device that can copy it out behind the host's back."""
+        return not isinstance(tensor, np.ndarray) and self._reader.to_array_later(tensor, on_arrival)
+
+    def save_array(self, record: int, array: NDArray[Any]) -> None:
+        """As `save`, for a copy on the host that nothing else writes to."""
+        if not self.has_room or not self._spend(array.nbytes):
             return
         if not self._journal.is_provisional and self._journal.files is not None:
             self._write(record, array)

@@ -9,10 +9,11 @@ from mindspore import communication
 
 from probe.storage.weights.writer import WeightLog
 from probe.worker_hooks.adapter import Guard
+from probe.worker_hooks.capture.operator_dumps import OperatorDumps
 from probe.worker_hooks.capture.parameters import Parameters
 from probe.worker_hooks.framework import TORCH_LAYERS, RankInfo
 from probe.worker_hooks.import_hooks import when_imported
-from probe.worker_hooks.mindspore import compat, dump_settings
+from probe.worker_hooks.mindspore import cann, compat, dump_settings
 from probe.worker_hooks.mindspore.hooks import monitors
 from probe.worker_hooks.mindspore.hooks.cells import Cells
 from probe.worker_hooks.mindspore.hooks.collectives import Collectives
@@ -67,8 +68,11 @@ class Adapter:
             )
         if recorder.capture.monitors:
             monitors.install(recorder, self.reader, registry, cells, patches)
-        if recorder.capture.level == "op":
-            mode = Operators(recorder, cells, training, self_check).__enter__()
+        dumps = None
+        if recorder.capture.task == "kernel" and recorder.capture.include and cann.is_in_use():
+            dumps = OperatorDumps(recorder, cann.Cann())
+        if recorder.capture.level == "op" or dumps:
+            mode = Operators(recorder, cells, training, self_check, dumps).__enter__()
             patches.on_undo(lambda: mode.__exit__(None, None, None))
 
     def log_weights(self, log: WeightLog, holder: HolderDescription) -> None:

@@ -60,7 +60,8 @@ def parse_summary(row: dict[str, str], dtype: str) -> tuple[TensorMeta, Summary]
     shape = tuple(int(size) for size in re.findall(r"\d+", row["Shape"]))
     moments = [_number(row, f"{name} Value") for name in ("Min", "Max", "Avg", "L2Norm")]
     counts = [_count(row, f"{name} Count") for name in ("NaN", "Positive Inf", "Negative Inf")]
-    return TensorMeta(dtype.lower(), shape, "npu"), summarise(dtype, shape, moments, counts)
+    checksum = row.get("SHA1") or row.get("MD5")
+    return TensorMeta(dtype.lower(), shape, "npu"), summarise(dtype, shape, moments, counts, checksum)
 
 
 def _from_npy_files(folder: Path) -> Iterator[DumpedTensor]:

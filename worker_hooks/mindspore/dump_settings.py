@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -21,6 +22,8 @@ logger = get_logger(__name__)
 VARIABLE = "MINDSPORE_DUMP_CONFIG"
 # Beyond this many steps, MindSpore dumps all, and the others are thrown away.
 MAX_STEPS_LISTED = 1000
+# MindSpore turns the dump off on a device whose id is not listed.
+MAX_DEVICES = 1024
 # MindSpore's codes for `input_output` and `op_debug_mode`, and its names for statistics.
 _SIDES = {"both": 0, "inputs": 1, "outputs": 2}
 _MODES = {None: 0, "overflow": 3, "exception": 4}
@@ -52,13 +55,13 @@ def settings(capture: Capture, folder: Path, *, is_on_npu: bool) -> dict[str, An
     common = {
         "op_debug_mode": _MODES[only],
         "dump_mode": int(dumps_by_name),
-        "path": str(folder),
+        "path": _plain_path(folder),
         "net_name": "probe",
         "iteration": _iterations(capture.steps, capture.first_step),
         "saved_data": "tensor",
         "input_output": _SIDES[capture.side],
         "kernels": list(kernels.names),
-        "support_device": list(range(8)),
+        "support_device": list(range(MAX_DEVICES)),
     }
     e2e: dict[str, Any] = {"enable": kernels.synchronous or not is_on_npu, "trans_flag": True}
     if only == "overflow":
@@ -72,8 +75,16 @@ def settings(capture: Capture, folder: Path, *, is_on_npu: bool) -> dict[str, An
         for name in kernels.categories:
             categories += _CATEGORIES.get(name, [name])
         common |= {"saved_data": "statistic", "statistic_category": categories}
-        e2e["stat_calc_mode"] = "host" if "counts" in kernels.categories else "device"
+        e2e["stat_calc_mode"] = kernels.taken_on or ("host" if kernels.needs_host else "device")
+        e2e["device_stat_precision_mode"] = kernels.precision
     return {"common_dump_settings": common, "e2e_dump_settings": e2e}
+
+
+def _plain_path(folder: Path) -> str:
+    """MindSpore raises at any other character, such as a dot. A descriptor, which stays open, has a plain path."""
+    if re.fullmatch(r"[A-Za-z0-9_/-]+", str(folder)):
+        return str(folder)
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
 
 
 def _iterations(steps: Ranges, first_step: int) -> str:

@@ -111,6 +111,10 @@ class MindSporeReader:
         """A copy on the host. The view replaces MindSpore's own numpy bfloat16 with ours."""
         return np.array(tensor.asnumpy(), order="C").view(numpy_dtype(dtype_name(tensor.dtype)))
 
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        """Always False: MindSpore's records wait for its operators anyway."""
+        return False
+
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         if isinstance(value, ms.dtype.Type):
             return "dtype", dtype_name(value)

@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-import json
-import tempfile
-from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from probe.worker_hooks.calls import Call
+from probe.worker_hooks.capture.operator_dumps import OperatorDumps
 from probe.worker_hooks.capture.overflow_flag import OverflowFlag
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
@@ -23,7 +21,6 @@ from probe.worker_hooks.torch.hooks.optimizers import Optimizers
 from probe.worker_hooks.torch.reader import TorchReader
 from probe.worker_hooks.torch.redispatch import call_operator
 
-_DUMP_MODES = {"both": "all", "inputs": "input", "outputs": "output"}
 _FLOAT16_MAX = 65504.0
 
 
@@ -41,11 +38,11 @@ class Ascend:
         self._torch_npu: Any = None
         # None for a device that has infinities and NaNs, and so needs no flag.
         self._flags: dict[torch.device, OverflowFlag | None] = {}
-        self._dumped: set[Hashable] = set()
-        recorder.clock.on_step_begin(self._dumped.clear)
+        self._dumps: OperatorDumps | None = None
 
     def install(self, torch_npu: Any, patches: Patches) -> None:
         self._torch_npu = torch_npu
+        self._dumps = OperatorDumps(self._recorder, torch_npu.npu)
         self._get_status = torch_npu.npu_get_float_status
         self._clear_status = torch_npu.npu_clear_float_status
         self._devices.shield_with(self._shielded)
@@ -66,57 +63,10 @@ class Ascend:
 
     def run_operator(self, name: str, call: Call | None, func: Any, args: Any, kwargs: Any) -> Any:
         """The `Runner` of task `kernel`: it has CANN dump the kernels of a selected operator."""
-        if call is None:
+        if call is None or self._dumps is None or not self._torch_npu.npu.is_initialized():
             return call_operator(func, args, kwargs)
-        with self._dumping(call):
+        with self._dumps.dumping(call):
             return call_operator(func, args, kwargs)
-
-    @contextlib.contextmanager
-    def _dumping(self, call: Call) -> Iterator[None]:
-        """Around an operator: its first call in each module, phase and step."""
-        key = (call.site.number, call.phase)
-        is_on_npu = self._torch_npu is not None and self._torch_npu.npu.is_initialized()
-        if not is_on_npu or key in self._dumped or not self._recorder.dumper.has_room:
-            yield
-            return
-        self._dumped.add(key)
-        npu = self._torch_npu.npu
-        with tempfile.TemporaryDirectory(prefix="probe-kernels-") as folder:
-            npu.synchronize()  # unguarded, here and below: an error of the job's own may surface
-            has_begun = self._begin_dump(Path(folder))
-            try:
-                yield
-                npu.synchronize()
-            finally:
-                if has_begun:
-                    self._end_dump(call, Path(folder))
-
-    def _begin_dump(self, folder: Path) -> bool:
-        """Returns whether there is a dump to finalize."""
-        npu = self._torch_npu.npu
-        settings = {
-            "dump_path": str(folder),
-            "dump_mode": _DUMP_MODES[self._recorder.capture.side],
-            "dump_list": [{}],
-            "dump_op_switch": "on",
-        }
-        has_begun = False
-        try:
-            (folder / "acl.json").write_text(json.dumps({"dump": settings}))
-            npu.init_dump()
-            has_begun = True
-            npu.set_dump(str(folder / "acl.json"))
-        except Exception as error:
-            self._recorder.diagnostics.fail("kernel dumps", error)
-        return has_begun
-
-    def _end_dump(self, call: Call, folder: Path) -> None:
-        try:
-            self._torch_npu.npu.finalize_dump()
-            (folder / "acl.json").unlink()
-            self._recorder.dumper.save_dump(call, folder)
-        except Exception as error:
-            self._recorder.diagnostics.fail("kernel dumps", error)
 
     def _shielded(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         """Around our own operators, which must not raise the job's overflow flag."""

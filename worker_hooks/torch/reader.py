@@ -284,6 +284,13 @@ class TorchReader:
                 torch.from_numpy(array.reshape(-1).view(np.uint8)).view(flat.dtype).copy_(flat)
             return array
 
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        with compat.unobserved():
+            values = self.dense_values(tensor)
+            if values is None or values.device.type not in device_reader.STREAMED or not values.numel():
+                return False
+            return self.devices.copy_out(values, lambda copy: on_arrival(self.to_array(copy)))
+
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         kind = type(value)
         if kind in _NAMED_VALUES:

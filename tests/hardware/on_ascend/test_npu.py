@@ -99,6 +99,24 @@ def test_the_host_waits_at_most_once_a_step(record, mode, monkeypatch):
     assert record(count, level="step", include="*.bias").results[0] - count() <= num_at_start + 5
 
 
+@pytest.mark.parametrize("mode", ["inf"], indirect=True)
+def test_saving_and_checksums_need_not_wait(record, mode):
+    def count():
+        before = IS_DOUBLE and torch_npu.device.state.num_waits
+        train()
+        return IS_DOUBLE and torch_npu.device.state.num_waits - before
+
+    options = {"task": "tensor", "crc32": True, "include": "Net.fc1", "replay": False}
+    waiting, run = record(count, **options), record(count, async_save=True, **options)
+    if IS_DOUBLE:
+        assert run.results[0] - count() <= 2 and waiting.results[0] > 100
+    query = "SELECT step, name, role, hash, crc32, seq IN (SELECT record FROM tensors) AS saved FROM records"
+    assert rows(run, f"{query} ORDER BY seq") == rows(waiting, f"{query} ORDER BY seq")
+    for step in (0, 4):  # the weight is written in place before its copy arrives
+        place = {"name": "Net.fc1.weight", "step": step, "role": "updated"}
+        assert (run.tensor(**place) == waiting.tensor(**place)).all()
+
+
 @both_modes
 @pytest.mark.parametrize(("level", "place"), [("module", "Net.gate"), ("op", "aten.pow (Net.gate")])
 def test_an_overflow_is_placed(record, mode, level, place):

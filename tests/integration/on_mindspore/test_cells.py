@@ -226,8 +226,14 @@ def test_a_step_that_is_compiled_whole(record):
     assert found == ["overflow", 1, [0]] and where.startswith("jit.train_step (test_cells.py")
 
 
+def test_a_scope_between_two_calls_of_operators(record):
+    run = record(loop, level="op", scope=("Log:0", "Log:0"), steps=1)
+    assert rows(run, "SELECT name FROM calls WHERE kind = 'op' AND phase = 'forward'") == [("ops.Log",)]
+
+
 def python(executable, program, *args):
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)}
+    paths = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     return subprocess.run([executable, *program, *map(str, args)], env=environment, capture_output=True, text=True)
 
 
@@ -243,7 +249,9 @@ for number in range(4):
 """
 
 
-def test_a_graph_dump_is_read_back_and_its_overflow_placed(new_folder, tmp_path):
+def test_a_graph_dump_is_read_back_and_its_overflow_placed(new_folder, tmp_path, monkeypatch):
+    (tmp_path / "job.1").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "job.1"))  # MindSpore refuses a path with a dot
     (tmp_path / "train.py").write_text(GRAPH_MODE)
     (tmp_path / "probe.toml").write_text('task = "kernel"\nkernels.names = ["Log", "MatMul", "Add", "Div", "SGD"]')
     options = ["-m", "probe", "--config=probe.toml", "--steps=1-2", "-o"]

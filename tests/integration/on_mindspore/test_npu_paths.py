@@ -1,6 +1,8 @@
 """What MindSpore does only on an NPU. The CPU runs our operators, and stand-ins give the flag and statistics."""
 
 import json
+import subprocess
+import tarfile
 import types
 
 import mindspore as ms
@@ -13,7 +15,7 @@ import probe
 from probe.worker_hooks.config import Capture
 from probe.worker_hooks.kernels import operators
 from probe.worker_hooks.kernels.statistics import Statistics, StatsFuture
-from probe.worker_hooks.mindspore import compat, device_reader, dump_settings
+from probe.worker_hooks.mindspore import cann, compat, device_reader, dump_files, dump_settings
 from probe.worker_hooks.mindspore.reader import MindSporeReader
 
 
@@ -78,6 +80,16 @@ def test_saturation_is_placed_and_the_flag_is_handed_back(record, monkeypatch):
             {"stat_calc_mode": "device"},
         ),
         ({"data": "statistics", "categories": "counts"}, {"input_output": 2}, {"stat_calc_mode": "host"}),
+        (
+            {"data": "statistics", "categories": ["min", "max", "hash"]},
+            {"statistic_category": ["min", "max", "hash"]},
+            {"stat_calc_mode": "host"},
+        ),
+        (
+            {"data": "statistics", "taken_on": "host", "precision": "low"},
+            {},
+            {"stat_calc_mode": "host", "device_stat_precision_mode": "low"},
+        ),
         ({"only": "overflow"}, {"op_debug_mode": 3, "overflow_number": 8, "input_output": 0}, {"enable": True}),
         ({"only": "exception"}, {"op_debug_mode": 4, "iteration": "all", "input_output": 1}, {}),
     ],
@@ -87,6 +99,7 @@ def test_the_dump_settings(tmp_path, kernels, common, e2e):
     written = json.loads(json.dumps(dump_settings.settings(capture, tmp_path, is_on_npu=True)))
     assert written["common_dump_settings"].items() >= common.items()
     assert written["e2e_dump_settings"].items() >= e2e.items()
+    assert set(written["common_dump_settings"]["support_device"]) >= set(range(16))
     on_cpu = dump_settings.settings(capture, tmp_path, is_on_npu=False)["common_dump_settings"]
     assert (on_cpu["op_debug_mode"], on_cpu["saved_data"]) == (0, "tensor")
 
@@ -121,6 +134,44 @@ def test_a_file_of_statistics_is_read_back(record, monkeypatch, tmp_path):
     assert verdict(run) == ("overflow", 0, [0], "ops.Log") and "its output has NaN\n" in str(run)
     query = "SELECT shape, min, mean, norm, num_nan, num_zero, sketch FROM records WHERE name = 'ops.Log' ORDER BY seq"
     assert rows(run, query) == [([2, 3], -1, None, 3.5, 0, None, None), ([2, 3], None, None, None, 1, None, None)]
+
+
+def test_a_hash_tells_apart_kernels_with_equal_statistics():
+    row = {"Shape": "(2,3)", "Min Value": "0", "Max Value": "1"}
+    hashes = [dump_files.parse_summary(row | {"SHA1": digest}, "float32")[1].hash for digest in ("ab", "ab", "cd")]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+CANN = r"""
+#include <stdio.h>
+#include <string.h>
+static int is_on;
+static char folder[4096];
+int aclmdlInitDump(void) { return is_on++; }
+int aclmdlSetDump(const char *path) {
+    FILE *file = fopen(path, "r");
+    int num_read = fscanf(file, "{\"dump\": {\"dump_path\": \"%4000[^\"]", folder);
+    fclose(file);
+    return !is_on || num_read != 1;
+}
+int aclmdlFinalizeDump(void) {
+    fclose(fopen(strcat(folder, "/Log.0"), "w"));
+    return --is_on;
+}
+"""
+
+
+def test_one_eager_call_is_dumped_by_cann(record, monkeypatch, tmp_path):
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "cann.so"], input=CANN.encode(), check=True)
+    monkeypatch.setattr(cann, "LIBRARY", str(tmp_path / "cann.so"))
+    monkeypatch.setattr(cann, "is_in_use", lambda: True)
+    monkeypatch.setattr(dump_settings, "prepare", lambda *_: tmp_path / "dump")
+    run = record(loop, task="kernel", include="Log", steps=1)
+    ((data,),) = rows(run, "SELECT data FROM events WHERE kind = 'kernel_dump'")
+    event = json.loads(data)
+    assert run.results == [loop()] and (event["name"], event["module"]) == ("ops.Log", "Net.gate")
+    with tarfile.open(run.path / event["path"]) as archive:
+        assert archive.getnames() == ["Log.0"]
 
 
 def test_a_device_that_is_not_there(cluster, new_folder):

@@ -7,6 +7,7 @@ import mindspore as ms
 from mindspore import ops
 
 from probe.worker_hooks.calls import BACKWARD, USER, Call
+from probe.worker_hooks.capture.operator_dumps import OperatorDumps
 from probe.worker_hooks.mindspore import compat
 from probe.worker_hooks.mindspore.hooks import primitives
 from probe.worker_hooks.mindspore.hooks.cells import Cells
@@ -33,8 +34,16 @@ _OVERWRITING = (
 class Operators(ms.MsDispatchMode):
     """Records the inputs and outputs of each operator that runs outside a compiled graph."""
 
-    def __init__(self, recorder: Recorder, cells: Cells, training: Training, self_check: SelfCheckHooks | None) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        cells: Cells,
+        training: Training,
+        self_check: SelfCheckHooks | None,
+        dumps: OperatorDumps | None,
+    ) -> None:
         super().__init__()
+        self._dumps = dumps
         self._recorder = recorder
         self._cells = cells
         self._training = training
@@ -85,6 +94,9 @@ class Operators(ms.MsDispatchMode):
     def _run(self, call: Call | None, func: Any, args: tuple[Any, ...]) -> Any:
         if self._self_check:
             return self._self_check.run_operator(call, func, args)
+        if self._dumps and call is not None:
+            with self._dumps.dumping(call):
+                return func(*args)
         return func(*args)
 
     def _record_inputs(self, name: str, args: tuple[Any, ...]) -> tuple[Call, list[Written]] | None:
@@ -98,7 +110,7 @@ class Operators(ms.MsDispatchMode):
             is_wanted = policy.wants_backward
         else:
             module_name = cell.site.name if cell else None
-            is_wanted = (policy.wants_forward or phase > BACKWARD) and policy.in_scope
+            is_wanted = policy.admits_operator(f"ops.{name}") and (policy.wants_forward or phase > BACKWARD)
             if policy.holds_calls:
                 self._note_skipped()
         site = policy.sites.get("op", f"ops.{name}", module_name)

@@ -168,7 +168,7 @@ class Operators(compat.TorchDispatchMode):
         phase = current_phase(self._recorder)
         if phase == BACKWARD:
             return self._begin_in_backward(operator, args, kwargs)
-        if not self._policy.in_scope:
+        if not self._policy.admits_operator(operator.name):
             if self._policy.holds_calls:
                 self._note_skipped(args)
             return None

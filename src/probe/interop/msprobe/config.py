@@ -2,24 +2,28 @@
 
 import glob
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from probe.interop.msprobe import entries
-from probe.utils.errors import OptionError
+from probe.interop.msprobe import entries, monitor_config
+from probe.interop.msprobe.config_keys import refuse, text_list
+from probe.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 # msprobe's tasks and levels, each with probe's.
 _TASKS = {"statistics": "statistics", "tensor": "tensor", "structure": "structure"}
 _TASKS |= {"overflow_check": "overflow", "nan_check": "overflow", "free_benchmark": "self_check"}
+_TASKS |= {"exception_dump": "kernel"}
 _LEVELS = {"L0": "module", "L1": "op", "mix": "op", "L2": "op", "debug": "step"}
 # The tasks that are refused, each with what to use in its place.
 _OTHER_TASKS = {"acc_check": 'task="self_check"', "run_ut": 'task="self_check"', "grad_probe": "monitors=1"}
 _OWN_KEYS = {"dump_path", "rank", "step", "async_dump", "precision", "extra_info", "risk_level", "enable_dataloader"}
 _TOP_KEYS = {"task", "level", *_OWN_KEYS, *_TASKS, *_OTHER_TASKS}
-_MONITOR_KEYS = {"targets", "xy_distribution", "wg_distribution", "mv_distribution", "param_distribution", "output_dir"}
 # The values that ask for nothing that probe doesn't do anyway, and what to use for the others.
 _ACCEPTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "async_dump": ((True, False), "nothing: probe never waits for a device"),
-    "precision": (("high", "low"), "nothing: statistics are always taken in high precision"),
+    "async_dump": ((True, False), "async_save"),
+    "device": (("device", "host"), "kernels.taken_on"),
+    "precision": (("high", "low"), "kernels.precision"),
     "extra_info": ((True, False), "nothing: stacks and the module tree are always kept"),
     "risk_level": (("ALL",), "include and exclude"),
     "enable_dataloader": ((False,), "nothing: probe finds the steps itself"),
@@ -27,13 +31,20 @@ _ACCEPTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "file_format": (("npy",), "Run.tensor, which reads saved tensors"),
     "online_run_ut": ((False,), 'task="self_check"'),
     "fuzz_level": (("L1",), "include and exclude"),
-    "if_preheat": ((False,), "nothing: limits follow from each call's own conditioning"),
+    "if_preheat": ((False, True, "false", "true"), "nothing: limits follow from each call's own conditioning"),
     "pert_mode": (("improve_precision", "add_noise", "bit_noise", "no_change", "change_value", "to_cpu"), "self_check"),
     "fuzz_device": (("npu", "cpu"), "self_check.oracle"),
     "fuzz_stage": (("forward", "backward"), "direction"),
     "handler_type": (("check", "fix"), "self_check.fix"),
 }
-_SECTION_KEYS = ("scope", "list", "tensor_list", "data_mode", "summary_mode", "overflow_nums")
+_SECTION_KEYS = {"scope", "list", "tensor_list", "data_mode", "summary_mode", "overflow_nums", "backward_input"}
+# They tune `if_preheat`.
+_SECTION_KEYS |= {"preheat_step", "max_sample"}
+# Each with the `categories` that it asks of MindSpore's kernels. Any other record has all of these.
+_SUMMARY_MODES = {"statistics": ["mean", "norm"], "max": [], "min": [], "mean": ["mean"], "l2norm": ["norm"]}
+_SUMMARY_MODES |= {name: ["hash"] for name in ("md5", "xor", "hash")}
+_SUMMARY_MODES |= {f"{name} count": ["counts"] for name in ("nan", "positive inf", "negative inf")}
+_SUMMARY_MODES |= {f"{name}count": [] for name in ("", "zero ", "positive zero ", "negative zero ")}
 # msprobe names a function of Python's, and probe the operator that it runs.
 _OPERATORS = {"linear": "*mm", "matmul": "*mm", "truediv": "div", "cross_entropy": "*nll_loss*"}
 _OPERATORS |= dict.fromkeys(("conv1d", "conv2d", "conv3d"), "convolution*")
@@ -54,10 +65,11 @@ _API_PREFIXES = (
 def is_msprobes(content: Mapping[str, Any]) -> bool:
     """Whether a file of options is written for msprobe, and not for probe."""
     task_sections = {"statistics", "tensor", "overflow_check", "free_benchmark"}
-    telling_keys = (_OWN_KEYS - {"rank", "step"}) | _MONITOR_KEYS | task_sections
-    if telling_keys & content.keys():
+    telling_keys = (_OWN_KEYS - {"rank", "step"}) | task_sections
+    if telling_keys & content.keys() or monitor_config.is_monitors(content):
         return True
-    return str(content.get("level")) in _LEVELS or str(content.get("task")) in ("overflow_check", "free_benchmark")
+    own_tasks = ("overflow_check", "free_benchmark", "exception_dump")
+    return str(content.get("level")) in _LEVELS or str(content.get("task")) in own_tasks
 
 
 def translate(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,30 +77,37 @@ def translate(content: Mapping[str, Any]) -> dict[str, Any]:
 
     `dump_path` is left to the caller. As in msprobe, the sections of other tasks are not in force.
     """
-    if monitor_keys := _MONITOR_KEYS & content.keys():
-        raise OptionError(
-            f"{min(monitor_keys)!r} configures msprobe's monitor. Use monitors=1, which takes all of its series."
-        )
+    if monitor_config.is_monitors(content):
+        return monitor_config.translate(content)
     task = str(content.get("task") or "statistics")
     level = str(content.get("level") or "L1")
     if task not in _TASKS:
-        _refuse("task", task, _OTHER_TASKS.get(task, f"one of {', '.join(_TASKS)}"))
+        refuse("task", task, _OTHER_TASKS.get(task, f"one of {', '.join(_TASKS)}"))
     if level not in _LEVELS:
-        _refuse("level", level, f"one of {', '.join(_LEVELS)}")
+        refuse("level", level, f"one of {', '.join(_LEVELS)}")
     section = content.get(task) or {}
     if not isinstance(section, Mapping):
-        _refuse(task, section, "an object with that task's keys")
+        refuse(task, section, "an object with that task's keys")
     _check_keys(content, section)
 
     options: dict[str, Any] = {"task": _TASKS[task], "level": _LEVELS[level]}
-    if level == "L2":
+    if level == "L2" or task == "exception_dump":
         options["task"] = "kernel"
+        options["kernels"] = _kernels(task, content, section)
     for key, option in (("rank", "ranks"), ("step", "steps")):
         if content.get(key) not in (None, []):
             options[option] = content[key]
     options |= _selection(section)
-    options |= _data_mode(_text_list(section, "data_mode"))
-    options |= _summary_mode(section)
+    options |= _data_mode(text_list(section, "data_mode"))
+    if "md5" in _summary_modes(section) and options["task"] != "kernel":
+        options["crc32"] = True
+    if content.get("async_dump"):
+        options["async_save"] = True
+    if section.get("backward_input") and level == "L2":
+        # msprobe runs the operator's backward on that file's gradient. probe dumps the job's own backward.
+        options["direction"] = "backward"
+    if task == "exception_dump":
+        options.pop("steps", None)  # as in msprobe
     max_overflows = section.get("overflow_nums")
     if max_overflows == -1:
         max_overflows = 1 << 40  # no limit
@@ -104,34 +123,40 @@ def _check_keys(content: Mapping[str, Any], section: Mapping[str, Any]) -> None:
         if key in _ACCEPTED:
             accepted, alternative = _ACCEPTED[key]
             if value not in (*accepted, None, ""):
-                _refuse(key, value, alternative)
+                refuse(key, value, alternative)
             continue
         known = _TOP_KEYS if key in content else _SECTION_KEYS
         if key in known:
             continue
-        if key in ("preheat_step", "max_sample"):
-            _refuse(key, value, "nothing in its place: remove it")
-        _refuse(key, value, "one of probe's own options")
+        refuse(key, value, "one of probe's own options")
 
 
 def _selection(section: Mapping[str, Any]) -> dict[str, Any]:
-    scope = _text_list(section, "scope")
-    names = _text_list(section, "list")
-    options: dict[str, Any] = {"save": list(map(_glob, _text_list(section, "tensor_list")))}
+    scope = text_list(section, "scope")
+    names = [name for name in text_list(section, "list") if not _is_kernel_name(name)]
+    options: dict[str, Any] = {"save": list(map(_glob, text_list(section, "tensor_list")))}
     if len(scope) == 1:
         names = [*names, *scope]
-    elif len(scope) == 2 and all(map(_is_module_key, scope)):
-        options["scope"] = list(map(_glob, scope))
+    elif len(scope) == 2:
+        options["scope"] = list(map(_scope_bound, scope))
     elif scope:
-        alternative = "two modules, or the operators' names in list: probe does not number an operator's calls"
-        _refuse("scope", scope, alternative)
+        refuse("scope", scope, "two names, or list")
     options["include"] = list(map(_glob, names))
     return options
 
 
-def _is_module_key(text: str) -> bool:
-    entry = entries.parse(text, None)
-    return entry is not None and entry.kind == "module"
+def _scope_bound(key: str) -> str:
+    entry = entries.parse(key, None)
+    if entry is not None and entry.kind == "module":
+        return _glob(key)
+    if entry is None or entry.kind != "op" or entry.part != "forward":
+        refuse("scope", key, "the full name of a module or of an operator's forward call, as in Torch.relu.0.forward")
+    function = entry.name.rpartition(".")[2]
+    if function.startswith("__"):
+        function = function.strip("_")
+    bound = f"{_OPERATORS.get(function, glob.escape(function))}:{entry.number}"
+    logger.warning(f"{key} in scope is taken for {bound}, which counts that operator's calls from any function")
+    return bound
 
 
 def _glob(text: str) -> str:
@@ -162,7 +187,7 @@ def _module_glob(path_start: str) -> str:
 
 def _data_mode(modes: list[str]) -> dict[str, str]:
     if unknown := set(modes) - {"all", "forward", "backward", "input", "output"}:
-        _refuse("data_mode", min(unknown), "all, forward, backward, input or output")
+        refuse("data_mode", min(unknown), "all, forward, backward, input or output")
     if "all" in modes:
         return {}
     options = {}
@@ -175,13 +200,39 @@ def _data_mode(modes: list[str]) -> dict[str, str]:
     return options
 
 
-def _summary_mode(section: Mapping[str, Any]) -> dict[str, bool]:
+def _summary_modes(section: Mapping[str, Any]) -> list[str]:
+    """A list names MindSpore's statistics."""
     mode = section.get("summary_mode") or "statistics"
-    if mode not in ("statistics", "md5", "xor"):
-        _refuse("summary_mode", mode, '"statistics", "md5" or "xor"; for a graph, kernels.categories')
-    if mode == "md5":
-        return {"crc32": True}
-    return {}
+    modes = [mode] if isinstance(mode, str) else text_list(section, "summary_mode")
+    if unknown := set(modes) - _SUMMARY_MODES.keys():
+        refuse("summary_mode", min(unknown), f"any of {', '.join(_SUMMARY_MODES)}")
+    return modes
+
+
+def _kernels(task: str, content: Mapping[str, Any], section: Mapping[str, Any]) -> dict[str, Any]:
+    """What MindSpore dumps at level L2."""
+    kernels: dict[str, Any] = {}
+    if names := list(filter(_is_kernel_name, text_list(section, "list"))):
+        kernels["names"] = names
+    if content.get("async_dump"):
+        kernels["synchronous"] = False
+    if task == "exception_dump":
+        kernels["only"] = "exception"
+    elif task == "statistics":
+        categories = ["min", "max"]  # an overflow shows in these
+        for mode in _summary_modes(section):
+            categories += _SUMMARY_MODES[mode]
+        kernels["data"] = "statistics"
+        kernels["categories"] = list(dict.fromkeys(categories))
+        kernels["precision"] = section.get("precision") or "high"
+        # Where the device can't take them, MindSpore would leave them out.
+        if section.get("device") and not {"counts", "hash"} & set(categories):
+            kernels["taken_on"] = section["device"]
+    return kernels
+
+
+def _is_kernel_name(text: str) -> bool:
+    return "/" in text or text.startswith("name-regex(")
 
 
 def _self_check(section: Mapping[str, Any], include: list[str]) -> dict[str, Any]:
@@ -191,20 +242,9 @@ def _self_check(section: Mapping[str, Any], include: list[str]) -> dict[str, Any
         settings["oracle"] = "cpu"
     if section.get("handler_type") == "fix":
         if not include:
-            _refuse("handler_type", "fix", "list beside it, with the operators to fix")
+            refuse("handler_type", "fix", "list beside it, with the operators to fix")
         settings["fix"] = include
     options: dict[str, Any] = {"self_check": settings}
     if section.get("fuzz_stage") == "forward":
         options["direction"] = "forward"
     return options
-
-
-def _text_list(section: Mapping[str, Any], key: str) -> list[str]:
-    values = section.get(key) or []
-    if not isinstance(values, list) or not all(isinstance(value, str) and value for value in values):
-        _refuse(key, values, "a list of texts")
-    return values
-
-
-def _refuse(key: str, value: Any, nearest: str) -> NoReturn:
-    raise OptionError(f"msprobe's {key!r:.80} can't be honoured as {value!r:.80}. Use {nearest}.")
