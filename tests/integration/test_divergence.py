@@ -281,3 +281,17 @@ def test_dropout_outside_the_sharded_region_needs_one_seed(record_ranks, is_seed
         assert verdict(run) == ("divergence", 0, [0, 1])
         assert run.findings[0].where == "TensorParallel.norm.weight (TensorParallel.dropout)"
         assert run.findings[0].evidence["cause"] == "random state"
+
+
+def test_no_cause_is_claimed_for_a_weight_that_was_not_read_the_step_before(record_ranks):
+    def train():
+        model = seeded()
+
+        def write(step):
+            if (step, rank()) == (1, 1):
+                model.fc2.bias.data[0] += 1e-3
+
+        loop(torch.nn.parallel.DistributedDataParallel(model), 4, before=write)
+
+    finding = only_error(record_ranks(train, 2, level="auto", steps=[0, 3]))
+    assert (finding.kind, finding.step, finding.evidence["cause"]) == ("divergence", 3, "unrecorded")

@@ -120,6 +120,12 @@ def find_root_cause(snapshots: list[Snapshot], everyone: Steps, *, was_equal: bo
         return cause
     if len({snapshot.grad for snapshot in snapshots}) > 1:
         return _random_state(by_rank) or _gradient(by_rank)
+    if any(snapshot.before is None for snapshot in snapshots):
+        return RootCause(
+            "unrecorded",
+            "it was not hashed in the step before, so they may have diverged in any step since it last was",
+            'record the steps before at level "step"',
+        )
     if any(snapshot.seq("parameter") is None for snapshot in snapshots):
         return RootCause(
             "outside or optimizer",
