@@ -75,16 +75,20 @@ def compare(
 ) -> None:
     """Find where a run first differs from a reference, beyond rounding.
 
+    Both may be checkpoints too: safetensors, files of torch.save, or torch's distributed checkpoints.
+
     Examples:
         probe compare runs/tp2 runs/single
         probe compare runs/bf16 runs/fp32 --steps 0-3 -o table.xlsx
     """
     from probe import _compare
+    from probe.interop.checkpoints.folders import is_checkpoint
     from probe.report import export
 
     if output:
         output = export.checked(output)
-    compared = _compare.compare(_open(path, None), reference, names=names, steps=steps, noise=noise)
+    run = path if is_checkpoint(path) else _open(path, None)
+    compared = _compare.compare(run, reference, names=names, steps=steps, noise=noise)
     if output:
         compared.export(output)
     _print_and_exit(compared, as_json)
@@ -109,7 +113,10 @@ def report(
         probe report runs/tp2 runs/single -o tp2.html
     """
     from probe import _compare, _pages
+    from probe.interop.checkpoints.folders import is_checkpoint
 
+    if is_checkpoint(path):
+        raise OptionError(_compare.NO_PAGE)
     if reference is None and (names or steps or noise):
         raise OptionError("--names, --steps and --noise are for a comparison. Give a reference after the run.")
     if reference is not None and address:

@@ -69,10 +69,16 @@ def compare(
     findings += offline.about_damage(run.damage)
     findings += offline.about_damage(reference.damage)
     findings += _unmatched_world_findings(run, reference)
+    findings += unused_rule_findings(rules)
+    return _gather(comparisons, findings)
+
+
+def unused_rule_findings(rules: NameRules) -> list[Finding]:
+    findings = []
     for rule in sorted(rules.unused):
         headline = f"the rule for {rule!r} in names matched nothing in the run"
         findings.append(Finding.create("unmatched_pattern", "warning", headline, where="names"))
-    return _gather(comparisons, findings)
+    return findings
 
 
 def _match_worlds(run: StoredRun, reference: StoredRun) -> list[_MatchedWorld]:

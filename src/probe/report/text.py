@@ -31,6 +31,16 @@ def comparison(compared: "Compared", run: StoredRun, reference: StoredRun, repor
     return printable(formatting.lines(*lines))
 
 
+def comparison_of_checkpoints(compared: "Compared", run: object, reference: object) -> str:
+    """As `comparison`, with the two paths."""
+    headline = None
+    if not has_error(compared.findings):
+        outcome = "bit-identical" if compared.is_identical else "no difference beyond rounding"
+        headline = f"{outcome} in {formatting.count(compared.table.num_rows, 'tensor')}"
+    lines = [headline, *map(_describe, compared.findings), f"run: {run}", f"reference: {reference}"]
+    return printable(formatting.lines(*lines))
+
+
 def all_clear(findings: list[Finding], run: StoredRun) -> str | None:
     """The headline of a run with no error."""
     if has_error(findings):

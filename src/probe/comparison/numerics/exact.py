@@ -1,7 +1,7 @@
 """Element-wise metrics, for a pair whose tensors were saved in both runs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,9 @@ from probe.utils.errors import DamagedFileError
 
 CHUNK_NUMEL = 1 << 20
 
+# The same elements of the run's tensor and of the reference's, flat.
+Chunks = tuple[NDArray[Any], NDArray[Any]]
+
 
 class ExactMetrics(NamedTuple):
     """Over the elements that are finite in both. Relative errors are to the reference's element, where it isn't 0."""
@@ -25,6 +28,8 @@ class ExactMetrics(NamedTuple):
     share_beyond_0_1_percent: float
     share_beyond_0_5_percent: float
     error_norm: float
+    norm: float
+    reference_norm: float
 
 
 def exact_metrics(pair: TensorPair, pairing: StepPairing) -> ExactMetrics | None:
@@ -37,7 +42,9 @@ def exact_metrics(pair: TensorPair, pairing: StepPairing) -> ExactMetrics | None
     reference = _load(pair.reference, pairing.reference.readers)
     if run is None or reference is None or run.size != reference.size:
         return None
-    return _compute(run.reshape(-1), reference.reshape(-1), pair.run.scaled_by, pair.reference.scaled_by)
+    starts = range(CHUNK_NUMEL, run.size, CHUNK_NUMEL)
+    chunks = zip(np.split(run.reshape(-1), starts), np.split(reference.reshape(-1), starts), strict=True)
+    return over_chunks(chunks, pair.run.scaled_by, pair.reference.scaled_by)
 
 
 def _is_saved(tensor: RecordedTensor, readers: Mapping[int, RankReader]) -> bool:
@@ -71,17 +78,21 @@ def _load_shards(tensor: RecordedTensor, readers: Mapping[int, RankReader]) -> N
     return full
 
 
-def _compute(run: NDArray[Any], reference: NDArray[Any], run_factor: float, reference_factor: float) -> ExactMetrics:
-    """In chunks, so that the copies in double precision stay small."""
+def widened(chunks: Chunks) -> Chunks:
+    """In double precision."""
+    run, reference = chunks
     is_complex = "c" in (run.dtype.kind, reference.dtype.kind)
     dtype = np.complex128 if is_complex else np.float64
+    return run.astype(dtype, copy=False), reference.astype(dtype, copy=False)
+
+
+def over_chunks(chunks: Iterable[Chunks], run_factor: float = 1.0, reference_factor: float = 1.0) -> ExactMetrics:
+    """In chunks, so that the copies in double precision stay small."""
     dot = run_square = reference_square = error_square = 0.0
     max_abs_error = max_rel_error = 0.0
     num_finite = num_beyond_0_1_percent = num_beyond_0_5_percent = 0
     with np.errstate(all="ignore"):
-        for start in range(0, run.size, CHUNK_NUMEL):
-            actual = run[start : start + CHUNK_NUMEL].astype(dtype)
-            expected = reference[start : start + CHUNK_NUMEL].astype(dtype)
+        for actual, expected in map(widened, chunks):
             is_finite = np.isfinite(actual) & np.isfinite(expected)
             actual = actual[is_finite] * run_factor
             expected = expected[is_finite] * reference_factor
@@ -109,4 +120,6 @@ def _compute(run: NDArray[Any], reference: NDArray[Any], run_factor: float, refe
         share_beyond_0_1_percent=num_beyond_0_1_percent / max(num_finite, 1),
         share_beyond_0_5_percent=num_beyond_0_5_percent / max(num_finite, 1),
         error_norm=math.sqrt(error_square),
+        norm=math.sqrt(run_square),
+        reference_norm=math.sqrt(reference_square),
     )

@@ -10,23 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from probe.interop.torch_dtypes import STORAGES
 from probe.storage.tensors import MAX_FILE_BYTES, numpy_dtype
 
 MAX_PICKLE_BYTES = 1 << 20
-_STORAGES = {
-    "Float": "float32",
-    "Double": "float64",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "Bool": "bool",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-}
 
 
 def load(path: Path, dtype: str) -> NDArray[Any]:
@@ -85,8 +72,8 @@ class _Unpickler(pickle.Unpickler):
             return lambda: OrderedDict()
         if (module, name) == ("torch.storage", "UntypedStorage"):
             return None
-        if module == "torch" and (name.removesuffix("Storage") in _STORAGES or name.startswith(("float8_", "uint"))):
-            return _STORAGES.get(name.removesuffix("Storage"), name)
+        if module == "torch" and (name.removesuffix("Storage") in STORAGES or name.startswith(("float8_", "uint"))):
+            return STORAGES.get(name.removesuffix("Storage"), name)
         raise ValueError(f"it asks for {module}.{name}, and only weights are loaded")
 
     def persistent_load(self, pid: Any) -> Any:
