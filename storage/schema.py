@@ -67,6 +67,7 @@ TABLES = {
         sketch=pa.list_(pa.field("element", _FLOAT)),
         crc32=_INT,
         storage=pa.uint64(),
+        requires_grad=pa.bool_(),
     ),
     "calls": _table(
         microbatch=pa.int32(),
@@ -119,6 +120,9 @@ TABLES = {
     # Last, because a segment counts as stored once its part of this table exists.
     "steps": _table(time_ns=_INT, ended_by=_TEXT),
 }
+
+# By table, its last columns, which an older part lacks. They read as null there.
+ADDED_COLUMNS = {"records": ["requires_grad"]}
 
 FINDINGS = pa.schema(
     {

@@ -18,7 +18,7 @@ import pydantic
 from probe.storage import layout
 from probe.storage.layout import RankFiles
 from probe.storage.remote.stores import Folder, Store
-from probe.storage.schema import BULK_TABLES, TABLES, Batch, with_encoded_text
+from probe.storage.schema import ADDED_COLUMNS, BULK_TABLES, TABLES, Batch, with_encoded_text
 from probe.utils.errors import DamagedFileError
 
 MAX_SEGMENTS = 4096
@@ -198,7 +198,7 @@ def read_all(store: Store, key: Path, table: str) -> Iterator[pa.Table]:
 def stored_bytes(store: Store, key: Path, table: str) -> int:
     """The unpacked size of a part's file. This also checks its footer."""
     with _opened(store, key, table) as file:
-        if file.schema_arrow.names != TABLES[table].names:
+        if file.schema_arrow.names + _lacking(file, table) != TABLES[table].names:
             raise ValueError("it has other columns")
         return sum(_checked_size(file.metadata.row_group(group)) for group in range(file.num_row_groups))
 
@@ -206,12 +206,22 @@ def stored_bytes(store: Store, key: Path, table: str) -> int:
 def _read(file: pq.ParquetFile, table: str, groups: Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
     for group in groups:
         _checked_size(file.metadata.row_group(group))
-    rows = file.read_row_groups(list(groups), columns or TABLES[table].names, use_threads=False)
+    names = list(columns or TABLES[table].names)
+    rows = file.read_row_groups(list(groups), names, use_threads=False)
     rows.validate(full=True)
+    if rows.num_columns < len(names):
+        for name in _lacking(file, table):
+            if name in names:
+                rows = rows.add_column(names.index(name), name, pa.nulls(rows.num_rows))
     schema = with_encoded_text(table)
     if columns:
         schema = pa.schema(map(schema.field, columns))
     return rows.cast(schema)
+
+
+def _lacking(file: pq.ParquetFile, table: str) -> list[str]:
+    """The columns that were added after the file was written."""
+    return [name for name in ADDED_COLUMNS.get(table, ()) if name not in file.schema_arrow.names]
 
 
 def _checked_size(group: pq.RowGroupMetaData) -> int:
