@@ -65,6 +65,9 @@ class Reader(Protocol):
     def describe(self, tensor: Any, unread: str) -> TensorMeta:
         """Without a look at the values. `unread` says why."""
 
+    def requires_grad(self, tensor: Any) -> bool | None:
+        """None if the framework's tensors don't tell."""
+
     def storage_id(self, tensor: Any) -> int:
         """The same for tensors that share their memory, or 0 if that is unknown."""
 

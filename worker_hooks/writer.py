@@ -127,7 +127,9 @@ class Writer:
             storage = self._reader.storage_id(tensor)
         has_checksum = self._with_crc32 and not meta.unread
         if has_checksum:
-            flags = frames.FLAG_CRC32
+            flags |= frames.FLAG_CRC32
+        if isinstance(tensor, self._reader.tensor_type):
+            flags |= frames.GRAD_FLAGS[self._reader.requires_grad(tensor)]
         is_saved = site.is_saved and not meta.unread and self._dumper.has_room
         port = journal.ports[role, slot]
         meta_number = journal.layouts[meta]

@@ -191,8 +191,20 @@ class SegmentDecoder:
             "num_zero": pa.array(packed["num_zero"], mask=is_partial),
             "sketch": _sketches(packed["sketch"], is_partial | np.isnan(packed["sketch"][:, 0])),
             "crc32": pa.array(packed["crc32"].astype(np.int64), mask=packed["flags"] & frames.FLAG_CRC32 == 0),
+            "requires_grad": _requires_grad(packed["flags"], columns["kind"], columns["role"]),
             "storage": pa.array(packed["storage"], mask=packed["storage"] == 0),
         }
+
+
+def _requires_grad(flags: NDArray[np.uint8], kinds: pa.Array, roles: pa.Array) -> pa.Array:
+    is_unknown = flags & (frames.FLAG_REQUIRES_GRAD | frames.FLAG_REQUIRES_NO_GRAD) == 0
+    # An operator's output is read below autograd, which sets that only afterwards.
+    is_unknown |= _equals(kinds, "op") & _equals(roles, "output")
+    return pa.array(flags & frames.FLAG_REQUIRES_GRAD != 0, mask=is_unknown)
+
+
+def _equals(texts: pa.DictionaryArray, text: str) -> NDArray[np.bool_]:
+    return texts.indices.fill_null(-2).to_numpy() == texts.dictionary.index(text).as_py()
 
 
 def _take_packed(pending: list[bytes], dtype: np.dtype[Any], commits: _Commits) -> NDArray[Any]:

@@ -64,6 +64,10 @@ FLAG_CRC32 = 1
 FLAG_SUMMARY = 2
 # The field `hash` is not set.
 FLAG_NO_HASH = 4
+# One of these is set where that is known. writer.h has them too.
+FLAG_REQUIRES_GRAD = 8
+FLAG_REQUIRES_NO_GRAD = 16
+GRAD_FLAGS = {True: FLAG_REQUIRES_GRAD, False: FLAG_REQUIRES_NO_GRAD, None: 0}
 
 # The columns that a packed row refers to by number. Number 0 stands for nulls.
 DICTIONARIES = {

@@ -198,8 +198,8 @@ def test_the_short_path_writes_the_same_records(record_ranks, shared_launch):
         with probe.attach(folder):
             train()
 
-    query = """SELECT rank, name, role, slot, shape, global_positions, placement IS NULL AS p, hash, min, storage
-        FROM records WHERE kind <> 'collective' ORDER BY rank, seq"""
+    query = """SELECT rank, name, role, slot, shape, global_positions, placement IS NULL AS p, hash, min, storage,
+        requires_grad FROM records WHERE kind <> 'collective' ORDER BY rank, seq"""
     expected = record_ranks(train, 2)
     folder = expected.path.with_name("on-device")
     run_ranks(on_device, 2)

@@ -1,11 +1,13 @@
 """Training under msprobe's calls, and a run's export as a dump."""
 
+import json
 import types
 
 import numpy as np
 import pytest
 import torch
-from jobs import batch, column, loop, seeded, verdict
+from commands import command
+from jobs import batch, column, loop, rows, seeded, verdict
 
 import probe
 from probe._export import to_msprobe
@@ -51,3 +53,26 @@ def test_seed_all_repeats_every_generator(monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     drawn = [(seed_all(seed), torch.rand(1).item(), np.random.rand()) for seed in (3, 3, 4)]
     assert drawn[0] == drawn[1] and drawn[0][1] != drawn[2][1] and drawn[0][2] != drawn[2][2]
+
+
+@pytest.mark.parametrize("options", [{}, {"crc32": True}], ids=["native writer", "Python's"])
+def test_requires_grad_is_recorded_exported_and_imported(record, tmp_path, options):
+    def train():
+        model = seeded()
+        model.fc1.requires_grad_(False)
+        loop(model, 1)
+
+    run = record(train, level="op", direction="forward", **options)
+    query = """SELECT DISTINCT name[-3:], role, requires_grad FROM records WHERE role IN ('input', 'output')
+        AND name LIKE '%.fc_' ORDER BY ALL"""
+    expected = [("fc1", "input", False), ("fc1", "output", False), ("fc2", "input", False)]
+    assert rows(run, query) == [*expected, ("fc2", "output", True)]
+    operators = "SELECT role, requires_grad FROM records WHERE name = 'aten.pow' ORDER BY seq"
+    assert rows(run, operators) == [("input", True), ("output", None)]
+
+    assert command("export", run.path, "--format", "msprobe", "-o", tmp_path / "dump").returncode == 0
+    (path,) = (tmp_path / "dump").glob("step0/*/dump.json")
+    data = json.loads(path.read_text())["data"]
+    weights = [data[f"Module.{name}.Linear.forward.0"]["parameters"]["weight"] for name in ("fc1", "fc2")]
+    assert [weight["requires_grad"] for weight in weights] == [False, True]
+    assert rows(probe.open(tmp_path / "dump"), query) == rows(run, query)

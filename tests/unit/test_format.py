@@ -82,6 +82,7 @@ def test_format_1_has_the_newer_tables_empty_and_is_not_changed_by_reading(tmp_p
     root = shutil.copytree(ROOT, tmp_path / "run")
     run = probe.open(root, attempt=attempt)
     assert rows(run, "SELECT name, value FROM scalars") == rows(run, "SELECT signals FROM coverage") == []
+    assert rows(run, "SELECT DISTINCT requires_grad FROM records") == [(None,)]
     assert len(run.findings) == 1 + attempt
     assert contents(root) == contents(ROOT)
 

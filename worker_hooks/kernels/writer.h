@@ -32,6 +32,9 @@ typedef struct {
     Statistics statistics;
 } Record;
 
+/* frames.FLAG_REQUIRES_GRAD and frames.FLAG_REQUIRES_NO_GRAD */
+enum { FLAG_REQUIRES_GRAD = 8, FLAG_REQUIRES_NO_GRAD = 16 };
+
 /* The fields of calls.Call and calls.Site. */
 enum { CALL_SEQ, CALL_SITE, CALL_PHASE, CALL_MICROBATCH, CALL_FIELDS = 5 };
 enum { SITE_NUMBER, SITE_IS_SAVED = 4, SITE_SHARDS, SITE_FIELDS };
@@ -40,7 +43,7 @@ enum { SITE_NUMBER, SITE_IS_SAVED = 4, SITE_SHARDS, SITE_FIELDS };
 enum { EXCHANGE, PLAIN_TYPES, HAS_MODES, RECORDS, NEXT_SEQ, PORTS, LAYOUTS, NUMBER_LAYOUT, SLOW_PUT, SLOW_PUT_SHARED, STATE_FIELDS };
 #define STATE(field) PyTuple_GET_ITEM(state, field)
 
-static PyObject *name_is_neg, *name_storage_offset, *name_untyped_storage, *name_nbytes;
+static PyObject *name_is_neg, *name_storage_offset, *name_untyped_storage, *name_nbytes, *name_requires_grad;
 
 static int dtype_of(const DlpackTensor *view) {
     int bits = view->dtype_lanes == 1 ? view->dtype_bits : 0;
@@ -60,7 +63,7 @@ static int64_t integer_of(PyObject *number) {
     return value;
 }
 
-/* Fills in a record's layout and statistics. Returns 0 if the Python path must take the tensor, and -1 for an error. */
+/* Fills in a record's layout, flags and statistics. Returns 0 if the Python path must take the tensor, and -1 for an error. */
 static int read_plain(PyObject *state, PyObject *object, Record *record) {
     PyObject *type = (PyObject *)Py_TYPE(object), *plain = STATE(PLAIN_TYPES);
     if (type != PyTuple_GET_ITEM(plain, 0) && type != PyTuple_GET_ITEM(plain, 1)) return 0;
@@ -93,6 +96,9 @@ static int read_plain(PyObject *state, PyObject *object, Record *record) {
     int64_t offset = integer_of(PyObject_CallMethodNoArgs(object, name_storage_offset));
     if (offset < 0 || (uintptr_t)tensor.data <= (uintptr_t)(offset * item)) goto refuse;
     if ((offset + extent) * item > num_bytes) goto refuse;
+    int64_t requires_grad = integer_of(PyObject_GetAttr(object, name_requires_grad));
+    if (requires_grad < 0) goto refuse;
+    record->flags = requires_grad ? FLAG_REQUIRES_GRAD : FLAG_REQUIRES_NO_GRAD;
 
     measure_tensor(&tensor, &record->statistics);
     const Statistics *found = &record->statistics;
@@ -181,5 +187,6 @@ static PyObject *bind_writers(PyObject *module, PyObject *state) {
     name_storage_offset = PyUnicode_InternFromString("storage_offset");
     name_untyped_storage = PyUnicode_InternFromString("untyped_storage");
     name_nbytes = PyUnicode_InternFromString("nbytes");
+    name_requires_grad = PyUnicode_InternFromString("requires_grad");
     return Py_BuildValue("NN", PyCFunction_New(&put_method, state), PyCFunction_New(&put_shared_method, state));
 }

@@ -103,6 +103,9 @@ class MindSporeReader:
         device = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
         return TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), device, unread=unread)
 
+    def requires_grad(self, tensor: Any) -> None:
+        """`value_and_grad` decides that, and not the tensor."""
+
     def storage_id(self, tensor: Any) -> int:
         """Always 0. Addresses are reused at once, so they would tie tensors together that have nothing in common."""
         return 0

@@ -254,6 +254,10 @@ class TorchReader:
         except _Unreadable:
             return None
 
+    def requires_grad(self, tensor: Any) -> bool:
+        with compat.without_torch_function():
+            return tensor.requires_grad
+
     def storage_id(self, tensor: Any) -> int:
         if type(tensor) in PLAIN_TYPES and not compat.has_function_modes() and compat.is_cuda(tensor):
             try:

@@ -6,7 +6,7 @@ It makes no `StatsFuture`, nor anything else that would live until the step's en
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from probe.storage.journal.frames import RECORD_HEAD
+from probe.storage.journal.frames import GRAD_FLAGS, RECORD_HEAD
 from probe.storage.journal.writer import Journal
 from probe.worker_hooks.calls import Call, Site, Use
 from probe.worker_hooks.capture.placements import Placement
@@ -62,6 +62,7 @@ class DeviceWriter:
         placement = None
         if compat.has_function_modes():
             return False
+        whole = tensor
         if type(tensor) not in PLAIN_TYPES:
             if not is_dtensor(tensor) or type(tensor._local_tensor) not in PLAIN_TYPES:
                 return False
@@ -86,6 +87,7 @@ class DeviceWriter:
             return False
 
         journal = self._journal
+        flags = GRAD_FLAGS[whole.requires_grad]
         heads = []
         for (seq, site, phase, microbatch, _), role, slot in uses:
             site = own_site or site
@@ -94,7 +96,7 @@ class DeviceWriter:
             port = journal.ports[role, slot]
             meta_number = journal.layouts[meta]
             head = _pack_head(
-                journal.next_seq(), seq, site.number, port, meta_number, microbatch, phase, 0, 0, storage._cdata
+                journal.next_seq(), seq, site.number, port, meta_number, microbatch, phase, flags, 0, storage._cdata
             )
             heads.append(head)
         return self._reader.devices.add_planned(tensor, address, plan, tuple(heads))

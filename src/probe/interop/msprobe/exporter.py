@@ -235,24 +235,23 @@ class _StepExporter:
 
     def _forward_content(self, call: Row, inputs: list[Row], outputs: list[Row]) -> Row:
         arguments = json.loads(call["arguments"] or "{}")
-        slots_with_gradient = {row["slot"] for row in self._records_of(call, "grad_input")}
-        by_slot = {row["slot"]: self._tensor(row, row["slot"] in slots_with_gradient) for row in inputs}
+        by_slot = {row["slot"]: self._tensor(row) for row in inputs}
         content: Row = {}
         if "args" in arguments:
             content["input_args"] = _argument(arguments["args"], "", by_slot)
         else:
             content["input_args"] = self._tensors(inputs)
         content["input_kwargs"] = _argument(arguments.get("kwargs", {}), "", by_slot)
-        content["output"] = self._tensors(outputs, requires_grad=bool(self._records_of(call, "grad_output")))
+        content["output"] = self._tensors(outputs)
         if call["kind"] == "module":
             weights = self._weights[call["name"]]
-            content["parameters"] = {name: self._tensor(row, requires_grad=True) for name, row in weights.items()}
+            content["parameters"] = {name: self._tensor(row) for name, row in weights.items()}
         return content
 
-    def _tensors(self, rows: list[Row], requires_grad: bool = False) -> list[Row]:
-        return [self._tensor(row, requires_grad) for row in rows]
+    def _tensors(self, rows: list[Row]) -> list[Row]:
+        return [self._tensor(row) for row in rows]
 
-    def _tensor(self, row: Row, requires_grad: bool = False) -> Row:
+    def _tensor(self, row: Row) -> Row:
         """A record as a dump describes a tensor."""
         description = {"shape": row["shape"] or [], **_statistics(row)}
         if self._context.is_mindspore:
@@ -260,7 +259,9 @@ class _StepExporter:
             tensor = {"type": "mindspore.Tensor", "dtype": dtype, **description}
         else:
             dtype = f"torch.{row['dtype']}"
-            tensor = {"type": "torch.Tensor", "dtype": dtype, **description, "requires_grad": requires_grad}
+            tensor = {"type": "torch.Tensor", "dtype": dtype, **description}
+        if row["requires_grad"] is not None:
+            tensor["requires_grad"] = row["requires_grad"]
         if row["crc32"] is not None:
             tensor["md5"] = f"{row['crc32']:08x}"
         if placement := self._context.placements.get(row["placement"]):

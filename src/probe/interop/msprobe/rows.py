@@ -124,9 +124,12 @@ class Rows:
         placement = None
         if "placements" in tensor and shape is not None:
             placement = self._placement(tensor, shape)
+        requires_grad = tensor.get("requires_grad")
+        if not isinstance(requires_grad, bool):
+            requires_grad = None
         where = (self.step, seq, call.microbatch, call.seq, call.phase, call.kind, call.name, call.module, role, slot)
         meta = (dtype, shape, "unknown", placement, False, unread)
-        self._records.append((*where, *meta, *statistics, crc32, None))
+        self._records.append((*where, *meta, *statistics, crc32, None, requires_grad))
 
     def end_step(self) -> Batch:
         """The step's tables, with its damage as `Gap` events."""
