@@ -191,7 +191,7 @@ def is_capturing_any_graph() -> bool:
     npu = getattr(torch, "npu", None)
     if npu and npu.is_initialized():
         return npu.is_current_stream_capturing()
-    return torch.cuda.is_initialized() and is_capturing_cuda_graph()
+    return is_cuda_initialized() and is_capturing_cuda_graph()
 
 
 def compiles_backward() -> bool:
