@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -64,11 +65,17 @@ class Reader(Protocol):
     def describe(self, tensor: Any, unread: str) -> TensorMeta:
         """Without a look at the values. `unread` says why."""
 
+    def requires_grad(self, tensor: Any) -> bool | None:
+        """None if the framework's tensors don't tell."""
+
     def storage_id(self, tensor: Any) -> int:
         """The same for tensors that share their memory, or 0 if that is unknown."""
 
     def to_array(self, tensor: Any) -> NDArray[Any]:
         """A copy of a readable tensor on the host."""
+
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        """As `to_array`, without waiting for a device. Returns False, and does nothing, where that can't be done."""
 
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         """The kind and JSON value of a framework's own type of argument, such as a dtype."""

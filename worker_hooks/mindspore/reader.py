@@ -103,6 +103,9 @@ class MindSporeReader:
         device = "cpu" if getattr(tensor, "has_init", False) else _device_of(tensor)
         return TensorMeta(dtype_name(tensor.dtype), tuple(tensor.shape), device, unread=unread)
 
+    def requires_grad(self, tensor: Any) -> None:
+        """`value_and_grad` decides that, and not the tensor."""
+
     def storage_id(self, tensor: Any) -> int:
         """Always 0. Addresses are reused at once, so they would tie tensors together that have nothing in common."""
         return 0
@@ -110,6 +113,10 @@ class MindSporeReader:
     def to_array(self, tensor: Any) -> NDArray[Any]:
         """A copy on the host. The view replaces MindSpore's own numpy bfloat16 with ours."""
         return np.array(tensor.asnumpy(), order="C").view(numpy_dtype(dtype_name(tensor.dtype)))
+
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        """Always False: MindSpore's records wait for its operators anyway."""
+        return False
 
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         if isinstance(value, ms.dtype.Type):

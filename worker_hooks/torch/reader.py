@@ -17,7 +17,7 @@ from probe.worker_hooks.kernels import blocks, dtypes, measure
 from probe.worker_hooks.kernels.statistics import UNREAD, Statistics, StatsFuture, combine, repeated
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
-from probe.worker_hooks.torch.device.device_rows import Piece
+from probe.worker_hooks.torch.device.device_rows import Piece, measure_host_piece
 from probe.worker_hooks.torch.dtensor import DTensorPlacements
 
 MAX_CACHED = 20_000
@@ -244,8 +244,22 @@ class TorchReader:
         except _Unreadable:
             return False
 
+    def dense_values(self, tensor: Any) -> torch.Tensor | None:
+        """A plain tensor with this rank's elements, as they lie in memory. None if there is no such tensor now."""
+        local = local_part(tensor)
+        if local.layout != torch.strided or local.is_nested or local.is_quantized:
+            return None
+        try:
+            return self._values(local)
+        except _Unreadable:
+            return None
+
+    def requires_grad(self, tensor: Any) -> bool:
+        with compat.without_torch_function():
+            return tensor.requires_grad
+
     def storage_id(self, tensor: Any) -> int:
-        if type(tensor) in PLAIN_TYPES and tensor.is_cuda and not compat.has_function_modes():
+        if type(tensor) in PLAIN_TYPES and not compat.has_function_modes() and compat.is_cuda(tensor):
             try:
                 return tensor.untyped_storage()._cdata
             except RuntimeError:
@@ -274,6 +288,13 @@ class TorchReader:
                 torch.from_numpy(array.reshape(-1).view(np.uint8)).view(flat.dtype).copy_(flat)
             return array
 
+    def to_array_later(self, tensor: Any, on_arrival: Callable[[NDArray[Any]], object]) -> bool:
+        with compat.unobserved():
+            values = self.dense_values(tensor)
+            if values is None or values.device.type not in device_reader.STREAMED or not values.numel():
+                return False
+            return self.devices.copy_out(values, lambda copy: on_arrival(self.to_array(copy)))
+
     def describe_value(self, value: Any) -> tuple[str, Any] | None:
         kind = type(value)
         if kind in _NAMED_VALUES:
@@ -287,7 +308,7 @@ class TorchReader:
     def random_state(self) -> dict[str, Any]:
         with compat.unobserved():
             states = {"torch": torch.get_rng_state()}
-            if torch.cuda.is_initialized() and not compat.is_capturing_cuda_graph():
+            if compat.is_cuda_initialized() and not compat.is_capturing_cuda_graph():
                 states["cuda"] = torch.cuda.get_rng_state()
             npu = getattr(torch, "npu", None)
             if npu and npu.is_initialized() and not npu.is_current_stream_capturing():
@@ -355,9 +376,7 @@ def _measure_on_host(tensor: torch.Tensor, boxes: list[blocks.Block]) -> bytes:
     parts = []
     for part, first, strides in _pieces(tensor, boxes):
         part = part.resolve_neg().cpu()
-        code = dtypes.CODES[dtype_name(part.dtype)]
-        packed = measure(code, _data_address(part), part.shape, part.stride(), first, strides)
-        parts.append((packed, part.numel()))
+        parts.append((measure_host_piece(Piece(part, first, strides)), part.numel()))
     if len(parts) == 1:
         return parts[0][0]
     return combine(parts)

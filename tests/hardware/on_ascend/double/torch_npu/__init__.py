@@ -1,6 +1,6 @@
 """A stand-in for torch_npu, with the names and signatures of 2.14. It proves our plumbing, and nothing about Ascend.
 
-Its tensors are plain ones on the device `npu`, kept in host memory. It refuses float64, counts the host's waits,
+Its tensors are plain ones on the device `npu`, kept in host memory. It refuses float64, counts launches and waits,
 and has both overflow modes.
 """
 
@@ -8,9 +8,8 @@ import types
 import warnings
 
 import torch
-import torch.distributed as dist
 
-from . import device, npu
+from . import device, distributed, npu
 
 __version__ = "2.14.0+double"
 
@@ -19,7 +18,8 @@ with warnings.catch_warnings(action="ignore"):  # about the kernels that it over
     device.install()
 _empty = torch.empty
 torch.empty = lambda *args, pin_memory=False, **kwargs: _empty(*args, **kwargs)  # Python can't give it an allocator
-dist.Backend.register_backend("hccl", lambda *args: dist.ProcessGroupGloo(*args), devices=["cpu", "npu"])
+distributed.install()
+_C = types.SimpleNamespace(_distributed_c10d=distributed)
 
 _library = torch.library.Library("npu", "FRAGMENT")
 _library.define("npu_silu(Tensor self) -> Tensor")
@@ -30,6 +30,7 @@ torch.library.register_autograd(
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 npu_silu = torch.ops.npu.npu_silu
+npu_fusion_attention = None  # transformers imports it
 
 
 def npu_get_float_status(status):
