@@ -20,6 +20,7 @@ from probe.orchestrator import ray_output
 from probe.storage.manifest import redact
 from probe.utils.errors import ProbeError
 
+OLDEST_RAY = (2, 44)
 CONNECT_TIMEOUT_S = 4.0
 SHUTDOWN_TIMEOUT_S = 30.0
 # Ray's sockets live below its temporary folder, and a socket's path has at most 107 bytes.
@@ -51,6 +52,11 @@ def connected(address: str | None, runtime_env: Mapping[str, Any] | None) -> Ite
 
     Yields the options that actors need for `runtime_env`.
     """
+    if tuple(map(int, ray.__version__.split(".")[:2])) < OLDEST_RAY:
+        raise ProbeError(
+            f"launch needs Ray {OLDEST_RAY[0]}.{OLDEST_RAY[1]} or later, and this is {ray.__version__}. "
+            "Upgrade it, or record the job with PROBE_OUTPUT or probe.attach."
+        )
     if ray.is_initialized():
         _check_same_cluster(address)
         yield _actor_options(runtime_env)

@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from probe.utils.errors import ProbeError
 from probe.worker_hooks.own_code import calls_the_job
+from probe.worker_hooks.torch import versions
 
 F = TypeVar("F", bound=Callable[..., Any])
-OLDEST_VERSION = "2.7"
 _MAX_FRAMES_TO_CALLER = 16
 
+versions.check()
 try:
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
     from torch._compile import _disable_dynamo
@@ -62,10 +62,7 @@ try:
     for _owner, _name in (RUN_BACKWARD, NEW_GROUP, START_COALESCING, END_COALESCING, *PROFILER_SWITCHES):
         getattr(_owner, _name)
 except (ImportError, AttributeError) as error:
-    raise ProbeError(
-        f"probe does not support torch {torch.__version__} ({error}). "
-        f"Install torch {OLDEST_VERSION} or later, built with torch.distributed, or a newer rankprobe."
-    ) from None
+    raise versions.unsupported(str(error)) from None
 
 _Key = torch._C.DispatchKey
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)

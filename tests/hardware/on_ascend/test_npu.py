@@ -85,6 +85,23 @@ def test_a_healthy_job_is_clean_and_unchanged(record, mode):
     assert column(run, "SELECT DISTINCT module FROM records WHERE name = 'npu.npu_silu'") == ["Net.gate"]
 
 
+@both_modes
+def test_a_stale_layer_of_a_copy_is_found(record, mode):
+    def train_and_sync():
+        model, other = Net(), Net().requires_grad_(False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            sent = {name: own for name, own in model.state_dict().items() if (step, name) != (3, "fc2.weight")}
+            other.load_state_dict(sent, strict=False)
+            inputs = batch(step).to("npu")
+            (model(inputs) + other(inputs)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    finding = record(train_and_sync, level="auto").findings[0]
+    assert (finding.kind, finding.step) == ("stale_weights", 3) and finding.where.endswith("fc2.weight")
+
+
 @pytest.mark.skipif(not IS_DOUBLE, reason="only the stand-in counts waits")
 @both_modes
 def test_the_host_waits_at_most_once_a_step(record, mode, monkeypatch):
