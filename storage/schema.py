@@ -19,6 +19,10 @@ REFUSED = "refused: "
 
 # The only mesh axis of a placement that the user has declared for a plain tensor.
 DECLARED_AXIS = "declared"
+# The placement of a range of the flattened tensor.
+FLAT_SHARD = "Flat"
+# After a parameter's name, it names the float32 copy that the optimizer updates in its place.
+MASTER_SUFFIX = ".main_param"
 
 # How an imported step ends: nothing tells whether an update followed.
 DUMPED = "dump"

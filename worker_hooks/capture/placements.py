@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from probe.storage.schema import DECLARED_AXIS
+from probe.storage.schema import DECLARED_AXIS, FLAT_SHARD
 from probe.worker_hooks.framework import Split
 from probe.worker_hooks.kernels.blocks import Block, shard_blocks
 
@@ -31,6 +31,15 @@ class Mesh(NamedTuple):
     ranks: list[int]
 
 
+class FlatRange(NamedTuple):
+    """`numel` elements of a flattened tensor, from `start` on. `ranks` hold all of its ranges."""
+
+    start: int
+    numel: int
+    whole_shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+
+
 class Placements:
     """Journals each distinct placement once. An adapter's subclass adds its framework's distributed tensors."""
 
@@ -38,6 +47,8 @@ class Placements:
         self._row = journal_row
         self._numbers = itertools.count(1)
         self._known: dict[Any, Placement] = {}
+        # Those whose ids are in keys, so that no other object gets one of them.
+        self._rank_lists: dict[int, tuple[int, ...]] = {}
 
     def of_piece(self, shape: Sequence[int], split: Split) -> Placement:
         """The placement of a plain tensor that the option `shards` declares to be split."""
@@ -53,11 +64,22 @@ class Placements:
         mesh = Mesh([num_pieces], [DECLARED_AXIS], list(split.ranks))
         return self._add(key, mesh, [f"Shard({dim})"], global_shape, spans)
 
+    def of_flat_range(self, held: FlatRange) -> Placement:
+        """Its `offset` is one number, which counts the elements of the flattened whole."""
+        # Hashing the ranks of a large world for each record would take long.
+        key = (held.start, held.numel, held.whole_shape, id(held.ranks))
+        if known := self._known.get(key):
+            return known
+        self._rank_lists[id(held.ranks)] = held.ranks
+        mesh = Mesh([len(held.ranks)], None, list(held.ranks))
+        return self._add(key, mesh, [FLAT_SHARD], list(held.whole_shape), [[(held.start, held.numel)]])
+
     def _add(self, key: Any, mesh: Mesh, kinds: list[str], whole: list[int], spans: list[Spans] | None) -> Placement:
         """`kinds` has a text for each mesh axis, as in "Shard(0)". `whole` is the global shape."""
         if len(self._known) >= MAX_CACHED:
             self._known.clear()
-        placement = Placement(next(self._numbers), _blocks_of(whole, spans))
+        spanned = [math.prod(whole)] if kinds == [FLAT_SHARD] else whole
+        placement = Placement(next(self._numbers), _blocks_of(spanned, spans))
         self._known[key] = placement
         self._row(
             "placements",
@@ -67,7 +89,7 @@ class Placements:
             mesh_ranks=mesh.ranks,
             placements=kinds,
             global_shape=whole,
-            offset=_offset_of(whole, spans),
+            offset=_offset_of(spanned, spans),
         )
         return placement
 

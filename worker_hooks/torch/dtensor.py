@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from probe.worker_hooks.capture.placements import Mesh, Placement, Placements, Spans
+from probe.worker_hooks.torch.flat_shards import FlatShard
 
 
 class DTensorPlacements(Placements):
-    """Numbers and journals the placements of DTensors."""
+    """Numbers and journals the placements of DTensors and flat shards."""
 
     def of(self, dtensor: Any) -> Placement:
         """The placement of this rank's shard. It is journalled when it is first seen."""
+        if type(dtensor) is FlatShard:
+            return self.of_flat_range(dtensor.range)
         spec = dtensor._spec
         local_shape = dtensor._local_tensor.shape
         key = (spec.mesh, spec.placements, spec.shape, local_shape, _shard_order(spec))

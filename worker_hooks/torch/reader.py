@@ -19,6 +19,7 @@ from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
 from probe.worker_hooks.torch.device.device_rows import Piece, measure_host_piece
 from probe.worker_hooks.torch.dtensor import DTensorPlacements
+from probe.worker_hooks.torch.flat_shards import FlatShard
 
 MAX_CACHED = 20_000
 # A tensor that must be copied to be read is copied this many elements at a time.
@@ -49,8 +50,12 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's shard of a DTensor, and any other tensor itself."""
-    if type(tensor) not in PLAIN_TYPES and is_dtensor(tensor):
+    """This rank's shard of a DTensor, the values of a flat shard, and any other tensor itself."""
+    if type(tensor) in PLAIN_TYPES:
+        return tensor
+    if type(tensor) is FlatShard:
+        return tensor.values
+    if is_dtensor(tensor):
         return tensor._local_tensor
     return tensor
 
@@ -154,9 +159,9 @@ class TorchReader:
     def describe(self, tensor: Any, unread: str) -> TensorMeta:
         with compat.unobserved():
             placement = None
-            if is_dtensor(tensor):
-                placement = self.placements.of(tensor).number
             local = local_part(tensor)
+            if local is not tensor:
+                placement = self.placements.of(tensor).number
             return TensorMeta(
                 dtype_name(local.dtype), _static_shape(local), str(local.device), placement, False, unread
             )

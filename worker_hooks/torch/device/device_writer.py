@@ -20,7 +20,7 @@ from probe.worker_hooks.torch.reader import (
     PLAIN_TYPES,
     TorchReader,
     dtype_name,
-    is_dtensor,
+    local_part,
     num_bytes_spanned,
 )
 from probe.worker_hooks.writer import Writer
@@ -64,10 +64,11 @@ class DeviceWriter:
             return False
         whole = tensor
         if type(tensor) not in PLAIN_TYPES:
-            if not is_dtensor(tensor) or type(tensor._local_tensor) not in PLAIN_TYPES:
+            local = local_part(tensor)
+            if type(local) not in PLAIN_TYPES:
                 return False
             placement = self._reader.placements.of(tensor)
-            tensor = tensor._local_tensor
+            tensor = local
         try:
             address = compat.data_address(tensor)
             storage = tensor.untyped_storage()

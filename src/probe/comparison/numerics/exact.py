@@ -11,6 +11,7 @@ from probe.comparison.pairing.pairs import StepPairing
 from probe.comparison.pairing.readers import RankReader
 from probe.comparison.tensor import RecordedTensor, TensorPair
 from probe.storage.reader.tensor_index import load_saved
+from probe.storage.schema import FLAT_SHARD
 from probe.utils.errors import DamagedFileError
 
 CHUNK_NUMEL = 1 << 20
@@ -73,6 +74,10 @@ def _load_shards(tensor: RecordedTensor, readers: Mapping[int, RankReader]) -> N
             return None
         if full is None:
             full = np.empty(tensor.shape, values.dtype)
+        if list(placement["placements"]) == [FLAT_SHARD]:
+            (start,) = placement["offset"]
+            full.reshape(-1)[start : start + values.size] = values
+            continue
         region = [slice(start, start + size) for start, size in zip(placement["offset"], values.shape, strict=True)]
         full[tuple(region)] = values
     return full
