@@ -21,7 +21,9 @@ from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.reader import TorchReader, local_part
 from probe.worker_hooks.torch.step_replay.kept_arguments import CannotReplayError, KeptArguments
 from probe.worker_hooks.torch.step_replay.line_tracer import LineTracer
+from probe.worker_hooks.torch.step_replay.rng_trackers import TrackedState, tracked_states
 from probe.worker_hooks.torch.step_replay.saved_activations import SavedSlot
+from probe.worker_hooks.torch.step_replay.stage_inputs import stage_inputs
 
 MAX_PASSES = 256
 MAX_HOST_BYTES = 64_000_000
@@ -40,11 +42,12 @@ class RandomState(NamedTuple):
     by_generator: dict[str, Any]
     python: Any
     numpy: Any
+    tracked: list[TrackedState]
 
     @classmethod
     def around(cls, by_generator: dict[str, Any]) -> "RandomState":
-        """With the present state of Python's and numpy's."""
-        return cls(by_generator, random.getstate(), np.random.get_state(legacy=False))
+        """With the present state of Python's, numpy's and those of libraries."""
+        return cls(by_generator, random.getstate(), np.random.get_state(legacy=False), tracked_states())
 
     def restore(self) -> None:
         for name, state in self.by_generator.items():
@@ -52,6 +55,8 @@ class RandomState(NamedTuple):
             generator.set_rng_state(state)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
+        for tracked in self.tracked:
+            tracked.restore()
 
 
 @dataclass(eq=False)
@@ -74,6 +79,7 @@ class KeptPass:
     nodes: range
     seqs: range
     num_bytes: int = 0
+    stage_inputs: KeptArguments | None = None
     has_backward: bool = False
     has_outlived_a_step: bool = False
     # The id and the version of a weight, by which a later change to the model may show.
@@ -161,6 +167,7 @@ class KeptPasses:
             self.by_seq[call.seq] = kept
             if isinstance(arguments, KeptArguments):
                 self._add_bytes(kept, sum(tensor.num_bytes for tensor in arguments.tensors))
+                self._keep_stage_inputs(kept, module)
             self._evict()
 
     def end(self, call: Call, output: Any, *, has_returned: bool) -> None:
@@ -235,6 +242,18 @@ class KeptPasses:
         if sum(tensor.num_bytes for tensor in arguments.tensors) > self._max_bytes:
             return f"its inputs take more than {self._max_bytes / 1e6:,.0f} MB"
         return arguments
+
+    def _keep_stage_inputs(self, kept: KeptPass, module: nn.Module) -> None:
+        """By the time of a replay, the model holds those of the last microbatch."""
+        inputs = stage_inputs(module)
+        if not inputs:
+            return
+        arguments = self._keep_arguments(module, tuple(inputs), {})
+        if isinstance(arguments, str):
+            kept.arguments = arguments
+            return
+        kept.stage_inputs = arguments
+        self._add_bytes(kept, sum(tensor.num_bytes for tensor in arguments.tensors))
 
     def _add_bytes(self, kept: KeptPass, num_bytes: int) -> None:
         kept.num_bytes += num_bytes

@@ -26,6 +26,7 @@ from probe.worker_hooks.torch.step_replay.line_tracer import Position
 from probe.worker_hooks.torch.step_replay.modes import Float32Mode, GuardMode, OriginMode, Place
 from probe.worker_hooks.torch.step_replay.module_state import ModuleState
 from probe.worker_hooks.torch.step_replay.origins import Fingerprint, Inspector, Origin
+from probe.worker_hooks.torch.step_replay.stage_inputs import set_stage_inputs
 
 # These wrappers compute nothing, and keep state from pass to pass.
 _BYPASSED = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "OptimizedModule")
@@ -138,6 +139,10 @@ class ModelReplay:
         with state.preserved(), torch.set_grad_enabled(is_grad_enabled), _checkpoints_without_reentry():
             unsharder.install()
             args, kwargs, inputs = self._arguments.rebuild(self._input_device())
+            if kept.stage_inputs is not None:
+                stage_inputs, _, tensors = kept.stage_inputs.rebuild(None)
+                set_stage_inputs(self._model, stage_inputs)
+                inputs += tensors
             if mode is not None:
                 self._introduce(mode, inputs, state)
             kept.random_state.restore()

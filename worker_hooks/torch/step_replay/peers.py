@@ -29,8 +29,9 @@ class NeedsPeersError(Exception):
 
 
 def refuse(op: str, arguments: dict[str, Any]) -> None:
-    """The gate of a replay without peers."""
-    raise NeedsPeersError(op)
+    """The gate of a replay without peers. Megatron makes its calls on groups of one rank too."""
+    if op in P2P_OPS or dist.ProcessGroup.unbox(arguments["process_group"]).size() > 1:
+        raise NeedsPeersError(op)
 
 
 class Peers:
