@@ -131,6 +131,30 @@ def test_master_weights_that_are_never_copied_back(record, is_declared):
     assert facts(finding) == ("untrained", 0, "Net") and "master" in finding.message
 
 
+@pytest.mark.parametrize("fault", ["stale", "left out"])
+def test_one_weight_that_stands_still_beside_one_that_rounds_its_moves_away(record, fault):
+    def train(faulty):
+        model = seeded(lambda: torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 4))).bfloat16()
+        norm, bias = model[0].weight, model[1].bias
+        trained = [weight for weight in model.parameters() if not (faulty and fault == "left out" and weight is bias)]
+        for weight in trained:
+            weight.main_param = weight.detach().float()
+        rates = [{"params": [weight.main_param], "lr": 1e-5 if weight is norm else 0.02} for weight in trained]
+        optimizer = torch.optim.Adam(rates)
+        for step in range(24):
+            model.zero_grad()
+            loss_of(lambda x: model(x.bfloat16()), step).backward()
+            for weight in trained:
+                weight.main_param.grad = weight.grad.float()
+            optimizer.step()
+            for weight in trained:
+                if not (faulty and weight is bias):
+                    weight.data.copy_(weight.main_param)
+        assert (norm == 1).all()
+
+    assert facts(only_alarm(record, train, level="auto")) == ("untrained", 0, "Sequential.1.bias")
+
+
 @at_each_level
 @pytest.mark.parametrize("clears", ["to zero", "the others"])
 def test_a_frozen_weight_that_keeps_its_gradient(record, level, clears):

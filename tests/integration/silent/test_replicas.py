@@ -33,6 +33,29 @@ def test_a_working_copy_that_one_rank_stops_refreshing(record_ranks, level):
     assert where_and_when(finding) == ("divergence", "error", 4, [1], "Net.fc2.weight")
 
 
+def test_pipeline_stages_whose_buffers_agree_by_chance_are_no_replicas(record_ranks):
+    def train(faulty):
+        stage, column = divmod(rank(), 2)
+        peer = (rank() + 2) % 4
+        model = seeded()
+        # As a router's bias, which moves by a fixed amount.
+        model.register_buffer("balance", torch.zeros(4))
+
+        def before(step):
+            (dist.recv if stage else dist.send)(torch.ones(6, 8), peer)
+            has_turned = (stage == 1 and step >= 3) or (faulty and column == 1 and stage == 0 and step == 5)
+            model.balance += torch.tensor([1e-3, 1e-3, -1e-3, -1e-3 if has_turned else 1e-3])
+
+        torch.manual_seed(stage)
+        model.fc1.reset_parameters()
+        model.fc2.reset_parameters()
+        groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+        loop(model, 6, before=before, after_backward=lambda step: average_gradients(model.parameters(), groups[stage]))
+
+    finding = only_alarm(record_ranks, train, 4, level="auto")
+    assert where_and_when(finding) == ("divergence", "error", 5, [0, 1], "Net.balance")
+
+
 def test_a_buffer_that_was_kept_equal(record_ranks):
     class Centred(Net):
         def __init__(self):

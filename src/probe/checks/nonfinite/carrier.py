@@ -13,6 +13,7 @@ from probe.storage.schema import REDUCING_OPS
 def find(origin: Origin, rank: Rank, reached: list[RankStep]) -> CollectiveCall | None:
     """The first that had the value. If the losses of the `reached` ranks stayed finite, not one that only logs."""
     calls = sorted({*_with_value(origin, rank), *unread_collectives.reductions_after(origin, rank)}, key=_seq)
+    calls = [call for call in calls if len(call.group.members) != 1]
     if all(map(_has_finite_loss, _one_per_pattern(reached))):
         calls = [call for call in calls if _may_reach_gradients(call, rank)] or calls
     return calls[0] if calls else None

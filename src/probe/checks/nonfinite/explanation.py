@@ -10,6 +10,7 @@ from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
 from probe.checks.nonfinite.gradient_boundary import first_spoilt_module
 from probe.checks.nonfinite.origin import STORED_ROLES, Origin, is_of_cheap_tier, may_lack_inputs
+from probe.storage.schema import MASTER_SUFFIX
 from probe.utils import formatting
 
 # By the role of a result, the roles of what it was computed from. For all others that is "input".
@@ -156,8 +157,15 @@ def _in_stored_tensor(record: Record, rank: Rank) -> Explanation:
 def _in_update(record: Record, call: Row, rank: Rank) -> Explanation:
     source = rank.source_of(call)
     result = f"its state {record.slot}" if record.role == "state" else "the updated parameter"
-    detail = _in_and_out(record, rank, "the parameter and its gradient", result)
     advice = "check the optimizer's eps and learning rate"
+    has_read_parameter = any(given.role == "parameter" for given in inputs_of(record, rank))
+    # No forward pass uses a master weight, so nothing else shows that it was finite.
+    if record.name.endswith(MASTER_SUFFIX) and not has_read_parameter:
+        detail = _in_and_out(record, rank, "its gradient", result)
+        detail += "; the master weight was last read after the update before"
+        advice += ", and what else writes to the master weights"
+    else:
+        detail = _in_and_out(record, rank, "the parameter and its gradient", result)
     if record.dtype == "float16":
         advice += ", and keep weights and state in float32: eps=1e-8 is 0 in float16"
     return Explanation(formatting.place(call["name"], record.name, formatting.line(source)), source, [detail], advice)

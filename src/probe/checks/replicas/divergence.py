@@ -11,6 +11,7 @@ from probe.checks.replicas.infer_sharding import infer_replicas
 from probe.checks.replicas.replica_sets import ReplicaSets
 from probe.checks.replicas.root_cause import CAUSE_ORDER, DivergedSet, find_root_cause
 from probe.checks.replicas.snapshots import ParameterCopies, ParameterCopy, ReplicaSet, Snapshot, num_versions
+from probe.storage.schema import MASTER_SUFFIX
 
 # In one step. Telling replicas from shards takes a look through the forward pass.
 MAX_CANDIDATES_JUDGED = 500
@@ -57,7 +58,9 @@ class Divergences(CohortCheck):
         found.sort(key=lambda entry: (entry[0] != "error", CAUSE_ORDER.index(entry[1].cause.kind)))
         num_earlier = len(self._divergences)
         for severity, diverged in found:
-            self._divergence_for(severity, diverged, self._divergences[num_earlier:]).add(diverged)
+            divergence = self._divergence_for(severity, diverged, self._divergences[num_earlier:])
+            divergence.add(diverged)
+            divergence.ranks |= self._receivers_of(diverged)
         for divergence in self._divergences:
             divergence.follow(snapshots)
 
@@ -65,6 +68,16 @@ class Divergences(CohortCheck):
         is_complete = self.world.is_complete
         real = [divergence for divergence in self._divergences if not divergence.is_synchronised(is_final=is_complete)]
         return [divergence.finding() for divergence in real]
+
+    def _receivers_of(self, diverged: DivergedSet) -> set[int]:
+        """The ranks that get their copy of a weight from these master weights, as under a sharded optimizer."""
+        sets = set()
+        for snapshot in diverged.snapshots:
+            master = snapshot.copy
+            copy = self._copies.by_rank[master.rank].get(master.name.removesuffix(MASTER_SUFFIX))
+            if copy is not None and copy is not master and copy.replicas is not None:
+                sets.add(copy.replicas)
+        return {copy.rank for replicas in sets for copy in replicas.copies}
 
     def _judge_candidates(self, snapshots: Snapshots, step: GlobalStep) -> list[Diverged]:
         """Copies that started equal are judged once, when they first differ."""

@@ -16,6 +16,8 @@ from probe.analysis.state.records import Record
 from probe.analysis.state.reduced_step import ReducedStep
 from probe.checks.replicas.history import DivergedParameters, DivergenceEvidence
 from probe.checks.replicas.replica_sets import is_telling
+from probe.checks.replicas.root_cause import WORKING_COPIES_ADVICE, WORKING_COPIES_DIFFER
+from probe.checks.silent.parallelism import pipelines_of
 from probe.storage.events import Trainable
 from probe.utils import formatting
 from probe.utils.globs import matches
@@ -50,6 +52,8 @@ class KeptEqual(CohortCheck):
         # By name. Those whose copies all differ have an empty list.
         self._sets: dict[str, list[_Set]] = {}
         self._diverged: list[_Diverged] = []
+        # Of the step in hand, once they are needed.
+        self._pipelines: dict[int, int] | None = None
 
     def needs_all_ranks(self, step: ReducedStep) -> bool:
         return any(self._sets.get(name) != [] for name in step.unequal_buffers)
@@ -59,6 +63,7 @@ class KeptEqual(CohortCheck):
         representatives = self.world.cohorts.representatives(steps).values()
         if len(steps) < 2 or any(own.nonfinite_as("loss", "grad") for own in representatives):
             return
+        self._pipelines = None
         # Most ranks hold the same bits, and are unpacked once.
         unpacked: dict[tuple[object, ...], dict[str, int]] = {}
         by_step = {}
@@ -107,7 +112,7 @@ class KeptEqual(CohortCheck):
         for known in self._sets[name]:
             now = {rank: hashes[rank] for rank in known.ranks if rank in hashes}
             values = set(now.values())
-            if len(values) > 1 and known.num_values >= MIN_EQUAL_VALUES:
+            if len(values) > 1 and known.num_values >= MIN_EQUAL_VALUES and not self._are_stages(now, steps):
                 self._note_divergence(name, now, steps)
             elif len(values) > 1:
                 sets += [_Set(ranks, now[ranks[0]]) for ranks in group_by_value(now) if len(ranks) > 1]
@@ -117,6 +122,16 @@ class KeptEqual(CohortCheck):
                     known.num_values += 1
                 sets.append(known)
         self._sets[name] = sets
+
+    def _are_stages(self, hashes: dict[int, int], steps: dict[int, RankStep]) -> bool:
+        """Whether two stages of one pipeline differ. They may number their layers alike, and Adam's first steps too."""
+        if self._pipelines is None:
+            self._pipelines = pipelines_of(steps)
+        by_pipeline: dict[int, int] = {}
+        for rank, value in hashes.items():
+            if by_pipeline.setdefault(self._pipelines.get(rank, rank), value) != value:
+                return True
+        return False
 
     def _note_divergence(self, name: str, hashes: dict[int, int], steps: dict[int, RankStep]) -> None:
         own = steps[min(hashes)]
@@ -156,8 +171,8 @@ def _describe(diverged: list[_Diverged]) -> Finding:
     culprits = sorted({rank for tensor in at_once for rank in minority(tensor.hashes) or tensor.hashes})
     where = formatting.some(list(dict.fromkeys(tensor.name for tensor in at_once)))
     basis = "they changed alike in the steps before"
-    explanation = "the weights that the forward pass uses differ, and no optimizer updates them itself"
-    advice = "copy the master weights into the model after each update, on every rank"
+    explanation = WORKING_COPIES_DIFFER
+    advice = WORKING_COPIES_ADVICE
     if first.is_buffer:
         explanation = "a buffer that the ranks had kept equal was written differently"
         advice = "compute what is written to it from values that all ranks share, or broadcast it"

@@ -16,12 +16,13 @@ from probe.analysis.state.records import Record
 from probe.checks.replicas.infer_sharding import ForwardUse
 from probe.checks.replicas.snapshots import ParameterCopy, ReplicaSet, Snapshot, are_on_distinct_ranks, share_a_set
 from probe.storage.events import ReplicaDeclaration
-from probe.storage.schema import DECLARED_AXIS
+from probe.storage.schema import DECLARED_AXIS, MASTER_SUFFIX
 from probe.utils import formatting
 from probe.utils.globs import matches
 from probe.utils.ranges import Ranges
 
 _EQUALISING = ("broadcast", "all_reduce", "all_gather", "send", "recv")
+_BY_MASTERS = "their master weights are replicas"
 
 
 class ReplicaSets:
@@ -35,6 +36,8 @@ class ReplicaSets:
         # By rank and name, until that copy is seen: the key that joins it to its peers, or None for a local one.
         self._declared: dict[tuple[int, str], Hashable] = {}
         self._declared_by = ""
+        # In the step in hand.
+        self._has_joined = False
         self._num_declarations: Counter[tuple[int, int]] = Counter()
         self._models: dict[Hashable, int] = {}
         # Ranks share these objects, so what follows from one is worked out once, by its id.
@@ -70,6 +73,9 @@ class ReplicaSets:
         self._learn_from_gradients(snapshots)
         self._learn_from_collectives(step, new)
         self._find_candidates(step, new)
+        if self._has_joined:
+            self._learn_from_masters(snapshots)
+            self._has_joined = False
         self.sets = [replicas for replicas in self.sets if replicas.copies]
 
     def _add_declaration(self, rank: int, declaration: ReplicaDeclaration) -> None:
@@ -165,6 +171,20 @@ class ReplicaSets:
             if len(copies) > 1 and not share_a_set(copies) and not ForwardUse(copies, step).is_routed:
                 self._join(copies, f"{title} made them equal")
 
+    def _learn_from_masters(self, snapshots: list[Snapshot]) -> None:
+        """The model's own copies have no gradient to go by."""
+        by_name = {(snapshot.copy.rank, snapshot.copy.name): snapshot.copy for snapshot in snapshots}
+        for replicas in list(self.sets):
+            masters = [copy for copy in replicas.copies if copy.name.endswith(MASTER_SUFFIX)]
+            keys = [(master.rank, master.name.removesuffix(MASTER_SUFFIX)) for master in masters]
+            copies = [by_name[key] for key in keys if key in by_name]
+            if len({tuple(copy.first.shape) for copy in copies}) != 1 or share_a_set(copies):
+                continue
+            self._join(copies, _BY_MASTERS)
+            joined = copies[0].replicas
+            if joined is not None and len(copies) > 1 and _BY_MASTERS not in joined.basis:
+                joined.basis += f", or {_BY_MASTERS}"
+
     def _find_candidates(self, step: GlobalStep, new: list[Snapshot]) -> None:
         by_name: dict[Hashable, list[ParameterCopy]] = defaultdict(list)
         by_value: dict[Hashable, list[ParameterCopy]] = defaultdict(list)
@@ -198,6 +218,7 @@ class ReplicaSets:
         for copy in copies:
             if copy.replicas is not target:
                 _move(copy, target)
+                self._has_joined = True
 
 
 def _move(copy: ParameterCopy, target: ReplicaSet) -> None:

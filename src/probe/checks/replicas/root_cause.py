@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 from probe.analysis.alignment.voting import group_by_value, minority, unless_all
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.rank_step import RankStep
-from probe.checks.replicas.snapshots import Snapshot, compared_hashes, has_owners
+from probe.checks.replicas.snapshots import Snapshot, compared_hashes, has_owners, is_in_no_optimizer
 from probe.checks.silent import masks
+from probe.checks.silent.parallelism import pipelines_of
 from probe.utils import formatting
 
 CauseKind = Literal[
@@ -28,6 +29,10 @@ CauseKind = Literal[
 # A cause earlier in this list brings on the later ones, in other parameters of the same step.
 CAUSE_ORDER: tuple[CauseKind, ...] = get_args(CauseKind)
 MAX_VALUES_SHOWN = 4
+WORKING_COPIES_DIFFER = "the weights that the forward pass uses differ, and no optimizer updates them itself"
+WORKING_COPIES_ADVICE = (
+    "copy the master weights into the model after each update, on every rank, and look for other code that writes them"
+)
 _LABELS = {"lr": "learning rate"}
 
 T = TypeVar("T")
@@ -149,6 +154,8 @@ def _before_update(snapshots: list[Snapshot], by_rank: Snapshots, was_equal: boo
         if min(first.step for first in firsts) == rank.first_step:
             advice = "seed every rank alike before building the model, or broadcast the weights from one rank"
             return RootCause("start", "they were different from the start", advice)
+    elif not any(snapshot.copy.is_trained for snapshot in snapshots) and all(map(is_in_no_optimizer, snapshots)):
+        return RootCause("outside", WORKING_COPIES_DIFFER, WORKING_COPIES_ADVICE)
     elif changed:
         return RootCause(
             "outside",
@@ -223,6 +230,10 @@ def _random_state(by_rank: Snapshots) -> RootCause | None:
     snapshots = dict.fromkeys(by_rank.values())
     steps = [snapshot.step for snapshot in snapshots]
     if not masks.draw_apart(steps):
+        return None
+    # The stages of a pipeline run other layers, and rightly draw other numbers.
+    pipelines = pipelines_of({own.rank.number: own for own in steps})
+    if len({pipelines.get(own.rank.number, own.rank.number) for own in steps}) < len(steps):
         return None
     module = masks.first_different_mask(steps)
     explanation = "the ranks work on one batch together, and drew different random numbers"

@@ -92,10 +92,10 @@ def are_on_distinct_ranks(copies: list[ParameterCopy]) -> bool:
 def has_owners(snapshots: list[Snapshot]) -> bool:
     """Whether some ranks update it and the others never do, as with a sharded optimizer."""
     others = [snapshot for snapshot in snapshots if not snapshot.copy.is_trained]
-    return 0 < len(others) < len(snapshots) and all(map(_is_in_no_optimizer, others))
+    return 0 < len(others) < len(snapshots) and all(map(is_in_no_optimizer, others))
 
 
-def _is_in_no_optimizer(snapshot: Snapshot) -> bool:
+def is_in_no_optimizer(snapshot: Snapshot) -> bool:
     trainable = snapshot.step.rank.latest(Trainable)
     return trainable is not None and snapshot.copy.name in (trainable.unoptimized or ())
 

@@ -15,10 +15,12 @@ from probe.analysis.ingest.magnitudes import Magnitudes
 from probe.analysis.ingest.parameter_hashes import GRAD, INITIAL, PARAMETER, UPDATED
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank_step import RankStep
+from probe.checks.silent import master_copies
 from probe.checks.silent.called_modules import called_modules, in_idle_modules
 from probe.checks.silent.parameter_table import Layout, ParameterTable
 from probe.checks.silent.warning import warning
 from probe.storage.events import Trainable
+from probe.storage.schema import MASTER_SUFFIX
 from probe.utils import formatting
 
 # Some optimizers take turns, and some experts are rarely chosen.
@@ -78,6 +80,8 @@ _COLUMNS = [
     ("idle_since", np.int64),
     # A look at the records has shown that it runs, or that its gradient is more than noise.
     ("is_confirmed", bool),
+    # Its master weight has moved further than rounding explains.
+    ("is_left_behind", bool),
     # Of its gradient, relative to the model's largest.
     ("largest_share", np.float32),
 ]
@@ -118,6 +122,7 @@ class Learning(CohortCheck):
             is_followed |= is_known
             is_idle &= ~is_known | self._is_idle(table)
             is_confirmed |= is_known & table["is_confirmed"]
+        is_confirmed |= self._left_out_of_masters(tables)
         rows_by_cause: dict[tuple[Cause, bool], list[int]] = defaultdict(list)
         for row in np.flatnonzero(is_followed & is_idle & is_confirmed).tolist():
             first = next(table[row] for table in tables.values() if table[row]["state"] != _State.UNKNOWN)
@@ -128,6 +133,19 @@ class Learning(CohortCheck):
             idle = {number: table for number, table in idle.items() if len(table)}
             names = [self._table.names[row] for row in rows]
             yield self._describe(cause, has_learnt, names, idle, followed)
+
+    def _left_out_of_masters(self, tables: dict[int, NDArray[np.void]]) -> NDArray[np.bool_]:
+        """Those in no optimizer that have a master weight on no rank, while others have one."""
+        is_left_out = np.zeros(len(self._table.names), bool)
+        for table in tables.values():
+            is_left_out |= table["state"] == _State.NO_OPTIMIZER
+        if not is_left_out.any():
+            return is_left_out
+        masters = self._master_names()
+        return is_left_out & [bool(masters) and name + MASTER_SUFFIX not in masters for name in self._table.names]
+
+    def _master_names(self) -> set[str]:
+        return {name for name in self._table.names if name.endswith(MASTER_SUFFIX)}
 
     def _is_idle(self, table: NDArray[np.void]) -> NDArray[np.bool_]:
         is_certain = ~table["has_learnt"] & np.isin(table["state"], (_State.NO_OPTIMIZER, _State.NO_GRADIENT))
@@ -156,6 +174,7 @@ class Learning(CohortCheck):
         begins = is_idle & (own["num_idle"] == 0)
         own["idle_since"][begins] = step.number
         own["is_confirmed"][begins] = False
+        own["is_left_behind"][begins] = False
         own["num_idle"] = np.where(is_known, (own["num_idle"] + 1) * is_idle, own["num_idle"] * layout.is_trainable)
         own["state"] = np.where(is_known, states, own["state"] * layout.is_trainable)
         own["has_learnt"] |= is_known & ~is_idle
@@ -164,6 +183,7 @@ class Learning(CohortCheck):
         own["has_hash"] |= is_read | is_first
         if is_idle.any():
             _confirm(step, trainable, layout, own, is_idle)
+            _confirm_stale_copies(step, trainable, layout, own, is_idle, has_moved & is_read)
         table[layout.rows] = own
 
     def _describe(
@@ -177,10 +197,10 @@ class Learning(CohortCheck):
         if len(names) > 1:
             seen += f", and so it is with {formatting.count(len(names) - 1, 'other')}"
         trainable = self.world.ranks[min(idle)].latest(Trainable)
-        if cause == "no optimizer" and f"{names[0]}.main_param" in self._table.names:
+        if cause == "no optimizer" and names[0] + MASTER_SUFFIX in self._table.names:
             seen = f"the master copy of {names[0]} is updated, and the weight itself stays stale"
             fix = "copy the master weights into the model after each update"
-        elif cause == "no optimizer" and trainable and trainable.num_strays:
+        elif cause == "no optimizer" and trainable and trainable.num_strays and not self._master_names():
             seen += f"; the optimizer holds {formatting.count(trainable.num_strays, 'tensor')} that the model has not"
             seen += ", so they were replaced, or are master copies that are never copied back"
         return warning(
@@ -246,6 +266,36 @@ def _gradient_shares(magnitudes: Magnitudes, names: tuple[str, ...]) -> NDArray[
     return np.array([gradients.get(name, 0.0) for name in names]) / largest
 
 
+def _confirm_stale_copies(
+    step: RankStep,
+    trainable: Trainable,
+    layout: Layout,
+    own: NDArray[np.void],
+    is_idle: NDArray[np.bool_],
+    has_moved: NDArray[np.bool_],
+) -> None:
+    """A 16-bit copy rightly keeps its bits until its master weight has moved by half of its last place."""
+    is_copy = layout.is_unoptimized & layout.is_low_precision
+    may_be_rounded = is_idle & is_copy & (own["state"] == _State.NO_OPTIMIZER)
+    if not trainable.num_strays or not may_be_rounded.any():
+        return
+    names, _, seqs = step.summary.parameters
+    if not has_moved[is_copy].any():
+        own["is_confirmed"][may_be_rounded] = has_moved[seqs[:, UPDATED] >= 0].any()
+        return
+    own["is_confirmed"][may_be_rounded] = False
+    rows = np.flatnonzero(may_be_rounded & _is_due(own["num_idle"]))
+    if len(rows):
+        stale = master_copies.left_behind(step, {names[row] for row in rows})
+        own["is_left_behind"][rows] = [names[row] in stale for row in rows]
+    own["is_confirmed"] |= may_be_rounded & own["is_left_behind"]
+
+
+def _is_due(num_idle: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """For a look at the records."""
+    return (num_idle >= MIN_STEPS_IDLE // 2) & (num_idle & (num_idle - 1) == 0)
+
+
 def _confirm(
     step: RankStep, trainable: Trainable, layout: Layout, own: NDArray[np.void], is_idle: NDArray[np.bool_]
 ) -> None:
@@ -255,7 +305,7 @@ def _confirm(
     may_be_noise = is_idle & (own["state"] == _State.NO_CHANGE) & ~layout.is_low_precision
     own["is_confirmed"] |= is_idle & ~may_not_run & ~may_be_noise
     count = own["num_idle"]
-    is_due = (count >= MIN_STEPS_IDLE // 2) & (count & (count - 1) == 0)
+    is_due = _is_due(count)
     names = step.summary.parameters.names
     if (may_be_noise & is_due).any():
         sizes = {

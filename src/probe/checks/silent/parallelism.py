@@ -39,6 +39,25 @@ def groups_of(step: RankStep) -> Groups:
     return Groups(model_parallel, reducing - model_parallel)
 
 
+def pipelines_of(steps: dict[int, RankStep]) -> dict[int, int]:
+    """For each rank that sends or receives between its modules' calls, the lowest rank of its pipeline."""
+    peers: dict[int, set[int]] = defaultdict(set)
+    for own in dict.fromkeys(steps.values()):
+        for call in own.collectives.values():
+            if call.is_p2p and call.peer is not None and call.row["phase"] == "user":
+                peers[call.rank].add(call.peer)
+                peers[call.peer].add(call.rank)
+    pipelines: dict[int, int] = {}
+    for lowest in sorted(peers):
+        unvisited = [lowest]
+        while unvisited:
+            rank = unvisited.pop()
+            if rank not in pipelines:
+                pipelines[rank] = lowest
+                unvisited += peers[rank]
+    return pipelines
+
+
 def ranks_by_batch(steps: dict[int, RankStep]) -> dict[int, list[int]]:
     """By the hash of the first batch that they train on, where more than one rank has it."""
     found = defaultdict(list)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from probe.analysis.state.identity_cache import IdentityCache
 from probe.storage.events import Trainable
+from probe.storage.schema import MASTER_SUFFIX
 
 MAX_LAYOUTS = 512
 
@@ -68,7 +69,7 @@ class ParameterTable:
 
         unoptimized = trainable.unoptimized
         if unoptimized is None:
-            unoptimized = frozenset(name for name in trainable.names if f"{name}.main_param" not in names)
+            unoptimized = frozenset(name for name in trainable.names if name + MASTER_SUFFIX not in names)
         return Layout(
             rows=np.array([self._rows[name] for name in names], np.intp),
             is_trainable=among(trainable.names),
