@@ -175,6 +175,22 @@ def test_held_updates_are_one(job):
     assert job.close() == ["0: u u update", "1: skip", "2: exit"]
 
 
+def test_a_step_counts_as_dropped_only_if_no_engine_has_applied_its_update(job):
+    for engine in ("actor", "critic"):
+        job.clock.expect(engine)
+    for dropping in (["actor", "critic"], ["actor"], ["critic"]):
+        job.backward()
+        for engine in ("actor", "critic"):
+            job.clock.hold()
+            job.clock.before_update(engine)
+            if engine in dropping:
+                job.clock.after_drop(engine)
+            else:
+                job.clock.after_update(engine, skipped=False)
+            job.clock.release(has_advanced=True)
+    assert job.close() == ["0: b discard", "1: b update", "2: b update", "3: exit"]
+
+
 def test_what_the_background_thread_calls_never_waits_for_a_device(job):
     fetches = []
     job.clock.before_step_end(lambda: fetches.append(job.clock.step))

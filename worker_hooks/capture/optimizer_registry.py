@@ -51,6 +51,12 @@ class OptimizerRegistry:
                 self._unstepped[min(own_ids)].append(id(optimizer))
                 self._clock.expect(id(optimizer))
 
+    def expect(self, optimizer: Optimizer) -> None:
+        """One that is known to train a model that runs."""
+        self._found[id(optimizer)] = optimizer
+        self._watch(optimizer)
+        self._clock.expect(id(optimizer))
+
     def has_stepped(self, optimizer: Optimizer) -> bool:
         return id(optimizer) in self._stepped
 

@@ -223,6 +223,14 @@ class StepClock:
             self._end(self._update_kind, self._end_of_update)
 
     @_on_stepping_thread
+    def after_drop(self, optimizer: Hashable) -> None:
+        """An engine has thrown this optimizer's gradients away, and no loss scaler explains that."""
+        is_first = not self._updated or self._update_kind == "discard"
+        self.after_update(optimizer, skipped=True, may_end=False)
+        if is_first:
+            self._update_kind = "discard"
+
+    @_on_stepping_thread
     def hold(self) -> None:
         """Until `release`, all updates are parts of one."""
         self.is_held = True

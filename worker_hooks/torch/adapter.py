@@ -27,9 +27,10 @@ from probe.worker_hooks.torch.hooks.clipping import watch_clipping
 from probe.worker_hooks.torch.hooks.collectives import Collectives
 from probe.worker_hooks.torch.hooks.compiled_autograd import CompiledAutograd
 from probe.worker_hooks.torch.hooks.cuda_graphs import watch_graphs
-from probe.worker_hooks.torch.hooks.deepspeed import watch_engine
+from probe.worker_hooks.torch.hooks.deepspeed import Engines
 from probe.worker_hooks.torch.hooks.discards import watch_discards
 from probe.worker_hooks.torch.hooks.gradients import Gradients
+from probe.worker_hooks.torch.hooks.megatron import Megatron
 from probe.worker_hooks.torch.hooks.mode_switch import ModeSwitch
 from probe.worker_hooks.torch.hooks.modules import TorchModules
 from probe.worker_hooks.torch.hooks.open_calls import OpenCalls
@@ -70,7 +71,7 @@ class Adapter:
         patches = self._patches
         devices = self.reader.devices
 
-        registry = TorchModuleRegistry(recorder, on_first_engine=lambda cls: watch_engine(cls, recorder, patches))
+        registry = TorchModuleRegistry(recorder)
         open_calls = OpenCalls(recorder)
         replayer = Replayer(recorder, registry, self.reader)
         gradients = Gradients(recorder, replayer.passes.note_gradient if recorder.policy.replays else None)
@@ -97,6 +98,8 @@ class Adapter:
         optimizers.install(patches)
         watch_clipping(recorder, patches)
         self._training.install(patches)
+        Engines(recorder, registry, parameters, optimizers, patches).install()
+        Megatron(recorder, registry, parameters, optimizers, self._training).install(patches)
         modules.install(patches)
         watch_discards(recorder, parameters, optimizers, replayer, patches)
         observers.install(recorder, registry, parameters, patches)

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from probe.worker_hooks.capture.module_registry import ModuleRegistry, TensorKind
+from probe.worker_hooks.calls import Site
+from probe.worker_hooks.capture.module_registry import ModuleEntry, ModuleRegistry, TensorKind
 from probe.worker_hooks.recorder import Recorder
-from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch import compat, zero3
 
 # A wrapper, by the name of one of its classes, and the attribute that holds what it wraps.
 _WRAPPERS = {
@@ -25,6 +26,8 @@ _WRAPPERS = {
 _ATTRIBUTES = {"parameters": "_parameters", "buffers": "_buffers"}
 # FSDP2 and parametrizations swap a module's class for a subclass that they make in these packages.
 _SUBCLASSING_PACKAGES = ("torch.distributed.fsdp", "torch.nn.utils.parametrize", "torch.distributed._composable")
+
+InstanceListener = Callable[[Any, type], None]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -42,21 +45,36 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
 
 
 class TorchModuleRegistry(ModuleRegistry):
-    """Names `nn.Module`s and their parameters, and sees through wrappers such as DDP.
-
-    `on_first_engine` is called with the class of the first DeepSpeed engine that gets a name.
-    """
+    """Names `nn.Module`s and their parameters, and sees through wrappers such as DDP."""
 
     module_types = (nn.Module,)
     optimizer_types = (torch.optim.Optimizer,)
     forward_names = ("forward",)
 
-    def __init__(self, recorder: Recorder, on_first_engine: Callable[[type], None]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         # Those whose replicas are yet to be declared.
         self.new_data_parallel_wrappers: list[weakref.ref[DistributedDataParallel]] = []
-        self._on_first_engine = on_first_engine
-        self._has_seen_engine = False
+        # By the name of a class.
+        self._listeners: dict[str, InstanceListener] = {}
+        # Those whose listener is yet to be called, once all inside them has a name too.
+        self._new_instances: list[tuple[weakref.ref[nn.Module], type]] = []
+
+    def on_instance_of(self, class_name: str, listener: InstanceListener) -> None:
+        """Call `listener` with each module that has a class of this name, and that class, before its model runs."""
+        self._listeners[class_name] = listener
+
+    def announce_new_instances(self) -> None:
+        if not self._new_instances:
+            return
+        with self._lock:
+            while self._new_instances:
+                reference, cls = self._new_instances.pop(0)
+                if (module := reference()) is not None:
+                    self._listeners[cls.__name__](module, cls)
+
+    def own_tensors(self, entry: ModuleEntry, what: TensorKind) -> Iterator[tuple[Site, Any]]:
+        return zero3.at_rest(super().own_tensors(entry, what))
 
     def children(self, module: nn.Module) -> dict[str, nn.Module]:
         # An object that is still being built has no `_modules` yet.
@@ -96,8 +114,7 @@ class TorchModuleRegistry(ModuleRegistry):
     def on_named(self, module: nn.Module) -> None:
         self.has_hidden_calls |= compat.is_compiled(module)
         for cls in type(module).__mro__:
-            if cls.__name__ == "DeepSpeedEngine" and not self._has_seen_engine:
-                self._has_seen_engine = True
-                self._on_first_engine(cls)
+            if cls.__name__ in self._listeners:
+                self._new_instances.append((weakref.ref(module), cls))
         if isinstance(module, DistributedDataParallel):
             self.new_data_parallel_wrappers.append(weakref.ref(module))

@@ -1,9 +1,10 @@
 """Records each update: what went in and came out, with its hyperparameters and loss scale."""
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,16 @@ class Update:
     depth: int = 1
 
 
+class LibraryScaler:
+    """Stands in for the loss scaler of a library such as DeepSpeed, with as much of `GradScaler` as is looked at."""
+
+    def __init__(self, scale: Any) -> None:
+        self._scale = scale
+
+    def get_scale(self) -> float:
+        return float(self._scale)
+
+
 class _ThreadState(threading.local):
     update: Update | None = None
     # The loss scaler whose `step` is under way.
@@ -77,6 +88,21 @@ class Optimizers:
     @property
     def is_updating(self) -> bool:
         return self._thread.update is not None
+
+    @property
+    def num_updates(self) -> int:
+        """Of this thread, the skipped ones included."""
+        return self._thread.num_updates
+
+    @contextlib.contextmanager
+    def scaled_by(self, scaler: LibraryScaler | None) -> Iterator[None]:
+        """The updates inside, and `record_skip`, are this loss scaler's."""
+        outer = self._thread.scaler
+        self._thread.scaler = scaler
+        try:
+            yield
+        finally:
+            self._thread.scaler = outer
 
     def install(self, patches: Patches) -> None:
         pre_hook = register_optimizer_step_pre_hook(compat.never_traced(self._before))
@@ -185,6 +211,8 @@ class Optimizers:
         if scale is not None:
             _, packed = recorder.writer.record(call, "loss_scale", "", scale).stats
             recorder.spikes.note("loss_scale", call.seq, packed)
+        copies = self._parameters.record_copies_of_masters(call, parameters)
+        self._recorded_ids.update(id(copy) for _, copy in copies)
         if not recorder.policy.is_cheap_tier:
             self._parameters.record(call, "parameter", parameters)
         if not awaits_gradients:
@@ -250,7 +278,7 @@ class Optimizers:
             self._parameters.record_results(update.call, parameters)
             with self._parameters.sharing_launches():
                 self._record_state(update.call, optimizer, self._parameters.with_state_due(parameters))
-            self._replayer.after_update(update.call, optimizer, parameters)
+            self._replayer.after_update(update.call, optimizer, parameters, self._parameters.partitions)
         call = update.call
         self._recorder.loop.tell(
             "after_update",
@@ -270,18 +298,15 @@ class Optimizers:
             self._record_remaining(update.call)
 
     def _record_state(self, call: Call, optimizer: Optimizer, parameters: Sequence[Parameter]) -> None:
-        put = self._recorder.writer.put
         # By id, since a tensor's hash is a call into Python.
         state = {id(parameter): entries for parameter, entries in optimizer.state.items()}
         for site, parameter in parameters:
-            if not site.is_selected:
-                continue
             entries = state.get(id(parameter))
             if not isinstance(entries, dict):
                 continue
             for key, value in entries.items():
                 if key != "step" and isinstance(value, torch.Tensor):
-                    put(call, "state", str(key), value, site)
+                    self._parameters.record_companion(call, "state", str(key), (site, parameter), value)
 
     def _record_remaining(self, call: Call) -> None:
         """What no optimizer has: frozen parameters, the low-precision ones behind master weights, and buffers."""
@@ -310,7 +335,7 @@ class Optimizers:
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
                 if thread.num_updates == updates_before and not self.is_updating:
-                    self._record_skip(optimizer)
+                    self.record_skip(optimizer)
                 return result
             finally:
                 thread.scaler = None
@@ -318,7 +343,8 @@ class Optimizers:
         return step
 
     @compat.hidden_from_modes
-    def _record_skip(self, optimizer: Optimizer) -> None:
+    def record_skip(self, optimizer: Any) -> None:
+        """A loss scaler has kept the optimizer from being called."""
         try:
             if isinstance(optimizer, Optimizer):
                 self._finish(self._enter(optimizer, is_skipped=True, has_closure=False), optimizer)

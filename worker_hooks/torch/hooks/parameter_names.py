@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from probe.storage.schema import MASTER_SUFFIX
 from probe.worker_hooks.calls import Site
 from probe.worker_hooks.capture.cheap_tier import NUM_TURNS
 from probe.worker_hooks.capture.module_registry import Location, ModuleEntry
@@ -97,7 +98,7 @@ class ParameterNames:
                 index[id(parameter)] = _Indexed(location, False, site)
             master = parameter.__dict__.get("main_param")
             if master is not None and id(master) not in index:
-                master_site = self._sites.get("parameter", f"{site.name}.main_param", site.module)
+                master_site = self._sites.get("parameter", site.name + MASTER_SUFFIX, site.module)
                 index[id(master)] = _Indexed(location, True, master_site)
         self._index = index
 

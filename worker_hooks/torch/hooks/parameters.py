@@ -1,6 +1,8 @@
 """Records the gradients of parameters, and which parameters DDP keeps equal."""
 
 import functools
+import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.parameters import Parameter, Parameters
 from probe.worker_hooks.coverage import UPDATE_SIGNALS
 from probe.worker_hooks.recorder import Recorder
-from probe.worker_hooks.torch import compat
+from probe.worker_hooks.torch import compat, zero3
 from probe.worker_hooks.torch.device.device_reader import DeviceReader
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 
@@ -44,6 +46,53 @@ class TorchParameters(Parameters):
             self.sharing_launches = devices.sharing_launches
         # By the number of the parameter's site.
         self._hooks: dict[int, _GradientHook] = {}
+        self.partitions = zero3.Partitions(registry, recorder.policy.sites)
+        # The modules whose weights a library writes from master weights, and the last step that has read those.
+        self._with_master_weights: list[weakref.ref[torch.nn.Module]] = []
+        self._copies_read_at: int | None = None
+
+    def note_master_weights(self, module: torch.nn.Module) -> None:
+        """Its weights are read before a step's first update, since a rank may hold a mix of old and new ones later."""
+        self._with_master_weights = [*(known for known in self._with_master_weights if known()), weakref.ref(module)]
+
+    def record_copies_of_masters(self, call: Call, held: Iterable[Parameter] = ()) -> list[Parameter]:
+        """Once a step, as its forward passes have used them. Returns them. `held` are an optimizer's own."""
+        step = self._recorder.clock.step
+        if not self._with_master_weights or self._copies_read_at == step or not self._recorder.threads.is_stepping:
+            return []
+        self._copies_read_at = step
+        held_ids = {id(parameter) for _, parameter in held}
+        copies = [pair for pair in self._copies_of_masters() if id(pair[1]) not in held_ids]
+        self.record(call, "parameter", copies)
+        if not self.takes_turns:
+            self.record_gradients(call, "model_grad", copies)
+        return copies
+
+    def _copies_of_masters(self) -> Iterator[Parameter]:
+        for reference in self._with_master_weights:
+            entry = self._registry.known.get(id(reference()))
+            if entry is None or not self._registry.is_trained_only_here(entry):
+                continue
+            inside = f"{entry.site.name}."
+            for site, parameter in self._registry.parameters(entry.model or entry):
+                if parameter.requires_grad and site.name.startswith(inside):
+                    yield site, parameter
+
+    def record(self, call: Call, role: str, parameters: Iterable[Parameter]) -> bool:
+        if "deepspeed" in sys.modules:
+            parameters = self._split(zero3.at_rest(parameters))
+        return super().record(call, role, parameters)
+
+    def _split(self, parameters: Iterable[Parameter]) -> Iterator[Parameter]:
+        for site, parameter in parameters:
+            yield from self.partitions.split(site, parameter, parameter)
+
+    def record_companion(self, call: Call, role: str, slot: str, owner: Parameter, tensor: Any) -> None:
+        """Record a tensor that belongs to a parameter: its gradient, or a part of its optimizer's state."""
+        put = self._recorder.writer.put
+        for site, part in self.partitions.split(*owner, tensor):
+            if site.is_selected:
+                put(call, role, slot, part, site)
 
     def before_forward(self, entry: ModuleEntry) -> None:
         self.declare_replicas()
@@ -80,14 +129,11 @@ class TorchParameters(Parameters):
             hook.handle.remove()
 
     def record_gradients(self, call: Call, role: str, parameters: Iterable[Parameter]) -> None:
-        put = self._recorder.writer.put
         with self.sharing_launches():
             for site, parameter in parameters:
-                if not site.is_selected:
-                    continue
                 gradient = gradient_of(parameter)
                 if gradient is not None:
-                    put(call, role, "", gradient, site)
+                    self.record_companion(call, role, "", (site, parameter), gradient)
 
     def trained_only_here(self) -> Iterator[Parameter]:
         """The parameters whose gradients no other thread can free while this one reads them."""
@@ -111,6 +157,12 @@ class TorchParameters(Parameters):
         """Record the gradients that no update has used."""
         call = self._begin("discarded gradients", OPTIMIZER, kind="discard")
         self.record_gradients(call, "grad", self.trained_only_here())
+
+    def record_dropped(self, gradients: Iterable[Parameter]) -> None:
+        """Record the gradients that a library has thrown away, and the weights that they came from."""
+        call = self._begin("discarded gradients", OPTIMIZER, kind="discard")
+        self.record_copies_of_masters(call)
+        super().record(call, "grad", gradients)
 
     def declare_replicas(self) -> None:
         """Journal, once for each DDP wrapper, the parameters that it keeps equal across ranks."""

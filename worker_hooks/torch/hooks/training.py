@@ -1,6 +1,7 @@
 """Follows the training loop: backward passes, gradients that are discarded, and updates made by hand."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from probe.worker_hooks.calls import Call
 from probe.worker_hooks.capture.module_registry import Location, ModuleEntry
 from probe.worker_hooks.capture.training_loop import TrainingLoop
 from probe.worker_hooks.kernels.statistics import Statistics
+from probe.worker_hooks.own_code import calls_the_job
 from probe.worker_hooks.patches import Patches
 from probe.worker_hooks.recorder import Recorder
 from probe.worker_hooks.torch import compat
@@ -56,7 +58,11 @@ class Training(TrainingLoop):
 
     def install(self, patches: Patches) -> None:
         """Wrap the function behind both `backward` and `autograd.grad`."""
-        original = getattr(*compat.RUN_BACKWARD)
+        patches.replace(*compat.RUN_BACKWARD, self.following(getattr(*compat.RUN_BACKWARD)))
+        patches.on_undo(self._reset)
+
+    def following(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function that is called as autograd's engine is."""
         recorder = self._recorder
 
         @functools.wraps(original)
@@ -88,10 +94,10 @@ class Training(TrainingLoop):
                 context.call = outer
                 self._after_backward(is_training, models, has_returned)
 
-        patches.replace(*compat.RUN_BACKWARD, run_backward)
-        patches.on_undo(self._reset)
+        return calls_the_job(run_backward)
 
     def before_forward(self, entry: ModuleEntry) -> None:
+        self._registry.announce_new_instances()
         self._optimizers.forget_failed_update()
         super().before_forward(entry)
 
@@ -149,7 +155,8 @@ class Training(TrainingLoop):
     def _record_roots(self, call: Call, roots: Any, gradients: Any, is_training: bool) -> None:
         """A scalar root is a loss. Of any other, the gradient that it is given is recorded."""
         for index, (root, gradient) in enumerate(zip(roots, gradients, strict=False)):
-            if isinstance(root, torch.Tensor) and not root.is_nested and root.numel() == 1:
+            # Megatron cuts a pipeline stage's output down to one number, and its gradient keeps its size.
+            if _is_scalar(root) and (gradient is None or _is_scalar(gradient)):
                 self._record_backward_root(call, is_training, index, root)
             elif gradient is not None:
                 self._recorder.writer.record(call, "input", str(index), gradient)
@@ -268,3 +275,7 @@ class Training(TrainingLoop):
     def _reset(self) -> None:
         super()._reset()
         self._sentinel = None
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested and value.numel() == 1

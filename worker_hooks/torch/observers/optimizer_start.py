@@ -16,10 +16,12 @@ from probe.storage import events
 from probe.worker_hooks.capture.module_registry import ModuleEntry
 from probe.worker_hooks.capture.observations import Reading
 from probe.worker_hooks.recorder import Recorder
+from probe.worker_hooks.torch.hooks.parameters import TorchParameters
 from probe.worker_hooks.torch.module_registry import TorchModuleRegistry
 from probe.worker_hooks.torch.observers.learning_rate import SchedulerSearch, rate_of
 from probe.worker_hooks.torch.observers.observer import Loaded, Observer, PerObject, Update, sample_of
 from probe.worker_hooks.torch.observers.step_counts import count_of
+from probe.worker_hooks.torch.reader import local_part
 
 MAX_STARTS = 64
 _NOT_SETTINGS = ("params", "param_names", "lr", "initial_lr")
@@ -37,8 +39,9 @@ class _State:
 class OptimizerStartObserver(Observer):
     """Whether the training was meant to go on, a check tells from the weights: it knows those of earlier steps."""
 
-    def __init__(self, recorder: Recorder, registry: TorchModuleRegistry) -> None:
+    def __init__(self, recorder: Recorder, registry: TorchModuleRegistry, parameters: TorchParameters) -> None:
         super().__init__(recorder, registry)
+        self._partitions = parameters.partitions
         self._states = PerObject(_State)
         # Those that have been updated, and not loaded since.
         self._trained_models: weakref.WeakSet[ModuleEntry] = weakref.WeakSet()
@@ -89,6 +92,9 @@ class OptimizerStartObserver(Observer):
         if sample is None:
             return None
         site, parameter = sample
+        # ZeRO-3's flat tensors are recorded by parameter.
+        parts = self._partitions.split(site, parameter, parameter)
+        site, weight = max(parts, key=lambda part: local_part(part[1]).numel())
         optimizer = update.optimizer
         scheduler = self._schedulers.find(optimizer)
         scheduled_rates = getattr(scheduler, "_last_lr", None) or [None]
@@ -109,7 +115,7 @@ class OptimizerStartObserver(Observer):
             is_schedule_at_start=scheduler is not None and scheduler.last_epoch <= 0,
             scheduled_rate=rate_of({"lr": scheduled_rates[0]}),
         )
-        return event, self._observations.read(parameter)
+        return event, self._observations.read(weight)
 
 
 def _has_state(update: Update) -> bool:

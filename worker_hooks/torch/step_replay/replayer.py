@@ -29,6 +29,7 @@ from probe.worker_hooks.torch.step_replay.saved_activations import saved_activat
 from probe.worker_hooks.torch.step_replay.search import MAX_UNSUSPECTED_PASSES, Result, Search, reason_for
 from probe.worker_hooks.torch.step_replay.spike_samples import Outliers, find_outliers
 from probe.worker_hooks.torch.step_replay.update_replay import replay_update
+from probe.worker_hooks.torch.zero3 import Partitions
 
 T = TypeVar("T")
 
@@ -126,7 +127,9 @@ class Replayer:
         if self.is_due:
             self._look(is_applied=False, is_scaled=self._may_have_own_scaler())
 
-    def after_update(self, call: Call, optimizer: Optimizer, parameters: list[Parameter]) -> None:
+    def after_update(
+        self, call: Call, optimizer: Optimizer, parameters: list[Parameter], partitions: Partitions
+    ) -> None:
         """Its results have been recorded. On a device they come too late to be replayed."""
         recorder = self._recorder
         if not self.is_due or recorder.triggers.has_fired:
@@ -135,7 +138,12 @@ class Replayer:
         if not spoilt or self._was_spoilt(set(spoilt)):
             return
         recorder.triggers.fire()
-        site, parameter = next((site, parameter) for site, parameter in parameters if site.number in spoilt)
+        site, parameter = next(
+            (site, parameter)
+            for own_site, parameter in parameters
+            for site, _ in partitions.split(own_site, parameter, parameter)
+            if site.number in spoilt
+        )
         if not self._may_replay():
             return
 
