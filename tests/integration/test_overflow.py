@@ -28,6 +28,26 @@ def test_a_bad_input_is_traced_through_the_all_reduce(record_ranks, level):
     assert "4 of 4 parameters" in run.findings[0].message
 
 
+@pytest.mark.parametrize("padded_step", [0, 2])
+def test_a_nan_in_the_padding_of_a_reduce_scatter_blames_no_rank(record_ranks, padded_step):
+    def train():
+        model = seeded()
+        weight = model.fc1.weight
+
+        def reduce(step):
+            padding = torch.full((1,), torch.nan if (rank(), step) == (0, padded_step) else 0.0)
+            shard = torch.empty(weight.numel() // 2 + 1)
+            dist.reduce_scatter(shard, [torch.cat((half, padding)) for half in weight.grad.view(2, -1)])
+            norm = shard[:-1].norm()
+            dist.all_reduce(norm)
+            for parameter in model.parameters():
+                parameter.grad.fill_(norm)
+
+        loop(model, 3, data=with_nan(1, 2), after_backward=reduce)
+
+    assert verdict(record_ranks(train, 2)) == ("overflow", 2, [1])
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

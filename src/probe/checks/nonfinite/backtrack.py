@@ -7,6 +7,7 @@ from probe.analysis.state.rank import Rank
 from probe.analysis.state.records import Record
 from probe.checks.nonfinite.expected import ExpectedNonFinite, Predicate, SuspiciousRecords
 from probe.checks.nonfinite.origin import STORED_ROLES, Origin, may_lack_inputs, origin_kind
+from probe.checks.nonfinite.padding import without_padding
 from probe.checks.nonfinite.unread_collectives import without_received
 from probe.storage.schema import REDUCING_OPS
 
@@ -36,7 +37,7 @@ class Backtracker:
 
     def origins(self, damage: list[Record]) -> list[Origin]:
         """The earliest origins behind the damage, with none that follows from another."""
-        origins = self._search(damage)
+        origins = without_padding(self._search(damage))
         if not origins:
             origins = [Origin("code", [record.rank], [record]) for record in damage]
         origins = [origin for origin in origins if not self._follows_receipt(origin)] or origins

@@ -8,6 +8,7 @@ from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record, column
+from probe.checks.nonfinite.padding import may_be_padding
 
 # Names or slots may never repeat, so the places that have not been seen for longest are forgotten.
 MAX_PLACES = 50_000
@@ -57,7 +58,7 @@ class ExpectedNonFinite:
         if record.kind in ("op", "collective"):
             source = rank.source_of(rank.call(record.call))
         contents = (record.num_nan > 0, record.num_inf > record.num_neg_inf, record.num_bad == record.numel)
-        return record.name, record.module, record.role, record.slot, contents, source
+        return record.name, record.module, record.role, record.slot, contents, source, may_be_padding(record)
 
 
 class SuspiciousRecords:
