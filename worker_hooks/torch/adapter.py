@@ -129,6 +129,9 @@ class Adapter:
     def _install_operators(
         self, recorder: Recorder, modules: TorchModules, open_calls: OpenCalls, ascend: Ascend
     ) -> None:
+        if not compat.COMPILES_UNDER_MODES:
+            problem = 'with this torch, torch.compile and torch.cond fail or run eagerly at level "op"'
+            recorder.diagnostics.tell("operators", f'{problem}. If the job uses them, take level "module" or torch 2.9')
         runner: Runner | None = None
         if recorder.capture.task == "kernel":
             runner = ascend.run_operator

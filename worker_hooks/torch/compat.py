@@ -68,6 +68,10 @@ _Key = torch._C.DispatchKey
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
 _ModeKey = torch._C._TorchDispatchModeKey
 _FAKE_MODES = (_ModeKey.FAKE, _ModeKey.PROXY, _ModeKey.FUNCTIONAL)
+# What older versions lack.
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+CAN_CALL_REPLACED_KERNELS = hasattr(torch.library, "get_kernel")
+COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 __all__ = ["FakeTensor"]
 

@@ -31,6 +31,11 @@ def install(
     modules.on_enter(compat.never_compiled(lambda *entered: sampler.on_module(*entered)))
     patches.on_undo(sampler.unwrap_functions)
 
+    if not compat.CAN_CALL_REPLACED_KERNELS:
+        message = "this torch is too old to show the monitors the inputs of scaled_dot_product_attention"
+        recorder.diagnostics.tell("monitors", f"{message}. Name a module or function in attention, or use torch 2.9")
+        return
+
     def on_attention(*args: Any, **kwargs: Any) -> None:
         arguments = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
         options = {"is_causal": arguments.get("is_causal", False), "scale": arguments.get("scale")}

@@ -125,6 +125,8 @@ def _broadcast_size(node: Any) -> int | None:
         if shape == (size, 1) and kind_of(earlier) in _MAKING_COLUMNS:
             return None
     factors = [compat.saved_tensor(node, name) for name in ("self", "other") if kind in ("Mul", "Div")]
+    if factors and not compat.SHOWS_SAVED_TENSORS:
+        return None
     if any(factor is not None and factor.numel() != size for factor in factors):
         return None
     return size
