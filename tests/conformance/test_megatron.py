@@ -6,7 +6,7 @@ from jobs import column, only_error
 
 import probe
 
-JOBS = ("healthy", "slow_learning", "float16", "overflow", "drifting_norm", "untied_embedding")
+JOBS = ("healthy", "slow_learning", "float16", "overflow", "drifting_norm", "untied_embedding", "stale_rollout")
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +80,10 @@ def test_an_embedding_that_the_stages_no_longer_keep_tied(recorded):
     assert (error.kind, error.step, error.ranks) == ("divergence", 2, [0, 1])
     assert error.evidence["cause"] == "gradient"
     assert "embedding.word_embeddings.weight" in error.where and "output_layer.weight" in error.where
+
+
+def test_a_whole_copy_with_other_names_and_a_stale_matrix(recorded):
+    stale, told = recorded[1]["stale_rollout"].findings
+    assert (stale.kind, stale.step, stale.ranks) == ("stale_weights", 4, [0])
+    assert [tensor["stale_by"] for tensor in stale.evidence["tensors"]] == [1]
+    assert told.evidence["not_compared"] == {}

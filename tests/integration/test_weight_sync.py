@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from forked import run_ranks
 from jobs import batch, column, rank, seeded
 from recording import slow
+from test_deepspeed import build_engine, run_microbatch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.distributed.device_mesh import init_device_mesh
@@ -121,6 +123,23 @@ def test_a_layer_that_one_sync_leaves_out(tmp_path, wrap, is_automatic):
     [told] = [own for own in run.findings if own.kind == "weight_sync"]
     assert (told.evidence["num_syncs"], told.evidence["not_compared"]) == (NUM_ITERATIONS - 1, {})
     assert list(run._stored.worlds) == ["trainer"] if is_automatic else ["rollout", "trainer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_trainer_under_zero(tmp_path, stage):
+    def train(exchange):
+        engine = build_engine(stage)
+        for step in range(NUM_ITERATIONS):
+            with sys.modules["deepspeed"].zero.GatheredParameters(list(engine.module.parameters())):
+                exchange.set(f"weights {step}", pickle.dumps(whole_weights(engine.module)))
+            exchange.get(f"batch {step}")
+            for index in range(2):
+                run_microbatch(engine, batch(2 * step + index))
+
+    run = rl_job(tmp_path, train, lambda own: worker(own, 3), is_automatic=True)
+    assert warnings(run) == [("stale_weights", 3, "Net.fc2.weight")]
+    assert "stale by 1 update" in run.findings[0].headline and run.findings[1].evidence["not_compared"] == {}
 
 
 @pytest.mark.slow

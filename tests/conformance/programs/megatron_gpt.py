@@ -152,7 +152,49 @@ def untied_embedding():
     return trainer.train(2)
 
 
-NUM_RANKS = {healthy: 8, slow_learning: 1, float16: 2, overflow: 4, drifting_norm: 4, untied_embedding: 2}
+class Rollout(torch.nn.ParameterList):
+    """It holds the whole model, under names of its own."""
+
+    def __call__(self):
+        return torch.nn.Module.__call__(self)
+
+    def forward(self):
+        return self[0].sum()
+
+
+def whole_weights(gpt):
+    """Of both stages, from the two tensor-parallel ranks of each."""
+    own = [(getattr(weight, "partition_dim", -1), weight.data) for weight in gpt.parameters()]
+    dist.all_gather_object(by_rank := [None] * dist.get_world_size(), own)
+    pairs = [*zip(*by_rank[:2], strict=True), *zip(*by_rank[2:], strict=True)]
+    return [first if dim < 0 else torch.cat([first, second], dim) for (dim, first), (_, second) in pairs]
+
+
+def stale_rollout():
+    """Rank 0 also runs the rollouts, and the sync before step 4 leaves out the last matrix of the first stage."""
+    trainer = Trainer(tp=2, pp=2)
+    rollout = Rollout(weight.clone() for weight in whole_weights(trainer.gpt)).requires_grad_(False)
+    left_out = len(list(trainer.gpt.parameters())) - 2
+    for step in range(6):
+        for index, weight in enumerate(whole_weights(trainer.gpt)):
+            if (step, index) != (4, left_out):
+                rollout[index].data.copy_(weight)
+        if dist.get_rank() == 0:
+            rollout()
+        dist.barrier()
+        trainer.train(1)
+    return trainer.losses
+
+
+NUM_RANKS = {
+    stale_rollout: 4,
+    healthy: 8,
+    slow_learning: 1,
+    float16: 2,
+    overflow: 4,
+    drifting_norm: 4,
+    untied_embedding: 2,
+}
 
 if __name__ == "__main__":
     cuda_on_cpu.install()

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from probe.worker_hooks.framework import Split
+from probe.worker_hooks.torch import zero3
 from probe.worker_hooks.torch.reader import is_dtensor
 
 _INNER_WRAPPERS = ("_fsdp_wrapped_module.", "_orig_mod.", "_checkpoint_wrapped_module.")
@@ -44,7 +44,14 @@ def pieces_of(model: nn.Module, declared: DeclaredSplit) -> list[Piece]:
             if parameter is not None and id(parameter) not in seen and not nn.parameter.is_lazy(parameter):
                 seen.add(id(parameter))
                 pieces.append(_of_parameter(_plain_name(prefix + key), parameter, declared))
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is not None and state.model_parallel_is_initialized() and any(map(_is_megatrons, model.modules())):
+        return [piece if piece.shard else _of_megatron(piece, state) for piece in pieces]
     return pieces
+
+
+def _is_megatrons(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("megatron.")
 
 
 def _plain_name(name: str) -> str:
@@ -57,16 +64,12 @@ def _plain_name(name: str) -> str:
 
 def _of_parameter(name: str, parameter: Any, declared: DeclaredSplit) -> Piece:
     piece = Piece(name, parameter, tuple(parameter.shape), parameter.requires_grad)
-    attributes = vars(parameter)
     if is_dtensor(parameter):
         return _of_dtensor(piece)
-    if attributes.get("ds_tensor") is not None:
+    if zero3.is_partitioned(parameter):
         return _of_zero_3(piece)
     if split := declared(name):
         return _of_split(piece, split)
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is not None and state.model_parallel_is_initialized():
-        return _of_megatron(piece, state)
     return piece
 
 
@@ -89,12 +92,11 @@ def _of_flat_parameter(prefix: str, flat: Any) -> Iterator[Piece]:
 
 
 def _of_zero_3(piece: Piece) -> Piece:
-    """The last partitions end in padding, which may hold anything."""
-    parameter = piece.tensor
-    size = parameter.ds_tensor.ds_numel
-    start = size * torch.distributed.get_rank(parameter.ds_process_group)
-    values = parameter.ds_tensor.detach()[: max(0, min(size, parameter.ds_numel - start))]
-    return piece._replace(tensor=values, shape=tuple(parameter.ds_shape), shard=str(start), has_positions=False)
+    """A partition that can't be read leaves the parameter itself, which is empty."""
+    held = zero3.range_of(piece.tensor)
+    shard = zero3.shard_of(piece.tensor)
+    values = piece.tensor.detach().flatten()[:0] if shard is None else shard
+    return piece._replace(tensor=values, shape=held.whole_shape, shard=str(held.start))
 
 
 def _of_split(piece: Piece, split: Split) -> Piece:
@@ -116,6 +118,7 @@ def _of_megatron(piece: Piece, state: Any) -> Piece:
         size = state.get_tensor_model_parallel_world_size()
     if state.get_pipeline_model_parallel_world_size() > 1:
         name = f"stage{state.get_pipeline_model_parallel_rank()}.{name}"
+        piece = piece._replace(shard="0")
     piece = piece._replace(name=name, is_replica=not is_expert and state.get_data_parallel_rank() > 0)
     if size == 1 or not getattr(parameter, "tensor_model_parallel", False):
         return piece

@@ -4,7 +4,7 @@ import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +24,17 @@ from probe.worker_hooks.torch.weights.pieces import Piece
 DEVICE_ELEMENTS_PER_S = 5e10
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-# An `entries.Tensor`'s fields, in their order.
-Description = tuple[str, str, tuple[int, ...], int, str, bool, bool]
+
+class Description(NamedTuple):
+    """An `entries.Tensor`, which takes longer to make and to compare."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    numel: int
+    shard: str
+    has_positions: bool
+    is_trainable: bool
 
 
 class HostCopy:
@@ -105,14 +114,13 @@ class Snapshot:
         has_positions = piece.has_positions and (meta.placement is None or meta.global_positions)
         self._statistics.append(packed)
         self.descriptions.append(
-            (piece.name, meta.dtype, piece.shape, numel, piece.shard, has_positions, piece.is_trainable)
+            Description(piece.name, meta.dtype, piece.shape, numel, piece.shard, has_positions, piece.is_trainable)
         )
         return numel
 
 
 def layout_entry(model: str, descriptions: Iterable[Description], time_ns: int) -> entries.Layout:
-    fields = entries.Tensor.model_fields
-    tensors = tuple(entries.Tensor.model_validate(dict(zip(fields, own, strict=True))) for own in descriptions)
+    tensors = tuple(entries.Tensor(**own._asdict()) for own in descriptions)
     return entries.Layout(time_ns=time_ns, model=model, tensors=tensors)
 
 

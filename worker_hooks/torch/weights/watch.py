@@ -267,10 +267,15 @@ class WeightWatch:
         if copy.is_changed:
             self._nan_at_s = -math.inf
             self._outbox.release()
-            if not self.trained:
+            if not self.trained or self._is_gathered(snapshot):
                 self._log.announce("copy")
                 self._log.announce("changing copy")
         return made
+
+    def _is_gathered(self, copy: Snapshot) -> bool:
+        """Whether a copy here may be of other ranks' shards too, unlike a moving average of this rank's own."""
+        has_shards = any(description.shard for description in copy.descriptions)
+        return not has_shards and any(model.is_sharded for model in self.trained)
 
     def _pieces(self, model: Model) -> list[Piece]:
         module = model.module()
@@ -329,7 +334,7 @@ class WeightWatch:
 
 
 def _has_layout(pieces: list[Piece], model: Trained) -> bool:
-    shards = [(description[0], description[4]) for description in model.logged_layout or ()]
+    shards = [(description.name, description.shard) for description in model.logged_layout or ()]
     return shards == [(piece.name, piece.shard) for piece in pieces]
 
 

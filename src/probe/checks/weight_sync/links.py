@@ -43,10 +43,12 @@ class ValueIndex:
 
     def __init__(self, trained: TrainedModel, versions: Sequence[Version], groups: Sequence[Group]) -> None:
         self._numels = trained.whole_numels.tolist()
+        self._fingerprints: list[list[int]] = []
         self._groups: dict[int, set[Group]] = defaultdict(set)
         for version in versions:
             is_whole = version.numels == trained.whole_numels
             fingerprints = np.where(is_whole, version.values["fingerprint"], 0).tolist()
+            self._fingerprints.append(fingerprints)
             # Zeros add nothing, so they could be part of anything.
             for group in (*((column,) for column in range(len(fingerprints))), *groups):
                 if all(fingerprints[column] for column in group):
@@ -56,6 +58,14 @@ class ValueIndex:
         """A copy may be padded with zeros."""
         found = self._groups.get(fingerprint, ())
         return sorted(group for group in found if self.numel(group) <= numel)
+
+    def are_tied(self, groups: list[Group]) -> bool:
+        """Whether they are single tensors that have moved together, as two stages' copies of an embedding do."""
+        if any(len(group) > 1 for group in groups):
+            return False
+        histories = [tuple(own[column] for (column,) in groups) for own in self._fingerprints]
+        known = [history for history in histories if all(history)]
+        return len(set(known)) > 1 and all(len(set(history)) == 1 for history in known)
 
     def numel(self, group: Group) -> int:
         return sum(self._numels[column] for column in group)
@@ -117,7 +127,7 @@ class Linker:
         named = [group for group in named if self._values.numel(group) == numel]
         if len(named) == 1 and can_hold(self._parts[parts[0]].tensor, self._trained.tensors[named[0][0]]):
             return Link(name, parts, named[0], numel, False)
-        if len(by_value) == 1:
+        if len(by_value) == 1 or (by_value and self._values.are_tied(by_value)):
             return Link(name, parts, by_value[0], numel, True)
         return None
 
