@@ -62,6 +62,10 @@ class Search:
             return self._in_models(self._suspects([kept for kept in self._passes if kept.has_backward]), "backward")
         if in_loss is not None and in_loss.origin.cause is not None and not self._broken:
             return in_loss
+        if in_loss is not None and in_loss.origin.part == "loss backward" and (spoilt := self._spoilt_inside()):
+            # A loss in chunks hands on the gradients of earlier backward passes, through a custom function.
+            in_model = self._in_models(spoilt, "backward")
+            return in_model if in_model.origin.outcome == "operator" else in_loss
         # An output that was too large to be read may have brought the value into the loss code.
         in_model = self._in_models(self._broken or self._suspects(self._passes), "forward")
         calls = {kept.call.seq for kept in self._passes}
@@ -70,6 +74,13 @@ class Search:
             return in_model
         reason = "loss code can't be called again, and what its autograd nodes hold does not show the operator"
         return in_loss or Result(Origin("failed", "loss", reason=reason), in_model.kept)
+
+    def _spoilt_inside(self) -> list[KeptPass]:
+        """The passes that were given finite gradients, and have made others that are not."""
+        gradients = [record for record in self._trigger.records if record.role in ("grad_output", "grad_input")]
+        given_bad = {record.call for record in gradients if record.role == "grad_output"}
+        candidates = [kept for kept in self._passes if kept.has_backward and kept.call.seq not in given_bad]
+        return [kept for kept in candidates if any(record.call in kept.seqs for record in gradients)]
 
     def _suspects(self, passes: list[KeptPass]) -> list[KeptPass]:
         calls = {record.call for record in self._trigger.records}
