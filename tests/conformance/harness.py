@@ -1,5 +1,6 @@
 """Runs a script of `programs/` as a user would: bare, or recorded through `PROBE_OUTPUT` alone."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -22,6 +23,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "USE_HUB_KERNELS": "0",
     "WANDB_MODE": "disabled",
 }
 
@@ -40,6 +42,12 @@ class Job:
         found = [finding.message for finding in self.run.findings if finding.severity != "info"]
         return found + [line for line in self.output.splitlines() if line.startswith("probe: ")]
 
+    @property
+    def updated_steps(self):
+        """By rank, the steps in which an update was recorded."""
+        query = "SELECT rank, list(DISTINCT step) AS steps FROM records WHERE role = 'updated' GROUP BY rank"
+        return {row["rank"]: sorted(row["steps"]) for row in self.run.sql(query).to_pylist()}
+
 
 def run_job(folder, program, *args, level=None, ranks=None, on_ray=False, fails=False):
     """Runs `programs/<program>` in `folder`: alone, on `ranks` under torchrun, or as a driver on a private Ray.
@@ -53,6 +61,17 @@ def run_job(folder, program, *args, level=None, ranks=None, on_ray=False, fails=
     assert (code != 0) == fails, output
     run = probe.open(folder / "run") if level else None
     return Job(read_losses(output), output, run)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
+def kill_tree(process):
+    for member in [*process.children(recursive=True), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
 
 
 def _probe_variables(folder, level):
@@ -71,15 +90,8 @@ def _launcher(ranks, on_ray):
         return [str(HERE / "ray_driver.py")]
     if ranks is None:
         return []
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["-m", "torch.distributed.run", *options]
 
 
 def _run(command, folder, environment):
@@ -89,8 +101,7 @@ def _run(command, folder, environment):
     try:
         code = process.wait(TIMEOUT_S)
     except BaseException as error:
-        for member in [*process.children(recursive=True), process]:
-            member.kill()
+        kill_tree(process)
         error.add_note(log.read_text(errors="replace"))
         raise
     return code, log.read_text(errors="replace")
