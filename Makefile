@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 PEER_VENV ?= .venv-msprobe
 MINDSPORE_VENV ?= .venv-mindspore
+PACKAGES_oldest := python=3.10 pytorch-cpu=2.7
+PACKAGES_newest := python=3.13 pytorch-cpu=2.14
+ON_EACH_VERSION := $(addprefix tests/,unit/test_versions.py unit/test_format.py integration/test_fault_injection.py \
+	integration/test_weight_sync.py::test_a_layer_that_one_sync_leaves_out \
+	cluster/test_confinement.py::test_an_embedded_launch_connects_to_and_listens_on_loopback_only)
 # Hundreds of ranks start in the tests, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster conformance integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-conformance test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -27,6 +32,21 @@ test-clusters: install $(VENV)/minio
 
 test-conformance: install $(VENV)/conformance
 	$(BIN)/pytest -q tests/conformance
+
+test-versions: test-oldest test-newest
+
+# The package is built from a copy, since other targets build in this folder meanwhile.
+# A wheel would load the system's C++ library, which is too old for conda-forge's torch.
+test-oldest test-newest: test-%: .venv-%/dependencies
+	copy=$$(mktemp -d) && cp -a pyproject.toml README.md src orchestrator storage worker_hooks $$copy && \
+		.venv-$*/bin/pip install --quiet --no-build-isolation $$copy && rm -rf $$copy
+	LD_PRELOAD=$(abspath .venv-$*/lib/libstdc++.so.6) .venv-$*/bin/python -m pytest -q -p no:cacheprovider -m 'not slow' $(ON_EACH_VERSION)
+
+.PRECIOUS: .venv-%/dependencies
+.venv-%/dependencies: tests/versions/%.txt
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge pip 'setuptools>=77' $(PACKAGES_$*)
+	$(@D)/bin/pip install --quiet --requirement $< pytest pytest-timeout hypothesis
+	touch $@
 
 # On real NPUs, in an environment with CANN, torch_npu, pytest-timeout and this package. Once for each overflow mode.
 test-ascend:

@@ -21,6 +21,7 @@ PRIVATE_NAMES = {
         "_FunctionBase",
         "_RestorePythonTLSSnapshot",
         "_TorchDispatchModeKey",
+        "_autograd.SavedTensor",
         "_autograd._enable_record_function",
         "_autograd._unsafe_set_version_counter",
         "_dispatch_get_all_op_names",
