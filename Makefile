@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster conformance integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-sync bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -124,6 +124,9 @@ bench-scale: install
 
 bench-watch: install
 	$(BIN)/python benchmarks/watching.py
+
+bench-sync: install
+	$(BIN)/python benchmarks/weight_sync.py
 
 bench-long: install
 	$(BIN)/python benchmarks/long_run.py

@@ -32,14 +32,15 @@ PER_CALL = ("before_call", "after_call")
 
 
 class Language:
-    """A Llama of 34 million parameters. An iteration samples 8 sequences of 64 tokens, and updates twice."""
+    """A Llama of 34 million parameters. An iteration samples 32 sequences of 64 tokens, and updates twice."""
 
     def build(self):
         sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "num_attention_heads": 8}
-        return LlamaForCausalLM(LlamaConfig(vocab_size=6000, **sizes))
+        return LlamaForCausalLM(LlamaConfig(vocab_size=6000, pad_token_id=0, **sizes))
 
     def roll_out(self, model):
-        return model.generate(torch.ones(8, 1, dtype=torch.long), min_new_tokens=64, max_new_tokens=64, do_sample=True)
+        start = torch.ones(32, 1, dtype=torch.long)
+        return model.generate(start, attention_mask=start, min_new_tokens=64, max_new_tokens=64, do_sample=True)
 
     def losses(self, model, tokens):
         return (model(part, labels=part).loss for part in tokens.chunk(2))
@@ -112,11 +113,12 @@ def trainer(job, pipe, output):
     of_worker = pipe.recv()
     readings = sum(spent[name] + of_worker[name] for name in READINGS)
     calls = sum(of_worker[name] for name in PER_CALL) - of_worker["_log_use"]
+    # The worker is no Ray actor, so it begins to log only once the trainer has ended a step.
     told = next(own for own in probe.open(output).findings if own.kind == "weight_sync").evidence
     print(
         f"{type(job).__name__}: {seconds / (NUM_ITERATIONS - NUM_WARM_UP):.2f} s an iteration, "
         f"readings {readings / seconds:.2%}, the worker's calls {calls / seconds:.2%}, "
-        f"{told['num_syncs']} of {NUM_ITERATIONS - 1} syncs checked"
+        f"{told['num_syncs']} of {NUM_ITERATIONS - 2} syncs checked"
     )
 
 
@@ -155,5 +157,5 @@ def verdict(num_syncs, num_workers=4):
 if __name__ == "__main__":
     cost(Language())
     cost(Control())
-    verdict(500)
-    verdict(5000)
+    verdict(300)
+    verdict(3000)

@@ -4,6 +4,7 @@ import hashlib
 import sys
 import time
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -14,6 +15,8 @@ from probe.worker_hooks.capture import stacks
 from probe.worker_hooks.torch.module_registry import unwrapped
 from probe.worker_hooks.torch.weights.calls import CallPattern
 from probe.worker_hooks.torch.weights.snapshots import Description, Snapshot, layout_entry
+
+OFTEN_S = 60.0
 
 
 @dataclass(eq=False)
@@ -54,6 +57,13 @@ class Trained(Model):
     is_sharded: bool = False
     # Another rank logs the same values.
     is_replica: bool = False
+
+    exported_at_s: deque[float] = field(default_factory=lambda: deque(maxlen=2))
+
+    @property
+    def is_exported_often(self) -> bool:
+        """More often than for checkpoints. The syncs then go through `state_dict`, and other versions are not sent."""
+        return len(self.exported_at_s) > 1 and time.monotonic() - self.exported_at_s[0] < OFTEN_S
 
     def renew(self, num_updates: int) -> None:
         """Its weights have changed. A number that has been logged is never used again."""

@@ -164,7 +164,8 @@ class WeightWatch:
         if unlogged and self._is_wanted(unlogged, is_exported=False):
             for model in unlogged:
                 is_likely_sync = (time.time_ns() - model.made_ns) / 1e9 > LONG_PAUSE_IN_READINGS * model.cost_s
-                self._log_version(model, is_likely_sync=is_likely_sync, is_at_update=True)
+                if is_likely_sync or model.is_sharded or not model.is_exported_often:
+                    self._log_version(model, is_likely_sync=is_likely_sync, is_at_update=True)
 
     def after_update(self, model: Trained, num_updates: int, next_step: int) -> None:
         with self._lock:
@@ -210,6 +211,8 @@ class WeightWatch:
         unlogged = [model for model in self.trained if id(module) in model.member_ids and not model.is_logged]
         if unlogged and self._is_wanted(unlogged, is_exported=True):
             for model in unlogged:
+                if model.is_whole(module):
+                    model.exported_at_s.append(time.monotonic())
                 self._log_version(model, is_likely_sync=model.is_whole(module), is_at_update=False)
 
     def _on_load(self, module: nn.Module, change: int) -> None:
