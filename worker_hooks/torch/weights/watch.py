@@ -224,6 +224,8 @@ class WeightWatch:
             for model in self.trained:
                 if model.is_whole(module):
                     model.renew(0)
+                    # Unless this version is logged, a rollback would look like a worker's own.
+                    model.exported_at_s.clear()
 
     def _log_version(self, model: Trained, *, is_likely_sync: bool, is_at_update: bool) -> None:
         if model.is_logged or model.is_replica:
