@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster conformance integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-sync bench-long differential soak alarms accuracy silent-errors stops detection install install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-sync bench-long differential soak alarms accuracy silent-errors stops detection install install-for-tests install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -31,7 +31,7 @@ test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/cluster
 
 test-conformance: install $(VENV)/conformance
-	$(BIN)/pytest -q tests/conformance
+	$(BIN)/pytest -q tests/conformance $(CONFORMANCE_OPTIONS)
 
 test-versions: test-oldest test-newest
 
@@ -157,6 +157,9 @@ $(PEER_VENV)/installed:
 	touch $@
 
 install: $(VENV)/installed $(VENV)/dev
+
+install-for-tests: $(addprefix $(VENV)/,peer minio conformance) $(MINDSPORE_VENV)/dependencies \
+	.venv-oldest/dependencies .venv-newest/dependencies
 
 $(VENV)/torch:
 	$(PYTHON) -m venv $(VENV)

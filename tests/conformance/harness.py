@@ -10,12 +10,15 @@ from pathlib import Path
 
 import psutil
 from programs.losses import read_losses
+from recording import slow
 
 import probe
 
 HERE = Path(__file__).parent
 PACKAGES = Path(sys.prefix) / "conformance"
 LEVELS = ("auto", "module")
+# For the stacks whose processes take longest to start. CI has time only for the first.
+SLOW_LEVELS = ("auto", slow("module"))
 TIMEOUT_S = 280
 ENVIRONMENT = {
     "PYTHONPATH": str(PACKAGES),

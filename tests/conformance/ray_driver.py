@@ -15,6 +15,8 @@ LOGICAL_CPUS = 16
 
 if __name__ == "__main__":
     variables = {name: os.environ.pop(name) for name in ("PROBE_OUTPUT", "PROBE_CONFIG") if name in os.environ}
+    # Ray would start a worker for each CPU, and none of them has the runtime environment.
+    os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
     sys.argv = sys.argv[1:]
     sys.path[0] = os.path.dirname(sys.argv[0])
     with embedded(num_cpus=LOGICAL_CPUS, runtime_env={"env_vars": variables}):

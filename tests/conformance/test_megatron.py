@@ -1,7 +1,7 @@
 """Megatron-Core. One start of the program runs all its jobs, and each is an attempt of the run."""
 
 import pytest
-from harness import LEVELS, run_job
+from harness import SLOW_LEVELS, run_job
 from jobs import column, only_error
 
 import probe
@@ -14,7 +14,7 @@ def bare(tmp_path_factory):
     return run_job(tmp_path_factory.mktemp("bare"), "megatron_gpt.py", *JOBS)
 
 
-@pytest.fixture(scope="module", params=LEVELS)
+@pytest.fixture(scope="module", params=SLOW_LEVELS)
 def level(request):
     return request.param
 

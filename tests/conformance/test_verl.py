@@ -28,6 +28,7 @@ def test_a_healthy_job_is_unchanged_and_quiet(tmp_path, bare):
     assert (sync["num_syncs"], sync["largest_lag"], sync["not_compared"]) == (ITERATIONS - 1, 0, {})
 
 
+@pytest.mark.slow
 def test_at_level_module_a_job_is_unchanged_and_its_late_faults_are_all_that_is_found(tmp_path, bare):
     """Four processes import verl or Transformers for each job, so this one is healthy for 8 steps first."""
     job = train(tmp_path, "--leave-out", 4, LEFT_OUT, f"--fault=backward:1:9:{MODULE}", level="module")

@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
-from harness import LEVELS, run_job
+from harness import SLOW_LEVELS, run_job
 from programs import sync_faults
+from recording import slow
 
 # By program: the updates between two syncs, and the ends of the names of the tensors left out and swapped.
 PROGRAMS = {
@@ -14,18 +15,22 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_a_healthy_job_is_unchanged_and_quiet(tmp_path, program):
-    bare = run_job(tmp_path / "bare", program, on_ray=True)
-    assert len(bare.losses[0]) >= 10
-    for level in LEVELS:
-        job = run_job(tmp_path / level, program, level=level, on_ray=True)
-        assert job.losses == bare.losses and job.warnings == []
-        told = next(finding.evidence for finding in job.run.findings if finding.evidence.get("num_syncs"))
-        assert (len(told["workers"]), told["num_syncs"], told["largest_lag"], told["not_compared"]) == (3, 9, 0, {})
+@pytest.fixture(scope="module", params=["fsdp_rollout.py", slow("rllib_ppo.py")])
+def bare(request, tmp_path_factory):
+    """The program, and its job without probe."""
+    return request.param, run_job(tmp_path_factory.mktemp("bare"), request.param, on_ray=True)
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", SLOW_LEVELS)
+def test_a_healthy_job_is_unchanged_and_quiet(tmp_path, bare, level):
+    program, expected = bare
+    job = run_job(tmp_path, program, level=level, on_ray=True)
+    assert job.losses == expected.losses and len(job.losses[0]) >= 10 and job.warnings == []
+    told = next(finding.evidence for finding in job.run.findings if finding.evidence.get("num_syncs"))
+    assert (len(told["workers"]), told["num_syncs"], told["largest_lag"], told["not_compared"]) == (3, 9, 0, {})
+
+
+@pytest.mark.parametrize("level", SLOW_LEVELS)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_each_fault_is_placed_at_its_sync_and_on_its_worker(tmp_path, program, level):
     updates, left_out, swapped = PROGRAMS[program]

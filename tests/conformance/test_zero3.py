@@ -1,7 +1,7 @@
 """DeepSpeed's ZeRO-3. One start of the program runs all its jobs, and each is an attempt of the run."""
 
 import pytest
-from harness import LEVELS, run_job
+from harness import SLOW_LEVELS, run_job
 from jobs import column, only_error, rows
 
 import probe
@@ -14,7 +14,7 @@ def bare(tmp_path_factory):
     return run_job(tmp_path_factory.mktemp("bare"), "zero3.py", *JOBS)
 
 
-@pytest.fixture(scope="module", params=LEVELS)
+@pytest.fixture(scope="module", params=SLOW_LEVELS)
 def level(request):
     return request.param
 
