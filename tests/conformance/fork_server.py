@@ -9,6 +9,7 @@ import json
 import os
 import runpy
 import sys
+import time
 
 
 def serve(answers):
@@ -49,3 +50,5 @@ if __name__ == "__main__":
         become_rank(*serve(answers))
     # At the top level, so that the rank ends as a script does.
     runpy.run_path(sys.argv[0], run_name="__main__")
+    # A thread of gloo's may still be freeing its last tensors. If Python ends first, even a bare job aborts.
+    time.sleep(0.5)
