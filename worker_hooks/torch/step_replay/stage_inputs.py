@@ -27,7 +27,7 @@ def _holders(module: nn.Module, depth: int = 0) -> Iterator[nn.Module]:
             yield module
         children = list(vars(module).get("_modules", {}).values())
     else:
-        children = [vars(module).get("_modules", {}).get("module")]
+        children = [dict(vars(module).get("_modules", {}).items()).get("module")]
     if depth < _MAX_DEPTH:
         for child in children:
             if child is not None:
