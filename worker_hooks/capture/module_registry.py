@@ -5,7 +5,7 @@ import inspect
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -171,7 +171,7 @@ class ModuleRegistry(abc.ABC):
                 own_ids = map(id, self.direct_tensors(module, "parameters").values())
                 if not parameter_ids.isdisjoint(own_ids) and id(module) not in self.known:
                     self.has_hidden_calls = True
-                    self._add_model(self._outermost(module, all_modules))
+                    self._add_model(outermost(module, all_modules, self.children))
 
     def look_for_optimizers(self, *, again: bool = False) -> None:
         """Have the step clock expect the optimizers of this thread's models. Only `again` repeats the slow search."""
@@ -310,7 +310,7 @@ class ModuleRegistry(abc.ABC):
     def _outermost_holder(self, module: Module, has_parameters: bool) -> Module:
         if not self._may_search(for_model=has_parameters) or not self._may_have_holder(module):
             return module
-        return self._outermost(module, self._search())
+        return outermost(module, self._search(), self.children)
 
     def _name_if_new_member(self, module: Module, caller: Site) -> None:
         """The module may have been added to the caller's model since that was named."""
@@ -447,19 +447,20 @@ class ModuleRegistry(abc.ABC):
                 return True
         return False
 
-    def _outermost(self, module: Module, all_modules: list[Module]) -> Module:
-        """The root of the module tree that `module` lies in."""
-        holders: dict[int, Module] = {}
-        for holder in all_modules:
-            for child in self.children(holder).values():
-                holders.setdefault(id(child), holder)
-        visited = set()
-        while True:
-            visited.add(id(module))
-            outer = holders.get(id(module))
-            if outer is None or id(outer) in visited:
-                return module
-            module = outer
+
+def outermost(module: Module, all_modules: list[Module], children: Callable[[Module], dict[str, Module]]) -> Module:
+    """The root of the module tree that `module` lies in."""
+    holders: dict[int, Module] = {}
+    for holder in all_modules:
+        for child in children(holder).values():
+            holders.setdefault(id(child), holder)
+    visited = set()
+    while True:
+        visited.add(id(module))
+        outer = holders.get(id(module))
+        if outer is None or id(outer) in visited:
+            return module
+        module = outer
 
 
 def _members(models: Iterable[ModuleEntry]) -> list[ModuleEntry]:

@@ -30,6 +30,12 @@ _SUBCLASSING_PACKAGES = ("torch.distributed.fsdp", "torch.nn.utils.parametrize",
 InstanceListener = Callable[[Any, type], None]
 
 
+def children_of(module: nn.Module) -> dict[str, nn.Module]:
+    # An object that is still being built has no `_modules` yet.
+    children = list(vars(module).get("_modules", {}).items())
+    return {key: child for key, child in children if child is not None}
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside wrappers such as DDP, and any other module itself."""
     while (inner := _wrapped(module)) is not None:
@@ -40,7 +46,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def _wrapped(module: nn.Module) -> nn.Module | None:
     for cls in type(module).__mro__:
         if cls.__name__ in _WRAPPERS:
-            return vars(module).get("_modules", {}).get(_WRAPPERS[cls.__name__])
+            return children_of(module).get(_WRAPPERS[cls.__name__])
     return None
 
 
@@ -77,9 +83,7 @@ class TorchModuleRegistry(ModuleRegistry):
         return zero3.at_rest(super().own_tensors(entry, what))
 
     def children(self, module: nn.Module) -> dict[str, nn.Module]:
-        # An object that is still being built has no `_modules` yet.
-        children = list(vars(module).get("_modules", {}).items())
-        return {key: child for key, child in children if child is not None}
+        return children_of(module)
 
     def direct_tensors(self, module: nn.Module, what: TensorKind) -> Mapping[str, Any]:
         tensors = vars(module).get(_ATTRIBUTES[what], {})

@@ -17,7 +17,7 @@ from probe.worker_hooks.kernels.statistics import Measurement, StatsFuture
 from probe.worker_hooks.own_code import waits_for_device
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device.device_rows import Piece, Rows, add_with_operators, chunks, measure_host_piece
-from probe.worker_hooks.torch.device.host_copies import HostCopies, OnArrival
+from probe.worker_hooks.torch.device.host_copies import HostCopies, OnArrival, to_host
 from probe.worker_hooks.torch.device.tiling import LaunchPlan
 
 if TYPE_CHECKING:
@@ -443,12 +443,7 @@ def _on_device(device: torch.device) -> contextlib.AbstractContextManager[object
 
 def _copy_to_host(rows: Rows, num_rows: int) -> Rows:
     """Enqueue a copy of the first rows, which does not make the host wait."""
-    floats = rows.floats[:num_rows]
-    integers = rows.integers[:num_rows]
-    is_pinned = floats.device.type != "cpu"
-    host_floats = torch.empty(floats.shape, dtype=floats.dtype, device="cpu", pin_memory=is_pinned)
-    host_integers = torch.empty(integers.shape, dtype=integers.dtype, device="cpu", pin_memory=is_pinned)
-    return Rows(host_floats.copy_(floats, non_blocking=True), host_integers.copy_(integers, non_blocking=True))
+    return Rows(to_host(rows.floats[:num_rows]), to_host(rows.integers[:num_rows]))
 
 
 def _blank_rows(device: torch.device) -> Rows:

@@ -26,7 +26,7 @@ class HostCopies:
         return bool(self._queued or self._sent)
 
     def send(self, tensor: torch.Tensor, on_arrival: OnArrival) -> None:
-        self._sent.append((_to_host(tensor), on_arrival))
+        self._sent.append((to_host(tensor), on_arrival))
         self.num_bytes += tensor.nbytes
 
     def queue(self, tensor: torch.Tensor, on_arrival: OnArrival) -> None:
@@ -38,7 +38,7 @@ class HostCopies:
         """Two launches for each group: one joins the tensors, and one copies them."""
         for group in _groups(self._queued):
             flat = [tensor.reshape(-1) for tensor, _ in group]
-            joined = _to_host(torch.cat(flat) if len(flat) > 1 else flat[0])
+            joined = to_host(torch.cat(flat) if len(flat) > 1 else flat[0])
             parts = joined.split([part.numel() for part in flat])
             for part, (tensor, on_arrival) in zip(parts, group, strict=True):
                 self._sent.append((part.view(tensor.shape), on_arrival))
@@ -56,7 +56,8 @@ class HostCopies:
         self._sent = []
 
 
-def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Enqueue a copy into pinned memory, which does not make the host wait."""
     is_pinned = tensor.device.type != "cpu"
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_pinned)
     return copy.copy_(tensor, non_blocking=True)

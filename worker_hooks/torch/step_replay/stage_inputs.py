@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from probe.worker_hooks.torch.module_registry import children_of
+
 _ATTRIBUTE = "input_tensor"
 # Two wrappers, a multimodal model, its language model, and then the decoder.
 _MAX_DEPTH = 4
@@ -25,9 +27,9 @@ def _holders(module: nn.Module, depth: int = 0) -> Iterator[nn.Module]:
     if hasattr(type(module), "set_input_tensor"):
         if _ATTRIBUTE in vars(module):
             yield module
-        children = list(vars(module).get("_modules", {}).values())
+        children: list[nn.Module | None] = list(children_of(module).values())
     else:
-        children = [dict(vars(module).get("_modules", {}).items()).get("module")]
+        children = [children_of(module).get("module")]
     if depth < _MAX_DEPTH:
         for child in children:
             if child is not None:

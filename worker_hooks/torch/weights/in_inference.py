@@ -15,11 +15,11 @@ from probe.storage.remote.stores import Store
 from probe.storage.weights.writer import WeightLog
 from probe.utils import formatting
 from probe.utils.logs import get_logger
-from probe.worker_hooks.capture.module_registry import MAX_SEARCHES_FOR_MODELS, MAX_SEARCHES_FOR_OTHERS
+from probe.worker_hooks.capture.module_registry import MAX_SEARCHES_FOR_MODELS, MAX_SEARCHES_FOR_OTHERS, outermost
 from probe.worker_hooks.output.holder import HolderDescription
 from probe.worker_hooks.patches import Patches, live_instances
 from probe.worker_hooks.torch import compat, distributed
-from probe.worker_hooks.torch.module_registry import unwrapped
+from probe.worker_hooks.torch.module_registry import children_of, unwrapped
 from probe.worker_hooks.torch.reader import TorchReader
 from probe.worker_hooks.torch.weights.calls import NUM_CHECKS_ALONE, CallPattern
 from probe.worker_hooks.torch.weights.models import Copy
@@ -120,7 +120,7 @@ class InferenceWeights:
             limit = MAX_SEARCHES_FOR_MODELS if has_parameters else MAX_SEARCHES_FOR_OTHERS
             if id(unwrapped(module)) not in self._members and self._num_searches[has_parameters] < limit:
                 self._num_searches[has_parameters] += 1
-                root = _outermost(module)
+                root = outermost(module, live_instances(nn.Module), children_of)
             known = self._members.get(id(unwrapped(root)))
             copy = known.copy if known else self._new_copy(root)
             for path, member in root.named_modules(prefix=copy.name if copy else ""):
@@ -148,13 +148,3 @@ class InferenceWeights:
         if topic not in self._told:
             self._told.add(topic)
             logger.warning(message)
-
-
-def _outermost(module: nn.Module) -> nn.Module:
-    holders: dict[int, nn.Module] = {}
-    for holder in live_instances(nn.Module):
-        for child in list(vars(holder).get("_modules", {}).values()):
-            holders.setdefault(id(child), holder)
-    while (outer := holders.pop(id(module), None)) is not None:
-        module = outer
-    return module

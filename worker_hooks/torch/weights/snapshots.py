@@ -16,6 +16,7 @@ from probe.worker_hooks.kernels.statistics import Statistics, StatsFuture, is_fi
 from probe.worker_hooks.torch import compat
 from probe.worker_hooks.torch.device import device_reader
 from probe.worker_hooks.torch.device.device_reader import DeviceReader
+from probe.worker_hooks.torch.device.host_copies import to_host
 from probe.worker_hooks.torch.reader import TorchReader, local_part
 from probe.worker_hooks.torch.weights import fingerprint
 from probe.worker_hooks.torch.weights.pieces import Piece
@@ -45,8 +46,7 @@ class HostCopy:
         self._device = tensor.device
         self._event = None
         if tensor.device.type in device_reader.STREAMED:
-            self.tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
-            self.tensor.copy_(tensor, non_blocking=True)
+            self.tensor = to_host(tensor)
             self._event = device_reader.enqueued_so_far(tensor.device)
         else:
             self.tensor = tensor.cpu()

@@ -75,7 +75,6 @@ class WeightWatch:
         self.copies: list[Copy] = []
         self._log = log
         self._reader = reader
-        self._describe_holder = describe_holder
         self._warn = warn
         self._declared = declared
         self._outbox = Outbox(log, describe_holder)
