@@ -113,6 +113,18 @@ def test_a_tensor_that_is_spoilt_on_the_way(spoil, cause, told):
     assert job.warnings() == [(cause, 3, [f"Engine.{K}"])] and told in job.findings("warning")[0].message
 
 
+def test_a_trainers_nan_that_arrives_before_its_version_is_logged():
+    job = RlJob()
+    worker = job.worker()
+    for weights in job.iterations(4):
+        worker.use(weights)
+    job.history[-1] = job.history[-1] | {K: torch.full((WIDTH, WIDTH), torch.nan)}
+    worker.use(job.history[-1])
+    job.update()
+    job.update()
+    assert job.warnings() == []
+
+
 def test_a_wake_up_that_leaves_garbage():
     job = with_fault(lambda history: llama_weights(seed=9) | {"layers.0.norm.weight": torch.rand(WIDTH)})
     assert ("unmatched", 3) in [(cause, step) for cause, step, _ in job.warnings()]

@@ -86,7 +86,9 @@ class Comparison:
         if not is_new and moment is former:
             return
         # That is the trainer's fault, and NaNs have many bit patterns.
-        if not self.trained.is_finite_at(moment):
+        # One rank may have sent the next version before the rank that logs it has ended its update.
+        may_be_next = bool(np.isnan(use.values["norm"]).any())
+        if not self.trained.is_finite_at(moment.number + may_be_next) or not self.trained.is_finite_at(moment.number):
             if self.since_ns is not None:
                 self._add_round(use, moment, None, is_flawed=False)
             return

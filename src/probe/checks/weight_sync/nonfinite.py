@@ -12,6 +12,7 @@ from probe.utils import formatting
 
 # A batch may wait in a queue for so many of the trainer's steps.
 MAX_STEPS_OF_DELAY = 64
+MAX_RANKS_TIMED = 8
 
 
 class OriginEvidence(TypedDict):
@@ -108,11 +109,13 @@ def _times_of(overflow: Finding, run: StoredRun) -> tuple[float, float, float]:
     ranks = run.worlds.get(_world_of(overflow, run), [])
     wanted = (overflow.step - MAX_STEPS_OF_DELAY, overflow.step - 1, overflow.step)
     ends_ns: dict[int, float] = {}
-    for rank in [rank for rank in ranks if rank.keys.rank in overflow.ranks][:1]:
+    for rank in [rank for rank in ranks if rank.keys.rank in overflow.ranks][:MAX_RANKS_TIMED]:
         for segment in rank.segments.select({"steps": ["step", "time_ns"]}):
             if "steps" in segment.batch:
                 rows = segment.batch["steps"].select(["step", "time_ns"]).to_pylist()
-                ends_ns |= {row["step"]: row["time_ns"] for row in rows if row["step"] in wanted}
+                # The first rank to end a step may already send its weights.
+                for row in filter(lambda row: row["step"] in wanted and row["time_ns"], rows):
+                    ends_ns[row["step"]] = min(row["time_ns"], ends_ns.get(row["step"], float("inf")))
     return ends_ns.get(wanted[0], 0), ends_ns.get(wanted[1], 0), ends_ns.get(wanted[2], float("inf"))
 
 

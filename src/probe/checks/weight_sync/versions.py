@@ -91,8 +91,8 @@ class TrainedModel:
         index = bisect.bisect_right(self.moments, time_ns, key=lambda moment: moment.time_ns)
         return self.moments[max(0, index - 1)]
 
-    def is_finite_at(self, moment: Moment) -> bool:
-        index = bisect.bisect_left(self.versions, moment.number, key=lambda version: version.number)
+    def is_finite_at(self, number: int) -> bool:
+        index = bisect.bisect_left(self.versions, number, key=lambda version: version.number)
         return not np.isnan(self.versions[min(index, len(self.versions) - 1)].values["norm"]).any()
 
     def has_passed(self, time_ns: int) -> bool:
