@@ -72,6 +72,7 @@ def _rank_main(pickled, rank, num_ranks, folder, output, manner, timeout_s, pick
         backend = device_double.install(manner)
     if num_ranks:
         dist.init_process_group(backend, f"file://{folder}/store", timeout, num_ranks, rank)
+        _await_peers(dist.FileStore(f"{folder}/connected", -1), rank, num_ranks)
     try:
         with (
             probe.attach(output, **{"live": False} | pickle.loads(pickled_options))
@@ -83,6 +84,12 @@ def _rank_main(pickled, rank, num_ranks, folder, output, manner, timeout_s, pick
         result = error
         traceback.print_exc()
     Path(folder, f"{rank}.pickle").write_bytes(cloudpickle.dumps(result))
+
+
+def _await_peers(store, rank, num_ranks):
+    """A rank that leaves its group at once would fail a peer that still connects. A barrier would count as a call."""
+    store.set(str(rank), "")
+    store.wait([str(peer) for peer in range(num_ranks)])
 
 
 @contextlib.contextmanager
