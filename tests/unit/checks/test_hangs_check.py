@@ -241,3 +241,34 @@ def test_an_exception_that_only_the_culprit_caught_is_the_cause(catching, votes,
     finding = only_finding(job)
     assert summary(finding) == ("hang", "error", step, [1])
     assert ("caught OutOfMemoryError" in finding.headline, finding.source == "model.py:4") == (step == 2,) * 2
+
+
+def failing_after(*busy_s):
+    """Each rank is busy for so long, and then calls. The first gives up after 60 s, and the late ones fail at once."""
+    job = after_two_steps(len(busy_s))
+    for rank, own_s in zip(job.ranks, busy_s, strict=True):
+        if own_s:
+            rank.stall(for_s=own_s * 0.6, source="save.py:4")
+        rank.time_s += own_s
+        call = rank.issue("all_reduce")
+        is_late = own_s > min(busy_s) + 60
+        rank.time_s += 0 if is_late else min(busy_s) + 60 - own_s
+        error = "RuntimeError: Connection closed by peer" if is_late else "RuntimeError: Timed out"
+        rank.complete(call, error)
+        rank.end("raised", error=error, source=f"train.py:{2 + is_late}", traceback=f"the stack of {rank.number}")
+    return job
+
+
+@pytest.mark.parametrize("busy_s", [(0, 0, 90), (20, 20, 200)])
+def test_a_rank_that_comes_only_after_its_peers_have_timed_out_is_named(busy_s):
+    finding = only_finding(failing_after(*busy_s))
+    assert summary(finding) == ("hang", "error", 2, [2]) and finding.source == "save.py:4"
+    errors = [(error["ranks"], error["error"], error["traceback"]) for error in finding.evidence["errors"]]
+    assert errors == [
+        ([0, 1], "RuntimeError: Timed out", "the stack of 0"),
+        ([2], "RuntimeError: Connection closed by peer", "the stack of 2"),
+    ]
+
+
+def test_a_slow_rank_that_came_in_time_is_not_blamed_for_a_timeout():
+    assert {finding.kind for finding in failing_after(0, 0, 55).open().findings} == {"crash"}

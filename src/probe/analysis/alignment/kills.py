@@ -19,6 +19,12 @@ def failed_in(rank: Rank) -> CollectiveCall | None:
     return failed
 
 
+def timed_out(call: CollectiveCall) -> bool:
+    """Whether the back end's error says so."""
+    error = (call.completion["error"] or "").lower() if call.completion else ""
+    return "timed out" in error or "timeout" in error
+
+
 def was_aborted(rank: Rank) -> bool:
     """Of a rank that was waiting: by the back end's watchdog."""
     return rank.manifest.ending.signal == "SIGABRT"
@@ -42,7 +48,7 @@ def _has_given_up(rank: Rank) -> bool:
     """It has timed out, or was killed along with the whole job."""
     failed = failed_in(rank)
     if failed is not None and failed.completion is not None:
-        return "timed out" in failed.completion["error"].lower() or "timeout" in failed.completion["error"].lower()
+        return timed_out(failed)
     return was_aborted(rank) or _was_killed(rank)
 
 

@@ -11,6 +11,7 @@ from probe.analysis.state.rank import Rank
 from probe.checks import device_health
 from probe.checks.collectives import caught_exceptions, waiting
 from probe.checks.collectives.deadlocks import find_deadlock, in_cycle
+from probe.checks.collectives.delays import came_too_late
 from probe.utils import formatting
 
 # A rank that was killed after waiting this long was killed for the hang, by a watchdog or a person.
@@ -21,7 +22,8 @@ class Hangs(Check):
     """Finds the kind `hang`, from where the ranks stand now."""
 
     def provisional(self) -> Iterator[Finding]:
-        if finding := find_deadlock(self.world) or _long_wait(self.world.wait_graph):
+        graph = self.world.wait_graph
+        if finding := find_deadlock(self.world) or came_too_late(graph) or _long_wait(graph):
             yield finding
 
 
@@ -29,9 +31,9 @@ def _long_wait(graph: WaitGraph) -> Finding | None:
     """Waits that are no proven deadlock: an error once they have timed out, and a warning before."""
     ranks = graph.ranks
     waits = graph.first_waits()
-    timed_out = {number for number, wait in waits.items() if _has_timed_out(ranks[number], wait)}
+    overdue = {number for number, wait in waits.items() if _has_timed_out(ranks[number], wait)}
     slow = {number for number, wait in waits.items() if _waited_s(wait.call) >= waiting.slow_after_s(ranks[number])}
-    starts = timed_out or slow
+    starts = overdue or slow
     if not starts:
         return _standstill(graph)
     if graph.stuck.keys() >= starts:
@@ -43,7 +45,7 @@ def _long_wait(graph: WaitGraph) -> Finding | None:
     culprits = sorted(outside or free or cycle)
     on_culprits = [wait.call for wait in waits.values() if wait.needs.intersection(culprits)]
     call = waiting.earliest(on_culprits or [waits[number].call for number in starts])
-    severity: Severity = "error" if timed_out else "warning"
+    severity: Severity = "error" if overdue else "warning"
     if outside:
         stall = ranks[culprits[0]].stall if culprits[0] in ranks else None
         waited_s = max(_waited_s(waits[number].call) for number in starts)

@@ -19,6 +19,7 @@ from probe.utils import formatting
 SLOW_AFTER_S = 8.0
 DEFAULT_TIMEOUT_S = 1800.0
 MAX_WAITS_SHOWN = 6
+MAX_ERRORS_LISTED = 20
 
 # Ranks that wait alike: `in` which call, and `for` which ranks.
 WaitingRanks = TypedDict("WaitingRanks", {"ranks": list[int], "in": str, "source": str | None, "for": list[int]})
@@ -31,11 +32,21 @@ class RankStack(TypedDict):
     frames: list[str]
 
 
+class RankError(TypedDict):
+    """Ranks that ended at the same place, with an error of the same type. The texts are the first one's."""
+
+    ranks: list[int]
+    error: str
+    traceback: str | None
+
+
 class HangEvidence(TypedDict):
     """Of the kind `hang`. A wait that is over has only `stack`."""
 
     waits: NotRequired[list[WaitingRanks]]
     stacks: NotRequired[list[RankStack]]
+    # What the ranks raised or died of in the end, such as the back end's timeout.
+    errors: NotRequired[list[RankError]]
     # Of the first culprit, where it is busy outside any collective.
     stack: NotRequired[list[str]]
 
@@ -142,7 +153,24 @@ def hang_evidence(waits: dict[int, Wait], ranks: dict[int, Rank]) -> HangEvidenc
         waiting.append({"ranks": group, "in": title, "source": source, "for": sorted(needs)})
     frames = {number: tuple(rank.stall.frames) for number, rank in ranks.items() if rank.stall}
     stacks = [RankStack(ranks=group, frames=list(frames[group[0]])) for group in group_by_value(frames)]
-    return HangEvidence(waits=waiting, stacks=stacks)
+    evidence = HangEvidence(waits=waiting, stacks=stacks)
+    if errors := _errors(ranks):
+        evidence["errors"] = errors
+    return evidence
+
+
+def _errors(ranks: dict[int, Rank]) -> list[RankError]:
+    """A rank that has raised is no longer stalled, so its traceback is all that is left of its stack."""
+    manners = {}
+    for number, rank in ranks.items():
+        ending = rank.manifest.ending
+        if ending.error:
+            manners[number] = (ending.source, ending.error.partition(":")[0])
+    errors = []
+    for group in group_by_value(manners)[:MAX_ERRORS_LISTED]:
+        ending = ranks[group[0]].manifest.ending
+        errors.append(RankError(ranks=group, error=ending.error or "", traceback=ending.traceback))
+    return errors
 
 
 def wait_seqs(waits: dict[int, Wait]) -> dict[int, int]:
