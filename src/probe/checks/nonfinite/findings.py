@@ -7,38 +7,18 @@ from typing import Any
 from typing_extensions import NotRequired, TypedDict
 
 from probe.analysis.finding import Finding
+from probe.analysis.state.collective_call import CollectiveCall
 from probe.analysis.state.global_step import GlobalStep
 from probe.analysis.state.rank import Rank
 from probe.analysis.state.rank_step import RankStep
 from probe.analysis.state.records import Record
-from probe.checks.nonfinite import carrier, explanation, replays, unread_collectives
+from probe.checks.nonfinite import carrier, explanation, replays, stages, unread_collectives
 from probe.checks.nonfinite.growth import ParameterGrowth
 from probe.checks.nonfinite.origin import Origin, OriginKind
+from probe.checks.nonfinite.stages import RecordSummary
 from probe.utils import formatting
 
 MAX_INPUTS_LISTED = 8
-MAX_PATH_LENGTH = 30
-NUM_LAST_OF_PATH = 5
-
-
-class RecordSummary(TypedDict):
-    """The telling columns of a row of `records`."""
-
-    rank: int
-    step: int
-    seq: int
-    call: int | None
-    phase: str
-    name: str
-    module: str | None
-    role: str
-    slot: str
-    dtype: str
-    shape: list[int] | None
-    min: float | None
-    max: float | None
-    num_nan: int
-    num_inf: int
 
 
 class Spread(TypedDict):
@@ -58,6 +38,9 @@ class OverflowEvidence(TypedDict):
     birth: RecordSummary
     inputs: list[RecordSummary]
     path: list[RecordSummary]
+    # Of the whole path, which may have been shortened.
+    path_length: int
+    stages: list[stages.Stage]
     damaged_ranks: list[int]
     damage_step: int
     # Whether `where` is only the first place in which the value was seen.
@@ -85,18 +68,22 @@ def describe(
     record = origin.record
     rank = ranks[record.rank]
     spread = None
+    through = None
     if record.num_bad:
         explained = explanation.explain(origin, rank)
-        spread = _spread(origin, damage, step, rank)
+        through = _carrier(origin, damage, step, rank)
+        spread = _spread(origin, damage, step, through)
     else:
         explained = explanation.explain_saturation(origin, rank)
     if replayed is not None:
         explained = replays.refine(explained, replayed, origin, rank)
     evidence = OverflowEvidence(
         born_in=origin.kind,
-        birth=_summary(record),
-        inputs=list(map(_summary, explanation.inputs_of(record, rank)[:MAX_INPUTS_LISTED])),
-        path=list(map(_summary, _shortened(origin.path))),
+        birth=stages.summary(record),
+        inputs=list(map(stages.summary, explanation.inputs_of(record, rank)[:MAX_INPUTS_LISTED])),
+        path=stages.shortened(origin.path),
+        path_length=len(origin.path),
+        stages=stages.of_origin(origin, rank, damage, through),
         damaged_ranks=sorted(damaged.rank for damaged in damage),
         damage_step=min(damaged.step for damaged in damage),
         may_be_earlier=explained.may_be_earlier,
@@ -180,24 +167,20 @@ def spread_line(spread: Spread | None) -> str | None:
     return f"reached {', then '.join(stages)}"
 
 
-def _summary(record: Record) -> RecordSummary:
-    values: Any = {name: getattr(record, name) for name in RecordSummary.__annotations__}
-    return values
+def _reached(origin: Origin, damage: list[Record]) -> list[int]:
+    return sorted({record.rank for record in damage} - set(origin.ranks))
 
 
-def _shortened(path: list[Record]) -> list[Record]:
-    if len(path) <= MAX_PATH_LENGTH:
-        return path
-    return path[: MAX_PATH_LENGTH - NUM_LAST_OF_PATH] + path[-NUM_LAST_OF_PATH:]
+def _carrier(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) -> CollectiveCall | None:
+    others = _reached(origin, damage)
+    if not others:
+        return None
+    return carrier.find(origin, rank, [step.by_rank[number] for number in others if number in step.by_rank])
 
 
-def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) -> Spread:
-    others = sorted({record.rank for record in damage} - set(origin.ranks))
-    through = None
-    if others:
-        call = carrier.find(origin, rank, [step.by_rank[number] for number in others if number in step.by_rank])
-        through = call.title if call else None
-    own_step = step.by_rank.get(rank.number) or next(iter(step.by_rank.values()))
+def _spread(origin: Origin, damage: list[Record], step: GlobalStep, through: CollectiveCall | None) -> Spread:
+    others = _reached(origin, damage)
+    own_step = step.by_rank.get(origin.record.rank) or next(iter(step.by_rank.values()))
     updated = Counter(bool(record.num_bad) for record in own_step.having("role", "updated"))
     num_damaged = updated[True]
     last = origin.path[-1]
@@ -209,7 +192,7 @@ def _spread(origin: Origin, damage: list[Record], step: GlobalStep, rank: Rank) 
         target = "the loss"
     else:
         target = f"the {formatting.role(last.role)} of {last.name}"
-    return Spread(ranks=others, through=through, target=target)
+    return Spread(ranks=others, through=through.title if through else None, target=target)
 
 
 def _poisoned_line(origin: Origin, rank: Rank, step: GlobalStep) -> str | None:

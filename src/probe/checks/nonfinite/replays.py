@@ -35,6 +35,7 @@ class ReplayEvidence(TypedDict):
     reason: str | None
     operator: str | None
     module: str | None
+    source: str | None
     # Of the tensor that first held the value.
     dtype: str | None
     num_nan: int
@@ -105,6 +106,7 @@ def evidence_of(replayed: Replayed) -> ReplayEvidence:
         reason=event.reason,
         operator=event.operator,
         module=event.module,
+        source=event.source,
         dtype=event.dtype,
         num_nan=event.num_nan,
         num_inf=event.num_pos_inf + event.num_neg_inf,

@@ -5,7 +5,7 @@ from probe.analysis.ranking import consequence_lines
 from probe.checks.nonfinite.findings import headline, spread_line
 
 # Only the first run saw every rank and every step.
-_KEPT_EVIDENCE = ("damaged_ranks", "spread", "num_skipped", "loss_scale", "consequences")
+_KEPT_EVIDENCE = ("damaged_ranks", "spread", "stages", "num_skipped", "loss_scale", "consequences")
 
 
 def first_overflow(findings: list[Finding]) -> Finding | None:
