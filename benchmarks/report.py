@@ -31,7 +31,7 @@ def widest_page(run, num_ranks, num_steps):
         batches = [noisy_batch(rank, steps, ["Llama"], (num_ranks // 5, num_steps // 3, 30))]
         batches += [noisy_batch(rank, steps[::50], NAMES)] if rank < 8 or rank in finding.ranks else []
         builder.add_rank(rank, batches)
-    return pages.of_overviews(run._stored, run.findings, {"default": builder.overview(pages.MAX_VALUES)}, [])
+    return pages.of_drawn(run._stored, run.findings, pages.Drawn({"default": builder.overview(pages.MAX_VALUES)}))
 
 
 def seconds_to_open(path, rounds=5):

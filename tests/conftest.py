@@ -4,6 +4,7 @@ import gc
 import os
 
 import pytest
+from browser import show  # noqa: F401
 from hypothesis import settings
 from recording import new_folder, record, record_ranks  # noqa: F401
 

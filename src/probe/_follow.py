@@ -1,11 +1,11 @@
-"""`probe check --follow`: judges a running job as it goes, through its restarts."""
+"""`probe check --follow` and `probe report --follow`: judges a running job as it goes, through its restarts."""
 
 import contextlib
 import time
 from collections.abc import Callable, Hashable
 
 from probe import _run
-from probe.analysis.finding import Finding, in_world, is_news, take_new
+from probe.analysis.finding import Finding, by_severity, in_world, is_news, take_new
 from probe.analysis.rule_options import RuleOptions
 from probe.live.outlets import Outlets
 from probe.live.world_follower import WorldFollower
@@ -21,16 +21,19 @@ DEFAULT_WAIT_S = 60.0
 
 # Takes a finding, and its attempt.
 Tell = Callable[[Finding, int], None]
+# Takes the run after each look, and all findings that are certain by then.
+AfterLook = Callable[[StoredRun, list[Finding]], None]
 
 
 class _Attempt:
     """Follows all worlds of one attempt."""
 
-    def __init__(self, number: int, options: Capture, tell: Tell) -> None:
+    def __init__(self, number: int, options: Capture, tell: Tell, after_look: AfterLook | None) -> None:
         self.number = number
         self._options = options
         self._rules = RuleOptions(options.silence, options.as_errors)
         self._tell = tell
+        self._after_look = after_look
         self._followers: dict[str, WorldFollower] = {}
         self._outlets: dict[str, Outlets] = {}
         self._seen: dict[str, set[Hashable]] = {}
@@ -38,16 +41,21 @@ class _Attempt:
     def look(self, run: StoredRun) -> bool:
         """Returns whether the attempt is over."""
         is_over = bool(run.ranks)
+        findings = []
         for world in (name for name, ranks in run.worlds.items() if ranks):
             follower = self._follower(run, world)
             status = follower.look(run)
             self._outlets[world].update(status)
-            for finding in filter(is_news, take_new(follower.certain(status), self._seen[world])):
+            certain = follower.certain(status)
+            findings += [in_world(finding, world) for finding in certain] if len(run.worlds) > 1 else certain
+            for finding in filter(is_news, take_new(certain, self._seen[world])):
                 self._tell(in_world(finding, world) if len(run.worlds) > 1 else finding, self.number)
                 self._outlets[world].tell(finding)
             # A rank on a host that is gone counts as running, and has `unwritten`.
             is_lost = not any(rank.is_running and not rank.manifest.unwritten for rank in run.worlds[world])
             is_over &= status.is_final or (is_lost and any(rank.is_running for rank in run.worlds[world]))
+        if self._after_look:
+            self._after_look(run, by_severity(findings))
         return is_over
 
     def judged(self, run: StoredRun) -> _run.Run:
@@ -68,7 +76,14 @@ class _Attempt:
         return self._followers[world]
 
 
-def follow(path: str, attempt: int | None, options: Capture, wait_s: float | None, tell: Tell) -> _run.Run:
+def follow(
+    path: str,
+    attempt: int | None,
+    options: Capture,
+    wait_s: float | None,
+    tell: Tell,
+    after_look: AfterLook | None = None,
+) -> _run.Run:
     """Returns when the job has ended, or at Ctrl-C with the verdict so far.
 
     It waits `wait_s` for a job to start, and for a restart after a rank has failed.
@@ -80,7 +95,7 @@ def follow(path: str, attempt: int | None, options: Capture, wait_s: float | Non
     if is_earlier:
         return _judged_anew(run, options)
     while True:
-        with contextlib.closing(_Attempt(run.attempt, options, tell)) as followed:
+        with contextlib.closing(_Attempt(run.attempt, options, tell, after_look)) as followed:
             try:
                 run, later = _follow_attempt(followed, run, wait_s if attempt is None else None)
             except KeyboardInterrupt:

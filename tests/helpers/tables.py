@@ -49,6 +49,7 @@ def noisy_batch(rank, steps, names, odd=None):
     records = {"step": step_of, "name": encoded(name_of, names), "placement": pa.nulls(count, pa.int64())}
     records |= {"kind": encoded(is_gradient, ["module", "parameter"]), "role": encoded(is_gradient, ["output", "grad"])}
     records |= {"min": -values, "max": values, "mean": values, "norm": values, "hash": zeros.astype("uint64")}
+    records |= {"microbatch": zeros, "slot": encoded(zeros, [""]), "unread": pa.nulls(count, pa.string())}
     records |= {"num_nan": np.isnan(values).astype(int), "num_inf": zeros, "num_neg_inf": zeros}
     ends = {"step": steps, "time_ns": (1e9 * (1 + steps + chance.random(len(steps)) / 10)).astype(int)}
     return {"records": pa.table(records), "steps": pa.table(ends)}

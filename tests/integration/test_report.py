@@ -1,53 +1,25 @@
-"""The page, in Chromium."""
+"""Each kind of page, in Chromium and once in Firefox."""
 
-import contextlib
 import re
+import threading
 
-import browser
+import firefox
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import Net, batch, loop, rank, seeded
+from browser import plotted
+from forked import started_ranks
+from jobs import Net, batch, column, loop, rank, rows, seeded
 from msprobe_dumps import ending_in, write
 from playwright.sync_api import expect
-from simulated_training import Training
+from simulated_training import NAN, Training
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from weight_logs import RlJob
 
 import probe
 
 NASTY = "</script><b>%{x}<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def show():
-    """Opens a page, and fails at any console error or request. One tab serves all: a new one takes seconds."""
-
-    @contextlib.contextmanager
-    def show(path, color_scheme="light"):
-        problems.clear()
-        requests.clear()
-        address = path.absolute().as_uri()
-        tab.emulate_media(color_scheme=color_scheme)
-        tab.goto(address)
-        try:
-            tab.wait_for_selector("html[data-ready]")
-            yield tab
-        finally:
-            assert not problems and requests == [address], (problems, requests)
-
-    def on_console(message):
-        if message.type in ("error", "warning"):
-            problems.append(message.text)
-
-    problems = []
-    requests = []
-    with browser.chromium() as chromium, chromium.new_page(viewport={"width": 1280, "height": 3000}) as tab:
-        tab.set_default_timeout(20_000)
-        tab.on("console", on_console)
-        tab.on("pageerror", lambda error: problems.append(error.stack))
-        tab.on("request", lambda request: requests.append(request.url))
-        yield show
 
 
 def in_ddp(fault):
@@ -58,11 +30,6 @@ def in_ddp(fault):
     return train
 
 
-def plotted(page, selector, expression):
-    page.wait_for_function("selector => document.querySelector(selector).data", arg=selector)
-    return page.locator(selector).first.evaluate(f"chart => {expression}")
-
-
 def test_an_overflow_is_explored_by_mouse_and_keyboard(record_ranks, show, monkeypatch, request):
     monkeypatch.chdir(request.path.parent)
     run = record_ranks(in_ddp(lambda model: setattr(model.act, "forward", lambda x: x.log())), 3, level="op")
@@ -71,26 +38,26 @@ def test_an_overflow_is_explored_by_mouse_and_keyboard(record_ranks, show, monke
         expect(page.locator("h1")).to_contain_text("overflow at step 2: a NaN first appeared on rank 1 in aten.log")
         expect(page.locator(".source .here")).to_contain_text("lambda x: x.log()")
         expect(page.locator(".advice")).to_contain_text("inside its domain")
-        expect(page.locator(".path tbody tr").first).to_contain_text("aten.log")
+        expect(page.locator(".stages tbody tr").first).to_contain_text("aten.log")
         shares = plotted(page, "#heat-0 .chart", "chart.data[0].z")
-        assert [row[1] for row in shares] == [0, 0, 0] and shares[1][2] > shares[0][2] == shares[2][2] > 0
+        assert [row[1] for row in shares] == [None] * 3 and shares[1][2] > shares[0][2] == shares[2][2] > 0
 
-        page.locator("#heat-0 .chart").press("ArrowDown")
-        expect(page.locator("output")).to_contain_text("rank 1, step 2:")
+        output = page.locator("#heat-0 output")
+        expect(output).to_contain_text("rank 1, step 2:")
         page.locator("#heat-0 .chart").press("ArrowLeft")
-        expect(page.locator("output")).to_have_text("rank 1, step 1: 0")
+        expect(output).to_have_text("rank 1, step 1: 0%")
         page.get_by_label("Show").select_option("loss")
         page.locator("#heat-0 .nsewdrag").click(position={"x": 5, "y": 5})
-        expect(page.locator("output")).to_contain_text("rank 0, step 0:")
+        expect(output).to_contain_text("rank 0, step 0:")
         loss = run.sql("SELECT mean FROM records WHERE (role, rank, step) = ('loss', 0, 0)")["mean"][0].as_py()
-        assert float(page.locator("output").inner_text().split()[-1]) == pytest.approx(loss, rel=1e-3)
+        assert float(output.inner_text().split()[-1]) == pytest.approx(loss, rel=1e-3)
 
         expect(page.locator(".chosen")).to_have_text("Net.act")
         page.get_by_role("treeitem", selected=True).press("ArrowDown")
         expect(page.locator(".chosen")).to_have_text("Net.fc2")
         page.get_by_role("searchbox").fill("fc1 weight")
         page.get_by_role("treeitem").click()
-        expect(page.locator(".curves h3").first).to_have_text("value: norm")
+        expect(page.locator(".curves h3").first).to_have_text("value before the update: norm")
         lines = plotted(page, ".curves .chart", "chart.data.map(trace => [trace.name, trace.y[0]])")
         assert dict(lines)["rank 1"] == pytest.approx(seeded().fc1.weight.norm().item(), rel=1e-4)
 
@@ -106,7 +73,8 @@ def test_a_divergence_shows_who_agrees(record_ranks, show):
         expect(page.locator("html")).to_have_attribute("data-theme", "dark")
         expect(page.locator(".version")).to_have_text(["0, 2", "1"])
         assert plotted(page, "[data-distances]", "chart.data[0].x") == [2, 3, 4]
-        assert plotted(page, "#heat-0 .chart", "chart.data[0].z") == [[0] * 5, [0, 0, 1, 1, 1], [0] * 5]
+        assert plotted(page, "#heat-0 .chart", "chart.data[0].z[1].slice(0, 5)") == [None, None, 1, 1, 1]
+        assert plotted(page, "#heat-0 .chart", "chart.data[2].z[0].slice(0, 5)") == [1] * 5
 
 
 @pytest.mark.slow
@@ -119,10 +87,123 @@ def test_a_hang_shows_who_waits_for_whom(record_ranks, show):
             ["rank", "1:", "at"],
         ]
         assert plotted(page, "[data-waits]", "chart.layout.annotations.length") == 2
-        page.get_by_text("The stack of rank 1").click()
+        page.get_by_text("The stack of rank 1", exact=True).click()
         expect(page.locator("details details[open] pre")).to_contain_text("in <lambda>")
-        expect(page.get_by_text("The stack of ranks 0, 2")).to_be_visible()
-        expect(page.locator("#heat-0 .legend")).to_contain_text("never completed")
+        expect(page.get_by_text("The stack of ranks 0, 2", exact=True)).to_be_visible()
+        expect(page.locator("#heat-0 .legend")).to_contain_text("has not completed")
+
+
+@pytest.mark.slow
+def test_a_hang_under_attach_that_times_out_shows_its_errors_and_stacks(tmp_path, show):
+    train = in_ddp(lambda model: dist.recv(torch.ones(1), 0))
+    with started_ranks(train, 3, tmp_path, timeout_s=5) as (processes, _):
+        for process in processes:
+            process.join()
+    with show(probe.open(tmp_path).report()) as page:
+        expect(page.locator("h1")).to_contain_text("hang at step 2: deadlock")
+        expect(page.locator(".error-text")).to_have_text(
+            [re.compile("^ranks 0, 2: Runtime"), re.compile("^rank 1: Run")]
+        )
+        expect(page.locator("article").first).to_contain_text("Timed out")
+        page.get_by_text("The stack of rank 1 at the end").click()
+        expect(page.locator("details details[open] pre")).to_contain_text("dist.recv(torch.ones(1), 0)")
+
+
+@pytest.mark.slow
+def test_a_hang_under_launch_shows_the_stack_of_the_rank_that_is_stuck(cluster, tmp_path, show):
+    def train():
+        def load_batch():
+            threading.Event().wait()
+
+        if dist.get_rank() == 1:
+            load_batch()
+        dist.barrier()
+
+    with pytest.raises(probe.LaunchError):
+        probe.ray.launch(train, num_ranks=2, output=tmp_path, hang_timeout=3)
+    with show(tmp_path / "report.html") as page:
+        expect(page.locator("h1")).to_contain_text("rank 1 is stuck outside any collective")
+        assert "rank 1: at fault" in plotted(page, "[data-waits]", "chart.data[0].text")[1]
+        page.get_by_text("The stack of rank 1", exact=True).click()
+        expect(page.locator("details details[open] pre")).to_contain_text("in load_batch")
+
+
+def test_a_silent_error_is_no_all_clear_and_leads_to_its_parameter(record, show):
+    def train():
+        model = seeded()
+        loop(model, 40, optimizer=torch.optim.SGD(model.fc1.parameters(), lr=0.05))
+
+    with show(record(train, level="auto").report()) as page:
+        expect(page.locator("h1.warned")).to_contain_text("warning")
+        expect(page.locator("article .advice").first).to_contain_text("--silence untrained")
+        expect(page.get_by_role("region", name="Parameters").first).to_contain_text("Net.fc2.weight")
+        expect(page.get_by_role("treeitem").filter(has=page.locator(".origin"))).to_contain_text("finding")
+        expect(page.locator(".chosen")).to_contain_text("Net.fc2")
+
+
+def test_the_attempts_before_a_restart(tmp_path, show):
+    with pytest.raises(ValueError), probe.attach(tmp_path, live=False):
+        loop(before=lambda step: step == 2 and int("x"))
+    with probe.attach(tmp_path, live=False):
+        loop(num_steps=5)
+    run = probe.open(tmp_path)
+    with show(run.report()) as page:
+        own, earlier = (row.locator("td").all_inner_texts() for row in page.locator("#attempts tbody tr").all())
+    assert own[:4] == ["1 (this page)", "1", "1", str(*column(run, "SELECT max(step) FROM steps"))]
+    assert (own[5:], earlier[0], earlier[5]) == (["1 returned", ""], "0", "1 raised")
+    assert "crash at step 2: rank 0 raised ValueError" in earlier[6]
+
+
+def test_weight_versions_show_the_worker_that_fell_behind(show):
+    job = RlJob()
+    good, stale = job.worker(), job.worker(actor=NASTY)
+    for number, weights in enumerate(job.iterations(5)):
+        good.use(weights)
+        stale.use(job.history[2] if number == 3 else weights)
+    run = job.open()
+    with show(run.report()) as page:
+        traces = plotted(page, "[data-column=lag]", "chart.data.map(trace => [plain(trace.name), trace.y])")
+        assert traces[0][1] == [0, 0, 0, 1, 0] and NASTY in traces[0][0] and traces[1][1] == [0] * 5
+        versions = plotted(page, "[data-column=version]", "chart.data[1].y")
+        assert versions == column(run, f"SELECT version FROM weight_versions WHERE worker LIKE '%pid {stale.pid} %'")
+        page.locator("[data-column=lag]").press("ArrowRight")
+        expect(page.locator("[data-column=lag] + output")).to_contain_text("version 0, 0 behind")
+        shown = [row.locator("td").all_inner_texts() for row in page.locator("#weights tbody tr").all()]
+        assert not page.locator("img").count()
+    query = "SELECT worker, count(*), max(version), max(lag), count_if(is_flawed) FROM weight_versions GROUP BY ALL"
+    assert sorted((row[0], *map(int, row[3:])) for row in shown) == sorted(rows(run, query))
+
+
+def test_of_more_than_64_ranks_the_odd_one_can_be_found_and_chosen(show):
+    job = Training(num_ranks=70, ddp=False)
+    job.step()
+    job.step({67: {"act.output": {"size": 50.0}}})
+    with show(job.open().report(), "layer=activation&rank=66&step=1&module=Net.act") as page:
+        expect(page.locator("#heat-0 output")).to_have_text(re.compile(r"^ranks 66-67, step 1: [\d.]+ on rank 67$"))
+        assert len(plotted(page, "#heat-0 .chart", "chart.data[0].z")) <= 64
+        page.locator("#heat-0 .chart").press("ArrowRight")
+        page.wait_for_url(re.compile("rank=67"))
+        curve = page.locator("#modules-0 output").first
+        expect(curve).to_have_text(re.compile(r"^rank 67 has no line of its own.* on rank 67$"))
+
+
+@pytest.mark.slow
+def test_the_page_works_in_firefox():
+    job = Training(num_ranks=2)
+    job.train(2)
+    job.step({1: {"fc1.output": NAN}})
+    with firefox.opened(job.open().report()) as page:
+        page.until("document.querySelector('#heat-0 .heatmaplayer image')")
+        assert page.until("document.querySelector('h1').textContent").startswith("overflow at step 2")
+        page.until("document.querySelector('#heat-0 .chart').focus() || true")
+        page.press(firefox.ARROW_LEFT)
+        assert page.until("location.hash") == "#rank=1&step=1"
+        page.reload()
+        assert page.until("document.querySelector('#heat-0 output')?.textContent") == "rank 1, step 1: 0%"
+        assert page.until("document.querySelector('#heat-0 .chart').role") == "application"
+        page.until(
+            "document.querySelector('#modules-0').scrollIntoView() || document.querySelector('#modules-0 .point')"
+        )
 
 
 @pytest.mark.slow
@@ -162,7 +243,7 @@ def test_a_name_stays_text_in_a_run_a_comparison_and_a_notebook(record, show, tm
         cause = plotted(page, "[data-error=scale]", "chart.data.find(trace => trace.name === 'cause')")
         limits = plotted(page, "[data-error=scale]", "chart.data[0].y")
         assert cause["y"] == [pytest.approx(0.05 / 1.05, rel=1e-3)] and limits[cause["x"][0]] < 1e-3
-        page.get_by_label("Step").select_option(label="2")
+        page.get_by_role("combobox").select_option(label="2")
         expect(page.locator("[data-error=scale] .annotation-text")).to_have_count(0)
     for shown in (run._repr_html_(), compared._repr_html_()):
         assert "&lt;/script&gt;&lt;b&gt;" in shown and "<script" not in shown and "<img" not in shown
@@ -170,7 +251,9 @@ def test_a_name_stays_text_in_a_run_a_comparison_and_a_notebook(record, show, tm
 
 def test_a_crash_with_no_step_shows_its_traceback(record, show):
     with show(record(lambda: int("<i>"), raises=ValueError).report()) as page:
-        expect(page.locator("details pre")).to_contain_text("ValueError: invalid literal for int() with base 10: '<i>'")
+        expect(page.locator("article details pre")).to_contain_text(
+            "ValueError: invalid literal for int() with base 10: '<i>'"
+        )
 
 
 @pytest.mark.slow

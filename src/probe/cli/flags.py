@@ -31,3 +31,4 @@ TensorBoard = Annotated[str | None, Option(metavar="FOLDER", help="Write curves 
 Prometheus = Annotated[str | None, Option(metavar="PORT", help="Offer metrics on [HOST:]PORT, or in a .prom file.")]
 Framework = Annotated[str | None, Option(help="torch or mindspore. By default the one at hand.")]
 Config = Annotated[Path | None, Option(help="A TOML, YAML or JSON file of capture options, or msprobe's config.json.")]
+Wait = Annotated[float | None, Option(min=0, help="With --follow: seconds to wait for a start or restart (60).")]

@@ -1,8 +1,9 @@
-"""What `probe check --follow` prints: each finding as it is made, and then the verdict."""
+"""What `--follow` prints: each finding as it is made, and then the verdict."""
 
 import contextlib
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 from probe import _follow
@@ -51,6 +52,18 @@ def follow(
     collect_garbage_rarely()
     output = _JsonLines() if as_lines else _Json() if as_json else _Text()
     run = _follow.follow(path, attempt, Capture.from_options(options), wait_s, output.tell)
+    output.end(run)
+    return run
+
+
+def follow_with_page(path: str, attempt: int | None, wait_s: float | None, page: Path | None) -> Run:
+    """The last page is an ordinary one, which does not reload."""
+    from probe._fresh_page import FreshPage
+
+    collect_garbage_rarely()
+    output = _Text()
+    run = _follow.follow(path, attempt, Capture.from_options({}), wait_s, output.tell, FreshPage(page).update)
+    run.report(page)
     output.end(run)
     return run
 

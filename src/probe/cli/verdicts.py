@@ -25,10 +25,7 @@ def check(
     as_json: flags.AsJson = False,
     attempt: flags.Attempt = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch a running job until it ends.")] = False,
-    wait: Annotated[
-        float | None,
-        typer.Option(min=0, help="With --follow: seconds to wait for a start or restart (60)."),
-    ] = None,
+    wait: flags.Wait = None,
     json_lines: Annotated[bool, typer.Option("--json-lines", help="With --follow: one JSON object a line.")] = False,
     silence: flags.Silence = None,
     as_errors: flags.AsErrors = None,
@@ -103,6 +100,8 @@ def report(
     steps: flags.Steps = None,
     noise: flags.Noise = None,
     address: flags.ReadOn = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep the page fresh until the job ends.")] = False,
+    wait: flags.Wait = None,
 ) -> None:
     """Write a run or a comparison as one HTML file.
 
@@ -110,6 +109,7 @@ def report(
 
     Examples:
         probe report runs/a
+        probe report --follow runs/a
         probe report runs/tp2 runs/single -o tp2.html
     """
     from probe import _compare, _pages
@@ -121,8 +121,16 @@ def report(
         raise OptionError("--names, --steps and --noise are for a comparison. Give a reference after the run.")
     if reference is not None and address:
         raise OptionError("a comparison is read on this machine. Leave --address out.")
+    if follow and (reference is not None or address):
+        raise OptionError("--follow is for one running job, and reads it on this machine. Give only the run.")
+    if wait is not None and not follow:
+        raise OptionError("--wait is for a running job. Give --follow too.")
     if output:
         output = _pages.checked(output)
+    if follow:
+        from probe.cli import following
+
+        raise typer.Exit(exit_code(following.follow_with_page(path, attempt, wait, output)))
     with _read_on(address, _open(path, attempt)) as run:
         judged: Run | Comparison = run
         if reference is not None:

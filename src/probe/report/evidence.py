@@ -31,6 +31,38 @@ class TensorSummary(BaseModel):
     num_inf: int | None
 
 
+class Stage(BaseModel):
+    """A part of a step that an overflow went through."""
+
+    name: str
+    step: int
+    ranks: list[int]
+    first: TensorSummary | None
+    last: TensorSummary | None
+    call: str | None
+
+
+class Replay(BaseModel):
+    """What a rank found when it ran the step again."""
+
+    rank: int
+    outcome: str
+    cause: str | None
+    reason: str | None
+    operator: str | None
+    module: str | None
+    source: str | None
+    dtype: str | None
+    num_nan: int
+    num_inf: int
+    microbatch: int
+    samples: list[int]
+    is_batch_saved: bool
+    call: int | None
+    last_finite: str | None
+    first_nonfinite: str | None
+
+
 class ReplicaSet(BaseModel):
     """Parameters that should be equal on several ranks. `versions` groups those ranks by the bits that they hold."""
 
@@ -63,6 +95,14 @@ class Stack(BaseModel):
     frames: list[str]
 
 
+class RankError(BaseModel):
+    """What these ranks raised or died of, after a hang."""
+
+    ranks: list[int]
+    error: str
+    traceback: str | None
+
+
 class Call(BaseModel):
     """What one side of a collective mismatch has called."""
 
@@ -83,15 +123,22 @@ class Known(BaseModel):
 
     inputs: list[TensorSummary] = []
     path: list[TensorSummary] = []
+    stages: list[Stage] = []
+    replay: Replay | None = None
     replicas: list[ReplicaSet] = []
     distances: list[Distance] = []
     waits: list[Wait] = []
     stacks: list[Stack] = []
     stack: list[str] = []
+    errors: list[RankError] = []
     calls: list[Call] = []
     traceback: str = ""
     consequences: list[Consequence] = []
+    # The parameters or other names that a warning is about.
+    parameters: list[str] = []
+    names: list[str] = []
     # These go with `path`.
+    path_length: int = 0
     birth: TensorSummary | None = None
     damage_step: int | None = None
     damaged_ranks: list[int] = []
@@ -110,7 +157,7 @@ def parse(evidence: Mapping[str, Any]) -> Evidence:
     """Never fails, whatever the values are."""
     given = {key: value for key, value in evidence.items() if key in Known.model_fields}
     if not given.get("path"):
-        given = _without(given, {"birth", "damage_step", "damaged_ranks"})
+        given = _without(given, {"path_length", "birth", "damage_step", "damaged_ranks"})
     try:
         known = Known.model_validate(given)
     except ValidationError as error:

@@ -1,12 +1,18 @@
 """Cuts a range of steps or ranks into cells."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+    """As the page holds them. A finite value stays finite, however large it is."""
+    return np.where(np.isinf(values), values, values.clip(-_LARGEST, _LARGEST)).astype(np.float32)
 
 
 class Axis(NamedTuple):

@@ -1,12 +1,11 @@
 """Many metrics over time: a line for each of a few ranks, and the lowest and highest of all."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.report.overview.axes import Axis, Integers
+from probe.report.overview.axes import Axis, Integers, as_float32
 
 MAX_CURVES = 12_000
 # Fewer ranks get a line, before there are fewer cells than this.
@@ -14,9 +13,24 @@ _MIN_CELLS = 32
 # After the ranks' own lines come these: the lowest and highest value of all ranks, and the rank that has each.
 NUM_SUMMARY_LINES = 4
 LOW, HIGH, LOW_RANK, HIGH_RANK = range(-NUM_SUMMARY_LINES, 0)
-_LARGEST = float(np.finfo(np.float32).max)
-# A name, and which of its metrics.
-Key = tuple[str, str]
+
+
+class Key(NamedTuple):
+    """What one curve shows."""
+
+    name: str
+    metric: str
+    # Which of a module's outputs.
+    slot: str = ""
+
+
+class Points(NamedTuple):
+    """Values of many curves. `key_of` has each value's index in `keys`."""
+
+    keys: list[Key]
+    key_of: Integers
+    steps: Integers
+    values: NDArray[Any]
 
 
 class CurveSet(NamedTuple):
@@ -29,6 +43,8 @@ class CurveSet(NamedTuple):
     steps: Integers
     # By curve, line and cell. NaN stands for no record, and infinity for a value that is not finite.
     values: NDArray[np.float32]
+    # By curve, whether a rank has had several values in one step, as from microbatches.
+    is_repeated: list[bool]
     num_left_out: int
 
 
@@ -45,15 +61,22 @@ class Curves:
         self._num_kept = 0
         # By line, the cells of all curves, one curve after the other.
         self._values = np.empty((len(shown_ranks) + NUM_SUMMARY_LINES, 0), np.float32)
+        self._repeated: set[int] = set()
+        # The rank that was added last, and by curve the last step that it had.
+        self._rank: int | None = None
+        self._last_steps = np.empty(0, np.int64)
 
-    def add(self, rank: int, keys: Sequence[Key], key_of: Integers, steps: Integers, values: NDArray[Any]) -> None:
-        """`key_of` has each value's index in `keys`."""
-        numbers = np.array([self._number(key) for key in keys], np.int64)[key_of]
-        is_kept = (numbers >= 0) & ~np.isnan(values)
-        cells = numbers[is_kept] * self._steps.num_cells + self._steps.cells(steps[is_kept])
-        values = values[is_kept]
-        values = np.where(np.isinf(values), np.inf, values.clip(-_LARGEST, _LARGEST)).astype(np.float32)
+    def add(self, rank: int, points: Points) -> None:
+        """One rank's points after another's, and each one's in the order of its steps."""
+        numbers = np.array([self._number(key) for key in points.keys], np.int64)[points.key_of]
+        is_kept = (numbers >= 0) & ~np.isnan(points.values)
+        numbers = numbers[is_kept]
+        steps = points.steps[is_kept]
+        values = as_float32(points.values[is_kept])
+        values[np.isinf(values)] = np.inf
+        cells = numbers * self._steps.num_cells + self._steps.cells(steps)
         self._make_room()
+        self._note_repeats(rank, numbers, steps)
         if rank in self._ranks:
             own_line = self._values[self._ranks.index(rank)]
             np.fmax.at(own_line, cells, values)
@@ -67,6 +90,7 @@ class Curves:
         """Of higher ranks, with the same lines and steps."""
         pairs = [(self._number(key), number) for key, number in other._numbers.items() if number >= 0]
         self._numbers = self._numbers | {key: -1 for key in other._numbers if key not in self._numbers}
+        self._repeated.update(own for own, number in pairs if number in other._repeated)
         self._make_room()
         starts = np.array([pair for pair in pairs if pair[0] >= 0], np.int64).reshape(-1, 2) * self._steps.num_cells
         own_cells, other_cells = (starts.T[..., None] + np.arange(self._steps.num_cells)).reshape(2, -1)
@@ -96,18 +120,31 @@ class Curves:
         steps = coarse.spans[used_cells]
         num_left_out = len(self._numbers) - self._num_kept
         if not len(used_cells):
-            return CurveSet([], ranks, steps, np.empty((0, 0, 0), np.float32), num_left_out)
+            return CurveSet([], ranks, steps, np.empty((0, 0, 0), np.float32), [], num_left_out)
 
         merged = [_merge_cells(values[..., is_used & (coarse_cell_of == cell)]) for cell in used_cells]
         by_curve = np.stack(merged, axis=2).transpose(1, 0, 2)
         keys = [key for key, number in self._numbers.items() if number >= 0]
-        return CurveSet(keys, ranks, steps, by_curve, num_left_out)
+        is_repeated = [number in self._repeated for number in range(len(keys))]
+        return CurveSet(keys, ranks, steps, by_curve, is_repeated, num_left_out)
+
+    def _note_repeats(self, rank: int, numbers: Integers, steps: Integers) -> None:
+        if rank != self._rank:
+            self._rank = rank
+            self._last_steps = np.empty(0, np.int64)
+        if num_new := self._num_kept - len(self._last_steps):
+            self._last_steps = np.append(self._last_steps, np.full(num_new, -1))
+        order = np.argsort(numbers, kind="stable")
+        is_same_step = (np.diff(numbers[order]) == 0) & (np.diff(steps[order]) == 0)
+        self._repeated.update(np.unique(numbers[order[1:][is_same_step]]).tolist())
+        self._repeated.update(np.unique(numbers[steps == self._last_steps[numbers]]).tolist())
+        np.maximum.at(self._last_steps, numbers, steps)
 
     def _number(self, key: Key) -> int:
         if key in self._numbers:
             return self._numbers[key]
         number = -1
-        if self._num_kept < MAX_CURVES or (key[0] in self._wanted and self._num_kept < 1.1 * MAX_CURVES):
+        if self._num_kept < MAX_CURVES or (key.name in self._wanted and self._num_kept < 1.1 * MAX_CURVES):
             number = self._num_kept
             self._num_kept += 1
         self._numbers[key] = number

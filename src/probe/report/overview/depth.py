@@ -7,24 +7,49 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from probe.analysis.finding import Finding
 from probe.analysis.ingest.rank_updates import Row
+from probe.comparison.numerics import kinds
 from probe.report.overview.axes import Axis
 
-MAX_STEPS = 6
+# Of one step's chart, and of all steps' together.
 MAX_POINTS = 2000
+MAX_POINTS_IN_ALL = 60_000
+MAX_STEPS = 500
 NUM_COLUMNS = 500
+# The steps after an error that are shown in any case.
+NUM_STEPS_AFTER = 3
 _SHOWN_COLUMNS = ["name", "role", "slot", "ranks", "status", "difference"]
+# What is known of a step, the worst last. depth.js has the same list.
+WITHIN_ROUNDING, WITHIN_DRIFT, NOT_JUDGED, DIFFERS = range(4)
 
 
-def by_depth(table: pa.Table, findings: list[Finding]) -> list[Row]:
+def of_worlds(table: pa.Table) -> list[Row]:
+    """All that depth.js draws of each world."""
+    names = pc.unique(table["world"]).to_pylist()
+    worlds = []
+    for name in names:
+        rows = table.filter(pc.field("world") == name)
+        causes = rows.filter(pc.field("status") == "cause")
+        error_steps = np.unique(causes["step"].to_numpy())
+        steps = np.unique(rows["step"].to_numpy())
+        axis = Axis.over(int(steps[0]), int(steps[-1]), NUM_COLUMNS, error_steps.tolist())
+        world = {"name": name, "num_steps": len(steps), "error_steps": error_steps}
+        world["depth"] = _by_depth(rows, steps, error_steps, MAX_POINTS_IN_ALL // len(names))
+        world["by_step"] = _by_step(rows, axis, error_steps)
+        world["cause"] = _of_cause(rows, causes.slice(0, 1).to_pylist()[0], axis) if causes.num_rows else None
+        worlds.append(world)
+    return worlds
+
+
+def _by_depth(table: pa.Table, steps: NDArray[Any], error_steps: NDArray[Any], max_points: int) -> list[Row]:
     """One chart for each step that is shown: its tensors' errors, in the order of cause and effect."""
+    points_per_step = min(MAX_POINTS, table.num_rows // len(steps))
     charts = []
-    for world, step in _steps_to_show(table, findings):
-        rows = table.filter((pc.field("world") == world) & (pc.field("step") == step))
+    for step in _steps_to_show(steps, error_steps, min(MAX_STEPS, max_points // points_per_step)):
+        rows = table.filter(pc.field("step") == step)
         errors = _errors(rows)
         positions = _downsample(rows, errors)
-        chart = {"world": world, "step": step, "position": positions}
+        chart = {"step": step, "num_tensors": rows.num_rows, "position": positions}
         chart |= rows.select(_SHOWN_COLUMNS).take(positions).to_pydict()
         for name, values in errors.items():
             chart[name] = values[positions]
@@ -32,26 +57,54 @@ def by_depth(table: pa.Table, findings: list[Finding]) -> list[Row]:
     return charts
 
 
-def by_step(table: pa.Table) -> dict[str, NDArray[Any]]:
-    """For each span of steps, the largest share of its limit that any tensor's error takes."""
+def _steps_to_show(steps: NDArray[Any], error_steps: NDArray[Any], limit: int) -> list[int]:
+    """All of them if they fit. Otherwise those around an error, and others at even distances."""
+    indices = set(np.linspace(0, len(steps) - 1, max(2, limit)).round().astype(int).tolist())
+    for index in np.searchsorted(steps, error_steps).tolist():
+        indices.update(range(max(0, index - 1), min(len(steps), index + NUM_STEPS_AFTER + 1)))
+    shown: list[int] = steps[sorted(indices)].tolist()
+    return shown
+
+
+def _by_step(table: pa.Table, axis: Axis, error_steps: NDArray[Any]) -> Row:
+    """For each span of steps, the largest share of its limit that any tensor's error takes, and what that proves."""
+    # An operator raises no error by itself.
+    judged = table.filter(pc.field("kind") != "op")
+    if judged.num_rows:
+        table = judged
     steps = table["step"].to_numpy()
-    axis = Axis.over(int(steps.min()), int(steps.max()), NUM_COLUMNS, ())
-    worst = np.full(axis.num_cells, np.nan)
-    np.fmax.at(worst, axis.cells(steps), _share_of_limit(_errors(table)))
-    has_rows = ~np.isnan(worst)
-    return {"steps": axis.spans[has_rows], "excess": worst[has_rows]}
+    states = np.full(len(steps), WITHIN_ROUNDING)
+    states[pc.equal(table["difference"], kinds.INHERITED).to_numpy()] = WITHIN_DRIFT
+    if len(error_steps):
+        # The limits have taken the error in, so that it may well go on below them.
+        states[steps > error_steps[0]] = NOT_JUDGED
+    differs = ~pc.is_in(table["difference"], pa.array(kinds.HARMLESS)).to_numpy()
+    states[differs & pc.not_equal(table["status"], "unjudged").to_numpy()] = DIFFERS
+    spans, by_cell = _largest_by_cell(axis, steps, {"excess": _share_of_limit(_errors(table)), "state": states})
+    return {"steps": spans, **by_cell}
 
 
-def _steps_to_show(table: pa.Table, findings: list[Finding]) -> list[tuple[str, int]]:
-    """The world and number of the steps that have an error, then of the first and the last."""
-    groups = table.group_by(["world", "step"], use_threads=False).aggregate([])
-    compared = list(zip(groups["world"].to_pylist(), groups["step"].to_pylist(), strict=True))
-    shown = []
-    for finding in findings:
-        if finding.severity == "error":
-            shown += [(world, step) for world, step in compared if step == finding.step]
-    shown += compared[:1] + compared[-1:]
-    return list(dict.fromkeys(shown))[:MAX_STEPS]
+def _of_cause(table: pa.Table, cause: Row, axis: Axis) -> Row:
+    """The errors of the tensor that differed first. Unlike their limits, these don't depend on what came before."""
+    tensor = {column: cause[column] for column in ("kind", "name", "role", "slot")}
+    for column, value in tensor.items():
+        table = table.filter(pc.field(column).is_null() if value is None else pc.field(column) == value)
+    errors = _errors(table)
+    shown = {name: errors[name] for name in ("distance", "scale")}
+    spans, by_cell = _largest_by_cell(axis, table["step"].to_numpy(), shown)
+    return {"steps": spans, **by_cell, **tensor}
+
+
+def _largest_by_cell(
+    axis: Axis, steps: NDArray[Any], columns: dict[str, NDArray[Any]]
+) -> tuple[NDArray[Any], dict[str, NDArray[np.float64]]]:
+    """The spans of the cells that have any of the steps, and each column's largest value in them."""
+    cells, cell_of = np.unique(axis.cells(steps), return_inverse=True)
+    by_cell = {}
+    for name, values in columns.items():
+        by_cell[name] = np.full(len(cells), np.nan)
+        np.fmax.at(by_cell[name], cell_of, values)
+    return axis.spans[cells], by_cell
 
 
 def _downsample(rows: pa.Table, errors: dict[str, NDArray[np.float64]]) -> NDArray[Any]:

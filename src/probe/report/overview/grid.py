@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.report.overview.axes import Axis, Integers
+from probe.report.overview.axes import Axis, Integers, as_float32
 
 # Of a cell's values, the worst is the largest, or the furthest from the other ranks' by ratio or by difference.
 Worst = Literal["largest", "ratio", "difference"]
@@ -16,7 +16,6 @@ _TINY = 1e-300
 class Layer(NamedTuple):
     """Rows of ranks by columns of steps. NaN stands for no record, and infinity for a value that is not finite."""
 
-    steps: Integers
     values: NDArray[np.float64]
     # The rank that each value is from.
     ranks: Integers
@@ -29,12 +28,13 @@ class Grid:
         self._ranks = np.array(ranks)
         self._steps = steps
         self._worst = worst
-        self._lows = np.full((len(ranks), steps.num_cells), np.nan)
+        self._lows = np.full((len(ranks), steps.num_cells), np.nan, np.float32)
         self._highs = self._lows.copy()
 
     def add(self, rank: int, steps: Integers, values: NDArray[Any]) -> None:
         line = np.searchsorted(self._ranks, rank)
         cells = self._steps.cells(steps)
+        values = as_float32(values)
         np.fmin.at(self._lows[line], cells, values)
         np.fmax.at(self._highs[line], cells, values)
 
@@ -44,13 +44,15 @@ class Grid:
         self._lows = np.concatenate((self._lows, other._lows))
         self._highs = np.concatenate((self._highs, other._highs))
 
-    def layer(self, rows: Axis) -> Layer | None:
-        """Merges the ranks into `rows`, and leaves out the steps that no rank has recorded."""
-        is_used = ~np.isnan(self._highs).all(axis=0)
-        if not is_used.any():
-            return None
-        lows = self._lows[:, is_used]
-        highs = self._highs[:, is_used]
+    @property
+    def is_recorded(self) -> NDArray[np.bool_]:
+        """By column, whether any rank has a value."""
+        return np.asarray(~np.isnan(self._highs).all(axis=0))
+
+    def layer(self, rows: Axis, is_shown: NDArray[np.bool_]) -> Layer:
+        """Merges the ranks into `rows`, and keeps the columns that `is_shown` picks."""
+        lows = self._lows[:, is_shown].astype(np.float64)
+        highs = self._highs[:, is_shown].astype(np.float64)
         low_scores = self._outlier_scores(lows)
         high_scores = self._outlier_scores(highs)
         worst_by_rank = np.where(low_scores > high_scores, lows, highs)
@@ -65,7 +67,7 @@ class Grid:
             worst_lines = lines[scores[lines].argmax(axis=0)]
             values[row] = worst_by_rank[worst_lines, columns]
             ranks[row] = self._ranks[worst_lines]
-        return Layer(self._steps.spans[is_used], values, ranks)
+        return Layer(values, ranks)
 
     def _outlier_scores(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """The higher, the worse. A cell with no record scores lowest."""

@@ -1,168 +1,47 @@
-"""The metrics that an overview draws, from the batches of one rank."""
-
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+"""One rank's metrics by step, for the heat map."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from probe.analysis.ingest.columns import codes
+from probe.report.overview import records, sources
 from probe.report.overview.axes import Integers
-from probe.report.overview.curves import Key
+from probe.report.overview.records import Records, Series
+from probe.storage import events
 from probe.storage.reader.segments import Wanted
-from probe.storage.schema import TABLES, Batch, with_encoded_text
+from probe.storage.schema import TABLES, Batch
 
 MAX_OPEN_CALLS = 10_000
 # A step's metrics are handed on once it lies this far back. Until then, late rows may add to them.
 NUM_OPEN_STEPS = 2_000
-_COUNTS = ("num_nan", "num_inf", "num_neg_inf")
-_RECORD_COLUMNS = ("step", "kind", "name", "role", "placement", "min", "max", "mean", "norm", "hash", *_COUNTS)
 _ISSUED = pa.schema(map(TABLES["collectives"].field, ("step", "seq", "time_ns")))
 WANTED: Wanted = {
-    "records": _RECORD_COLUMNS,
+    "records": records.COLUMNS,
     "collectives": _ISSUED.names,
     "completions": ("call", "time_ns"),
+    "events": ("step", "kind", "data"),
     # All columns of these.
-    **dict.fromkeys(("steps", "monitors", "modules", "groups", "placements")),
+    **dict.fromkeys(("steps", "timings", "coverage", "monitors", "scalars", "modules", "groups", "placements")),
 }
-
-
-class _Source(NamedTuple):
-    """Which records a metric is read from, and which statistic of theirs."""
-
-    kind: str
-    role: str
-    statistic: str
-
-
-# By title, the curves that each module or parameter gets.
-_CURVES = {
-    "output: largest magnitude": _Source("module", "output", "largest"),
-    "output: norm": _Source("module", "output", "norm"),
-    "output's gradient: norm": _Source("module", "grad_output", "norm"),
-    "value: norm": _Source("parameter", "parameter", "norm"),
-    "gradient before the reduction: norm": _Source("parameter", "local_grad", "norm"),
-    "gradient: norm": _Source("parameter", "grad", "norm"),
-    "saved value: norm": _Source("saved", "value", "norm"),
-}
-# By name, what is reduced over a whole step.
-_STEP_TERMS = {
-    "loss": _Source("backward", "loss", "mean"),
-    "local_grad": _Source("parameter", "local_grad", "norm"),
-    "grad": _Source("parameter", "grad", "norm"),
-    "activation": _Source("module", "output", "largest"),
-}
+_TIMINGS = ("waited_s", "between_passes_s", "gc_s", "input_numel")
+_MEMORY_PLACES = ("host", "device")
 # The others are summed.
-_REDUCTIONS = {"activation": np.maximum, "end": np.maximum, "grad": np.hypot, "local_grad": np.hypot}
-
-
-class Series(NamedTuple):
-    """Values, each with its step."""
-
-    steps: Integers
-    values: NDArray[Any]
-
-
-class Points(NamedTuple):
-    """Values of many curves. `key_of` has each value's index in `keys`."""
-
-    keys: list[Key]
-    key_of: Integers
-    steps: Integers
-    values: NDArray[np.float64]
-
-
-class Records:
-    """A batch's records that have statistics.
-
-    A statistic of a tensor with NaN or +Inf is infinite here. -Inf alone is how masks are made.
-    """
-
-    def __init__(self, table: pa.Table) -> None:
-        schema = pa.schema(map(with_encoded_text("records").field, _RECORD_COLUMNS))
-        table = table.select(_RECORD_COLUMNS).cast(schema)
-        is_measured = pc.and_(table["hash"].is_valid(), table["name"].is_valid())
-        self.table = table.filter(is_measured).combine_chunks()
-        self.steps: Integers = self._column("step")
-        has_positive_inf = self._column("num_inf") > self._column("num_neg_inf")
-        self._is_bad = (self._column("num_nan") > 0) | has_positive_inf
-        statistics = {
-            "largest": np.fmax(self._column("max"), -self._column("min")),
-            "norm": self._column("norm"),
-            "mean": self._column("mean"),
-        }
-        self._statistics = {name: np.where(self._is_bad, np.inf, values) for name, values in statistics.items()}
-
-    def mask(self, kind: str, role: str) -> NDArray[np.bool_]:
-        """Which records have this kind and role."""
-        has_kind = codes(self.table["kind"], (kind,)) == 0
-        has_role = codes(self.table["role"], (role,)) == 0
-        return has_kind & has_role
-
-    def step_terms(self) -> Iterator[tuple[str, Series]]:
-        """By name, the terms that `StepMetrics` reduces over each step."""
-        yield "tensors", Series(self.steps, np.ones(len(self.steps)))
-        # An operator's destination may be fresh memory, which holds anything.
-        is_bad = self._is_bad & ~self.mask("op", "overwritten")
-        yield "bad tensors", Series(self.steps, is_bad.astype(float))
-        for name, source in _STEP_TERMS.items():
-            values = self._statistics[source.statistic]
-            chosen = self.mask(source.kind, source.role) & ~np.isnan(values)
-            yield name, Series(self.steps[chosen], values[chosen])
-            if name == "loss":
-                yield "losses", Series(self.steps[chosen], np.ones(chosen.sum()))
-
-    def parameter_hashes(self, names: tuple[str, ...]) -> Series:
-        """Of a parameter that has any of these names: after each update, or in a dump before it."""
-        is_named = codes(self.table["name"], names) >= 0
-        chosen = is_named & self.mask("parameter", "updated")
-        if not chosen.any():
-            chosen = is_named & self.mask("parameter", "parameter")
-        return Series(self.steps[chosen], self._column("hash")[chosen])
-
-    def points(self) -> Iterator[Points]:
-        """For the curves of modules and parameters."""
-        for title, source in _CURVES.items():
-            chosen = self.mask(source.kind, source.role)
-            if not chosen.any():
-                continue
-            names = self.table["name"].chunk(0)
-            used, key_of = np.unique(names.indices.to_numpy()[chosen], return_inverse=True)
-            keys = [(name, title) for name in names.dictionary.take(used).to_pylist()]
-            yield Points(keys, key_of, self.steps[chosen], self._statistics[source.statistic][chosen])
-
-    def _column(self, name: str) -> NDArray[Any]:
-        return self.table[name].to_numpy()
-
-
-def monitor_points(table: pa.Table) -> Points:
-    """For the curves of the table `monitors`. Optimizer state has its slot in the title, the rest in the name."""
-    is_only_slot = pc.is_in(table["slot"], pa.array(["", "0"]))
-    slots = pc.if_else(is_only_slot, None, table["slot"])
-    is_state = pc.equal(table["tensor"], "state")
-    tensors = pc.if_else(is_state, slots, table["tensor"])
-    names = pc.binary_join_element_wise(table["name"], pc.if_else(is_state, None, slots), ":", null_handling="skip")
-    # Joined into one column, so that Arrow can find the distinct combinations.
-    joined = pc.binary_join_element_wise(names, tensors, table["metric"], "\0", null_handling="replace")
-    encoded = joined.combine_chunks().dictionary_encode()
-    keys = []
-    for text in encoded.dictionary.to_pylist():
-        name, tensor, metric = text.rsplit("\0", 2)
-        keys.append((name, f"{tensor}: {metric}".replace("_", " ")))
-    return Points(keys, encoded.indices.to_numpy(), table["step"].to_numpy(), table["value"].to_numpy())
+_REDUCTIONS = {
+    **dict.fromkeys(("activation", "end", "microbatch", "detail", *_MEMORY_PLACES), np.maximum),
+    **dict.fromkeys(("gradient", "local_gradient"), np.hypot),
+}
+_NO_TIMES = Series(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 class StepMetrics:
-    """One rank's metrics by step, for the heat map. A step may span batches."""
+    """Takes a rank's batches in order. A step may span several."""
 
     def __init__(self) -> None:
         # By name, one value for each step that is still open.
         self._totals: dict[str, Series] = {}
-        self._has_local_gradients = False
-        # Of the last step that was handed on.
-        self._last_end = Series(np.empty(0, np.int64), np.empty(0))
+        # Of the steps that were handed on: when the last one ended, and by place the most memory.
+        self._last_end = _NO_TIMES
+        self._peaks: dict[str, float] = {}
         # Collectives that were issued, and have not completed yet.
         self._open_calls = _ISSUED.empty_table()
 
@@ -172,19 +51,27 @@ class StepMetrics:
         if name in self._totals:
             terms = _concatenate([self._totals[name], terms])
         self._totals[name] = _reduce_by_step(name, terms)
-        self._has_local_gradients |= name == "local_grad"
 
-    def add_times(self, batch: Batch) -> None:
-        """When steps ended, and how long collectives took. A dump has no clock, and its times are 0."""
-        has_time = pc.field("time_ns") > 0
-        if "steps" in batch:
-            ends = batch["steps"].filter(has_time)
-            self.add("end", Series(ends["step"].to_numpy(), ends["time_ns"].to_numpy() / 1e9))
-        if "collectives" in batch:
-            issued = batch["collectives"].select(_ISSUED.names).filter(has_time)
-            self._open_calls = pa.concat_tables([self._open_calls, issued])
-        if "completions" in batch and self._open_calls.num_rows:
-            self._add_completions(batch["completions"])
+    def add_records(self, batch: Records) -> None:
+        self.add("bad tensors", batch.badness())
+        self.add("tensors", _ones(batch.steps))
+        losses = batch.series(sources.LOSS)
+        self.add("sum of losses", losses)
+        self.add("losses", _ones(losses.steps))
+        self.add("activation", batch.series(sources.ACTIVATION))
+        self.add("gradient", batch.series(sources.GRADIENT))
+        self._add_local_gradients(batch.series(sources.LOCAL_GRADIENT), batch.microbatches(sources.LOCAL_GRADIENT))
+
+    def add_small_tables(self, batch: Batch) -> None:
+        self._add_times(batch)
+        if "timings" in batch:
+            for column in _TIMINGS:
+                table = batch["timings"].select(["step", column]).drop_null()
+                self.add(column, Series(table["step"].to_numpy(), table[column].to_numpy().astype(float)))
+        if "events" in batch:
+            self._add_memory(batch["events"])
+        if "coverage" in batch:
+            self.add("detail", _details(batch["coverage"]))
 
     def take_old(self) -> dict[str, Series]:
         """Like `finish`, for the steps that are no longer open."""
@@ -199,6 +86,36 @@ class StepMetrics:
     def _last_step(self) -> int:
         return max((int(total.steps[-1]) for total in self._totals.values()), default=0)
 
+    def _add_local_gradients(self, norms: Series, microbatches: Integers) -> None:
+        """Each microbatch's gradient includes those before it, so only the last counts."""
+        if not len(norms.steps):
+            return
+        if "local_gradient" in self._totals:
+            norms = _concatenate([self._totals.pop("local_gradient"), norms])
+            microbatches = np.concatenate([self._totals.pop("microbatch").values, microbatches])
+        self.add("microbatch", Series(norms.steps, microbatches))
+        last = self._totals["microbatch"]
+        is_last = microbatches == last.values[np.searchsorted(last.steps, norms.steps)]
+        self.add("local_gradient", Series(norms.steps[is_last], norms.values[is_last]))
+
+    def _add_times(self, batch: Batch) -> None:
+        """When steps ended, and how long collectives took. A dump has no clock, and its times are 0."""
+        has_time = pc.field("time_ns") > 0
+        if "steps" in batch:
+            ends = batch["steps"].filter(has_time)
+            self.add("end", Series(ends["step"].to_numpy(), ends["time_ns"].to_numpy()))
+        if "collectives" in batch:
+            issued = batch["collectives"].select(_ISSUED.names).filter(has_time)
+            self._open_calls = pa.concat_tables([self._open_calls, issued])
+        if "completions" in batch and self._open_calls.num_rows:
+            self._add_completions(batch["completions"])
+
+    def _add_memory(self, table: pa.Table) -> None:
+        for row in table.filter(pc.field("kind") == events.Memory.kind).to_pylist():
+            event = events.parse(row["kind"], row["data"])
+            if isinstance(event, events.Memory):
+                self.add(event.place, Series(np.array([row["step"]]), np.array([event.used / 1e6])))
+
     def _take(self, before: int) -> dict[str, Series]:
         totals = {}
         for name, (steps, values) in list(self._totals.items()):
@@ -209,21 +126,28 @@ class StepMetrics:
                 self._totals[name] = Series(steps[count:], values[count:])
             else:
                 del self._totals[name]
-        metrics: dict[str, Series] = {}
-        for name in ("activation", "communication"):
-            if name in totals:
-                metrics[name] = totals[name]
-        if "bad tensors" in totals:
+        metrics = {name: series for name, series in totals.items() if name in sources.LAYERS}
+        if "tensors" in totals:
             metrics["non_finite"] = _divide(totals["bad tensors"], totals["tensors"])
-        if "loss" in totals:
-            metrics["loss"] = _divide(totals["loss"], totals["losses"])
-        if gradient := totals.get("local_grad" if self._has_local_gradients else "grad"):
-            metrics["gradient"] = gradient
-        if "end" in totals:
-            ends = _concatenate([self._last_end, totals["end"]])
-            metrics["duration"] = _durations(ends)
+        if "losses" in totals:
+            metrics["loss"] = _divide(totals["sum of losses"], totals["losses"])
+        ends = totals.get("end", _NO_TIMES)
+        if len(ends.steps):
+            metrics["duration"] = _durations(_concatenate([self._last_end, ends]))
             self._last_end = Series(ends.steps[-1:], ends.values[-1:])
+        for place in _MEMORY_PLACES:
+            if place in totals or place in self._peaks:
+                metrics[place] = self._peaks_by_step(place, totals.get(place, _NO_TIMES), ends.steps)
         return metrics
+
+    def _peaks_by_step(self, place: str, readings: Series, ended_steps: Integers) -> Series:
+        """Memory is only written when it has risen, so a step without a reading has the peak of those before it."""
+        steps = np.union1d(readings.steps, ended_steps)
+        used = np.full(len(steps), np.nan)
+        used[np.searchsorted(steps, readings.steps)] = readings.values
+        peaks = np.fmax.accumulate(np.append(self._peaks.get(place, np.nan), used))
+        self._peaks[place] = peaks[-1]
+        return Series(steps, peaks[1:])
 
     def _add_completions(self, completions: pa.Table) -> None:
         calls = self._open_calls
@@ -238,6 +162,19 @@ class StepMetrics:
         """An open call of the last step lasts for ever. Earlier ones were only never waited for."""
         steps = self._open_calls.filter(pc.field("step") >= self._last_step)["step"].to_numpy()
         self.add("communication", Series(steps, np.full(len(steps), np.inf)))
+
+
+def _details(coverage: pa.Table) -> Series:
+    signals = coverage["signals"].combine_chunks()
+    known = pc.index_in(signals.flatten(), pa.array(sources.DETAIL_OF_SIGNAL))
+    of_signals = pa.array(sources.DETAIL_OF_SIGNAL.values()).take(known).fill_null(0).to_numpy()
+    details = np.zeros(len(signals))
+    np.maximum.at(details, signals.value_parent_indices().to_numpy(), of_signals)
+    return Series(coverage["step"].to_numpy(), details)
+
+
+def _ones(steps: Integers) -> Series:
+    return Series(steps, np.ones(len(steps)))
 
 
 def _reduce_by_step(name: str, terms: Series) -> Series:
@@ -260,4 +197,4 @@ def _divide(total: Series, count: Series) -> Series:
 def _durations(ends: Series) -> Series:
     """Of the steps whose predecessor was recorded too."""
     follows = np.diff(ends.steps) == 1
-    return Series(ends.steps[1:][follows], np.diff(ends.values)[follows].clip(0))
+    return Series(ends.steps[1:][follows], np.diff(ends.values)[follows].clip(0) / 1e9)

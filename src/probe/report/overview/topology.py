@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from probe.analysis.ingest.rank_updates import Row
-from probe.report.overview.metrics import Records
+from probe.report.overview.records import Records
 from probe.storage.schema import Batch
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from probe.analysis.finding import Finding
 from probe.report import evidence
-from probe.report.overview import metrics
-from probe.report.overview.axes import Axis
-from probe.report.overview.curves import Curves, CurveSet
-from probe.report.overview.grid import Grid, Layer, Worst
+from probe.report.overview import metrics, sources
+from probe.report.overview.axes import Axis, Integers
+from probe.report.overview.curves import Curves, CurveSet, Key, Points
+from probe.report.overview.grid import Grid, Layer
+from probe.report.overview.records import Records, Series, monitor_points, scalar_points
 from probe.report.overview.topology import Topology
 from probe.storage.reader.stored_run import StoredRank
 from probe.storage.schema import Batch
@@ -31,25 +32,21 @@ NUM_LINES = 8
 NUM_FINDINGS = 3
 NUM_CULPRITS = 8
 STEPS_AROUND = range(-1, 3)
-_LAYERS: dict[str, Worst] = {
-    "non_finite": "largest",
-    "replicas": "largest",
-    "loss": "difference",
-    "gradient": "ratio",
-    "activation": "ratio",
-    "duration": "ratio",
-    "communication": "ratio",
-}
+_CURVE_SETS = ("modules", "monitors", "scalars", "costs")
 
 
 class Overview(NamedTuple):
     """All that the page draws of one world."""
 
-    # The heat map's rows of ranks, and its layers by metric.
+    # The heat map: its rows of ranks, the first and last step of each column, and its layers by metric.
     rows: Axis
+    steps: Integers
     layers: dict[str, Layer]
     modules: CurveSet
     monitors: CurveSet
+    scalars: CurveSet
+    # Time and memory.
+    costs: CurveSet
     topology: Topology
 
 
@@ -60,8 +57,8 @@ def of_stored(ranks: list[StoredRank], findings: list[Finding], max_values: int,
     shares = workers.shares(ranks, pool)
     first_step = min(rank.manifest.config.get("first_step", 0) for rank in ranks)
     with workers.holding([_Share(share) for share in shares], pool) as started:
-        last_step = max(first_step, *workers.call_all(started, "last_step"))
-        workers.call_all(started, "begin", [rank.keys.rank for rank in ranks], first_step, last_step, findings)
+        final_step = max(first_step, *workers.call_all(started, "last_step"))
+        workers.call_all(started, "begin", [rank.keys.rank for rank in ranks], first_step, final_step, findings)
         for _ in shares[0]:
             for _ in range(sum(workers.call_all(started, "add_next_rank"))):
                 ranks[0].segments.note_progress()
@@ -80,7 +77,7 @@ class _Share:
         self._ranks = deque(map(dataclasses.replace, ranks))
 
     def last_step(self) -> int:
-        return max(map(_last_step, self._ranks))
+        return max(map(last_step, self._ranks))
 
     def begin(self, all_ranks: list[int], first_step: int, last_step: int, findings: list[Finding]) -> None:
         own = [rank.keys.rank for rank in self._ranks]
@@ -98,7 +95,7 @@ class _Share:
         return self._builder
 
 
-def _last_step(rank: StoredRank) -> int:
+def last_step(rank: StoredRank) -> int:
     """Going by its last two segments."""
     num_segments = rank.segments.count()
     wanted = dict.fromkeys(("steps", "records", "collectives"), ("step",))
@@ -122,14 +119,13 @@ class Builder:
 
         self._rows = Axis.over(ranks[0], ranks[-1], NUM_ROWS, _culprits(leading, NUM_CULPRITS))
         self._columns = Axis.over(first_step, last_step, NUM_COLUMNS, steps)
-        self._grids = {name: Grid(own or ranks, self._columns, worst) for name, worst in _LAYERS.items()}
+        self._grids = {name: Grid(own or ranks, self._columns, layer.worst) for name, layer in sources.LAYERS.items()}
 
         main_culprits = [rank for rank in _culprits(leading, 2) if rank in ranks]
         shown_ranks = list(dict.fromkeys([*main_culprits, *ranks]))[:NUM_LINES]
         places = " ".join(finding.where for finding in leading)
         points = Axis.over(first_step, last_step, NUM_POINTS, steps)
-        self._modules = Curves(shown_ranks, points, places)
-        self._monitors = Curves(shown_ranks, points, places)
+        self._curves = {name: Curves(shown_ranks, points, places) for name in _CURVE_SETS}
 
         self._topology = Topology()
         self._diverged = _first_to_diverge(findings)
@@ -140,12 +136,13 @@ class Builder:
         step_metrics = metrics.StepMetrics()
         self._topology.next_rank()
         for batch in batches:
-            step_metrics.add_times(batch)
+            step_metrics.add_small_tables(batch)
             records = _records_of(batch)
             if records is not None:
                 self._add_records(rank, records, step_metrics)
-            if "monitors" in batch and batch["monitors"].num_rows:
-                self._monitors.add(rank, *metrics.monitor_points(batch["monitors"]))
+            for table, points_of in (("monitors", monitor_points), ("scalars", scalar_points)):
+                if table in batch and batch[table].num_rows:
+                    self._curves[table].add(rank, points_of(batch[table]))
             self._topology.add(batch, records)
             self._add_to_grids(rank, step_metrics.take_old())
         self._add_to_grids(rank, step_metrics.finish())
@@ -154,31 +151,38 @@ class Builder:
         """Of higher ranks."""
         for name, grid in self._grids.items():
             grid.merge(other._grids[name])
-        self._modules.merge(other._modules)
-        self._monitors.merge(other._monitors)
+        for name, curves in self._curves.items():
+            curves.merge(other._curves[name])
         self._topology.merge(other._topology)
         self._hash_sums |= other._hash_sums
 
     def overview(self, max_values: int) -> Overview:
-        """The monitors get at most half of `max_values`, and the modules the rest."""
+        """The monitors get at most half of `max_values`, the scalars an eighth, and the modules the rest."""
         self._add_replica_versions()
+        is_shown = np.any([grid.is_recorded for grid in self._grids.values()], axis=0)
         layers = {}
         for name, grid in self._grids.items():
-            if layer := grid.layer(self._rows):
-                layers[name] = layer
-        monitors = self._monitors.build(max_values // 2)
-        modules = self._modules.build(max_values - min(monitors.values.size, max_values // 2))
-        return Overview(self._rows, layers, modules, monitors, self._topology)
+            if grid.is_recorded.any():
+                layers[name] = grid.layer(self._rows, is_shown)
+        monitors = self._curves["monitors"].build(max_values // 2)
+        scalars = self._curves["scalars"].build(max_values // 8)
+        num_used = min(monitors.values.size, max_values // 2) + min(scalars.values.size, max_values // 8)
+        modules = self._curves["modules"].build(max_values - num_used)
+        costs = self._curves["costs"].build(max_values)
+        steps = self._columns.spans[is_shown]
+        return Overview(self._rows, steps, layers, modules, monitors, scalars, costs, self._topology)
 
-    def _add_to_grids(self, rank: int, by_layer: dict[str, metrics.Series]) -> None:
-        for name, series in by_layer.items():
-            self._grids[name].add(rank, series.steps, series.values)
+    def _add_to_grids(self, rank: int, by_layer: dict[str, Series]) -> None:
+        for name, (steps, values) in by_layer.items():
+            self._grids[name].add(rank, steps, values)
+            if name in sources.COSTS and len(steps):
+                keys = [Key(name, sources.LAYERS[name].title)]
+                self._curves["costs"].add(rank, Points(keys, np.zeros_like(steps), steps, values))
 
-    def _add_records(self, rank: int, records: metrics.Records, step_metrics: metrics.StepMetrics) -> None:
-        for name, terms in records.step_terms():
-            step_metrics.add(name, terms)
+    def _add_records(self, rank: int, records: Records, step_metrics: metrics.StepMetrics) -> None:
+        step_metrics.add_records(records)
         for points in records.points():
-            self._modules.add(rank, *points)
+            self._curves["modules"].add(rank, points)
         if self._diverged is not None and any(rank in ranks for ranks in self._diverged.versions):
             steps, hashes = records.parameter_hashes(tuple(self._diverged.parameters))
             sums = self._hash_sums.setdefault(rank, np.zeros(self._columns.num_cells, np.uint64))
@@ -223,8 +227,8 @@ def _first_to_diverge(findings: list[Finding]) -> evidence.ReplicaSet | None:
     return None
 
 
-def _records_of(batch: Batch) -> metrics.Records | None:
+def _records_of(batch: Batch) -> Records | None:
     if "records" not in batch:
         return None
-    records = metrics.Records(batch["records"])
+    records = Records(batch["records"])
     return records if len(records.steps) else None

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Sixteen bits of a value's mantissa are more than a chart shows, and the rest would not compress.
-_MANTISSA_MASK = np.uint32(0xFFFFFF80)
-_FLOAT32 = np.finfo(np.float32)
+from probe.report.overview.axes import as_float32
+
+_FLOAT32 = np.dtype("<f4")
 
 
 @functools.cache
@@ -39,19 +39,12 @@ def pack(data: Any) -> tuple[str, str]:
     def encode_array(array: NDArray[Any]) -> Any:
         if array.dtype.kind != "f":
             return array.tolist()
-        offset = len(floats) // _FLOAT32.dtype.itemsize
-        floats.extend(_float32_bytes(array))
+        offset = len(floats) // _FLOAT32.itemsize
+        floats.extend(as_float32(array).astype(_FLOAT32).tobytes())
         return {"$floats": [offset, array.size]}
 
     text = json.dumps(data, default=encode_array, allow_nan=False, separators=(",", ":"))
     return _packed(text.encode()), _packed(floats)
-
-
-def _float32_bytes(array: NDArray[Any]) -> bytes:
-    """A finite value stays finite, however large it is."""
-    clipped = np.where(np.isinf(array), array, array.clip(-_FLOAT32.max, _FLOAT32.max))
-    bits = clipped.astype("<f4").view("<u4")
-    return (bits & _MANTISSA_MASK).tobytes()
 
 
 def _packed(content: bytes | bytearray) -> str:

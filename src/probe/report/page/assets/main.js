@@ -19,28 +19,38 @@ function withFloats(value, floats) {
 function setUpTheme() {
   const button = document.getElementById("theme");
   const system = matchMedia("(prefers-color-scheme: dark)");
-  function set(isDark) {
+  const page = choicesOf(0);
+  function show() {
+    const isDark = page.text("theme") ? page.text("theme") === "dark" : system.matches;
     document.documentElement.dataset.theme = isDark ? "dark" : "light";
     button.ariaPressed = `${isDark}`;
     redrawAll();
   }
-  button.addEventListener("click", () => set(button.ariaPressed !== "true"));
-  system.addEventListener("change", () => set(system.matches));
-  set(system.matches);
+  button.addEventListener("click", () => page.set({ theme: button.ariaPressed === "true" ? "light" : "dark" }));
+  system.addEventListener("change", show);
+  page.watch(["theme"], show);
+}
+
+function setUpWorld(world, index, data) {
+  const [first] = world.marks;
+  world.chosen = choicesOf(index, { rank: first?.ranks[0], step: first?.step, module: first?.module });
+  const sections = { heat: heatMap, modules: moduleTree, scalars, monitors, costs, layout: meshes };
+  for (const [name, setUp] of Object.entries(sections)) {
+    const section = document.getElementById(`${name}-${index}`);
+    if (section) setUp(section, world, data);
+  }
 }
 
 async function main() {
   setUpTheme();
   const [, packed, floats] = await Promise.all([loadLibrary(), unpack("data").json(), unpack("floats").arrayBuffer()]);
   const data = withFloats(packed, floats);
+  if (data.refresh) keepFresh(data.refresh);
   findingCharts(data.findings);
-  data.worlds?.forEach((world, index) => {
-    for (const [name, setUp] of Object.entries({ heat: heatMap, modules: moduleTree, monitors })) {
-      const section = document.getElementById(`${name}-${index}`);
-      if (section) setUp(section, world);
-    }
-  });
-  if (data.depth) comparisonCharts(document.getElementById("depth"), data);
+  data.worlds?.forEach((world, index) => setUpWorld(world, index, data));
+  if (data.versions) weightCharts(document.getElementById("weights"), data.versions);
+  data.compared?.forEach((world, index) => comparisonCharts(document.getElementById(`depth-${index}`), world, index));
+  setUpLinks();
   document.documentElement.dataset.ready = "true";
 }
 
