@@ -2,6 +2,7 @@
 
 `format-1` has two attempts of a DDP job. The first was killed, and is partly journal. The second overflowed.
 `format-2` is alike, and has logged numbers, a user's check, and an update under `probe.pause()` in step 1.
+`format-2-auto` is an RL job at level `auto`, with a watcher. One sync leaves out a layer, and a bad batch is replayed.
 """
 
 import json
@@ -13,7 +14,7 @@ from jobs import column, rows, verdict
 from journals import write_run
 
 import probe
-from probe.storage import manifest
+from probe.storage import manifest, orders
 
 ROOT = Path(__file__).parents[1] / "fixtures" / "format-1"
 TABLES = ("records", "calls", "collectives", "completions", "groups", "placements")
@@ -71,6 +72,21 @@ def test_format_2_has_the_findings_of_its_check():
     assert own == probe.Finding("kl", "warning", 3, [1], "", None, "kl is 3\ntry: lower the rate", {"kl": 3})
     killed = probe.open(ROOT.with_name("format-2"), attempt=0)
     assert ("missing_records", "KlLimit") in [(finding.kind, finding.where) for finding in killed.findings]
+
+
+def test_format_2_has_replays_timings_and_weight_logs():
+    run = probe.open(ROOT.with_name("format-2-auto"))
+    counts = [run.sql(f"SELECT * FROM {table}").num_rows for table in (*TABLES, "monitors", "timings", "coverage")]
+    assert counts == [423, 119, 24, 24, 2, 0, 12, 22, 5, 18, 23, 332, 12, 23]
+    query = "SELECT bit_xor(hash), sum(seq), sum(num_nan), count_if(requires_grad) FROM records"
+    assert rows(run, query) == [(90699547596941950, 66389, 473, 144)]
+    overflow, stale, *infos = run.findings
+    assert (overflow.step, overflow.ranks, overflow.where) == (6, [1], "aten.log (Net, train.py:16)")
+    assert overflow.evidence["replay"]["samples"] == [2] and run.batch()["input.0"][2].tolist() == [-1] * 4
+    assert (stale.kind, stale.step, stale.evidence["names"]) == ("stale_weights", 3, ["Net.blocks.1.weight"])
+    assert [info.kind for info in infos] == ["log_probs", "weight_sync"]
+    assert column(run, "SELECT version FROM weight_versions WHERE role = 'copy' ORDER BY time_ns") == list(range(7))
+    assert orders.read(run._stored.store, 0, "trainer").errors[0].step == 6
 
 
 def contents(root):
