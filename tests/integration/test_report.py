@@ -174,6 +174,19 @@ def test_weight_versions_show_the_worker_that_fell_behind(show):
     assert sorted((row[0], *map(int, row[3:])) for row in shown) == sorted(rows(run, query))
 
 
+def test_each_world_has_its_own_charts_and_choices(show, request, tmp_path):
+    run = probe.open(request.config.rootpath / "tests/fixtures/format-2-auto")
+    with show(run.report(tmp_path / "page.html"), "rank=0&step=2") as page:
+        expect(page.locator("#heat-0 h2, #heat-1 h2")).to_contain_text(["world rollout", "world trainer"])
+        expect(page.locator("#heat-0 output")).to_contain_text("rank 0, step 2:")
+        expect(page.locator("#heat-0 .legend")).not_to_contain_text("finding")
+        expect(page.locator("#heat-1 output")).to_contain_text("rank 1, step 6:")
+        page.locator("#heat-1 .chart").press("ArrowUp")
+        page.wait_for_url(re.compile(r"rank=0&step=2&rank\.1=0&step\.1=6"))
+        expect(page.locator("article.warning a")).to_have_attribute("href", "#weights")
+        assert plotted(page, "[data-column=version]", "chart.data.at(-1).y") == [3]
+
+
 def test_of_more_than_64_ranks_the_odd_one_can_be_found_and_chosen(show):
     job = Training(num_ranks=70, ddp=False)
     job.step()

@@ -87,6 +87,8 @@ def of_drawn(run: StoredRun, findings: list[Finding], drawn: Drawn, refresh: Ref
     sections = []
     # By the id of a finding, the section and the choice that show it.
     links: dict[int, tuple[str, str]] = {}
+    if drawn.versions:
+        links = {id(finding): ("weights", "") for finding in findings if _is_of_sync(finding)}
     for index, (name, overview) in enumerate(drawn.overviews.items()):
         own_findings = _of_world(findings, name)
         ranks = {rank.keys.rank for rank in run.worlds[name]}
@@ -160,7 +162,12 @@ def _about_comparison(compared: "Compared", run: StoredRun, reference: StoredRun
 
 
 def _of_world(findings: list[Finding], name: str) -> list[Finding]:
-    return [finding for finding in findings if finding.evidence.get("world", name) == name]
+    """Without those on weight syncs, whose step is one world's and whose ranks are another's."""
+    return [own for own in findings if own.evidence.get("world", name) == name and not _is_of_sync(own)]
+
+
+def _is_of_sync(finding: Finding) -> bool:
+    return "trainer_world" in finding.evidence or finding.kind in ("log_probs_differ", "nonfinite_output")
 
 
 def _root_cause_ranks(findings: list[Finding]) -> set[int]:
