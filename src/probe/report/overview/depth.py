@@ -19,16 +19,19 @@ NUM_COLUMNS = 500
 # The steps after an error that are shown in any case.
 NUM_STEPS_AFTER = 3
 _SHOWN_COLUMNS = ["name", "role", "slot", "ranks", "status", "difference"]
+_READ_COLUMNS = [*_SHOWN_COLUMNS, "world", "step", "kind", "distance", "distance_limit", "factor", "factor_limit"]
 # What is known of a step, the worst last. depth.js has the same list.
 WITHIN_ROUNDING, WITHIN_DRIFT, NOT_JUDGED, DIFFERS = range(4)
 
 
 def of_worlds(table: pa.Table) -> list[Row]:
     """All that depth.js draws of each world."""
+    # It has a chunk for each step, and every filter would pay for them all.
+    table = table.select(_READ_COLUMNS).combine_chunks()
     names = pc.unique(table["world"]).to_pylist()
     worlds = []
     for name in names:
-        rows = table.filter(pc.field("world") == name)
+        rows = table.filter(pc.field("world") == name).sort_by("step").combine_chunks()
         causes = rows.filter(pc.field("status") == "cause")
         error_steps = np.unique(causes["step"].to_numpy())
         steps = np.unique(rows["step"].to_numpy())
@@ -44,9 +47,11 @@ def of_worlds(table: pa.Table) -> list[Row]:
 def _by_depth(table: pa.Table, steps: NDArray[Any], error_steps: NDArray[Any], max_points: int) -> list[Row]:
     """One chart for each step that is shown: its tensors' errors, in the order of cause and effect."""
     points_per_step = min(MAX_POINTS, table.num_rows // len(steps))
+    step_of_row = table["step"].to_numpy()
     charts = []
     for step in _steps_to_show(steps, error_steps, min(MAX_STEPS, max_points // points_per_step)):
-        rows = table.filter(pc.field("step") == step)
+        start, stop = np.searchsorted(step_of_row, [step, step + 1])
+        rows = table.slice(start, stop - start)
         errors = _errors(rows)
         positions = _downsample(rows, errors)
         chart = {"step": step, "num_tensors": rows.num_rows, "position": positions}
