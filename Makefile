@@ -10,10 +10,11 @@ ON_EACH_VERSION := $(addprefix tests/,unit/test_versions.py unit/test_format.py 
 # Hundreds of ranks start in the tests, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
+ON_MINDSPORE := $(MINDSPORE_VENV)/bin/pytest -q --confcutdir tests/integration/on_mindspore
 NATIVE_FILES := $(wildcard worker_hooks/kernels/*.c worker_hooks/kernels/*.h)
 ONE_HOST := $(addprefix --ignore tests/,cluster conformance integration/docs_examples integration/on_mindspore hardware/on_ascend)
 
-.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-sync bench-long differential soak alarms accuracy silent-errors stops detection install install-for-tests install-mindspore
+.PHONY: demo test test-slow test-manual test-clusters test-conformance test-versions test-oldest test-newest test-mindspore test-ascend test-ascend-double lint wheel-check bench bench-instruments bench-mindspore bench-import bench-report bench-gpu bench-scale bench-watch bench-sync bench-long differential soak alarms accuracy reported-faults silent-errors stops detection install install-for-tests install-mindspore
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/overflow.py
@@ -24,8 +25,9 @@ test: install
 test-slow: install $(VENV)/peer
 	$(BIN)/pytest -q $(ONE_HOST) -m slow
 
-test-manual: install
+test-manual: install install-mindspore
 	$(BIN)/pytest -q tests/integration/docs_examples
+	$(ON_MINDSPORE) tests/integration/on_mindspore/test_docs_examples.py
 
 test-clusters: install $(VENV)/minio
 	$(BIN)/pytest -q tests/cluster
@@ -57,7 +59,7 @@ test-ascend-double: install
 
 # Its own environment has no torch. The test of a port runs its torch half in the main one.
 test-mindspore: install install-mindspore
-	TORCH_PYTHON=$(abspath $(BIN)/python) $(MINDSPORE_VENV)/bin/pytest -q --confcutdir tests/integration/on_mindspore tests/integration/on_mindspore
+	TORCH_PYTHON=$(abspath $(BIN)/python) $(ON_MINDSPORE) tests/integration/on_mindspore --ignore-glob '*/test_docs_examples.py'
 
 install-mindspore: $(MINDSPORE_VENV)/dependencies
 	$(MINDSPORE_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --force-reinstall .
@@ -142,6 +144,9 @@ alarms: install
 
 accuracy: install
 	$(BIN)/python benchmarks/accuracy.py
+
+reported-faults: install
+	$(BIN)/python benchmarks/reported_faults.py
 
 silent-errors: install
 	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/silent -r benchmarks/silent/requirements.txt
