@@ -25,7 +25,7 @@ NAMES = [f"Llama.layers.{layer}.part{part}" for layer in range(80) for part in r
 
 def widest_page(run, num_ranks, num_steps):
     """Every rank has every step. Those that get a line of their own have all names at every 50th."""
-    (finding,), steps = run.findings, np.arange(num_steps)
+    finding, steps = run.findings[0], np.arange(num_steps)
     builder = world.Builder(list(range(num_ranks)), 0, num_steps - 1, run.findings)
     for rank in range(num_ranks):
         batches = [noisy_batch(rank, steps, ["Llama"], (num_ranks // 5, num_steps // 3, 30))]
@@ -55,7 +55,9 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch, num_steps = Path(name), 10
-        streams.store_as(streams.record(scratch / "job", num_steps, "overflow"), options.ranks, scratch / "wide")
+        streams.store_as(
+            streams.record(scratch / "job", num_steps, "overflow", "module"), options.ranks, scratch / "wide"
+        )
         run, folder = probe.open(scratch / "wide"), options.keep or scratch
         assert not run.ok
         started_s = time.perf_counter()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PROGRAMS = ("probe ", "torchrun ", "python -m probe ", "srun ")
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _SMALLER = {
     r"-n \d+": "-n 1",
@@ -15,6 +16,7 @@ _SMALLER = {
     r'(?<=CPU=)[\d.]+|(?<="CPU": )\d+': "0.5",
     r"--steps 100(-\d+)?": "--steps 1",
     r"\[OPTIONS\] | ARGS| --lr 0.1|\[(?=--)|(?<=0-63)\]|^srun ": "",
+    r"(?<= )/shared/": "",
     r"import DUMP": "import dump_path",
     r"(probe-runs/)?\bRUN\b": "runs/a",
     r"\bREFERENCE\b": "runs/single",
@@ -31,7 +33,7 @@ def blocks(language, pages):
     return [text for page in pages for kind, text in _BLOCK.findall(page.read_text()) if kind == language]
 
 
-def commands(pages, starts=("probe ", "torchrun ", "python -m probe ", "srun ")):
+def commands(pages, starts=PROGRAMS):
     """Of shell blocks and of running text."""
     lines = [line for block in blocks("sh", pages) for line in block.splitlines()]
     lines += [span for page in pages for span in re.findall(r"`([^`]+)`", _BLOCK.sub("", page.read_text()))]

@@ -11,7 +11,10 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
+import time
+import urllib.request
 from pathlib import Path
 
 import manual
@@ -64,7 +67,7 @@ def train():
             dist.barrier()
 """
 SCRIPT = "import sys\nsys.path.insert(0, {folder!r})\nfrom my_package.ops import train\ntrain()\n"
-# MindSpore's suite follows its own page, and Ascend's needs an NPU.
+# MindSpore's page is followed in its own environment, and Ascend's with the stand-in.
 PAGES = [page for page in manual.PAGES if page.name not in ("mindspore.md", "ascend.md")]
 HELP = [
     line.strip()
@@ -231,6 +234,74 @@ def test_a_command(line, address):
         done = command(*args)
     assert "Traceback" not in done.stdout + done.stderr, done
     CHECKS[name](args[1:], done)
+
+
+@pytest.mark.parametrize("line", manual.commands(PAGES, "PROBE_OUTPUT=/"))
+def test_a_command_with_the_variable(line, monkeypatch):
+    _, first, *args = shlex.split(line)
+    monkeypatch.setenv("PROBE_OUTPUT", "runs/new")
+    done = torchrun(*args)
+    assert first == "torchrun" and done.returncode == 0 and "probe: overflow at step 2" in done.stderr, done
+    assert_overflow(probe.open("runs/new"), [0])
+
+
+@pytest.mark.parametrize("line", manual.commands(PAGES, "tensorboard "))
+def test_tensorboard_shows_the_monitors(line):
+    assert command("run", "-n", 1, "--monitors", 1, "train.py").returncode == 1
+    *_, flag, pattern = shlex.split(line)
+    args = ["-m", "tensorboard.main", flag, *Path().glob(pattern), "--port=0", "--host=127.0.0.1", "--load_fast=false"]
+    with subprocess.Popen([sys.executable, *args], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(found[0] for text in server.stderr if (found := re.search(r"http://127\S+", text)))
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            while not (tags := json.load(opener.open(f"{address}data/plugin/scalars/tags"))):
+                time.sleep(0.2)
+        finally:
+            server.terminate()
+    assert any("Model.head.weight" in tag for tag in tags["rank0"])
+
+
+ON_AN_NPU = """
+import sys
+from probe import cli
+from probe.orchestrator.cluster import embedded
+
+with embedded(resources={"NPU": 1}):
+    for line in sys.argv[1:]:
+        sys.argv = line.split()
+        try:
+            cli.main()
+        except SystemExit as ended:
+            assert not ended.code
+"""
+
+
+def test_the_commands_for_ascend_with_the_stand_in():
+    lines = manual.commands([manual.CHECKOUT / "docs/ascend.md"])
+    lines = [line.replace("npu_fusion_attention", "npu_silu") for line in lines]
+    Path("train.py").write_text("from test_npu import train\ntrain(reduce=True)\n")
+    folders = ["tests/hardware/on_ascend/double", "tests/hardware/on_ascend", "tests/helpers"]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(str(manual.CHECKOUT / folder) for folder in folders)}
+    del variables["RAY_ADDRESS"]
+    done = program("-c", ON_AN_NPU, *lines, through=[sys.executable], env=variables)
+    assert done.returncode == 0 and done.stdout.count("no error found in") == len(lines) == 2, done
+    assert list(Path("probe-runs").glob("*/kernels/**/*.tar"))
+
+
+# By their start, the commands that are not run here, and where they are.
+NOT_RUN_HERE = {
+    "make ": "CI, and the benchmarks",
+    "pip install ": "make wheel-check, and make install-mindspore",
+    "ray job submit --working-dir": "tests/cluster, whose Ray has a job server",
+    "ray job submit --runtime-env-json": "nowhere: OpenRLHF needs GPUs",
+    "python -m verl.trainer.main_ppo": "nowhere: it needs GPUs",
+}
+
+
+def test_no_command_of_a_shell_block_is_overlooked():
+    starts = (*manual.PROGRAMS, "PROBE_OUTPUT=/", "tensorboard ", *NOT_RUN_HERE)
+    lines = [line for block in manual.blocks("sh", manual.PAGES) for line in block.splitlines()]
+    assert lines and [line for line in lines if not line.startswith(starts)] == []
 
 
 def run_snippet(text, names):
