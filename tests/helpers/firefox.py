@@ -23,6 +23,10 @@ PREFERENCES = {
 }
 
 
+class CommandError(Exception):
+    pass
+
+
 class Page:
     def __init__(self, socket):
         self.problems = []
@@ -36,7 +40,11 @@ class Page:
         self._send("browsingContext.navigate", context=self._context, url=address, wait="complete")
 
     def reload(self):
-        self._send("browsingContext.reload", context=self._context, wait="complete")
+        """The page writes its address as it is left, which Firefox may take for the end of the reload."""
+        self.until("window.isOld = true")
+        with contextlib.suppress(CommandError):
+            self._send("browsingContext.reload", context=self._context, wait="none")
+        self.until("!window.isOld && document.documentElement.dataset.ready")
 
     def press(self, key):
         presses = [{"type": kind, "value": key} for kind in ("keyDown", "keyUp")]
@@ -45,16 +53,17 @@ class Page:
         )
 
     def until(self, expression):
-        """Its value as text, once that is true."""
+        """Its value as text, once that is true. While a page loads, it may fail."""
         deadline = time.monotonic() + PATIENCE_S
         options = {"target": {"context": self._context}, "awaitPromise": False}
+        answer = None
         while time.monotonic() < deadline:
-            answer = self._send("script.evaluate", expression=f"String(({expression}) || '')", **options)
-            assert answer["type"] == "success", answer
-            if value := answer["result"]["value"]:
-                return value
+            with contextlib.suppress(CommandError):
+                answer = self._send("script.evaluate", expression=f"String(({expression}) || '')", **options)
+                if answer["type"] == "success" and answer["result"]["value"]:
+                    return answer["result"]["value"]
             time.sleep(0.1)
-        raise AssertionError(f"never true: {expression}. {self.problems}")
+        raise AssertionError(f"never true: {expression}. {answer} {self.problems}")
 
     def _send(self, method, **params):
         number = next(self._numbers)
@@ -62,7 +71,8 @@ class Page:
         while (message := json.loads(self._socket.recv(PATIENCE_S))).get("id") != number:
             if message["params"]["level"] == "error":
                 self.problems.append(message["params"]["text"])
-        assert message["type"] == "success", message
+        if message["type"] != "success":
+            raise CommandError(message)
         return message["result"]
 
 

@@ -96,7 +96,7 @@ def test_a_hang_shows_who_waits_for_whom(record_ranks, show):
 @pytest.mark.slow
 def test_a_hang_under_attach_that_times_out_shows_its_errors_and_stacks(tmp_path, show):
     train = in_ddp(lambda model: dist.recv(torch.ones(1), 0))
-    with started_ranks(train, 3, tmp_path, timeout_s=5) as (processes, _):
+    with started_ranks(train, 3, tmp_path, timeout_s=8) as (processes, _):
         for process in processes:
             process.join()
     with show(probe.open(tmp_path).report()) as page:

@@ -158,7 +158,7 @@ def check_compare(args, done):
 
 
 def check_report(args, done):
-    has_reference = len(args) > 1 and not args[1].startswith("-")
+    has_reference = len(args) > 1 and not any(arg.startswith("-") for arg in args[:2])
     if has_reference:
         assert_identical(done)
     else:
