@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from probe import _run
-from probe.analysis.finding import Finding, by_severity, in_world, is_news, take_new
+from probe.analysis.finding import Finding, in_world, is_news, take_new
 from probe.analysis.rule_options import RuleOptions
 from probe.live.outlets import Outlets
 from probe.live.world_follower import WorldFollower
@@ -55,7 +55,7 @@ class _Attempt:
             is_lost = not any(rank.is_running and not rank.manifest.unwritten for rank in run.worlds[world])
             is_over &= status.is_final or (is_lost and any(rank.is_running for rank in run.worlds[world]))
         if self._after_look:
-            self._after_look(run, by_severity(findings))
+            self._after_look(run, findings)
         return is_over
 
     def judged(self, run: StoredRun) -> _run.Run:

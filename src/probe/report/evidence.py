@@ -10,6 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
+from probe.checks.collectives.waiting import RankError
+from probe.checks.nonfinite.replays import ReplayEvidence
+
 MAX_TEXT_LENGTH = 2000
 
 
@@ -40,27 +43,6 @@ class Stage(BaseModel):
     first: TensorSummary | None
     last: TensorSummary | None
     call: str | None
-
-
-class Replay(BaseModel):
-    """What a rank found when it ran the step again."""
-
-    rank: int
-    outcome: str
-    cause: str | None
-    reason: str | None
-    operator: str | None
-    module: str | None
-    source: str | None
-    dtype: str | None
-    num_nan: int
-    num_inf: int
-    microbatch: int
-    samples: list[int]
-    is_batch_saved: bool
-    call: int | None
-    last_finite: str | None
-    first_nonfinite: str | None
 
 
 class ReplicaSet(BaseModel):
@@ -95,14 +77,6 @@ class Stack(BaseModel):
     frames: list[str]
 
 
-class RankError(BaseModel):
-    """What these ranks raised or died of, after a hang."""
-
-    ranks: list[int]
-    error: str
-    traceback: str | None
-
-
 class Call(BaseModel):
     """What one side of a collective mismatch has called."""
 
@@ -124,7 +98,7 @@ class Known(BaseModel):
     inputs: list[TensorSummary] = []
     path: list[TensorSummary] = []
     stages: list[Stage] = []
-    replay: Replay | None = None
+    replay: ReplayEvidence | None = None
     replicas: list[ReplicaSet] = []
     distances: list[Distance] = []
     waits: list[Wait] = []

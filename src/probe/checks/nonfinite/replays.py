@@ -1,7 +1,9 @@
 """Adds to an overflow what the ranks found when they replayed its step: the operator, the samples and the cause."""
 
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
+
+from typing_extensions import TypedDict
 
 from probe.analysis.ingest.rank_updates import Row
 from probe.analysis.state.rank import Rank

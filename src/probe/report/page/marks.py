@@ -45,7 +45,7 @@ def of_finding(finding: Finding, overview: Overview, all_ranks: Set[int]) -> Mar
     known = evidence.parse(finding.evidence).known
     named = [_longest_in(finding.where, names), *known.parameters[:1], *known.names[:1]]
     recorded = [known.birth.name, known.birth.module] if known.birth else []
-    replayed = known.replay.module if known.replay else None
+    replayed = known.replay["module"] if known.replay else None
     origin = _first_among([replayed, *named, *recorded], names)
     module = _first_among([*recorded, origin], names)
     return Mark(finding.kind, finding.step, ranks, rows, origin, module, finding.where)
