@@ -165,6 +165,34 @@ def test_a_lag_that_is_meant(versions):
     assert with_versions(versions).warnings() == []
 
 
+def with_rounds(rounds):
+    """Each round is the worker's version, and the trainer's at that time."""
+    job = RlJob()
+    worker = job.worker()
+    for version, trainer_version in rounds:
+        while len(job.history) <= trainer_version:
+            job.update()
+        worker.use(job.history[version])
+    job.update()
+    return job
+
+
+@pytest.mark.parametrize("num_updates", [1, 3])
+@pytest.mark.parametrize("overtaken", [{0}, {1}, {3}, {3, 4}, {2, 6}, {7}], ids=str)
+def test_a_trainer_that_updates_between_a_sync_and_its_rollout(overtaken, num_updates):
+    rounds = [(step * num_updates, step * num_updates + (step in overtaken)) for step in range(8)]
+    assert with_rounds(rounds).warnings() == []
+
+
+def test_a_skipped_sync_after_such_an_update():
+    rounds = [(0, 0), (1, 2), (2, 2), (3, 3), (4, 4), (4, 5), (6, 6), (7, 7)]
+    assert with_rounds(rounds).warnings() == [("skipped", 5, [])]
+
+
+def test_a_sync_that_lacks_the_last_update():
+    assert with_rounds([(0, 0), (3, 3), (6, 6), (8, 9), (12, 12)]).warnings() == [("skipped", 9, [])]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_asynchronous_workers_whose_lag_varies(seed):
     chance = random.Random(seed)

@@ -55,9 +55,13 @@ class Lag:
         self.num_fresh_rounds = 0
         self.largest = 0
         self.num_overlaps = 0
+        # An episode is a run of rounds in which it is behind.
+        self._episode: Lapse | None = None
         self._first_episode: Lapse | None = None
+        self._first_with_missed_sync: Lapse | None = None
         self.num_episodes = 0
-        self._is_behind = False
+        # The fewest updates that a sync has brought.
+        self._shortest_sync: int | None = None
         self._num_fresh_at_first = 0
         self._restores: list[Lapse] = []
         self._past_stall: Lapse | None = None
@@ -80,14 +84,19 @@ class Lag:
         """It takes only rounds with a version."""
         last, self._last = self._last, round_
         assert round_.version is not None
-        if last is not None and last.version is not None and has_changed and round_.version != last.version:
-            self._after_change(last, round_, is_forward=round_.version > last.version)
+        has_missed_sync = False
+        if last is not None and last.version is not None:
+            num_updates = round_.version - last.version if has_changed else 0
+            # After a whole sync it is behind only if the trainer has gone on without waiting for it.
+            has_missed_sync = num_updates < (self._shortest_sync or 1)
+            if num_updates:
+                self._after_change(last, round_, num_updates)
         if not round_.trainer_version:
             return
         self.num_rounds += 1
         self.largest = max(self.largest, round_.lag)
         self._num_vain_loads += was_loaded and not has_changed and last is not None and round_.lag > last.lag
-        self._follow_episodes(round_)
+        self._follow_episodes(round_, has_missed_sync)
         if round_.lag > self._usual and not has_changed:
             self._overdue = _extended(self._overdue, "stalled", round_)
 
@@ -104,7 +113,7 @@ class Lag:
         if first is None:
             return []
         if self._is_on_policy(is_beside_trainer):
-            return [first]
+            return [self._first_with_missed_sync] if self._first_with_missed_sync else []
         if is_beside_trainer:
             return []
         peers = [count for count in num_fresh_peer_rounds if 2 * count >= self.num_rounds]
@@ -132,27 +141,33 @@ class Lag:
             return None
         return overdue if overdue.last.lag > STALL_FACTOR * max(1, self._usual) else None
 
-    def _after_change(self, last: Round, round_: Round, *, is_forward: bool) -> None:
+    def _after_change(self, last: Round, round_: Round, num_updates: int) -> None:
+        is_forward = num_updates > 0
         if (stall := self._stall()) and self.num_syncs >= MIN_SYNCS_OF_HABIT:
             stall.is_over = True
             self._past_stall = self._past_stall or stall
         elif is_forward:
             self._usual = max(self._usual, last.lag, round_.lag)
         self._overdue = None
-        self.num_syncs += is_forward
-        if not is_forward and len(self._restores) < MAX_RESTORES:
+        if is_forward:
+            self.num_syncs += 1
+            self._shortest_sync = min(num_updates, self._shortest_sync or num_updates)
+        elif len(self._restores) < MAX_RESTORES:
             self._restores.append(Lapse("restored", round_, round_, former_version=last.version))
 
-    def _follow_episodes(self, round_: Round) -> None:
-        was_behind, self._is_behind = self._is_behind, round_.lag > 0
-        self.num_fresh_rounds += not self._is_behind
-        self.num_episodes += self._is_behind and not was_behind
-        if self._is_behind and self.num_episodes == 1:
-            self._first_episode = _extended(self._first_episode, "skipped", round_)
-        elif self._first_episode is None:
-            self._num_fresh_at_first += 1
-        else:
-            self._first_episode.is_over = True
+    def _follow_episodes(self, round_: Round, has_missed_sync: bool) -> None:
+        if round_.lag:
+            self.num_episodes += self._episode is None
+            self._episode = _extended(self._episode, "skipped", round_)
+            self._first_episode = self._first_episode or self._episode
+            if has_missed_sync and self._first_with_missed_sync is None:
+                self._first_with_missed_sync = self._episode
+            return
+        self.num_fresh_rounds += 1
+        self._num_fresh_at_first += self._first_episode is None
+        if self._episode is not None:
+            self._episode.is_over = True
+            self._episode = None
 
 
 def _extended(lapse: Lapse | None, cause: Literal["skipped", "stalled"], round_: Round) -> Lapse:
