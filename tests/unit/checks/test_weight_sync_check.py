@@ -184,7 +184,32 @@ def test_a_trainer_that_updates_between_a_sync_and_its_rollout(overtaken, num_up
     assert with_rounds(rounds).warnings() == []
 
 
-def test_a_skipped_sync_after_such_an_update():
+def rollouts(lengths, overtaken=(), skipped=(), num_updates=1):
+    """Rounds, one for each call. In an overtaken rollout, the trainer's next update comes after the first call."""
+    for step, length in enumerate(lengths):
+        for call in range(length):
+            is_overtaken = step in overtaken and call > 0
+            yield (step - (step in skipped)) * num_updates, step * num_updates + is_overtaken
+
+
+@pytest.mark.parametrize("num_updates", [1, 3])
+@pytest.mark.parametrize("overtaken", [{0}, {3}, {3, 4}, {2, 6}, {7}], ids=str)
+@pytest.mark.parametrize("lengths", [[3] * 8, [3, 2, 5, 9, 2, 4, 6, 3]], ids=["even", "uneven"])
+def test_a_trainer_that_updates_during_a_rollout(lengths, overtaken, num_updates):
+    assert with_rounds(rollouts(lengths, overtaken, num_updates=num_updates)).warnings() == []
+
+
+@pytest.mark.parametrize("skipped", range(1, 8))
+def test_a_skipped_sync_among_rollouts_of_any_length(skipped):
+    assert with_rounds(rollouts([3, 2, 5, 9, 2, 4, 6, 3], skipped={skipped})).warnings() == [("skipped", skipped, [])]
+
+
+def test_a_skipped_sync_after_many_updates_during_rollouts():
+    rounds = rollouts([3] * 70, overtaken=range(2, 60, 4), skipped={65})
+    assert with_rounds(rounds).warnings() == [("skipped", 65, [])]
+
+
+def test_a_skipped_sync_after_an_update_before_a_rollout():
     rounds = [(0, 0), (1, 2), (2, 2), (3, 3), (4, 4), (4, 5), (6, 6), (7, 7)]
     assert with_rounds(rounds).warnings() == [("skipped", 5, [])]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from probe.checks.weight_sync.lag import Lag, Round
+from probe.checks.weight_sync.lag import Lag
 from probe.checks.weight_sync.links import Link, Linker, Part
 from probe.checks.weight_sync.matching import Flaw, Match, Matcher, Misfit
+from probe.checks.weight_sync.rounds import Round
 from probe.checks.weight_sync.versions import Moment, TrainedModel, Version
 
 # Of the copy's elements. Below it, the copy is of some other model.
@@ -24,6 +25,7 @@ class Use:
 
     time_ns: int
     step: int | None
+    call: int
     parts: tuple[Part, ...]
     values: NDArray[np.void]
     was_loaded: bool
@@ -81,8 +83,8 @@ class Comparison:
         moment = self.trained.moment_at(use.time_ns)
         is_new = last is None or use.values is not last.values
         former = moment if last is None else self.trained.moment_at(last.time_ns)
-        if last is not None and self.trained.moment_at(use.was_busy_until_ns).number > former.number:
-            self.lag.num_overlaps += 1
+        is_overlap = last is not None and self.trained.moment_at(use.was_busy_until_ns).number > former.number
+        self.lag.num_overlaps += is_overlap
         if not is_new and moment is former:
             return
         # That is the trainer's fault, and NaNs have many bit patterns.
@@ -109,7 +111,7 @@ class Comparison:
         round_ = self._add_round(use, moment, version, is_flawed=any(own.link.is_confirmed for own in misfits))
         self._note_faults(misfits, round_, use, last, is_of_most)
         if version is not None:
-            self._follow_lag(use, round_, version)
+            self._follow_lag(use, round_, version, is_overlap)
 
     def _link(self, use: Use, is_new: bool) -> None:
         if use.parts != self.parts:
@@ -179,13 +181,13 @@ class Comparison:
                 own = [misfit for misfit in misfits if misfit.flaw == flaw and (flaw, misfit.link.name) in new]
                 self.faults.append(Fault(flaw, round_, own, _ranks_at_fault(own, use, last), is_of_most))
 
-    def _follow_lag(self, use: Use, round_: Round, version: Version) -> None:
+    def _follow_lag(self, use: Use, round_: Round, version: Version, is_overlap: bool) -> None:
         assert self._matcher is not None
         fingerprints = self._matcher.fingerprints(use.values)
         former, former_version = self._last_fingerprints, self._last_version
         self._last_fingerprints, self._last_version = fingerprints, version
         has_changed = former_version is not None and version is not former_version and self._holds_other(former_version)
-        self.lag.add(round_, has_changed=has_changed, was_loaded=use.was_loaded)
+        self.lag.add(round_, use.call, has_changed=has_changed, was_loaded=use.was_loaded, is_overlap=is_overlap)
         if has_changed and former is not None and former_version is not None:
             trained = self._matcher.trained_fingerprints
             has_sat_out = (fingerprints == former) & (trained(version) != trained(former_version))

@@ -66,9 +66,10 @@ class Copy:
         self._members = members
         first = members[0].entry
         was_loaded = any(member.entry.was_loaded for member in members)
-        self._recent.append(Use(first.time_ns, first.step, parts, values, was_loaded, first.was_busy_until_ns))
+        use = Use(first.time_ns, first.step, first.call, parts, values, was_loaded, first.was_busy_until_ns)
+        self._recent.append(use)
         for comparison in self.comparisons:
-            comparison.add(self._recent[-1])
+            comparison.add(use)
 
     def advance(self, trained_models: Sequence[TrainedModel], *, is_final: bool) -> None:
         if not any(own.lag.num_syncs for own in self.comparisons):

@@ -11,8 +11,8 @@ from probe.analysis.finding import Finding
 from probe.checks.weight_sync import workers
 from probe.checks.weight_sync.comparison import Comparison, Fault
 from probe.checks.weight_sync.copies import Copy
-from probe.checks.weight_sync.lag import Lapse, Round
 from probe.checks.weight_sync.matching import Misfit
+from probe.checks.weight_sync.rounds import Lapse, Round
 from probe.checks.weight_sync.state import WeightState
 from probe.storage.rules import Rule
 from probe.storage.weights.entries import Holder
@@ -182,7 +182,7 @@ def _of_lapse(model: str, comparison: Comparison, lapse: Lapse) -> _Case:
     elif lapse.cause == "stalled":
         details.append("it had never been that far behind, and no sync came")
     else:
-        times = formatting.count(comparison.lag.num_episodes, "time")
+        times = formatting.count(comparison.lag.episodes.count, "time")
         details.append(f"it fell behind {times}, and was up to date at its other rollouts")
     if lapse.num_rounds > 1:
         ending = "before it caught up" if lapse.is_over else "at the last check"

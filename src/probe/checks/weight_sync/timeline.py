@@ -5,7 +5,7 @@ import bisect
 import pyarrow as pa
 
 from probe.checks.weight_sync import workers
-from probe.checks.weight_sync.lag import Round
+from probe.checks.weight_sync.rounds import Round
 from probe.checks.weight_sync.state import WeightState
 from probe.storage.schema import WEIGHT_VERSIONS
 from probe.storage.weights.entries import Holder
