@@ -214,6 +214,11 @@ def test_a_skipped_sync_after_an_update_before_a_rollout():
     assert with_rounds(rounds).warnings() == [("skipped", 5, [])]
 
 
+def test_an_update_during_a_rollout_after_a_short_first_sync():
+    rounds = [(0, 0), (1, 1), (3, 3), (3, 5), (5, 5), (7, 7), (9, 9), (11, 11)]
+    assert with_rounds(rounds).warnings() == []
+
+
 def test_a_sync_that_lacks_the_last_update():
     assert with_rounds([(0, 0), (3, 3), (6, 6), (8, 9), (12, 12)]).warnings() == [("skipped", 9, [])]
 

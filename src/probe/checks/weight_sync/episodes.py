@@ -5,6 +5,7 @@ wrong: it gets every version, and makes its usual number of calls with each.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,9 +44,9 @@ class Episodes:
         self.first: Lapse | None = None
         self._current: _Episode | None = None
         self._kept: list[_Episode] = []
-        self._num_syncs = 0
-        # Of any sync so far.
-        self._fewest_updates = self._fewest_calls = math.inf
+        self._syncs_by_num_updates: Counter[int] = Counter()
+        # That the copy has made with a version.
+        self._fewest_calls = math.inf
 
     @property
     def first_with_missed_sync(self) -> Lapse | None:
@@ -56,13 +57,12 @@ class Episodes:
         episode = self._extend(round_) if round_.lag else self._current
         if episode is not None and sync is not None:
             episode.longest_sync = max(episode.longest_sync, sync)
-            is_short = self._num_syncs > 0 and sync.num_updates < self._fewest_updates
+            is_short = sync.num_updates < min(self._syncs_by_num_updates, default=0)
             episode.has_short_sync |= is_short and round_.lag > 0
         elif episode is not None:
             episode.num_calls = max(episode.num_calls, num_calls)
         if sync is not None:
-            self._num_syncs += 1
-            self._fewest_updates = min(self._fewest_updates, sync.num_updates)
+            self._syncs_by_num_updates[sync.num_updates] += 1
             self._fewest_calls = min(self._fewest_calls, sync.num_calls)
         if episode is not None and not round_.lag:
             self._end(episode)
@@ -81,11 +81,14 @@ class Episodes:
     def _end(self, episode: _Episode) -> None:
         self._current = None
         episode.lapse.is_over = True
-        if self._num_syncs > NUM_FIRST_SYNCS and self._kept[-1] is episode and not self._has_missed_sync(episode):
+        knows_usual = self._syncs_by_num_updates.total() > NUM_FIRST_SYNCS
+        if knows_usual and self._kept[-1] is episode and not self._has_missed_sync(episode):
             self._kept.pop()
 
     def _has_missed_sync(self, episode: _Episode) -> bool:
+        counts = self._syncs_by_num_updates
+        usual_num_updates = max(sorted(counts), key=counts.__getitem__, default=0)
         longest = episode.longest_sync
-        has_left_out_version = longest.num_updates > self._fewest_updates and longest.num_calls > self._fewest_calls
+        has_left_out_version = longest.num_updates > usual_num_updates and longest.num_calls > self._fewest_calls
         has_kept_version = not episode.lapse.is_over and episode.num_calls > self._fewest_calls
         return has_left_out_version or has_kept_version or episode.has_short_sync

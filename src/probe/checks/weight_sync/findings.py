@@ -184,6 +184,7 @@ def _of_lapse(model: str, comparison: Comparison, lapse: Lapse) -> _Case:
     else:
         times = formatting.count(comparison.lag.episodes.count, "time")
         details.append(f"it fell behind {times}, and was up to date at its other rollouts")
+        advice += ". If the trainer never waits for this worker, a lag is no fault"
     if lapse.num_rounds > 1:
         ending = "before it caught up" if lapse.is_over else "at the last check"
         details.append(f"it was {_updates(lapse.last.lag)} behind {ending}, at step {lapse.last.trainer_step}")
