@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from probe.checks.weight_sync.rounds import Lapse, Round, extended
+from probe.checks.weight_sync.rounds import Lapse, Round
 
 MAX_KEPT = 8
 # After so many, it is known what a sync of this job is like.
@@ -69,7 +69,7 @@ class Episodes:
 
     def _extend(self, round_: Round) -> _Episode:
         if self._current is not None:
-            extended(self._current.lapse, "skipped", round_)
+            self._current.lapse.extend(round_)
             return self._current
         self._current = _Episode(Lapse("skipped", round_, round_))
         self.count += 1

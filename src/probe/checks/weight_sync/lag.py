@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from probe.checks.weight_sync.episodes import Episodes, Sync
-from probe.checks.weight_sync.rounds import Lapse, Round, extended
+from probe.checks.weight_sync.rounds import Lapse, Round
 
 MAX_RESTORES = 16
 MIN_FRESH_ROUNDS = 2
@@ -70,7 +70,10 @@ class Lag:
             self.num_fresh_rounds += 1
             self._num_fresh_at_first += self.episodes.first is None
         if round_.lag > self._usual and not has_changed:
-            self._overdue = extended(self._overdue, "stalled", round_)
+            if self._overdue is None:
+                self._overdue = Lapse("stalled", round_, round_)
+            else:
+                self._overdue.extend(round_)
 
     def lapses(self, *, is_beside_trainer: bool, num_fresh_peer_rounds: list[int]) -> list[Lapse]:
         """A copy beside its trainer may be a target network. Peers are workers that run the same code."""

@@ -33,11 +33,6 @@ class Lapse:
     # The version that it had before it went back.
     former_version: int | None = None
 
-
-def extended(lapse: Lapse | None, cause: Literal["skipped", "stalled"], round_: Round) -> Lapse:
-    """The lapse with this round added, or a new one."""
-    if lapse is None:
-        return Lapse(cause, round_, round_)
-    lapse.last = round_
-    lapse.num_rounds += 1
-    return lapse
+    def extend(self, round_: Round) -> None:
+        self.last = round_
+        self.num_rounds += 1
