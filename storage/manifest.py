@@ -80,6 +80,8 @@ class RankManifest(pydantic.BaseModel):
     # The folder on the rank's host that its files wait in, unless it writes into the run itself.
     spool: str | None = None
     num_segments: int | None = None
+    # The rank has closed its journal itself, so that its last segment has an end like the others.
+    is_journal_ended: bool = False
     # Why some of its rows may be missing.
     unwritten: str | None = None
     ending: Ending = Ending()

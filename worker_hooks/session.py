@@ -289,6 +289,7 @@ class Session:
             return
         self._manifest.ending = ending
         self._manifest.num_segments = self.recorder.journal.segment
+        self._manifest.is_journal_ended = self.recorder.journal.is_ended
         self._manifest.unwritten = self.recorder.journal.write_error
         try:
             manifest.write_rank(self._files, self._manifest)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from probe.storage.journal import derived_metrics, frames
-from probe.storage.schema import PHASES, SKETCH_SIZE, TABLES, Batch, with_encoded_text
+from probe.storage.schema import FORMAT_VERSION, PHASES, SKETCH_SIZE, TABLES, Batch, with_encoded_text
 from probe.utils.errors import DamagedFileError
 
 MAX_COMMITS_KEPT = 64
@@ -44,6 +44,9 @@ class SegmentDecoder:
         # Where the next frame starts.
         self.offset = 0
         self.unread_bytes = 0
+        # Whether the last frame read has the entry `end`.
+        self._has_ended = False
+        self._format_version = FORMAT_VERSION
         self._derives_series = derives_series
         self._series_every = 0
         # By dictionary and number, the values that it stands for.
@@ -59,6 +62,11 @@ class SegmentDecoder:
         self._commits: list[tuple[int, int]] = []
         self._open_step = 0
         self._has_new_commit = False
+
+    @property
+    def lacks_end(self) -> bool:
+        """Of a segment that its rank has finished, this means that frames are lost. Version 1 marks no end."""
+        return self._format_version > 1 and not self._has_ended
 
     def read(self, file: BinaryIO, *, to_the_end: bool) -> Batch:
         """The rows committed since the last read. With `to_the_end`, also the rest, as part of the open step."""
@@ -86,6 +94,7 @@ class SegmentDecoder:
         self.unread_bytes = file.seek(0, os.SEEK_END) - self.offset
 
     def _add(self, frame: frames.Frame) -> None:
+        self._has_ended = False
         for kind, *fields in frame.entries:
             if kind == "row":
                 self._rows[fields[0]].append(fields[1])
@@ -95,6 +104,9 @@ class SegmentDecoder:
                 self._series_every = int(fields[0])
             elif kind == "begin":
                 self._open_step = fields[0]
+                self._format_version = int(fields[1]) if len(fields) > 1 else 1
+            elif kind == "end":
+                self._has_ended = True
             else:
                 self._definitions[kind][fields[0]] = fields[1:]
         self._calls.append(frame.calls)

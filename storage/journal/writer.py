@@ -19,6 +19,7 @@ from probe.storage.events import Event, Gap
 from probe.storage.journal import frames
 from probe.storage.journal.dictionary import Dictionary
 from probe.storage.layout import RankFiles
+from probe.storage.schema import FORMAT_VERSION
 
 # A segment is held in memory whole while it is compacted to Parquet.
 SEGMENT_BYTES = 4 << 20
@@ -94,6 +95,8 @@ class Journal:
         self.write_error: str | None = None
         self.uncommitted_bytes = 0
         self.has_ended_step = False
+        # It is closed, and its last segment has the entry `end`.
+        self.is_ended = False
         self._num_rows_taken = 0
         # The step that is open now, and the one that was open when this segment began.
         self._open_step = step
@@ -225,7 +228,7 @@ class Journal:
                     if max(len(self.records), len(self.calls)) < MAX_ROWS_PER_FRAME:
                         break
                 is_waiting = self._entries or self._held_commits or self._held_coverage
-                if self._wants_new_segment and self._size and not is_waiting:
+                if self._wants_new_segment and self._size and not is_waiting and self._write_end():
                     self._end_segment()
                 for dictionary in (self.ports, self.layouts, self.arguments):
                     dictionary.expire()
@@ -237,9 +240,18 @@ class Journal:
         with self._lock:
             self.commit(self.next_seq(), self._open_step, self._open_step, is_urgent=True)
             self.flush()
+            can_write = not (self._closed or self._writing)
             self._closed = True
+            if can_write:
+                self.is_ended = self._descriptor is None or self._write_end()
             if self._descriptor is not None:
                 self._end_segment()
+
+    def _write_end(self) -> bool:
+        """Without this mark, a file that has lost its last frames would look whole. Returns whether it was written."""
+        # If the write fails, the segment goes on, so the entry is not kept for the next frame.
+        self._frame = self._encode([("end",)], [], [])._replace(entries=[])
+        return self._write(self._frame)
 
     def _write_frame(self) -> bool:
         """Returns whether a frame was written."""
@@ -260,7 +272,7 @@ class Journal:
     def _encode(self, entries: list[Any], calls: list[bytes], records: list[bytes]) -> _Frame:
         preamble = []
         if not self._size:
-            preamble = [("begin", self._segment_step), *self._settings]
+            preamble = [("begin", self._segment_step, FORMAT_VERSION), *self._settings]
         if self._gap:
             row = {"seq": self._gap_seq, "time_ns": time.time_ns(), "kind": Gap.kind, "data": self._gap.to_json()}
             preamble.append(("row", "events", row))

@@ -78,6 +78,8 @@ def decode(files: RankFiles, segment: int) -> Batch:
         batch = decoder.read(file, to_the_end=True)
     if decoder.damage:
         raise DamagedFileError(f"{files.segment(segment)}: {decoder.damage}")
+    if decoder.lacks_end and files.segment(segment + 1).exists():
+        raise DamagedFileError(f"{files.segment(segment)} is cut short")
     return batch
 
 

@@ -76,11 +76,14 @@ class _JournalCopy(NamedTuple):
 class Segments:
     """One rank's segments. `stores` are the run and perhaps a spool, and `expected` is the manifest's count."""
 
-    def __init__(self, stores: list[Store], keys: RankFiles, *, is_finished: bool, expected: int) -> None:
+    def __init__(
+        self, stores: list[Store], keys: RankFiles, *, is_finished: bool, expected: int, is_journal_ended: bool = False
+    ) -> None:
         self._stores = stores
         self._keys = keys
         self._is_finished = is_finished
         self._expected = expected
+        self._is_journal_ended = is_journal_ended
         self._parts: dict[int, Part] = {}
         self._journals: dict[int, list[_JournalCopy]] = {}
         # By table and part, and what closes them.
@@ -273,9 +276,13 @@ class Segments:
         segment = Segment(number, decoder.read(io.BytesIO(content), to_the_end=True))
         if decoder.damage:
             segment.damage.append(f"{name} is damaged: {decoder.damage}")
-        elif decoder.unread_bytes and self._is_finished:
+        elif (decoder.unread_bytes and self._is_finished) or (decoder.lacks_end and self._was_ended(number)):
             segment.damage.append(f"{name} is cut short")
         return segment
+
+    def _was_ended(self, number: int) -> bool:
+        """Only the last segment of a rank that is running, or was killed, has no end."""
+        return self._is_journal_ended or number < max((*self._parts, *self._journals))
 
     def _join_pieces(self, copy: _JournalCopy, start: int = 0) -> bytes:
         """Pieces may overlap, where an upload was repeated."""

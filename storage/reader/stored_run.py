@@ -37,7 +37,13 @@ class StoredRank:
     @cached_property
     def segments(self) -> Segments:
         is_finished = self.manifest.ending.state != "running" and bool(self.manifest.ending.time_ns)
-        return Segments(self.stores, self.keys, is_finished=is_finished, expected=self.manifest.num_segments or 0)
+        return Segments(
+            self.stores,
+            self.keys,
+            is_finished=is_finished,
+            expected=self.manifest.num_segments or 0,
+            is_journal_ended=self.manifest.is_journal_ended,
+        )
 
 
 class StoredRun:

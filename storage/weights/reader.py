@@ -25,24 +25,29 @@ class WeightLogs:
         # By log, the chunk and the byte at which to go on.
         self._places: dict[str, tuple[int, int]] = {}
 
-    def new_entries(self, store: Store) -> Iterator[tuple[str, Entry]]:
-        """Each with the name of its log, merged by time."""
+    def new_entries(self, store: Store, *, is_final: bool) -> Iterator[tuple[str, Entry]]:
+        """Each with the name of its log, merged by time. Only a final look searches for files that are cut short."""
         try:
             names = [name for name in store.names(entries.FOLDER) if re.fullmatch("[0-9a-f]{32}", name)]
         except OSError as error:
             self.damage[""] = f"{store.name(entries.FOLDER)} can't be listed: {error}"
             return
         self.damage.pop("", None)
-        logs = [self._rest_of(store, name) for name in names[:MAX_LOGS]]
+        logs = [self._rest_of(store, name, is_final) for name in names[:MAX_LOGS]]
         yield from heapq.merge(*logs, key=lambda item: item[1].time_ns)
 
-    def _rest_of(self, store: Store, log: str) -> Iterator[tuple[str, Entry]]:
+    def _rest_of(self, store: Store, log: str, is_final: bool) -> Iterator[tuple[str, Entry]]:
         while True:
             number, offset = self._places.get(log, (0, 0))
             key = entries.chunk_key(log, number)
+            must_be_full = False
             try:
+                # This is asked first, since the log may grow meanwhile.
+                must_be_full = is_final and store.exists(entries.chunk_key(log, number + 1))
                 content = store.read(key, MAX_CHUNK_BYTES, offset)
             except FileNotFoundError:
+                if must_be_full:
+                    self.damage[log] = f"{store.name(key)} does not exist"
                 return
             except (OSError, DamagedFileError) as error:
                 self.damage[log] = f"{store.name(key)} can't be read: {error}"
@@ -59,6 +64,8 @@ class WeightLogs:
                     if not _is_of_unknown_kind(line):
                         self.damage[log] = f"{store.name(key)} has a damaged line"
             if not is_full:
+                if must_be_full:
+                    self.damage[log] = f"{store.name(key)} is cut short"
                 return
 
 

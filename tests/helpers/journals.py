@@ -1,5 +1,6 @@
 """Small runs that are written through the journal, with no training."""
 
+import io
 import time
 
 import numpy as np
@@ -34,10 +35,17 @@ def write_run(root, *, num_ranks=1, losses=(3.0, 2.0, 1.0), compact=True):
             write_step(journal, step, loss)
         journal.close()
         ending = Ending(state="returned", time_ns=time.time_ns())
-        manifest.write_rank(files, RankManifest(world_size=num_ranks, num_segments=journal.segment, ending=ending))
+        written = {"num_segments": journal.segment, "is_journal_ended": journal.is_ended}
+        manifest.write_rank(files, RankManifest(world_size=num_ranks, ending=ending, **written))
         if compact:
             compactor.compact_remaining(files)
     return all_files
+
+
+def frame_starts(content):
+    """The lengths at which a cut leaves only whole frames."""
+    file = io.BytesIO(content)
+    return [0, *(file.tell() for _ in frames.read(file))][:-1]
 
 
 def write_step(journal, step, loss):

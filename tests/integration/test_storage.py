@@ -10,6 +10,7 @@ import time
 import pytest
 from forked import run_ranks
 from jobs import batch, column, loop, rows, seeded, verdict
+from journals import frame_starts
 
 import probe
 from probe.storage import manifest
@@ -51,7 +52,7 @@ def test_small_segments_hold_the_same_rows(record, monkeypatch):
 def test_a_journal_cut_anywhere_keeps_its_whole_steps(unsealed):
     (path,) = unsealed.path.glob("journal/**/*.journal")
     content, everything, counts = path.read_bytes(), rows(unsealed, ALL), []
-    for length in range(1, len(content), len(content) // 23):
+    for length in sorted({*range(1, len(content), len(content) // 23), *frame_starts(content)}):
         path.write_bytes(content[:length])
         run = probe.open(unsealed.path)
         kept = rows(run, ALL)

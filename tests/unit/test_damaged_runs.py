@@ -1,13 +1,17 @@
 """A file that is missing or damaged is named, and the rest of the run is read."""
 
 import json
+import os
 import shutil
 
 import pytest
 from jobs import column
-from journals import write_run
+from journals import frame_starts, write_run
 
 import probe
+from probe.storage.journal import writer
+from probe.storage.manifest import Ending, RankManifest
+from probe.storage.parquet import recovery
 
 TABLES = ["records", "calls", "steps", "modules", "stacks", "groups", "collectives", "completions"]
 TABLES += ["scalars", "coverage"]
@@ -38,6 +42,57 @@ def test_a_damaged_part_is_named_and_the_rest_is_read(root, table, damage):
     gaps = [finding.message for finding in run.findings if finding.kind == "missing_records"]
     assert run.ok and str(path) in gaps[0]
     assert 0 in column(run, "SELECT DISTINCT rank FROM records")
+
+
+@pytest.fixture
+def journal(tmp_path, monkeypatch):
+    """The files of a rank with a segment for each of three steps, and a fourth from its close."""
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 1)
+    (files,) = write_run(tmp_path / "run", compact=False)
+    assert files.journal_segments() == [0, 1, 2, 3] and probe.open(files.root).findings == []
+    return files
+
+
+def is_named_as_cut(path, root):
+    return any(f"{path} is cut short" in finding.message for finding in probe.open(root).findings)
+
+
+@pytest.mark.parametrize("segment", [0, 2, 3])
+def test_a_segment_that_is_cut_between_two_frames_is_named(journal, segment):
+    path = journal.segment(segment)
+    content = path.read_bytes()
+    for length in frame_starts(content):
+        path.write_bytes(content[:length])
+        assert is_named_as_cut(path, journal.root)
+
+
+@pytest.mark.parametrize(("segment", "is_damage"), [(1, True), (3, False)])
+def test_only_the_last_segment_of_a_killed_rank_may_lack_its_end(journal, segment, is_damage):
+    path = journal.segment(segment)
+    content = path.read_bytes()
+    path.write_bytes(content[: frame_starts(content)[-1]])
+    journal.manifest.unlink()
+    recovery.finish_dead_rank(journal, Ending(state="stopped", time_ns=1), RankManifest(world_size=1))
+    assert journal.journal_segments() == [segment] * is_damage
+    assert is_named_as_cut(path, journal.root) == is_damage
+    assert column(probe.open(journal.root), "SELECT step FROM records ORDER BY 1") == [0, 1, 2]
+
+
+def test_a_segment_goes_on_until_its_end_can_be_written(tmp_path, monkeypatch):
+    failures = [OSError("No space left on device")]
+    write = os.pwrite
+
+    def pwrite(descriptor, content, offset):
+        if b'["end"]' in bytes(content) and failures:
+            raise failures.pop()
+        return write(descriptor, content, offset)
+
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    (files,) = write_run(tmp_path / "run", compact=False)
+    run = probe.open(files.root)
+    assert files.journal_segments() == [0, 1, 2] and "cut short" not in str(run)
+    assert column(run, "SELECT step FROM records ORDER BY 1") == [0, 1, 2]
 
 
 def test_a_rank_that_left_nothing_is_named(root):

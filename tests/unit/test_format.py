@@ -2,6 +2,7 @@
 
 `format-1` has two attempts of a DDP job. The first was killed, and is partly journal. The second overflowed.
 `format-2` is alike, and has logged numbers, a user's check, and an update under `probe.pause()` in step 1.
+`format-2-journal` is a finished rank whose segments have their ends.
 `format-2-auto` is an RL job at level `auto`, with a watcher. One sync leaves out a layer, and a bad batch is replayed.
 """
 
@@ -72,6 +73,14 @@ def test_format_2_has_the_findings_of_its_check():
     assert own == probe.Finding("kl", "warning", 3, [1], "", None, "kl is 3\ntry: lower the rate", {"kl": 3})
     killed = probe.open(ROOT.with_name("format-2"), attempt=0)
     assert ("missing_records", "KlLimit") in [(finding.kind, finding.where) for finding in killed.findings]
+
+
+def test_format_2_has_a_journal_that_is_known_to_be_whole(tmp_path):
+    root = shutil.copytree(ROOT.with_name("format-2-journal"), tmp_path / "run")
+    run = probe.open(root)
+    assert run.findings == [] and rows(run, "SELECT step, value FROM scalars ORDER BY 1") == [(0, 3), (1, 2), (2, 1)]
+    max(root.glob("journal/*/*/*/*")).write_bytes(b"")
+    assert "000003.journal is cut short" in str(probe.open(root))
 
 
 def test_format_2_has_replays_timings_and_weight_logs():

@@ -7,6 +7,7 @@ import torch
 from weight_logs import WIDTH, RlJob, llama_weights
 
 from probe.checks.weight_sync import versions
+from probe.storage.weights import reader, writer
 
 K = "layers.1.attn.k.weight"
 DOWN = ("layers.0.mlp.down.weight", "layers.1.mlp.down.weight")
@@ -374,3 +375,18 @@ def test_a_damaged_line_is_told_of_and_the_rest_is_judged(junk):
     for path in job.path.glob("weights/*/*.jsonl"):
         path.write_bytes(b'{"kind": "of a later version"}\n' + junk + path.read_bytes() + b'{"kind": "us')
     assert [own.kind for own in job.findings("warning")] == ["stale_weights", "missing_records", "missing_records"]
+
+
+@pytest.mark.parametrize(("damage", "told"), [("cut", "is cut short"), ("missing", "does not exist")])
+def test_a_log_that_has_lost_lines_in_its_middle_is_told_of(monkeypatch, damage, told):
+    for module in (reader, writer):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 3000)
+    job = with_versions(range(10))
+    assert not job.warnings()
+    for path in job.path.glob("weights/*/000001.jsonl"):
+        if damage == "cut":
+            path.write_bytes(path.read_bytes().splitlines(keepends=True)[0])
+        else:
+            path.unlink()
+    found = job.findings("warning", "error")
+    assert len(found) == 2 and all(f"000001.jsonl {told}" in own.message for own in found)

@@ -54,7 +54,7 @@ class WeightState:
     def look(self, run: StoredRun, *, is_final: bool) -> None:
         """With `is_final`, no look may follow."""
         with np.errstate(all="ignore"):
-            for log, entry in self._logs.new_entries(run.store):
+            for log, entry in self._logs.new_entries(run.store, is_final=is_final):
                 self._span_ns = self._span_ns or _span_of(run)
                 if isinstance(entry, entries.Holder):
                     self.holders[log] = entry
