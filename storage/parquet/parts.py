@@ -17,6 +17,7 @@ import pydantic
 
 from probe.storage import layout
 from probe.storage.layout import RankFiles
+from probe.storage.parquet import footers
 from probe.storage.remote.stores import Folder, Store
 from probe.storage.schema import ADDED_COLUMNS, BULK_TABLES, TABLES, Batch, with_encoded_text
 from probe.utils.errors import DamagedFileError
@@ -76,8 +77,10 @@ class PartWriter:
         index = Index(num_segments=self.num_segments, row_groups=self._row_groups)
         self._writer("steps", TABLES["steps"]).add_key_value_metadata({_INDEX_KEY: index.model_dump_json()})
         for _, file, writer in self._open.values():
+            writer.add_key_value_metadata(footers.PLACEHOLDER)
             writer.close()
             self._finished_bytes += file.tell()
+            footers.add_checksum(file)
             file.flush()
             os.fsync(file.fileno())
             file.close()
@@ -95,7 +98,7 @@ class PartWriter:
     def _writer(self, table: str, schema: pa.Schema) -> pq.ParquetWriter:
         if table not in self._open:
             hidden = layout.hidden_beside(self._files.part(table, self.first_segment))
-            file = hidden.open("wb", buffering=0)
+            file = hidden.open("w+b", buffering=0)
             try:
                 writer = pq.ParquetWriter(file, schema, **_options(schema, table))
             except OSError:
@@ -235,8 +238,12 @@ def _checked_size(group: pq.RowGroupMetaData) -> int:
 def _opened(store: Store, key: Path, table: str) -> Iterator[pq.ParquetFile]:
     encoded = [field.name for field in with_encoded_text(table) if pa.types.is_dictionary(field.type)]
     with _damage_named(store, key), store.open(key) as source:
+        footer = footers.read_checked(source)
+        is_remote = not isinstance(store, Folder)
+        # It saves a request. On a disk, reading the footer again is quicker.
+        metadata = pq.read_metadata(pa.BufferReader(footer)) if is_remote else None
         yield pq.ParquetFile(
-            source, read_dictionary=encoded, pre_buffer=not isinstance(store, Folder), page_checksum_verification=True
+            source, metadata=metadata, read_dictionary=encoded, pre_buffer=is_remote, page_checksum_verification=True
         )
 
 

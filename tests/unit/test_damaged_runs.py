@@ -1,17 +1,22 @@
 """A file that is missing or damaged is named, and the rest of the run is read."""
 
+import contextlib
 import json
 import os
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 from jobs import column
 from journals import frame_starts, write_run
 
 import probe
 from probe.storage.journal import writer
+from probe.storage.layout import RankFiles
 from probe.storage.manifest import Ending, RankManifest
-from probe.storage.parquet import recovery
+from probe.storage.parquet import parts, recovery
+from probe.storage.remote.stores import Folder
+from probe.utils.errors import DamagedFileError
 
 TABLES = ["records", "calls", "steps", "modules", "stacks", "groups", "collectives", "completions"]
 TABLES += ["scalars", "coverage"]
@@ -42,6 +47,39 @@ def test_a_damaged_part_is_named_and_the_rest_is_read(root, table, damage):
     gaps = [finding.message for finding in run.findings if finding.kind == "missing_records"]
     assert run.ok and str(path) in gaps[0]
     assert 0 in column(run, "SELECT DISTINCT rank FROM records")
+
+
+@pytest.mark.parametrize("table", ["steps", "groups"])
+def test_no_flipped_bit_in_a_footer_changes_what_is_read(root, table):
+    def read():
+        index = table == "steps" and parts.read_index(Folder(root), key)
+        return index, [rows.to_pylist() for rows in parts.read_all(Folder(root), key, table)]
+
+    (path,) = root.glob(f"{table}/*/*/rank=1/*.parquet")
+    key, content = path.relative_to(root), path.read_bytes()
+    expected = read()
+    for at in range(len(content) - 8 - pq.read_metadata(path).serialized_size, len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 3]) + content[at + 1 :])
+        with contextlib.suppress(DamagedFileError):
+            assert read() == expected
+
+
+def test_a_footer_of_many_row_groups_is_checked_whole(tmp_path, original):
+    files = RankFiles(tmp_path, 0, "default", 1)
+    key = files.keys.part("records", 0)
+    (rows,) = parts.read_all(Folder(original), key, "records")
+    part = parts.PartWriter(files, 0)
+    for _ in range(64):
+        part.add({"records": rows})
+    part.finish()
+    assert len(list(parts.read_all(Folder(tmp_path), key, "records"))) == 64
+    length = pq.read_metadata(tmp_path / key).serialized_size
+    assert length > 1 << 16
+    content = bytearray((tmp_path / key).read_bytes())
+    content[-length] ^= 1
+    (tmp_path / key).write_bytes(content)
+    with pytest.raises(DamagedFileError, match="its footer is corrupt"):
+        parts.read_group(Folder(tmp_path), key, "records", 0)
 
 
 @pytest.fixture

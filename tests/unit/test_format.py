@@ -2,7 +2,7 @@
 
 `format-1` has two attempts of a DDP job. The first was killed, and is partly journal. The second overflowed.
 `format-2` is alike, and has logged numbers, a user's check, and an update under `probe.pause()` in step 1.
-`format-2-journal` is a finished rank whose segments have their ends.
+`format-2-journal` is a finished rank whose segments have their ends, and whose first part has checksums in its footers.
 `format-2-auto` is an RL job at level `auto`, with a watcher. One sync leaves out a layer, and a bad batch is replayed.
 """
 
