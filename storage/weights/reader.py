@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import pydantic
 
+from probe.storage import layout
 from probe.storage.remote.stores import Store
 from probe.storage.weights import entries
 from probe.storage.weights.entries import Entry
@@ -37,13 +38,18 @@ class WeightLogs:
         yield from heapq.merge(*logs, key=lambda item: item[1].time_ns)
 
     def _rest_of(self, store: Store, log: str, is_final: bool) -> Iterator[tuple[str, Entry]]:
+        try:
+            # Listed before any is read, since the log may grow meanwhile. All before the last are full.
+            names = store.names(entries.FOLDER / log) if is_final else []
+        except OSError as error:
+            self.damage[log] = f"{store.name(entries.FOLDER / log)} can't be listed: {error}"
+            return
+        last = max(layout.numbers(names, "", entries.CHUNK_SUFFIX), default=0)
         while True:
             number, offset = self._places.get(log, (0, 0))
             key = entries.chunk_key(log, number)
-            must_be_full = False
+            must_be_full = number < last
             try:
-                # This is asked first, since the log may grow meanwhile.
-                must_be_full = is_final and store.exists(entries.chunk_key(log, number + 1))
                 content = store.read(key, MAX_CHUNK_BYTES, offset)
             except FileNotFoundError:
                 if must_be_full:

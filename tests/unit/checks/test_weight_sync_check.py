@@ -377,7 +377,9 @@ def test_a_damaged_line_is_told_of_and_the_rest_is_judged(junk):
     assert [own.kind for own in job.findings("warning")] == ["stale_weights", "missing_records", "missing_records"]
 
 
-@pytest.mark.parametrize(("damage", "told"), [("cut", "is cut short"), ("missing", "does not exist")])
+@pytest.mark.parametrize(
+    ("damage", "told"), [("cut", "is cut short"), ("missing", "does not exist"), ("two missing", "does not exist")]
+)
 def test_a_log_that_has_lost_lines_in_its_middle_is_told_of(monkeypatch, damage, told):
     for module in (reader, writer):
         monkeypatch.setattr(module, "CHUNK_BYTES", 3000)
@@ -388,5 +390,7 @@ def test_a_log_that_has_lost_lines_in_its_middle_is_told_of(monkeypatch, damage,
             path.write_bytes(path.read_bytes().splitlines(keepends=True)[0])
         else:
             path.unlink()
+        if damage == "two missing":
+            path.with_stem("000002").unlink()
     found = job.findings("warning", "error")
     assert len(found) == 2 and all(f"000001.jsonl {told}" in own.message for own in found)
